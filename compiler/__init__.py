@@ -1,0 +1,1 @@
+"""From tensor expressions to planned kernels. Knows nothing of ONNX."""

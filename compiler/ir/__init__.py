@@ -1,0 +1,1 @@
+"""The loop IR: tensors defined by scalar expressions over their indices."""

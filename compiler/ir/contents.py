@@ -1,0 +1,174 @@
+"""The elements of small integer tensors as sizes: this is how shape arithmetic dissolves."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import reduce
+
+from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS
+from mortise.compiler.ir.interpreter import interpret, is_static
+from mortise.compiler.ir.movement import replaced
+from mortise.compiler.ir.scalar import Expr, Rewriter, constant, size_value, substitute
+from mortise.compiler.ir.tensor import Concat, Input, Map, Reduce, Tensor
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size, maximum, minimum
+
+_MOST_TERMS = 16
+"""A longer reduction is data, not shape arithmetic."""
+_DEEPEST = 40
+"""Keeps within Python's stack; a longer chain is computed by a kernel instead."""
+
+_current: ContextVar[Contents] = ContextVar("contents")
+
+_EXACT: dict[str, Callable[..., Size]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negate": operator.neg,
+    "maximum": maximum,
+    "minimum": minimum,
+}
+
+
+class NeedsData(Exception):
+    """The tensor's elements are not known until kernels have run."""
+
+    def __init__(self, tensor: Tensor, request: int) -> None:
+        self.tensor = tensor
+        self.request = request
+
+
+class _Unknown(Exception):
+    pass
+
+
+class Contents:
+    """Reads tensors symbolically while a graph is being lowered.
+
+    `read_input(number, position)` gives a size for one element of an input.
+    """
+
+    def __init__(self, read_input: Callable[[int, tuple[int, ...]], Size]) -> None:
+        self._answers: Mapping[int, Tensor] = {}
+        self._requests = 0
+        self._read_input = read_input
+        self._known: dict[Expr, Expr] = {}
+        self._depth = 0
+
+    @contextmanager
+    def active(self, answers: Mapping[int, Tensor]) -> Iterator[None]:
+        """Serve one lowering. `answers` has the data for requests that it made in vain before."""
+        self._answers, self._requests = answers, 0
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def read(self, tensor: Tensor) -> list[Size]:
+        self._requests += 1
+        tensor = self._answers.get(self._requests, tensor)
+        ranges = [range(guards.pin(length)) for length in tensor.shape]
+        try:
+            return [_size(self._resolve(tensor[at])) for at in itertools.product(*ranges)]
+        except _Unknown:
+            if is_static(tensor):
+                return [int(value) for value in interpret([tensor])[0].flat]
+            raise NeedsData(tensor, self._requests) from None
+
+    def _resolve(self, expr: Expr) -> Expr:
+        return Rewriter(visit=self._visit)(expr)
+
+    def _visit(self, expr: Expr) -> Expr:
+        if expr.operation in ("constant", "size"):
+            return expr
+        if expr not in self._known:
+            if self._depth > _DEEPEST:
+                raise _Unknown
+            self._depth += 1
+            try:
+                self._known[expr] = self._load(expr) if expr.operation == "load" else _fold(expr)
+            finally:
+                self._depth -= 1
+        return self._known[expr]
+
+    def _load(self, load: Expr) -> Expr:
+        tensor, at = load.detail, load.sizes
+        match tensor.form:
+            case Map(body):
+                return self._resolve(substitute(body, tensor.position, at))
+            case Concat(pieces, axis):
+                index = at[axis]
+                for piece in pieces:
+                    if guards.is_less(index, piece.shape[axis]):
+                        return self._resolve(piece[replaced(at, axis, index)])
+                    index -= piece.shape[axis]
+            case Reduce(body, combine, (inner,)):
+                if isinstance(inner.extent, int) and inner.extent <= _MOST_TERMS:
+                    old = (*tensor.position, inner)
+                    terms = [substitute(body, old, (*at, n)) for n in range(inner.extent)]
+                    return self._resolve(reduce(lambda a, b: a.call(combine, b), terms))
+            case Input(number) if tensor.dtype in INTEGERS or tensor.dtype == BOOL:
+                value = self._read_input(number, tuple(map(guards.pin, at)))
+                return _typed(value, load)
+        raise _Unknown
+
+
+def _size(expr: Expr) -> Size:
+    """Resolved integers are a constant, a size, or a size cast to their type."""
+    if expr.operation == "cast":
+        expr = expr.operands[0]
+    if expr.operation == "size":
+        return expr.sizes[0]
+    if expr.is_constant and not isinstance(expr.detail, float):
+        return int(expr.detail)
+    raise _Unknown
+
+
+def _typed(size: Size, like: Expr) -> Expr:
+    if like.dtype == BOOL:
+        return constant(not guards.is_equal(size, 0), BOOL)
+    if like.dtype not in (I32, I64):
+        return size_value(guards.pin(size)).cast(like.dtype)
+    limit = 1 << (8 * like.dtype.itemsize - 1)
+    if guards.is_less(size, -limit) or not guards.is_less(size, limit):
+        size = guards.pin(size)  # It wraps round, which no formula does.
+    return size_value(size).cast(like.dtype)
+
+
+def _fold(expr: Expr) -> Expr:
+    """An operation on resolved operands."""
+    if expr.operation == "holds":
+        return constant(not guards.is_less(expr.sizes[0], 0), BOOL)
+    if expr.dtype not in INTEGERS and expr.dtype != BOOL:
+        raise _Unknown
+    sizes = [_size(operand) for operand in expr.operands]
+    a, b = sizes[0], sizes[-1]
+    match expr.operation:
+        case name if name in _EXACT:
+            return _typed(_EXACT[name](*sizes), expr)
+        case "cast":
+            return _typed(a, expr)
+        case "abs":
+            return _typed(-a if guards.is_less(a, 0) else a, expr)
+        case "less":
+            return constant(guards.is_less(a, b), BOOL)
+        case "less_equal":
+            return constant(not guards.is_less(b, a), BOOL)
+        case "equal" | "not_equal":
+            return constant(guards.is_equal(a, b) == (expr.operation == "equal"), BOOL)
+        case "divide" | "remainder" if guards.is_less(0, b):
+            quotient = -(-a // b) if guards.is_less(a, 0) else a // b
+            return _typed(quotient if expr.operation == "divide" else a - quotient * b, expr)
+        case "checked" if not guards.is_less(a, 0) and guards.is_less(a, expr.sizes[0]):
+            return size_value(a)
+    raise _Unknown
+
+
+def read_sizes(tensor: Tensor) -> list[Size]:
+    """The elements of an integer tensor, in row-major order. May raise `NeedsData`."""
+    return _current.get().read(tensor)

@@ -1,0 +1,156 @@
+"""Computes tensors of static shape with NumPy. It folds constants, and defines the loop IR."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mortise.compiler.dtypes import Array, working_type
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.numerics import compute
+from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.tensor import (
+    Anchor,
+    Concat,
+    Constant,
+    Input,
+    Map,
+    Reduce,
+    Tensor,
+    ancestry,
+)
+from mortise.compiler.sizes.evaluation import estimate, evaluate
+from mortise.compiler.sizes.formula import Atom, Index, Size, Symbol, all_atoms
+from mortise.compiler.sizes.indexing import only_indices, stride_along
+
+_COMBINE: dict[str, np.ufunc] = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+}
+
+
+def static_shape(shape: Sequence[Size]) -> tuple[int, ...]:
+    numbers = tuple(length for length in shape if isinstance(length, int))
+    if len(numbers) < len(shape):
+        raise TypeError(f"the shape {shape} is symbolic")
+    return numbers
+
+
+def is_static(tensor: Tensor) -> bool:
+    """Whether the tensor has the same value in every run."""
+    for source in ancestry([tensor]):
+        sizes = list(source.shape)
+        if isinstance(source.form, Map | Reduce):
+            sizes += [size for expr in walk(source.form.body) for size in expr.sizes]
+        if isinstance(source.form, Reduce):
+            sizes += [index.extent for index in source.form.inner]
+        symbolic = any(isinstance(atom, Symbol) for size in sizes for atom in all_atoms(size))
+        if symbolic or isinstance(source.form, Input):
+            return False
+    return True
+
+
+def interpret(results: Sequence[Tensor], known: dict[Tensor, Array] | None = None) -> list[Array]:
+    """The values of static tensors. They may be read-only views of constants."""
+    values = {} if known is None else known
+    for tensor in ancestry(results):
+        if tensor not in values:
+            values[tensor] = _compute(tensor, values)
+    return [values[tensor] for tensor in results]
+
+
+def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
+    shape = static_shape(tensor.shape)
+    match tensor.form:
+        case Constant(weight):
+            return weight.array()
+        case Concat(pieces, axis):
+            return np.concatenate([values[piece] for piece in pieces], axis)
+        case Anchor() as anchor:
+            return interpret([anchor.expand(shape)], values)[0]
+        case Map(body):
+            if 0 in shape:
+                return np.empty(shape, tensor.dtype)
+            grid = _Grid(only_indices(tensor.position), values)
+            return grid.table(body).astype(tensor.dtype, copy=False).reshape(shape)
+        case Reduce(body, combine, inner):
+            terms = _Grid(only_indices(tensor.position) + inner, values).table(body)
+            axes = tuple(range(-len(inner), 0))
+            with np.errstate(all="ignore"):
+                combined = _COMBINE[combine].reduce(terms, axes, dtype=terms.dtype)
+                return np.asarray(combined).astype(tensor.dtype).reshape(shape)
+    raise TypeError(f"{tensor} has no value before the model runs")
+
+
+class _Grid:
+    """Evaluates expressions at all positions at once, with one array axis for each index."""
+
+    def __init__(
+        self, indices: tuple[Index, ...], values: dict[Tensor, Array], active: Any = True
+    ) -> None:
+        self._indices = indices
+        self._shape = static_shape([index.extent for index in indices])
+        self._values = values
+        self._active = active
+        self._known: dict[Expr, Array] = {}
+
+    def table(self, expr: Expr) -> Array:
+        return np.broadcast_to(self._value(expr), self._shape)
+
+    def _value(self, expr: Expr) -> Array:
+        if expr not in self._known:
+            self._known[expr] = np.asarray(self._compute(expr), working_type(expr.dtype))
+        return self._known[expr]
+
+    def _size(self, size: Size) -> Any:
+        return evaluate(size, self._leaf)
+
+    def _leaf(self, atom: Atom) -> Array:
+        if not isinstance(atom, Index):
+            return self._value(atom.operands[0])
+        shape = [-1 if index is atom else 1 for index in self._indices]
+        return np.arange(self._size(atom.extent)).reshape(shape)
+
+    def _compute(self, expr: Expr) -> Any:
+        match expr.operation:
+            case "constant":
+                return expr.detail
+            case "size":
+                return self._size(expr.sizes[0])
+            case "holds":
+                return self._size(expr.sizes[0]) >= 0
+            case "load":
+                return self._load(self._values[expr.detail], expr.sizes)
+            case "when":
+                condition = self._value(expr.operands[0])
+                sides = [
+                    _Grid(self._indices, self._values, self._active & taken)._value(side)
+                    for taken, side in zip((condition, ~condition), expr.operands[1:], strict=True)
+                ]
+                return np.where(condition, *sides)
+            case "checked":
+                position = self._value(expr.operands[0])
+                outside = (position < 0) | (position >= self._size(expr.sizes[0]))
+                if np.any(outside & self._active):
+                    raise InvalidArgument(expr.detail)
+                return np.where(outside, 0, position)
+        operands = [self._value(operand) for operand in expr.operands]
+        return compute(expr.operation, operands, expr.operands[0].dtype, expr.dtype)
+
+    def _load(self, array: Array, position: tuple[Size, ...]) -> Any:
+        steps = [[stride_along(size, index) for size in position] for index in self._indices]
+        regular = all(isinstance(step, int) for row in steps for step in row)
+        direct = all(isinstance(atom, Index) for size in position for atom in all_atoms(size))
+        if regular and direct and position and self._active is True:
+            # A view, so that transposing a large weight needs no index arrays.
+            corner = array[tuple(slice(estimate(size), None) for size in position)]
+            strides = [int(np.dot(static_shape(row), array.strides)) for row in steps]  # type: ignore[arg-type]
+            bits = corner.view(f"u{array.itemsize}")
+            view = np.lib.stride_tricks.as_strided(bits, self._shape, strides, writeable=False)
+            return view.view(array.dtype)
+        clipped = [np.clip(self._size(i), 0, n - 1) for i, n in zip(position, array.shape, strict=True)]
+        return array[tuple(clipped)]

@@ -1,0 +1,1 @@
+"""The builder that kernels are written in, and its renderers."""

@@ -1,0 +1,227 @@
+"""Turns scalar expressions into a kernel's instructions, for one element or a vector of them.
+
+This is the one mechanism by which anything is fused: a kernel decides where it stands, and asks
+for the value of an expression there.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from mortise.compiler.dtypes import F32, I64, INTEGERS, working_type
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.kernel import vector_math
+from mortise.compiler.kernel.builder import Int, Kernel, Memory, Value
+from mortise.compiler.kernel.conversions import convert, from_storage, storage_type, to_storage
+from mortise.compiler.sizes.formula import (
+    Atom,
+    Formula,
+    Index,
+    Least,
+    Lookup,
+    Quotient,
+    Remainder,
+    Size,
+    nonnegative,
+    product,
+    varies,
+)
+from mortise.compiler.sizes.indexing import stride_along
+
+
+@dataclass(frozen=True)
+class Emitter:
+    """A position in a kernel's loops. It remembers what it has computed, so an emitter made
+    inside a loop or branch must not be used after it."""
+
+    k: Kernel
+    indices: Mapping[Size, Int] = field(default_factory=dict)
+    along: Index | None = None
+    """The index that the lanes step through, starting from its value in `indices`."""
+    lanes: int = 1
+    mask: Value | None = None
+    """The lanes in use, if not all. At least one is."""
+    results: Mapping[int, Value] = field(default_factory=dict)
+    known: dict[Expr | Formula, Value] = field(default_factory=dict)
+
+    def at(self, indices: Mapping[Size, Int]) -> Emitter:
+        """The emitter for other values of some indices."""
+        known = {key: value for key, value in self.known.items() if key.indices.isdisjoint(indices)}
+        return replace(self, indices={**self.indices, **indices}, known=known)
+
+    def vector(self, index: Size, first: Int, lanes: int, mask: Value | None = None) -> Emitter:
+        """The emitter for `lanes` steps of an index at once. An axis of length 1 has no index."""
+        along = index if isinstance(index, Index) else None
+        return replace(self.at({index: first}), along=along, lanes=lanes, mask=mask)
+
+    def given(self, number: int, value: Value) -> Emitter:
+        """The emitter in which `result(number)` is known."""
+        return replace(self, results={**self.results, number: value}, known=dict(self.known))
+
+    def hoist(self, expr: Expr, loops: Collection[Size]) -> None:
+        """Compute now whatever part of `expr` stays the same inside loops over these indices."""
+        pending, seen = [expr], set()
+        while pending:
+            part = pending.pop()
+            if part.indices.isdisjoint(loops):
+                self.value(part)
+            elif part not in seen and part.operation != "when":
+                seen.add(part)
+                pending += part.operands
+
+    def value(self, expr: Expr) -> Value:
+        """In the working type, and with a single lane if all lanes are alike."""
+        if expr not in self.known:
+            self.known[expr] = self._compute(expr)
+        return self.known[expr]
+
+    def store(self, target: Expr, value: Value) -> None:
+        """Write to the place that `target` reads."""
+        memory, offset = self._memory(target), target.sizes[0]
+        bits = to_storage(value, target.dtype)
+        if self.along is None or self.along not in target.indices:
+            memory.store(self.size(offset), bits.shuffle([0]) if bits.lanes > 1 else bits)
+        elif stride_along(offset, self.along) == 1:
+            memory.store(self._first(offset, 1), bits.spread(self.lanes), self.mask)
+        else:
+            memory.store(self.size(offset), bits, self.mask)
+
+    def size(self, size: Size) -> Int:
+        if isinstance(size, int) or not varies(size):
+            return self.k.size(size)
+        if size in self.known:
+            return self.known[size]
+        value = self._atom(size) if isinstance(size, Atom) else self._polynomial(size)
+        if isinstance(value, Value):
+            self.known[size] = value
+        return value
+
+    def _polynomial(self, formula: Formula) -> Int:
+        factors: dict[tuple[Atom, ...], Size] = defaultdict(int)
+        for monomial, factor in formula.terms:
+            moving = tuple(atom for atom in monomial if varies(atom))
+            factors[moving] += factor * product(atom for atom in monomial if atom not in moving)
+        result: Int = 0
+        # Outer indices first, so that the partial sums can leave the inner loops.
+        for moving in sorted(factors, key=self._depth):
+            term = self.k.size(factors[moving])
+            for atom in moving:
+                term = self.size(atom) * term
+            result = result + term
+        return result
+
+    def _depth(self, atoms: tuple[Atom, ...]) -> int:
+        loops = list(self.indices)
+        return max((loops.index(i) for atom in atoms for i in atom.indices), default=-1)
+
+    def _atom(self, atom: Atom) -> Int:
+        k = self.k
+        if isinstance(atom, Index):
+            first = self.indices[atom]
+            return k.lane_numbers(self.lanes, k.index_type) + first if atom is self.along else first
+        if isinstance(atom, Lookup):
+            return self.value(atom.operands[0]).cast(k.index_type)
+        a, b = map(self.size, atom.operands)
+        if not isinstance(atom, Quotient | Remainder):
+            return k.least(a, b) if isinstance(atom, Least) else k.greatest(a, b)
+        if isinstance(a, int) or nonnegative(atom.operands[0]):
+            quotient = a // b if not isinstance(a, int) or a >= 0 else -1 - (-1 - a) // b
+        else:
+            quotient = where(a < 0, ~(~a // b), a // b)
+        return quotient if isinstance(atom, Quotient) else a - quotient * b
+
+    def _first(self, offset: Size, stride: Size) -> Int:
+        """The offset of the first lane."""
+        assert self.along is not None
+        return self.size(offset - stride * self.along) + self.indices[self.along] * self.size(stride)
+
+    def _memory(self, read: Expr) -> Memory:
+        return self.k.buffer(read.detail, storage_type(read.dtype))
+
+    def _compute(self, expr: Expr) -> Value:
+        k = self.k
+        match expr.operation:
+            case "constant":
+                return k.value(expr.detail, working_type(expr.dtype))
+            case "size":
+                return k.value(self.size(expr.sizes[0])).cast(I64)
+            case "holds":
+                return k.value(self.size(expr.sizes[0])) >= 0
+            case "result":
+                return self.results[expr.detail]
+            case "read":
+                return from_storage(self._read(expr), expr.dtype)
+            case "when":
+                return self._choose(expr)
+            case "checked":
+                return self._check(expr)
+        operands = [self.value(operand) for operand in expr.operands]
+        if expr.operation == "cast":
+            return convert(operands[0], expr.dtype)
+        if expr.operation == "bitcast":
+            bits = to_storage(operands[0], expr.operands[0].dtype)
+            return from_storage(bits.bitcast(storage_type(expr.dtype)), expr.dtype)
+        return operate(expr.operation, *operands)
+
+    def _read(self, read: Expr) -> Value:
+        memory, offset = self._memory(read), read.sizes[0]
+        if self.along is None or self.along not in read.indices:
+            return memory.load(self.size(offset))
+        stride = stride_along(offset, self.along)
+        if stride == 1:
+            return memory.load(self._first(offset, 1), self.lanes, self.mask)
+        if isinstance(stride, Least) and self.mask is None:
+            # A broadcast that is decided at run time has a stride of 0 or 1.
+            first = self._first(offset, stride)
+            result = self.k.variable(memory.load(first).spread(self.lanes))
+            with self.k.when(self.k.value(self.size(stride)).equals(1)):
+                result.value = memory.load(first, self.lanes)
+            return result.value
+        return memory.load(self.size(offset), mask=self.mask)
+
+    def _choose(self, expr: Expr) -> Value:
+        k = self.k
+        condition = self.value(expr.operands[0])
+        lanes = self.lanes if self.along in expr.indices else 1
+        result = k.variable(k.value(0, working_type(expr.dtype), lanes))
+        for taken, side in zip((condition, ~condition), expr.operands[1:], strict=True):
+            if side.is_constant:
+                result.value = where(taken, self.value(side), result.value)
+                continue
+            mask = self.mask
+            if taken.lanes > 1:
+                mask = taken = taken if mask is None else taken & mask
+            # With no lane on, even a load that all lanes share may be out of range.
+            with k.when(taken.across("or")):
+                value = replace(self, mask=mask, known=dict(self.known)).value(side)
+                result.value = where(taken, value, result.value) if taken.lanes > 1 else value
+        return result.value
+
+    def _check(self, expr: Expr) -> Value:
+        position = self.value(expr.operands[0])
+        extent = self.k.value(self.size(expr.sizes[0])).cast(I64)
+        outside = (position < 0) | (position >= extent)
+        counted = outside & self.mask if self.mask is not None and outside.lanes > 1 else outside
+        with self.k.when(counted.across("or")):
+            self.k.complain(expr.detail)
+        return where(outside, 0, position)
+
+
+def operate(operation: str, *operands: Value) -> Value:
+    """An operation of the loop IR, defined for all operands."""
+    a, b = operands[0], operands[-1]
+    if a.dtype == F32 and operation in vector_math.FUNCTIONS:
+        return vector_math.FUNCTIONS[operation](a)
+    if a.dtype in INTEGERS and operation in ("divide", "remainder"):
+        # Dividing by 0, or the lowest integer by -1, would stop the process.
+        flips = b.equals(-1) if a.dtype.kind == "i" else b.differs(b)
+        result = a.call(operation, where(b.equals(0) | flips, 1, b))
+        return where(b.equals(0), 0, where(flips, -a, result)) if operation == "divide" else result
+    if operation in ("shift_left", "shift_right"):
+        width = 8 * a.dtype.itemsize
+        beyond = a >> (width - 1) if operation == "shift_right" and a.dtype.kind == "i" else a & 0
+        return where((b >= 0) & (b < width), a.call(operation, b & (width - 1)), beyond)
+    return a.apply(operation, *operands)

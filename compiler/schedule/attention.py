@@ -1,0 +1,123 @@
+"""Finds attention in the loop IR, however the model spelled its scale, mask and softmax."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mortise.compiler.dtypes import F32
+from mortise.compiler.ir import scalar
+from mortise.compiler.ir.anchors import Attention, MatMul
+from mortise.compiler.ir.scalar import Expr, Rewriter
+from mortise.compiler.ir.tensor import Map, Reduce, Tensor, ancestry
+
+_LONGEST_SCORE_CHAIN = 8
+"""Scale, soft cap, bias and mask fit; anything longer is not worth the search."""
+
+
+def recognise_attention(outputs: Sequence[Tensor]) -> None:
+    """Turn each `matmul(softmax(f(matmul(q, k))), v)` into one anchor, in place."""
+    order = ancestry(outputs)
+    users: dict[Tensor, set[Tensor | None]] = defaultdict(set)
+    for tensor in order:
+        for source in tensor.form.sources():
+            users[source].add(tensor)
+    for output in outputs:
+        users[output].add(None)
+    for tensor in order:
+        if isinstance(tensor.form, MatMul):
+            inside: set[Tensor] = set()
+            form = _match(tensor.form, inside)
+            if form and all(users[member] <= inside | {tensor} for member in inside):
+                tensor.form = form
+                parts = sorted(inside, key=lambda member: member.serial)
+                tensor.origin = "\n".join([*(part.origin for part in parts), tensor.origin])
+
+
+def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
+    """`inside` collects the tensors that the anchor would replace."""
+    weights, values = last.operands
+    unguarded = _without_nan_guard(weights, inside)
+    scores = _softmax_input(weights if unguarded is None else unguarded, inside)
+    chain = [] if scores is None else _chain_from_product(scores, _LONGEST_SCORE_CHAIN)
+    products = {tensor for tensor in chain if isinstance(tensor.form, MatMul)}
+    if scores is None or len(products) != 1:
+        return None
+    inside.update(chain)
+    own = scalar.result(0, F32, scores.position)
+
+    def visit(expr: Expr) -> Expr:
+        if expr.operation != "load" or expr.detail not in inside or expr.sizes != scores.position:
+            return expr
+        return own if expr.detail in products else inline(expr.detail.form.body)
+
+    inline = Rewriter(visit=visit)
+    modified = Tensor(scores.shape, F32, Map(inline(scores[scores.position])))
+    if not inside.isdisjoint(modified.form.sources()):
+        return None
+    queries, keys = products.pop().form.sources()
+    return Attention((queries, keys, values, modified), unguarded is not None)
+
+
+def _operation(tensor: Tensor | None, name: str) -> tuple[Expr, ...]:
+    """The operands, if the tensor is a map of just that operation."""
+    if tensor is not None and isinstance(tensor.form, Map) and tensor.form.body.operation == name:
+        return tensor.form.body.operands
+    return ()
+
+
+def _aligned(expr: Expr, like: Tensor) -> Tensor | None:
+    """The tensor that `expr` loads, if it has `like`'s shape and is read at the same position."""
+    if expr.operation == "load" and expr.sizes == like.position and expr.detail.shape == like.shape:
+        source: Tensor = expr.detail
+        return source
+    return None
+
+
+def _without_nan_guard(guarded: Tensor, inside: set[Tensor]) -> Tensor | None:
+    match _operation(guarded, "select"):
+        case (condition, zero, kept) if zero is scalar.constant(0, F32):
+            test = _aligned(condition, guarded)
+            if test is not None and _operation(test, "not_equal") == (kept, kept):
+                inside.update((guarded, test))
+                return _aligned(kept, guarded)
+    return None
+
+
+def _softmax_input(weights: Tensor, inside: set[Tensor]) -> Tensor | None:
+    def row_statistic(operands: tuple[Expr, ...], combine: str) -> Tensor | None:
+        """For `(x, combine(x))` along the last axis, `x`."""
+        x = _aligned(operands[0], weights) if operands else None
+        if x is None or operands[1].operation != "load":
+            return None
+        reduced = operands[1].detail
+        form, rows = reduced.form, weights.position[:-1]
+        if not isinstance(form, Reduce) or form.combine != combine or len(form.inner) != 1:
+            return None
+        whole_row = form.inner[0].extent == x.shape[-1] and form.body is x[*rows, *form.inner]
+        if not whole_row or [i for i in operands[1].sizes if i != 0] != [i for i in rows if i != 0]:
+            return None
+        inside.add(reduced)
+        return x if reduced.shape == (*x.shape[:-1], 1) else None
+
+    powers = row_statistic(_operation(weights, "divide"), "add")
+    exponent = _operation(powers, "exp")
+    shifted = _aligned(exponent[0], weights) if exponent else None
+    if powers is None or shifted is None or weights.dtype != F32:
+        return None
+    inside.update((weights, powers, shifted))
+    return row_statistic(_operation(shifted, "subtract"), "maximum")
+
+
+def _chain_from_product(tensor: Tensor, depth: int) -> list[Tensor]:
+    """The elementwise maps that lead from matrix products to `tensor`, and those products."""
+    if isinstance(tensor.form, MatMul):
+        return [tensor]
+    if not isinstance(tensor.form, Map) or depth == 0:
+        return []
+    sources = [_aligned(load, tensor) for load in tensor.form.loads]
+    chain = [
+        member
+        for source in sources
+        if source is not None
+        for member in _chain_from_product(source, depth - 1)
+    ]
+    return [*chain, tensor] if chain else []

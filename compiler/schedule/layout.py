@@ -1,0 +1,147 @@
+"""Gives each stored tensor a buffer and strides, and turns loads into reads at offsets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mortise.compiler.dtypes import DType
+from mortise.compiler.ir.scalar import Expr, Rewriter, node
+from mortise.compiler.ir.tensor import Constant, Input, Tensor
+from mortise.compiler.schedule.steps import Fused, Step
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, Size
+from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
+from mortise.compiler.weights import Weight
+
+
+class Buffer:
+    """A block of memory that kernels are handed."""
+
+
+@dataclass(frozen=True)
+class InputBuffer(Buffer):
+    number: int
+
+
+@dataclass(frozen=True)
+class OutputBuffer(Buffer):
+    number: int
+
+
+@dataclass(frozen=True)
+class WeightBuffer(Buffer):
+    weight: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedBuffer(Buffer):
+    """Memory that the provider filled at compile time, such as packed weights."""
+
+    memory: Any
+
+
+@dataclass(frozen=True, eq=False)
+class ArenaBuffer(Buffer):
+    nbytes: Size
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    strides: Shape
+    offset: Size = 0
+
+
+def typical_stride(offset: Size, index: Index) -> float:
+    """About how far an offset moves for each step of an index, whatever its formula."""
+    last = max(estimate(index.extent) - 1, 1)
+    return abs(estimate(offset, {index: last}) - estimate(offset)) / last
+
+
+class Layout:
+    """Inputs, outputs and constants are row-major; other tensors take any order of axes."""
+
+    def __init__(self, fused: Fused) -> None:
+        self._parts = fused.parts
+        self._views = {
+            output: View(OutputBuffer(number), dense_strides(output.shape))
+            for number, output in enumerate(fused.outputs)
+        }
+
+    def place(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
+        """Store the tensor with its axes in `order`, outermost first, unless it has a place."""
+        if tensor not in self._views:
+            self._views[tensor] = self._new_view(tensor, order)
+        return self._views[tensor]
+
+    def _new_view(self, tensor: Tensor, order: Sequence[int] | None) -> View:
+        if tensor in self._parts:
+            whole, axis, start = self._parts[tensor]
+            view = self.place(whole, order)
+            return View(view.buffer, view.strides, view.offset + start * view.strides[axis])
+        if isinstance(tensor.form, Input):
+            return View(InputBuffer(tensor.form.number), dense_strides(tensor.shape))
+        if isinstance(tensor.form, Constant):
+            return View(WeightBuffer(tensor.form.weight), dense_strides(tensor.shape))
+        nbytes = tensor.size * tensor.dtype.itemsize
+        return View(ArenaBuffer(nbytes), dense_strides(tensor.shape, order))
+
+    def offset(self, tensor: Tensor, position: Sequence[Size]) -> Size:
+        view = self.place(tensor)
+        return view.offset + flatten(position, view.strides)
+
+    def natural_order(self, step: Step) -> list[int]:
+        """The order of axes in which the step's largest source already lies."""
+        position = step.output.position
+        axes = list(range(len(position)))
+        moving = {axis: index for axis, index in enumerate(position) if isinstance(index, Index)}
+        offsets = [(load.detail, self.offset(load.detail, load.sizes)) for load in step.loads]
+        covering = [
+            (source, offset)
+            for source, offset in offsets
+            if not isinstance(offset, int) and offset.indices >= set(moving.values())
+        ]
+        if covering:
+            _, offset = max(covering, key=lambda pair: _leadership(pair[0]))
+            ranked = iter(sorted(moving, key=lambda axis: -typical_stride(offset, moving[axis])))
+            axes = [next(ranked) if axis in moving else axis for axis in axes]
+        return axes
+
+
+def _leadership(source: Tensor) -> tuple[bool, int]:
+    return not isinstance(source.form, Constant | Input), estimate(source.size)
+
+
+class Binding:
+    """The buffers and checks of one launch, numbered so that like steps give equal kernels."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.buffers: list[Buffer] = []
+        self.complaints: list[str] = []
+        self._layout = layout
+        self._rewrite = Rewriter(visit=self._visit)
+
+    def __call__(self, expr: Expr) -> Expr:
+        """The expression with reads for loads."""
+        return self._rewrite(expr)
+
+    def slot(self, buffer: Buffer) -> int:
+        if buffer not in self.buffers:
+            self.buffers.append(buffer)
+        return self.buffers.index(buffer)
+
+    def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Expr:
+        return node("read", dtype, sizes=[offset], detail=self.slot(buffer))
+
+    def element(self, tensor: Tensor, position: Sequence[Size]) -> Expr:
+        """A stored tensor's element, as a read. Kernels also use it as the place to write."""
+        buffer = self._layout.place(tensor).buffer
+        return self.read(buffer, tensor.dtype, self._layout.offset(tensor, position))
+
+    def _visit(self, expr: Expr) -> Expr:
+        if expr.operation == "load":
+            return self.element(expr.detail, expr.sizes)
+        if expr.operation == "checked":
+            self.complaints.append(expr.detail)
+            return node("checked", expr.dtype, expr.operands, expr.sizes, len(self.complaints) - 1)
+        return expr

@@ -1,0 +1,111 @@
+"""The loop nest of a step without an anchor, made as flat and as regular as it can be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mortise.compiler.ir.scalar import Expr, Rewriter, walk
+from mortise.compiler.schedule.layout import Binding, typical_stride
+from mortise.compiler.schedule.steps import Reduction, Step
+from mortise.compiler.sizes.formula import (
+    Index,
+    Quotient,
+    Remainder,
+    Size,
+    all_atoms,
+    split_multiples,
+    varies,
+)
+from mortise.compiler.sizes.indexing import only_indices, stride_along
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    """For each `outer` position: the reductions over `inner`, in turn, then `target = body`.
+
+    If the target depends on inner indices, that assignment is one more loop over them. Both
+    lists of indices run from the largest stride to the smallest.
+    """
+
+    outer: tuple[Index, ...]
+    inner: tuple[Index, ...]
+    reductions: tuple[Reduction, ...]
+    body: Expr
+    target: Expr
+
+    @property
+    def exprs(self) -> list[Expr]:
+        return walk(*(reduction.body for reduction in self.reductions), self.body, self.target)
+
+    def _sizes(self) -> Iterator[Size]:
+        return (size for e in self.exprs if e.operation != "result" for size in e.sizes)
+
+    def _replaced(
+        self, values: Mapping[Size, Size], loops: Mapping[Index, tuple[Index, ...]]
+    ) -> LoopNest:
+        rewrite = Rewriter(values)
+        outer, inner = (
+            tuple(new for index in indices for new in loops.get(index, (index,)))
+            for indices in (self.outer, self.inner)
+        )
+        reductions = tuple(Reduction(combine, rewrite(body)) for combine, body in self.reductions)
+        return LoopNest(outer, inner, reductions, rewrite(self.body), rewrite(self.target))
+
+    def _unused_number(self) -> int:
+        return 1 + max(int(index.operands[0]) for index in self.outer + self.inner)
+
+    def _split(self) -> LoopNest | None:
+        """Two loops for an index that a reshape divides: offsets become linear again."""
+        for atom in (atom for size in self._sizes() for atom in all_atoms(size)):
+            if isinstance(atom, Quotient | Remainder) and isinstance(atom.operands[0], Index):
+                index, divisor = atom.operands
+                count, rest = split_multiples(index.extent, divisor)
+                if rest == 0 and not varies(divisor):
+                    number = self._unused_number()
+                    high, low = Index(number, count), Index(number + 1, divisor)
+                    return self._replaced({index: high * divisor + low}, {index: (high, low)})
+        return None
+
+    def _merged(self) -> LoopNest | None:
+        """One loop for two neighbours that every offset walks as one."""
+        sizes = list(self._sizes())
+        for high, low in (*pairwise(self.outer), *pairwise(self.inner)):
+            strides = [(stride_along(size, high), stride_along(size, low)) for size in sizes]
+            if all(fine is not None and coarse == fine * low.extent for coarse, fine in strides):
+                both = Index(self._unused_number(), high.extent * low.extent)
+                return self._replaced({high: 0, low: both}, {high: (), low: (both,)})
+        return None
+
+    def _sorted(self) -> LoopNest:
+        offsets = [expr.sizes[0] for expr in (self.target, *self.exprs) if expr.operation == "read"]
+
+        def stride(index: Index) -> float:
+            return next(filter(None, (typical_stride(offset, index) for offset in offsets)), 0)
+
+        outer, inner = (
+            tuple(sorted(indices, key=stride, reverse=True)) for indices in (self.outer, self.inner)
+        )
+        return LoopNest(outer, inner, self.reductions, self.body, self.target)
+
+    def normalised(self) -> LoopNest:
+        nest = self
+        while split := nest._split():
+            nest = split
+        nest = nest._sorted()
+        while merged := nest._merged():
+            nest = merged
+        numbered = {old: Index(n, old.extent) for n, old in enumerate(nest.outer + nest.inner)}
+        return nest._replaced({**numbered}, {old: (new,) for old, new in numbered.items()})  # type: ignore[dict-item]
+
+
+def loop_nest(step: Step, bind: Binding) -> LoopNest:
+    position = step.output.position
+    return LoopNest(
+        tuple(index for index in only_indices(position) if index not in step.inner),
+        step.inner,
+        tuple(Reduction(combine, bind(body)) for combine, body in step.reductions),
+        bind(step.body),
+        bind.element(step.output, position),
+    ).normalised()

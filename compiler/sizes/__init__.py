@@ -1,0 +1,1 @@
+"""Symbolic integers: formulas, the guards that decide questions about them, and evaluation."""

@@ -1,0 +1,107 @@
+"""Formulas to numbers: by walking them once, or through generated Python for every run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mortise.compiler.sizes.formula import (
+    Atom,
+    Formula,
+    Greatest,
+    Index,
+    Least,
+    Lookup,
+    Quotient,
+    Remainder,
+    Size,
+    Symbol,
+)
+
+TYPICAL_SIZE = 256
+"""Stands for every symbol where a choice needs magnitudes. The first run's sizes would be a
+worse guide: a 1x1 warm-up would decide for good."""
+
+_SOURCE = {Quotient: "{} // {}", Remainder: "{} % {}", Least: "min({}, {})", Greatest: "max({}, {})"}
+
+
+def evaluate(size: Size, leaf: Callable[[Atom], Any], known: dict[Atom, Any] | None = None) -> Any:
+    """The value of a formula, given those of its symbols, indices and lookups: ints or arrays."""
+    if isinstance(size, int):
+        return size
+    known = {} if known is None else known
+    for atom in size.atoms:
+        if atom in known:
+            continue
+        if type(atom) not in _SOURCE:
+            known[atom] = leaf(atom)
+            continue
+        a, b = (evaluate(operand, leaf, known) for operand in atom.operands)
+        if isinstance(atom, Quotient | Remainder):
+            known[atom] = a // b if isinstance(atom, Quotient) else a % b
+        elif isinstance(a, int) and isinstance(b, int):
+            known[atom] = min(a, b) if isinstance(atom, Least) else max(a, b)
+        else:
+            known[atom] = np.minimum(a, b) if isinstance(atom, Least) else np.maximum(a, b)
+    result = 0
+    for monomial, factor in size.terms:
+        term = factor
+        for atom in monomial:
+            term = term * known[atom]
+        result = result + term
+    return result
+
+
+def estimate(size: Size, at: Mapping[Index, int] | None = None) -> int:
+    """A typical value, with loop indices as `at` gives them and 0 otherwise."""
+    position = at or {}
+
+    def leaf(atom: Atom) -> int:
+        if isinstance(atom, Index | Lookup):
+            return sum(position.get(index, 0) for index in atom.indices)
+        return TYPICAL_SIZE
+
+    try:
+        return int(evaluate(size, leaf))
+    except ZeroDivisionError:  # A divisor such as `s - 256` is positive only for real inputs.
+        return TYPICAL_SIZE
+
+
+class PythonFunction:
+    """Collects the body of a function over sizes, in which each formula is computed once."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[Formula, str] = {}
+
+    def name(self, size: Size) -> str:
+        """Source for the size's value, valid in all later lines."""
+        if isinstance(size, int | Symbol):
+            return repr(size)
+        if size not in self._names:
+            if isinstance(size, Atom):
+                source = _SOURCE[type(size)].format(*map(self.name, size.operands))
+            else:
+                source = " + ".join(
+                    "*".join(map(self.name, atoms if factor == 1 and atoms else (factor, *atoms)))
+                    for atoms, factor in size.terms
+                )
+            self._names[size] = f"v{len(self._names)}"
+            self.lines.append(f"{self._names[size]} = {source}")
+        return self._names[size]
+
+    def finish(self, parameters: str, result: str) -> Callable[..., Any]:
+        body = "\n    ".join([*self.lines, f"return {result}"])
+        scope: dict[str, Any] = {}
+        exec(f"def sizes({parameters}):\n    {body}", scope)  # Holds only integers and our names.
+        function: Callable[..., Any] = scope.pop("sizes")
+        return function
+
+
+def evaluator(
+    symbols: Sequence[Symbol], groups: Sequence[Sequence[Size]]
+) -> Callable[..., tuple[tuple[int, ...], ...]]:
+    """A fast function from the symbols' values to the values of each group of sizes."""
+    function = PythonFunction()
+    tuples = ["(" + "".join(f"{function.name(size)}, " for size in group) + "), " for group in groups]
+    return function.finish(", ".join(map(repr, symbols)), f"({''.join(tuples)})")

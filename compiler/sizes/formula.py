@@ -1,0 +1,426 @@
+"""Integer formulas over input sizes and loop indices.
+
+A formula is a polynomial with integer coefficients whose unknowns are *atoms*. Formulas are
+canonical and interned, so `==` says whether two are written alike, and a constant is a plain
+`int`. Questions whose answer depends on the inputs go through `guards`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
+from weakref import WeakValueDictionary
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+Size: TypeAlias = "int | Formula"
+
+_interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
+
+
+class Formula:
+    terms: Terms
+    indices: frozenset[Index]
+    """The loop indices that the value depends on."""
+    order: int
+    """A sort key that is the same in every process, so that generated source is too."""
+
+    def __add__(self, other: Size) -> Size:
+        return self if other == 0 else _polynomial((*self.terms, *terms_of(other)))
+
+    def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
+        return _polynomial(
+            (tuple(sorted(left + right, key=order_of)), a * b)
+            for left, a in self.terms
+            for right, b in terms_of(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, divisor: Size) -> Size:
+        return _divide(self, divisor)[0]
+
+    def __rfloordiv__(self, dividend: Size) -> Size:
+        return _divide(dividend, self)[0]
+
+    def __mod__(self, divisor: Size) -> Size:
+        return _divide(self, divisor)[1]
+
+    def __rmod__(self, dividend: Size) -> Size:
+        return _divide(dividend, self)[1]
+
+    def __repr__(self) -> str:
+        return " + ".join(
+            "*".join(map(repr, monomial if factor == 1 and monomial else (factor, *monomial)))
+            for monomial, factor in self.terms
+        )
+
+    @cached_property
+    def atoms(self) -> tuple[Atom, ...]:
+        """The unknowns of the polynomial itself, without those nested inside them."""
+        return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+
+    @cached_property
+    def depends_on_data(self) -> bool:
+        return any(isinstance(atom, Lookup) for atom in all_atoms(self))
+
+    @cached_property
+    def span(self) -> tuple[Size, Size] | None:
+        """The least and greatest value over all loop indices, if they can be told."""
+        low: Size = 0
+        high: Size = 0
+        for monomial, factor in self.terms:
+            spans = [span_of(atom) for atom in monomial]
+            known = [span for span in spans if span is not None]
+            if len(known) < len(spans):
+                return None
+            if len(known) > 1 and not all(nonnegative(span[0]) for span in known):
+                return None
+            ends = [factor * product(span[end] for span in known) for end in (0, 1)]
+            low, high = low + ends[factor < 0], high + ends[factor > 0]
+        return low, high
+
+
+class Atom(Formula):
+    """A formula that is no sum or product. Subclasses are made by calling them with operands."""
+
+    kind: ClassVar[int]
+    operands: tuple[Any, ...]
+
+    def __new__(cls, *operands: Any) -> Self:
+        atom: Self | None = _interned.get((cls, operands))
+        if atom is None:
+            atom = super().__new__(cls)
+            atom.operands = operands
+            atom.terms = (((atom,), 1),)
+            atom.order = hash((cls.kind, *map(order_of, operands)))
+            atom.indices = atom._indices()
+            atom = _interned.setdefault((cls, operands), atom)
+        return atom
+
+    def _indices(self) -> frozenset[Index]:
+        return frozenset().union(*map(indices_of, self.operands))
+
+    @cached_property
+    def floor(self) -> float:
+        """A number that the atom is never below."""
+        return -math.inf
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{self.operands}"
+
+
+class Symbol(Atom):
+    """`Symbol(number)`: a size known only at run time, and at least 1."""
+
+    kind = 1
+    floor = 1
+
+    def __repr__(self) -> str:
+        return f"s{self.operands[0]}"
+
+
+class Index(Atom):
+    """`Index(number, extent)`: a loop variable from 0 to `extent - 1`."""
+
+    kind = 2
+
+    def _indices(self) -> frozenset[Index]:
+        return frozenset({self})
+
+    @property
+    def extent(self) -> Size:
+        extent: Size = self.operands[1]
+        return extent
+
+    @cached_property
+    def span(self) -> tuple[Size, Size]:
+        return 0, self.extent - 1
+
+    def __repr__(self) -> str:
+        return f"i{self.operands[0]}"
+
+
+class Computed(Protocol):
+    """A value computed from data; `ir.scalar` has the only kind."""
+
+    indices: frozenset[Index]
+    order: int
+
+
+class Lookup(Atom):
+    """`Lookup(computed, extent)`: a position that comes from data, known to be in range."""
+
+    kind = 3
+
+    @cached_property
+    def span(self) -> tuple[Size, Size]:
+        return 0, self.operands[1] - 1
+
+
+class Quotient(Atom):
+    """`dividend // divisor`, for a positive divisor."""
+
+    kind = 4
+
+    @cached_property
+    def floor(self) -> float:
+        dividend, divisor = self.operands
+        low = floor_of(dividend)
+        if isinstance(divisor, int) and low > -math.inf:
+            return low // divisor
+        return min(low, 0)
+
+    @cached_property
+    def span(self) -> tuple[Size, Size] | None:
+        dividend, divisor = self.operands
+        span = span_of(dividend)
+        if span is None or varies(divisor):
+            return None
+        return span[0] // divisor, span[1] // divisor
+
+
+class Remainder(Atom):
+    """`dividend % divisor`, for a positive divisor."""
+
+    kind = 5
+    floor = 0
+
+    @cached_property
+    def span(self) -> tuple[Size, Size] | None:
+        return None if varies(self.operands[1]) else (0, self.operands[1] - 1)
+
+
+class Least(Atom):
+    kind = 6
+
+    @cached_property
+    def floor(self) -> float:
+        return min(map(floor_of, self.operands))
+
+    @cached_property
+    def span(self) -> tuple[Size, Size] | None:
+        return _combined_span(self, minimum)
+
+
+class Greatest(Atom):
+    kind = 7
+
+    @cached_property
+    def floor(self) -> float:
+        return max(map(floor_of, self.operands))
+
+    @cached_property
+    def span(self) -> tuple[Size, Size] | None:
+        return _combined_span(self, maximum)
+
+
+def _combined_span(atom: Atom, combine: Callable[[Size, Size], Size]) -> tuple[Size, Size] | None:
+    a, b = map(span_of, atom.operands)
+    return (combine(a[0], b[0]), combine(a[1], b[1])) if a and b else None
+
+
+def terms_of(size: Size) -> Terms:
+    return (((), size),) if isinstance(size, int) else size.terms
+
+
+def order_of(value: Size | Computed) -> int:
+    return value if isinstance(value, int) else value.order
+
+
+def indices_of(value: Size | Computed) -> frozenset[Index]:
+    return frozenset() if isinstance(value, int) else value.indices
+
+
+def all_atoms(size: Size) -> Iterator[Atom]:
+    """The atoms of a formula at every depth; the extents of indices and lookups are not entered."""
+    pending = [size]
+    seen: set[Atom] = set()
+    while pending:
+        formula = pending.pop()
+        for atom in () if isinstance(formula, int) else formula.atoms:
+            if atom not in seen:
+                seen.add(atom)
+                yield atom
+                if not isinstance(atom, Index | Lookup):
+                    pending.extend(atom.operands)
+
+
+def has_lookups(size: Size) -> bool:
+    return isinstance(size, Formula) and size.depends_on_data
+
+
+def varies(size: Size) -> bool:
+    """Whether the value can change within one run: it depends on a loop index or on data."""
+    return bool(indices_of(size)) or has_lookups(size)
+
+
+def span_of(size: Size) -> tuple[Size, Size] | None:
+    return size.span if isinstance(size, Formula) and varies(size) else (size, size)
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    sums: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        sums[monomial] = sums.get(monomial, 0) + factor
+    kept = [term for term in sums.items() if term[1]]
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        monomial, factor = kept[0]
+        if not monomial:
+            return factor
+        if len(monomial) == 1 and factor == 1:
+            return monomial[0]
+    key = tuple(sorted(kept, key=lambda term: [atom.order for atom in term[0]]))
+    formula: Formula | None = _interned.get(key)
+    if formula is None:
+        formula = Formula()
+        formula.terms = key
+        formula.order = hash(tuple((factor, *map(order_of, atoms)) for atoms, factor in key))
+        formula.indices = frozenset().union(*(atom.indices for atom in formula.atoms))
+        formula = _interned.setdefault(key, formula)
+    return formula
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return _polynomial(term for size in sizes for term in terms_of(size))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def floor_of(size: Size) -> float:
+    """A number that the size is never below, whatever the inputs and loop indices."""
+    if isinstance(size, int):
+        return size
+    span = span_of(size)
+    if span is None:
+        return -math.inf
+    low = span[0]
+    if isinstance(low, int):
+        return low
+    if any(atom.floor == -math.inf for atom in low.atoms):
+        return -math.inf
+    # Rewritten over unknowns that start at 0, a polynomial without negative coefficients is
+    # least where they all are 0.
+    shifted = terms_of(replace_atoms(low, lambda atom: atom + int(atom.floor)))
+    if any(factor < 0 for monomial, factor in shifted if monomial):
+        return -math.inf
+    return dict(shifted).get((), 0)
+
+
+def nonnegative(size: Size) -> bool:
+    """True if `size >= 0` can be proved; False says nothing."""
+    return floor_of(size) >= 0
+
+
+def within(size: Size, extent: Size) -> bool:
+    """True if `0 <= size < extent` can be proved."""
+    return nonnegative(size) and nonnegative(extent - 1 - size)
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if nonnegative(b - a):
+        return a
+    return b if nonnegative(a - b) else Least(*sorted((a, b), key=order_of))
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if nonnegative(a - b):
+        return a
+    return b if nonnegative(b - a) else Greatest(*sorted((a, b), key=order_of))
+
+
+def ceil_div(size: Size, divisor: Size) -> Size:
+    return (size + divisor - 1) // divisor
+
+
+def round_up(size: Size, multiple: Size) -> Size:
+    return ceil_div(size, multiple) * multiple
+
+
+def split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """`(whole, rest)` with `size == whole * divisor + rest`, by taking the terms that divide."""
+    if size == divisor:
+        return 1, 0
+    (unknowns, scale), *others = terms_of(divisor)
+    if others:
+        return 0, size
+    whole, rest = [], []
+    for monomial, factor in terms_of(size):
+        left = list(monomial)
+        for atom in unknowns:
+            if atom in left:
+                left.remove(atom)
+        if not monomial and not unknowns:
+            whole.append((monomial, factor // scale))
+            rest.append((monomial, factor % scale))
+        elif factor % scale == 0 and len(left) == len(monomial) - len(unknowns):
+            whole.append((tuple(left), factor // scale))
+        else:
+            rest.append((monomial, factor))
+    return _polynomial(whole), _polynomial(rest)
+
+
+def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return divmod(dividend, divisor)
+    whole, rest = split_multiples(dividend, divisor)
+    if rest == 0 or within(rest, divisor):
+        return whole, rest
+    if within(rest + divisor, divisor):
+        return whole - 1, rest + divisor
+    if isinstance(divisor, int):
+        # (64*h + e) // 128 is h // 2 when e < 64.
+        for common in sorted({math.gcd(f, divisor) for _, f in terms_of(rest)} - {1, divisor}):
+            coarse, fine = split_multiples(rest, common)
+            if within(fine, common):
+                quotient, remainder = _divide(coarse, divisor // common)
+                return whole + quotient, remainder * common + fine
+    remainder = Remainder(rest, divisor)
+    if isinstance(rest, Remainder) and split_multiples(rest.operands[1], divisor)[1] == 0:
+        remainder = rest.operands[0] % divisor
+    constant = dict(terms_of(rest)).get((), 0)
+    inner = rest - constant
+    if isinstance(inner, Quotient):
+        top, bottom = inner.operands
+        return whole + (top + constant * bottom) // (bottom * divisor), remainder
+    return whole + Quotient(rest, divisor), remainder
+
+
+def replace_atoms(size: Size, replacement: Callable[[Atom], Size]) -> Size:
+    """The polynomial with each of its own unknowns replaced."""
+    if isinstance(size, int):
+        return size
+    new = {atom: replacement(atom) for atom in size.atoms}
+    if all(atom is value for atom, value in new.items()):
+        return size
+    return total(product(map(new.__getitem__, atoms)) * factor for atoms, factor in size.terms)
+
+
+OPERATIONS: dict[type[Atom], Callable[[Size, Size], Size]] = {
+    Quotient: lambda a, b: a // b,
+    Remainder: lambda a, b: a % b,
+    Least: minimum,
+    Greatest: maximum,
+}
+"""How to make each compound atom from its operands, with simplification."""

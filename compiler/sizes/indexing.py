@@ -1,0 +1,80 @@
+"""Arithmetic between positions in a grid and flat offsets."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.sizes.formula import (
+    OPERATIONS,
+    Atom,
+    Index,
+    Remainder,
+    Size,
+    all_atoms,
+    indices_of,
+    replace_atoms,
+    split_multiples,
+    total,
+)
+
+Shape = tuple[Size, ...]
+
+
+def loop_indices(shape: Sequence[Size], first: int = 0) -> Shape:
+    """One index for each axis, numbered from `first`. An axis of length 1 needs none."""
+    return tuple(0 if extent == 1 else Index(first + n, extent) for n, extent in enumerate(shape))
+
+
+def only_indices(position: Sequence[Size]) -> tuple[Index, ...]:
+    return tuple(index for index in position if isinstance(index, Index))
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
+    """Strides without gaps; `order` lists the axes from outermost to innermost."""
+    strides: list[Size] = [0] * len(shape)
+    stride: Size = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = stride
+        stride = stride * shape[axis]
+    return tuple(strides)
+
+
+def flatten(position: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return rejoin(total(index * stride for index, stride in zip(position, strides, strict=True)))
+
+
+def unflatten(offset: Size, shape: Sequence[Size]) -> Shape:
+    """The row-major position of an offset, which must lie inside the grid."""
+    position: list[Size] = [0] * len(shape)
+    axes = [axis for axis, extent in enumerate(shape) if extent != 1]
+    for axis in reversed(axes[1:]):
+        position[axis] = offset % shape[axis]
+        offset = offset // shape[axis]
+    if axes:
+        position[axes[0]] = offset
+    return tuple(position)
+
+
+def rejoin(size: Size) -> Size:
+    """Undo `unflatten` where that is simpler: `x // n * n + x % n` becomes `x`."""
+    atoms = list(all_atoms(size))
+    if not any(isinstance(atom, Remainder) for atom in atoms):
+        return size
+    expanded = _without_remainders(size)
+    return expanded if len(list(all_atoms(expanded))) < len(atoms) else size
+
+
+def _without_remainders(size: Size) -> Size:
+    def expand(atom: Atom) -> Size:
+        if type(atom) not in OPERATIONS or not atom.indices:
+            return atom
+        a, b = map(_without_remainders, atom.operands)
+        return a - a // b * b if isinstance(atom, Remainder) else OPERATIONS[type(atom)](a, b)
+
+    return replace_atoms(size, expand)
+
+
+def stride_along(offset: Size, index: Index) -> Size | None:
+    """How far `offset` moves for each step of `index`; None if the steps are not all alike."""
+    if index not in indices_of(offset):
+        return 0
+    stride, rest = split_multiples(offset, index)
+    return None if index in indices_of(rest) or indices_of(stride) else stride

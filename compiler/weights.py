@@ -1,0 +1,36 @@
+"""Constant arrays, and the rearranged copies of them that kernels read."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from mortise.compiler.dtypes import Array
+
+T = TypeVar("T")
+
+
+class Weight:
+    """A constant array that can give up its memory once a packed copy can restore it."""
+
+    def __init__(self, array: Array) -> None:
+        self.shape: tuple[int, ...] = array.shape
+        self.dtype = array.dtype
+        self.size = array.size
+        self.nbytes = array.nbytes
+        self._source: Array | Callable[[], Array] = array
+        self._derived: dict[Hashable, Any] = {}
+
+    def array(self) -> Array:
+        """The values. Do not write to them."""
+        source = self._source
+        return source() if callable(source) else source
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A packed or uploaded form, made once however often the model is compiled."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        form: T = self._derived[key]
+        return form
+
+    def release(self, restore: Callable[[], Array]) -> None:
+        """Drop the original: from now on `restore` gives the same values."""
+        self._source = restore

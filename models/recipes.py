@@ -1,0 +1,82 @@
+"""How each catalog model comes to be an ONNX file. Only this module needs torch or a download."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Recipe = Callable[[Path], None]
+
+
+def download(repository: str, file: str) -> Recipe:
+    """A file that its publisher already exported to ONNX."""
+
+    def recipe(target: Path) -> None:
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download(repository, file), target)
+
+    return recipe
+
+
+def image_classifier(repository: str) -> Recipe:
+    def recipe(target: Path) -> None:
+        import transformers
+
+        model = transformers.AutoModelForImageClassification.from_pretrained(repository)
+        _export_image_model(model, target)
+
+    return recipe
+
+
+def seeded_mobilenet_v2(target: Path) -> None:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model: Any = transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(num_labels=1000)
+    )
+    # Untrained batch norms let the activations decay to zero, and any runtime would "agree" on
+    # that. One training pass with no momentum gives them real statistics.
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(8, 3, 224, 224))
+    _export_image_model(model, target)
+
+
+def text_classifier(repository: str) -> Recipe:
+    def recipe(target: Path) -> None:
+        import torch
+        import transformers
+
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)
+        names = ("input_ids", "attention_mask")
+        inputs = {name: torch.ones(2, 16, dtype=torch.int64) for name in names}
+        _export(model, inputs, {0: "batch", 1: "length"}, target)
+
+    return recipe
+
+
+def _export_image_model(model: Any, target: Path) -> None:
+    import torch
+
+    _export(model, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}, target)
+
+
+def _export(model: Any, inputs: dict[str, Any], free_axes: dict[int, str], target: Path) -> None:
+    import torch
+
+    torch.onnx.export(
+        model.eval(),
+        (),
+        target,
+        kwargs=inputs,
+        input_names=list(inputs),
+        output_names=["logits"],
+        dynamic_shapes=dict.fromkeys(inputs, free_axes),
+        external_data=False,
+        verbose=False,
+    )

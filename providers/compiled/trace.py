@@ -1,0 +1,105 @@
+"""Lowers nodes to the loop IR for one run's inputs, with symbols in place of their sizes."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mortise.compiler.dtypes import Array
+from mortise.compiler.ir.contents import Contents, NeedsData
+from mortise.compiler.ir.tensor import Input, Tensor, from_weight
+from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.guards import Guards, is_equal
+from mortise.providers.graph import Graph, Node
+from mortise.providers.lowering import lower
+
+_MOST_ATTEMPTS = 4
+
+
+class Answer(NamedTuple):
+    """Names a tensor whose elements a node's lowering asked for, as the n-th of its requests."""
+
+    node: Node
+    request: int
+
+
+Element = tuple[int, tuple[int, ...]]
+"""An input's number, and a position in it."""
+
+
+@dataclass
+class Trace:
+    guards: Guards
+    elements: dict[Element, Size]
+    """The input elements that decided shapes. They follow the dimensions among the facts."""
+    inputs: list[Tensor]
+    values: dict[Hashable, Tensor] = field(default_factory=dict)
+    waiting: list[Node] = field(default_factory=list)
+    """The nodes that need data first, and all that depend on them."""
+
+
+def trace(
+    graph: Graph, nodes: Sequence[Node], names: Sequence[Hashable], arrays: Sequence[Array]
+) -> Trace:
+    guards = Guards()
+    elements: dict[Element, Size] = {}
+    with guards.active():
+        shapes = _input_shapes(graph, names, arrays, guards)
+
+        def read_input(number: int, position: tuple[int, ...]) -> Size:
+            if (number, position) not in elements:
+                elements[number, position] = guards.add_fact(int(arrays[number][position]))
+            return guards.simplified(elements[number, position])
+
+        # A symbol that turns out to be a constant, or another symbol, leaves formulas that look
+        # different but are equal. Lowering again without it gives simpler code.
+        for _ in range(_MOST_ATTEMPTS):
+            solved = guards.solved_count
+            inputs = [
+                Tensor([guards.simplified(length) for length in shape], array.dtype, Input(number))
+                for number, (shape, array) in enumerate(zip(shapes, arrays, strict=True))
+            ]
+            result = Trace(guards, elements, inputs, dict(zip(names, inputs, strict=True)))
+            _lower_all(graph, nodes, result, Contents(read_input))
+            if guards.solved_count == solved:
+                break
+    return result
+
+
+def _input_shapes(
+    graph: Graph, names: Sequence[Hashable], arrays: Sequence[Array], guards: Guards
+) -> list[list[Size]]:
+    shapes: list[list[Size]] = []
+    named: dict[tuple[str, int], Size] = {}
+    for name, array in zip(names, arrays, strict=True):
+        declared = graph.types[name].shape if isinstance(name, str) else None
+        if declared is None or len(declared) != array.ndim:
+            declared = (None,) * array.ndim
+        shapes.append([])
+        for axis, length in zip(declared, array.shape, strict=True):
+            size = guards.add_fact(length, pinned=axis == length)
+            shapes[-1].append(size)
+            # A shared name is no promise, but it usually holds, and saves lowering twice.
+            if isinstance(axis, str) and axis.isidentifier():
+                is_equal(named.setdefault((axis, length), size), size)
+    return shapes
+
+
+def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Contents) -> None:
+    values = result.values
+    answers: dict[Node, dict[int, Tensor]] = {}
+    for key, tensor in values.items():
+        if isinstance(key, Answer):
+            answers.setdefault(key.node, {})[key.request] = tensor
+    for node in nodes:
+        for name in node.needs:
+            if name in graph.constants and name not in values:
+                values[name] = from_weight(graph.constants[name])
+        if any(name not in values for name in node.needs):
+            result.waiting.append(node)
+            continue
+        try:
+            with contents.active(answers.get(node, {})):
+                values.update(lower(node, {name: values[name] for name in node.needs}).items())
+        except NeedsData as need:
+            values[Answer(node, need.request)] = need.tensor
+            result.waiting.append(node)

@@ -1,0 +1,1 @@
+"""The providers of last resort: onnxruntime's CPU kernels, then onnx.reference."""

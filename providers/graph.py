@@ -1,0 +1,131 @@
+"""The typed graph that providers are asked about, and are given parts of to compile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from mortise.compiler.weights import Weight
+from mortise.providers.value_type import ValueType
+
+
+@dataclass(eq=False)
+class Node:
+    proto: onnx.NodeProto
+    opset: int
+    """The version of the node's domain that the model imports."""
+    subgraphs: dict[str, Graph] = field(default_factory=dict)
+    """By attribute. A subgraph's inputs end with the outer values that it captures."""
+    captures: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.op_type: str = self.proto.op_type
+        self.domain: str = self.proto.domain
+        self.inputs: tuple[str, ...] = tuple(self.proto.input)
+        """An optional input that is left out has the name ''; so does such an output."""
+        self.outputs: tuple[str, ...] = tuple(self.proto.output)
+        self.name: str = self.proto.name or next(filter(None, self.outputs), "")
+
+    @cached_property
+    def needs(self) -> tuple[str, ...]:
+        """Every value that the node reads, its subgraphs included, once."""
+        return tuple(dict.fromkeys(filter(None, self.inputs + self.captures)))
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """As Python values: text is `str`, and tensors are arrays."""
+        return {a.name: _plain(helper.get_attribute_value(a)) for a in self.proto.attribute}
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema | None:
+        return _schema(self.op_type, self.opset, self.domain)
+
+    def signature(self, graph: Graph) -> tuple[object, ...]:
+        """Equal for nodes that differ only in names and data."""
+        return (
+            *(self.domain, self.op_type, self.opset),
+            tuple(attribute.SerializeToString() for attribute in self.proto.attribute),
+            tuple(name and str(graph.types[name]) for name in self.inputs + self.captures),
+            tuple(map(bool, self.outputs)),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.op_type} {self.name!r}"
+
+
+@cache
+def _schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+@dataclass
+class Graph:
+    nodes: list[Node]
+    """Each stands after those whose outputs it needs."""
+    inputs: list[str]
+    outputs: list[str]
+    constants: dict[str, Weight]
+    types: MutableMapping[str, ValueType]
+    """Of every value, and perhaps of more."""
+
+    def part(self, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
+        """Some of the nodes as a graph, whose inputs are whatever else they need."""
+        made = {name for node in nodes for name in node.outputs}
+        needed = dict.fromkeys(name for node in nodes for name in node.needs if name not in made)
+        constants = {name: self.constants[name] for name in needed if name in self.constants}
+        inputs = [name for name in needed if name not in constants]
+        return Graph(list(nodes), inputs, list(outputs), constants, self.types)
+
+    def with_constants(self, constants: Mapping[str, Weight]) -> Graph:
+        """The graph in which these inputs have become constants."""
+        fixed = {name: constants[name] for name in self.inputs if name in constants}
+        inputs = [name for name in self.inputs if name not in fixed]
+        return replace(self, inputs=inputs, constants=self.constants | fixed)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes, and those of their subgraphs at every depth."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs.values():
+                yield from subgraph.all_nodes()
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """A model of its own. It imports the oldest opsets in which its nodes mean the same."""
+        opsets = {"": _OLDEST_OPSET}
+        for node in self.all_nodes():
+            version = node.schema.since_version if node.schema else node.opset
+            opsets[node.domain] = max(opsets.get(node.domain, 1), version)
+        imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+
+        def declare(name: str) -> onnx.ValueInfoProto:
+            known = self.types.get(name)
+            return onnx.ValueInfoProto(name=name, type=known and known.proto)
+
+        graph = helper.make_graph(
+            [node.proto for node in self.nodes],
+            "partition",
+            [declare(name) for name in self.inputs],
+            [declare(name) for name in self.outputs],
+            [numpy_helper.from_array(w.array(), name) for name, w in self.constants.items()],
+        )
+        ir_version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4)
+        return helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
+
+
+_OLDEST_OPSET = 7

@@ -1,0 +1,77 @@
+"""The providers that can be named: built in, added by the program, or installed as packages.
+
+A package announces its `Provider` subclass in the entry-point group `mortise.providers`, under
+the provider's name. Nothing is imported until it is asked for.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.metadata import entry_points
+
+from mortise.compiler.errors import Fail, InvalidArgument
+from mortise.providers.contract import Provider
+
+__all__ = ["add", "available", "contains", "find", "names", "remove"]
+
+SIMD = "SimdExecutionProvider"
+FALLBACKS = ("CPUExecutionProvider", "ReferenceExecutionProvider")
+
+_BUILT_IN = {
+    SIMD: "mortise.providers.simd.provider:SimdProvider",
+    FALLBACKS[0]: "mortise.providers.fallback.cpu:CpuProvider",
+    FALLBACKS[1]: "mortise.providers.fallback.reference:ReferenceProvider",
+}
+
+
+@cache
+def _loaders() -> dict[str, Callable[[], object]]:
+    installed = {point.name: point.load for point in entry_points(group="mortise.providers")}
+    built_in = {name: partial(pkgutil.resolve_name, path) for name, path in _BUILT_IN.items()}
+    return {**built_in, **installed, **built_in}
+
+
+def names() -> list[str]:
+    """Every known provider: ours, then others', then the fallbacks."""
+    return sorted(_loaders(), key=lambda name: name in FALLBACKS)
+
+
+def contains(name: str) -> bool:
+    return name in _loaders()
+
+
+def find(name: str) -> type[Provider]:
+    if not contains(name):
+        raise InvalidArgument(f"there is no provider {name!r}; known: {', '.join(names())}")
+    try:
+        provider = _loaders()[name]()
+    except Exception as error:
+        raise Fail(f"{name} is installed, but importing it failed: {error}") from error
+    if not (isinstance(provider, type) and issubclass(provider, Provider)):
+        raise Fail(f"{name} is installed as {provider!r}, which is no Provider subclass")
+    return provider
+
+
+def unavailable_reason(name: str) -> str | None:
+    try:
+        return find(name).unavailable_reason()
+    except Fail as error:
+        return str(error)
+
+
+def available() -> list[str]:
+    """The known providers that can run on this machine."""
+    return [name for name in names() if unavailable_reason(name) is None]
+
+
+def add(provider: type[Provider]) -> None:
+    if contains(provider.name):
+        raise InvalidArgument(f"there already is a provider {provider.name!r}")
+    _loaders()[provider.name] = lambda: provider
+
+
+def remove(name: str) -> None:
+    """Forget a provider that was added or installed. Existing sessions keep it."""
+    if name in _BUILT_IN or not contains(name):
+        raise InvalidArgument(f"{name!r} is not among the added providers")
+    del _loaders()[name]

@@ -1,0 +1,1 @@
+"""The Simd kernels. Each is a frozen description; equal descriptions share their code."""

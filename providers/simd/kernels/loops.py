@@ -1,0 +1,201 @@
+"""Fused maps and reductions: elementwise chains, copies, gathers, pools, softmaxes and norms."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from mortise.compiler.dtypes import working_type
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.tensor import identity_of
+from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.schedule.loops import LoopNest
+from mortise.compiler.schedule.steps import Reduction
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, Least, Size, ceil_div, product, round_up
+from mortise.compiler.sizes.indexing import stride_along
+from mortise.providers.simd.kernels.task import Task, cost_of
+
+_BLOCK_VECTORS = 64
+"""A long row is cut into units of this many vectors, so that threads can share it."""
+_CHAINS = 4
+"""Independent running sums: they hide the latency of an addition, and lose less to rounding."""
+_WORTH_KEEPING = 3
+"""An expression that costs more is kept in scratch from one pass over a row to the next."""
+_LONGEST_KEPT_ROW = 1 << 16
+
+
+@dataclass(frozen=True)
+class Loops:
+    nest: LoopNest
+    lanes: int
+
+    @cached_property
+    def along(self) -> Index | None:
+        """The index for the lanes: the one that needs the fewest gathers and fills them best."""
+        nest = self.nest
+        accesses = [expr for expr in nest.exprs if expr.operation == "read"]
+        repeats = estimate(product(index.extent for index in nest.inner))
+
+        def cost(index: Index) -> float:
+            work = 0.0
+            for access in accesses:
+                stride = stride_along(access.sizes[0], index)
+                regular = stride in (0, 1) or isinstance(stride, Least)
+                weight = 1 if access.indices.isdisjoint(nest.inner) else repeats
+                work += weight * (2 if regular else self.lanes)
+            length = max(estimate(index.extent), 1)
+            return work * -(-length // self.lanes) / length
+
+        return min(reversed(nest.outer + nest.inner), key=cost, default=None)
+
+    @property
+    def _rows(self) -> list[Index]:
+        return [index for index in self.nest.outer if index is not self.along]
+
+    @property
+    def _block(self) -> int:
+        return self.lanes * (_CHAINS if self.nest.inner else _BLOCK_VECTORS)
+
+    @property
+    def _blocks(self) -> Size:
+        along = self.along
+        return ceil_div(along.extent, self._block) if along and along in self.nest.outer else 1
+
+    @property
+    def units(self) -> Size:
+        return product(index.extent for index in self._rows) * self._blocks
+
+    @property
+    def unit_cost(self) -> Size:
+        nest = self.nest
+        elements = product(index.extent for index in nest.outer + nest.inner)
+        each = cost_of(nest.target, nest.body, *(body for _, body in nest.reductions))
+        return 10 + elements * each // (self.units * self.lanes)
+
+    def emit(self, k: Task) -> None:
+        along = self.along
+        with k.loop(k.first, k.last) as unit:
+            rest, block = split(unit, k.size(self._blocks))
+            position: dict[Size, Int] = {}
+            for index in reversed(self._rows[1:]):
+                rest, position[index] = split(rest, k.size(index.extent))
+            position.update(dict.fromkeys(self._rows[:1], rest))
+            row = Emitter(k).at(dict(reversed(position.items())))
+            if along is None or along in self.nest.inner:
+                _Passes(k, self.nest, along).emit(row)
+                return
+            if not self.nest.reductions:
+                row.hoist(self.nest.body, [along])
+            first, length = block * self._block, k.size(along.extent)
+            passes = _Passes(k, self.nest, None)
+            k.each_vector(
+                row,
+                along,
+                first,
+                length if self._blocks == 1 else k.least(self._block, length - first),
+                lambda vector, _: passes.emit(vector),
+                ragged=along.extent % self.lanes != 0,
+            )
+
+
+def split(number: Value, radix: Int) -> tuple[Value, Int]:
+    """A number's leading part, and its last digit."""
+    if isinstance(radix, int) and radix == 1:
+        return number, 0
+    leading = number // radix
+    return leading, number - leading * radix
+
+
+class _Passes:
+    """The work for one outer position: each reduction in turn, then the stores."""
+
+    def __init__(self, k: Task, nest: LoopNest, along: Index | None) -> None:
+        self.k = k
+        self.nest = nest
+        self.along = along
+        self.kept: dict[Expr, Memory] = {}
+
+    def emit(self, row: Emitter) -> None:
+        nest = self.nest
+        bodies = [*(body for _, body in nest.reductions), nest.body]
+        for number, reduction in enumerate(nest.reductions):
+            keep = self._worth_keeping(reduction.body, bodies[number + 1 :])
+            row = row.given(number, self._reduce(row, reduction, keep))
+            self.kept.update(keep)
+        if nest.target.indices.isdisjoint(nest.inner):
+            row.store(nest.target, row.value(nest.body))
+            return
+        row.hoist(nest.body, nest.inner)
+        self._sweep(row, lambda at, _: at.store(nest.target, at.value(nest.body)))
+
+    def _worth_keeping(self, body: Expr, later: Sequence[Expr]) -> dict[Expr, Memory]:
+        """Scratch rows for the largest costly parts of `body` that later passes need again."""
+        along = self.along
+        if along is None or len(self.nest.inner) > 1 or estimate(along.extent) > _LONGEST_KEPT_ROW:
+            return {}
+        needed, pending, keep = set(walk(*later)), [body], {}
+        while pending:
+            part = pending.pop()
+            if along not in part.indices or part in self.kept or part in keep:
+                continue
+            if part in needed and cost_of(part) > _WORTH_KEEPING + sum(
+                cost_of(kept) - 1 for kept in self.kept if kept in walk(part)
+            ):
+                dtype = storage_type(working_type(part.dtype))
+                keep[part] = self.k.scratch(dtype, round_up(along.extent, self.k.lanes))
+            elif part.operation != "when":
+                pending += part.operands
+        return keep
+
+    def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
+        k, (combine, body) = self.k, reduction
+        dtype = working_type(body.dtype)
+        lanes = k.lanes if self.along else row.lanes if row.along in body.indices else 1
+        start = k.value(identity_of(combine, dtype), dtype, lanes)
+        chains = [k.variable(start) for _ in range(_CHAINS if self.along else 1)]
+        row.hoist(body, self.nest.inner)
+
+        def accumulate(at: Emitter, chain: int) -> None:
+            value = at.value(body)
+            for part, memory in keep.items():
+                bits = to_storage(at.value(part), working_type(part.dtype))
+                memory.store(at.indices[at.along or 0], bits.spread(lanes))
+            if self.along and at.mask is not None:
+                value = where(at.mask, value, start)
+            chains[chain].value = chains[chain].value.call(combine, value)
+
+        self._sweep(row, accumulate, len(chains))
+        total = reduce(lambda a, b: a.call(combine, b), (chain.value for chain in chains))
+        return total.across(combine) if self.along else total
+
+    def _sweep(self, row: Emitter, body: Callable[[Emitter, int], None], chains: int = 1) -> None:
+        """Run `body(emitter, chain)` over the inner indices."""
+        k, along = self.k, self.along
+
+        def visit(at: Emitter, chain: int) -> None:
+            for part, memory in self.kept.items():
+                bits = memory.load(at.indices[at.along or 0], k.lanes)
+                at.known[part] = from_storage(bits, working_type(part.dtype))
+            body(at, chain)
+
+        with nested_loops(k, row, [i for i in self.nest.inner if i is not along]) as at:
+            if along is None:
+                body(at, 0)
+                return
+            length, stride = k.size(along.extent), chains * k.lanes
+            bulk = length // stride * stride if chains > 1 else 0
+            if not isinstance(bulk, int) or bulk:
+                with k.loop(0, bulk, stride) as first:
+                    for chain in range(chains):
+                        visit(at.vector(along, first + chain * k.lanes, k.lanes), chain)
+            k.each_vector(at, along, bulk, length - bulk, lambda vector, _: visit(vector, 0))
+
+
+@contextmanager
+def nested_loops(k: Task, emitter: Emitter, indices: Sequence[Index]) -> Iterator[Emitter]:
+    with ExitStack() as loops:
+        yield emitter.at({i: loops.enter_context(k.loop(0, k.size(i.extent))) for i in indices})

@@ -1,0 +1,128 @@
+"""What all Simd kernels have in common: their calling convention, and loops over vectors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from mortise.compiler.dtypes import I32, I64, U8, DType
+from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
+from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.sizes.formula import Size, Symbol, round_up
+from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
+from mortise.providers.simd.native.target import Target
+
+THREADS = Symbol(-1)
+"""How many threads share the run. It may shape tasks, but never the order of a sum."""
+
+COMPLAINT = 0
+"""Where among a run's values a failed check leaves its number."""
+
+_MOST_UNROLLED = 4
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The address of the launch's n-th buffer."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """The run-wide number of the launch's n-th check."""
+
+    number: int
+
+
+Parameter = Slot | Check | Size
+
+
+class Task(NativeFunction):
+    """`(values, parameters, first, last, scratch)`: computes the units from `first` to `last`.
+
+    Parameter n is `values[parameters[n]]`, so a run fills in each distinct value only once.
+    Scratch memory belongs to the calling thread until the call returns.
+    """
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._values = self.pointer_argument(I64)
+        self._places = self.pointer_argument(I32)
+        self.first = self.integer_argument()
+        self.last = self.integer_argument()
+        self._scratch = self.pointer_argument(U8)
+        self.parameters: dict[Parameter, Value] = {}
+        self.scratch_bytes: Size = 0
+
+    def _parameter(self, parameter: Parameter) -> Value:
+        if parameter not in self.parameters:
+            with self.at_entry():
+                place = self._places.load(len(self.parameters)).cast(I64)
+                self.parameters[parameter] = self._values.load(place)
+        return self.parameters[parameter]
+
+    def size(self, size: Size) -> Int:
+        return size if isinstance(size, int) else self._parameter(size)
+
+    def buffer(self, slot: int, dtype: DType) -> Memory:
+        return self.memory(self._parameter(Slot(slot)), dtype)
+
+    def complain(self, check: int) -> None:
+        self._values.store(COMPLAINT, self._parameter(Check(check)))
+
+    def scratch(self, dtype: DType, count: Size) -> Memory:
+        start = self.size(self.scratch_bytes)
+        self.scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
+        with self.at_entry():
+            return self._scratch.at(start).viewed(dtype)
+
+    def each_vector(
+        self,
+        emitter: Emitter,
+        index: Size,
+        first: Int,
+        count: Int,
+        body: Callable[[Emitter, Int], None],
+        *,
+        ragged: bool = True,
+        unroll: bool = True,
+    ) -> None:
+        """Run `body(emitter, done)` over `count` steps of an index, a vector at a time.
+
+        Turn `ragged` off where `count` is sure to be whole vectors.
+        """
+        lanes = self.lanes
+        whole = count // lanes * lanes if ragged else count
+        if isinstance(whole, int) and whole <= (_MOST_UNROLLED if unroll else 1) * lanes:
+            for step in range(0, whole, lanes):
+                body(emitter.vector(index, first + step, lanes), step)
+        else:
+            with self.loop(0, whole, lanes) as done:
+                body(emitter.vector(index, first + done, lanes), done)
+        if isinstance(count, int) and count % lanes == 0:
+            return
+        if ragged:
+            with self.when(self.value(whole) < count):
+                mask = self.first_lanes(count - whole, lanes)
+                body(emitter.vector(index, first + whole, lanes, mask), whole)
+
+
+class Description(Protocol):
+    """A kernel, described by hashable data."""
+
+    @property
+    def units(self) -> Size:
+        """How many independent pieces the work falls into."""
+
+    @property
+    def unit_cost(self) -> Size:
+        """Roughly the cycles that one takes: this decides how finely threads share them."""
+
+    def emit(self, k: Task) -> None: ...
+
+
+def cost_of(*exprs: Expr) -> int:
+    """Roughly the cycles for one vector of these expressions."""
+    return sum(12 if e.operation in LIBRARY_FUNCTIONS else not e.is_constant for e in walk(*exprs))

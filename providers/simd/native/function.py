@@ -1,0 +1,64 @@
+"""The builder's CPU dialect: native arguments, raw addresses, atomics and calls."""
+
+from mortise.compiler.dtypes import BOOL, I32, I64, DType
+from mortise.compiler.kernel.builder import Instruction, Int, Kernel, Memory, Value
+from mortise.providers.simd.native.target import Target
+
+CACHE_LINE = 64
+
+
+class NativeFunction(Kernel):
+    """A function of 64-bit integers and pointers that returns nothing."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        self.lanes = target.lanes
+        self.has_half_conversion = not target.is_x86 or "f16c" in target.features
+
+    def has_scale(self, lanes: int) -> bool:
+        return self.target.isa == "avx512" and lanes == self.lanes
+
+    def integer_argument(self) -> Value:
+        argument = Value(self, I64, 1)
+        self.arguments.append(argument)
+        return argument
+
+    def pointer_argument(self, dtype: DType) -> Memory:
+        argument = Memory(self, dtype)
+        self.arguments.append(argument)
+        return argument
+
+    def memory(self, address: Value, dtype: DType = I64) -> Memory:
+        memory = Memory(self, dtype)
+        self.record(Instruction("from_address", memory, (address,)))
+        return memory
+
+    def address(self, memory: Memory) -> Value:
+        return self.compute("address", I64, 1, memory)
+
+    def call(self, address: Value, *arguments: Int | Memory) -> None:
+        self.do("call", address, *(x if isinstance(x, Memory) else self.value(x) for x in arguments))
+
+    def prefetch(self, memory: Memory, level: int) -> None:
+        self.do("prefetch", memory, detail=level)
+
+    def atomic_load(self, word: Memory) -> Value:
+        return self.compute("atomic_load", I64, 1, word)
+
+    def atomic_store(self, word: Memory, value: Int) -> None:
+        self.do("atomic_store", word, self.value(value))
+
+    def atomic_add(self, word: Memory, amount: Int) -> None:
+        self.compute("atomic_add", I64, 1, word, self.value(amount))
+
+    def compare_and_swap(self, word: Memory, old: Int, new: Int) -> Value:
+        """Whether the word held `old`, and so now holds `new`."""
+        return self.compute("compare_and_swap", BOOL, 1, word, self.value(old), self.value(new))
+
+    def pause(self) -> None:
+        """Tell the core that this is a waiting loop."""
+        if self.target.is_x86:
+            self.do("intrinsic", detail="llvm.x86.sse2.pause")
+        else:
+            self.do("intrinsic", self.value(15, I32), detail="llvm.aarch64.isb")

@@ -1,0 +1,92 @@
+"""From a function's instructions to machine code in this process, through the disk cache."""
+
+import itertools
+from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from mortise.compiler import cache as disk
+from mortise.compiler.kernel.llvm import ENTRY, render
+from mortise.providers.simd.native.function import NativeFunction
+from mortise.providers.simd.native.target import Target
+
+_RECIPE = "1"
+"""Part of the cache key: change it with the passes in `_optimised`."""
+
+_library_numbers = itertools.count()
+
+
+class Code:
+    """A function in memory, for as long as this object lives."""
+
+    def __init__(self, image: bytes) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        name = f"mortise{next(_library_numbers)}"
+        self._library = builder.export_symbol(ENTRY).link(_engine(), name)
+        self.address: int = self._library[ENTRY]
+
+
+_loaded: WeakValueDictionary[str, Code] = WeakValueDictionary()
+
+
+def load(function: NativeFunction) -> Code:
+    target, source = function.target, source_of(function)
+    key = disk.key_of(source, _triple(target), target.feature_list, llvmlite.__version__, _RECIPE)
+    code = _loaded.get(key)
+    if code is None:
+        image = disk.fetch(key, lambda: _machine(target).emit_object(_optimised(source, target)))
+        code = _loaded[key] = Code(image)
+    return code
+
+
+def assembly(function: NativeFunction) -> str:
+    """The function as the target's assembly language. The target need not be this machine."""
+    module = _optimised(source_of(function), function.target)
+    return str(_machine(function.target).emit_assembly(module))
+
+
+def source_of(function: NativeFunction) -> str:
+    bits = 32 * function.lanes
+    # Without the widths, LLVM splits 512-bit vectors on CPUs for which it prefers 256.
+    return render(
+        function,
+        f'"target-cpu"="{function.target.cpu}" "min-legal-vector-width"="{bits}" '
+        f'"prefer-vector-width"="{bits}"',
+    )
+
+
+def _triple(target: Target) -> str:
+    _, system = llvm.get_process_triple().split("-", 1)
+    return f"{'x86_64' if target.is_x86 else 'aarch64'}-{system}"
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(
+        target.cpu, target.feature_list, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def _optimised(source: str, target: Target) -> Any:
+    machine = _machine(target)
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    # Kernels are vectorised and unrolled by hand.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module

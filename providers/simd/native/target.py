@@ -1,0 +1,62 @@
+"""The instruction sets that code can be generated for, and which of them this CPU has."""
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+from mortise.compiler.errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: str
+    lanes: int
+    """How many float32 values fill a vector register."""
+    registers: int
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def is_x86(self) -> bool:
+        return self.isa != "neon"
+
+    @property
+    def feature_list(self) -> str:
+        return ",".join(f"+{feature}" for feature in sorted(self.features))
+
+
+_AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2"})
+_AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+
+# Best first. These are the baselines; the host's own best set also gets the host's extensions.
+BASELINES = {
+    "avx512": Target("avx512", 16, 32, "x86-64-v4", _AVX512),
+    "avx2": Target("avx2", 8, 16, "x86-64-v3", _AVX2),
+    "sse": Target("sse", 4, 16, "x86-64", frozenset({"sse2"})),
+    "neon": Target("neon", 4, 32, "generic", frozenset({"neon"})),
+}
+
+
+@cache
+def host_targets() -> dict[str, Target]:
+    """The targets that run here, best first."""
+    machine = platform.machine().lower()
+    if machine in ("aarch64", "arm64"):
+        # NEON is part of the architecture, and LLVM does not always report it.
+        return {"neon": BASELINES["neon"]}
+    if machine not in ("x86_64", "amd64"):
+        return {}
+    import llvmlite.binding as llvm
+
+    present = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    targets = {isa: target for isa, target in BASELINES.items() if target.features <= present}
+    best = next(iter(targets.values()))
+    targets[best.isa] = Target(best.isa, best.lanes, best.registers, best.cpu, present)
+    return targets
+
+
+def choose_target(isa: str | None) -> Target:
+    targets = host_targets()
+    if isa is not None and isa not in targets:
+        raise InvalidArgument(f"isa={isa} cannot run on this CPU, which has: {', '.join(targets)}")
+    return targets[isa or next(iter(targets))]

@@ -1,0 +1,1 @@
+"""Chooses kernels, layouts and packings for fused steps."""

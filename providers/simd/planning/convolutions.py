@@ -1,0 +1,115 @@
+"""Plans convolutions. Their results lie channels last, so that lanes run along the channels."""
+
+from mortise.compiler.ir.anchors import Conv, window_sources
+from mortise.compiler.ir.scalar import Expr, in_bounds, when
+from mortise.compiler.schedule.layout import Binding, typical_stride
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, nonnegative
+from mortise.compiler.sizes.indexing import Shape
+from mortise.providers.simd.kernels.depthwise import Depthwise
+from mortise.providers.simd.planning.packing import pack_panels
+from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.products import plan_gemm
+
+_FEW_CHANNELS = 8
+"""Up to this many, a window's planes stay in L1 in any layout, and transposing is not worth it."""
+_LONGEST_DEPTHWISE_WINDOW = 64
+"""The depthwise kernel unrolls the window's last axis."""
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return 0, *range(2, rank), 1
+
+
+def plan_convolution(plan: Plan, step: Step, conv: Conv) -> None:
+    filters, channels, *window = step.operands[1].output.shape
+    plan.layout.place(step.output, channels_last(step.output.rank))
+    short = isinstance(window[-1], int) and window[-1] <= _LONGEST_DEPTHWISE_WINDOW
+    if channels == 1 and filters == conv.groups > 1 and short:
+        _plan_depthwise(plan, step, conv)
+    else:
+        _plan_dense(plan, step, conv)
+
+
+def lies_channels_last(plan: Plan, x: Step) -> bool:
+    """Whether `x` is a view of memory whose channels are neighbours."""
+    channel = x.output.position[1]
+    if x.body.operation != "load":
+        return False
+    offset = plan.layout.offset(x.body.detail, x.body.sizes)
+    return not isinstance(channel, Index) or typical_stride(offset, channel) == 1
+
+
+def _plan_dense(plan: Plan, step: Step, conv: Conv) -> None:
+    x, weights = step.operands
+    batch, _, *lengths = step.output.shape
+    filters, channels, *window = weights.output.shape
+    per_group = filters // conv.groups
+    matrix = weights.rearranged(
+        (conv.groups, *window, channels, per_group),
+        lambda at: weights.at((at[0] * per_group + at[-1], at[-2], *at[1:-2])),
+    )
+    befores = [w.before for w in conv.windows]
+    reached = [(n - 1) * w.stride + w.reach for n, w in zip(lengths, conv.windows, strict=True)]
+
+    def attempt(padded: Step) -> bool:
+        def left(group: Shape, row: Shape, depth: Shape) -> Expr:
+            sources = window_sources(conv.windows, row[1:], depth[:-1])
+            moved = [source + before for source, before in zip(sources, befores, strict=True)]
+            return padded.at((row[0], group[0] * channels + depth[-1], *moved))
+
+        return plan_gemm(
+            *(plan, step, matrix, 1, (batch, *lengths), left),
+            position=lambda group, row, column: (row[0], group[0] * per_group + column, *row[1:]),
+        )
+
+    few = estimate(x.output.shape[1]) <= _FEW_CHANNELS
+    disjoint = all(nonnegative(w.stride - w.reach) for w in conv.windows)
+    unpadded = all(before == 0 for before in befores) and all(
+        (disjoint and n == (have - w.reach) // w.stride + 1) or nonnegative(have - need)
+        for n, w, have, need in zip(lengths, conv.windows, x.output.shape[2:], reached, strict=True)
+    )
+    if unpadded and (few or lies_channels_last(plan, x)) and attempt(x):
+        return
+
+    # Writing the padding out costs a fraction of one tap, and frees the tile from all tests.
+    def element(at: Shape) -> Expr:
+        sources = [index - before for index, before in zip(at[2:], befores, strict=True)]
+        return when(in_bounds(sources, x.output.shape[2:]), x.at((*at[:2], *sources)), 0)
+
+    copy = x.rearranged((*x.output.shape[:2], *reached), element)
+    stored = attempt(plan.stored(copy, None if few else channels_last(copy.output.rank)))
+    assert stored
+
+
+def _plan_depthwise(plan: Plan, step: Step, conv: Conv) -> None:
+    x, weights = step.operands
+    if not lies_channels_last(plan, x):
+        x = plan.stored(x, channels_last(x.output.rank))
+    channels, _, *window = weights.output.shape
+    matrix = weights.rearranged((*window, channels), lambda at: weights.at((at[-1], 0, *at[:-1])))
+    packed = pack_panels(plan, matrix, 0, plan.target.lanes)
+
+    shape = step.output.shape
+    indices = [Index(n, extent) for n, extent in enumerate((*shape, *window, x.output.shape[-1]))]
+    at, taps, source = indices[: len(shape)], indices[len(shape) : -2], indices[-1]
+    lines = window_sources(conv.windows[:-1], tuple(at[2:-1]), tuple(taps))
+
+    def describe(bind: Binding) -> Depthwise:
+        return Depthwise(
+            rows=(at[0], *at[2:-1]),
+            pixel=at[-1],
+            channel=at[1],
+            taps=tuple(taps),
+            window=conv.windows[-1],
+            source=source,
+            row_exists=in_bounds(lines, x.output.shape[2:-1]),
+            element=bind(x.at((*at[:2], *lines, source))),
+            weights_slot=bind.slot(packed),
+            body=bind(step.at(at)),
+            target=bind.element(step.output, at),
+            lanes=plan.target.lanes,
+        )
+
+    plan.launch(describe, step.origins)

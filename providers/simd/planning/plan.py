@@ -1,0 +1,62 @@
+"""A plan under construction: the launches so far, and what they need kept alive."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from mortise.compiler.dtypes import Array
+from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBuffer
+from mortise.compiler.schedule.loops import loop_nest
+from mortise.compiler.schedule.steps import Fused, Step
+from mortise.providers.simd.kernels.loops import Loops
+from mortise.providers.simd.kernels.task import Description
+from mortise.providers.simd.kernels.tile import Tile, tile_function
+from mortise.providers.simd.native import jit
+from mortise.providers.simd.native.memory import Slabs
+from mortise.providers.simd.native.target import Target
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Description
+    buffers: list[Buffer]
+    complaints: list[str]
+    origins: tuple[str, ...]
+
+
+class Plan:
+    def __init__(self, fused: Fused, target: Target, slabs: Slabs) -> None:
+        self.target = target
+        self.slabs = slabs
+        self.layout = Layout(fused)
+        self.launches: list[Launch] = []
+
+    def launch(self, describe: Callable[[Binding], Description], origins: Sequence[str]) -> None:
+        bind = Binding(self.layout)
+        kernel = describe(bind)
+        names = tuple(dict.fromkeys(origins))
+        self.launches.append(Launch(kernel, bind.buffers, bind.complaints, names))
+
+    def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
+        """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""
+        self.layout.place(step.output, self.layout.natural_order(step) if order is None else order)
+        self.launch(lambda bind: Loops(loop_nest(step, bind), self.target.lanes), step.origins)
+        return step.output
+
+    def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:
+        """Launch an anchor's operand, and give the step that merely reads it."""
+        tensor = self.compute(step, order)
+        return step.rearranged(tensor.shape, tensor.__getitem__)
+
+    def tile_functions(self, tile: Tile) -> Buffer:
+        return _tile_table(self.target, tile)[0]
+
+
+@cache
+def _tile_table(target: Target, tile: Tile) -> tuple[Buffer, list[jit.Code]]:
+    codes = [jit.load(tile_function(target, tile, rows)) for rows in range(1, tile.rows + 1)]
+    addresses: Array = np.array([code.address for code in codes], np.int64)
+    return PreparedBuffer(addresses), codes

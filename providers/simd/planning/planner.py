@@ -1,0 +1,35 @@
+"""From tensors to launches."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.ir.anchors import Attention, Conv, MatMul
+from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.schedule.attention import recognise_attention
+from mortise.compiler.schedule.fusion import fuse
+from mortise.providers.simd.native.memory import Slabs
+from mortise.providers.simd.native.target import Target
+from mortise.providers.simd.planning.convolutions import plan_convolution
+from mortise.providers.simd.planning.plan import Launch, Plan
+from mortise.providers.simd.planning.products import plan_attention, plan_matmul
+
+
+def plan_launches(
+    outputs: Sequence[Tensor], target: Target, slabs: Slabs, *, fusion: bool
+) -> list[Launch]:
+    if fusion:
+        recognise_attention(outputs)
+    fused = fuse(outputs, enabled=fusion)
+    plan = Plan(fused, target, slabs)
+    for step in fused.steps:
+        match step.anchor:
+            case None:
+                plan.compute(step)
+            case MatMul():
+                plan_matmul(plan, step)
+            case Conv() as conv:
+                plan_convolution(plan, step, conv)
+            case Attention() as attention:
+                plan_attention(plan, step, attention)
+            case other:
+                raise TypeError(f"no kernel for {type(other).__name__}")
+    return plan.launches

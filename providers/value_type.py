@@ -1,0 +1,98 @@
+"""The type of a value in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+import onnx
+from onnx import TensorProto, helper
+
+from mortise.compiler.dtypes import DType
+
+Dimension = int | str | None
+
+
+class ValueType:
+    """A tensor, sequence, map or optional, with its element type."""
+
+    def __init__(self, proto: onnx.TypeProto) -> None:
+        self.proto = proto
+
+    @staticmethod
+    @cache
+    def tensor(dtype: DType, shape: Sequence[Dimension] | None = None) -> ValueType:
+        code = TensorProto.STRING if dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(dtype)
+        return ValueType(helper.make_tensor_type_proto(code, shape))
+
+    @staticmethod
+    def parse(text: str) -> ValueType:
+        """From the form that `str` gives, such as `seq(tensor(float))`."""
+        kind, _, inner = text.removesuffix(")").partition("(")
+        if kind == "map":
+            key, _, value = inner.partition(",")
+            element = ValueType.parse(value.strip()).proto
+            return ValueType(helper.make_map_type_proto(_code(key), element))
+        if kind in ("seq", "optional"):
+            make = helper.make_sequence_type_proto if kind == "seq" else helper.make_optional_type_proto
+            return ValueType(make(ValueType.parse(inner).proto))
+        return ValueType(helper.make_tensor_type_proto(_code(inner or kind), None))
+
+    @cached_property
+    def kind(self) -> str:
+        """`tensor`, `sequence`, `map`, `optional` or `sparse_tensor`; empty if unknown."""
+        return (self.proto.WhichOneof("value") or "").removesuffix("_type")
+
+    @cached_property
+    def element(self) -> ValueType | None:
+        """What a sequence or an optional holds, or the values of a map."""
+        if self.kind == "map":
+            return ValueType(self.proto.map_type.value_type)
+        if self.kind in ("sequence", "optional"):
+            return ValueType(getattr(self.proto, f"{self.kind}_type").elem_type)
+        return None
+
+    @cached_property
+    def dtype(self) -> DType | None:
+        """A tensor's element type; None for any other kind of value."""
+        code = self.proto.tensor_type.elem_type
+        return helper.tensor_dtype_to_np_dtype(code) if code in helper.get_all_tensor_dtypes() else None
+
+    @property
+    def is_known(self) -> bool:
+        return self.element.is_known if self.element else self.dtype is not None
+
+    @cached_property
+    def shape(self) -> tuple[Dimension, ...] | None:
+        """As declared. Only the shapes of a model's inputs are enforced, and so kept."""
+        if not self.proto.tensor_type.HasField("shape"):
+            return None
+        return tuple(
+            axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
+            for axis in self.proto.tensor_type.shape.dim
+        )
+
+    def without_shape(self) -> ValueType:
+        return ValueType.parse(str(self)) if self.is_known else self
+
+    @cached_property
+    def _text(self) -> str:
+        if self.kind == "map":
+            return f"map({_name(self.proto.map_type.key_type)},{self.element})"
+        if self.element:
+            return f"{'seq' if self.kind == 'sequence' else self.kind}({self.element})"
+        return f"tensor({_name(self.proto.tensor_type.elem_type)})"
+
+    def __str__(self) -> str:
+        return self._text
+
+    __repr__ = __str__
+
+
+def _name(code: int) -> str:
+    known = code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code).lower() if known else f"type {code}"  # type: ignore[arg-type]
+
+
+def _code(name: str) -> int:
+    return TensorProto.DataType.Value(name.upper())
