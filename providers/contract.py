@@ -77,7 +77,9 @@ class Provider(ABC):
                 if accepted[name].choices and values[name] not in accepted[name].choices:
                     raise ValueError(f"choose from {', '.join(accepted[name].choices)}")
             except ValueError as error:
-                raise InvalidArgument(f"{self.name} cannot take {name}={value!r}: {error}") from None
+                raise InvalidArgument(
+                    f"{self.name} cannot take {name}={value!r}: {error}"
+                ) from None
         return values
 
     @classmethod

@@ -45,6 +45,12 @@ class Node:
     def schema(self) -> onnx.defs.OpSchema | None:
         return _schema(self.op_type, self.opset, self.domain)
 
+    def formal_count(self, attribute: str) -> int:
+        """How many of a subgraph's inputs are its own, not captured."""
+        proto = self.attributes[attribute]
+        fixed = {tensor.name for tensor in proto.initializer}
+        return sum(value.name not in fixed for value in proto.input)
+
     def signature(self, graph: Graph) -> tuple[object, ...]:
         """Equal for nodes that differ only in names and data."""
         return (
@@ -90,6 +96,8 @@ class Graph:
         needed = dict.fromkeys(name for node in nodes for name in node.needs if name not in made)
         constants = {name: self.constants[name] for name in needed if name in self.constants}
         inputs = [name for name in needed if name not in constants]
+        order = {name: number for number, name in enumerate(self.inputs)}
+        inputs.sort(key=lambda name: order.get(name, len(order)))
         return Graph(list(nodes), inputs, list(outputs), constants, self.types)
 
     def with_constants(self, constants: Mapping[str, Weight]) -> Graph:

@@ -17,7 +17,14 @@ def refusal(node: Node, graph: Graph) -> str | None:
     for name in filter(None, node.inputs + node.outputs):
         if graph.types[name].dtype not in lowering.dtypes:
             return f"there is no {node.op_type} kernel for {graph.types[name]}"
-    return lowering.refusal(node.attributes, tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs)))
+    return lowering.refusal(
+        node.attributes, tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
+    )
+
+
+def is_foldable(node: Node, graph: Graph) -> bool:
+    """Whether the node can be computed ahead of any run, once its inputs are known."""
+    return refusal(node, graph) is None
 
 
 def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:

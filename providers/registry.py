@@ -15,6 +15,7 @@ from mortise.providers.contract import Provider
 __all__ = ["add", "available", "contains", "find", "names", "remove"]
 
 SIMD = "SimdExecutionProvider"
+DEFAULTS = (SIMD,)
 FALLBACKS = ("CPUExecutionProvider", "ReferenceExecutionProvider")
 
 _BUILT_IN = {

@@ -34,7 +34,11 @@ class ValueType:
             element = ValueType.parse(value.strip()).proto
             return ValueType(helper.make_map_type_proto(_code(key), element))
         if kind in ("seq", "optional"):
-            make = helper.make_sequence_type_proto if kind == "seq" else helper.make_optional_type_proto
+            make = (
+                helper.make_sequence_type_proto
+                if kind == "seq"
+                else helper.make_optional_type_proto
+            )
             return ValueType(make(ValueType.parse(inner).proto))
         return ValueType(helper.make_tensor_type_proto(_code(inner or kind), None))
 
@@ -56,7 +60,11 @@ class ValueType:
     def dtype(self) -> DType | None:
         """A tensor's element type; None for any other kind of value."""
         code = self.proto.tensor_type.elem_type
-        return helper.tensor_dtype_to_np_dtype(code) if code in helper.get_all_tensor_dtypes() else None
+        return (
+            helper.tensor_dtype_to_np_dtype(code)
+            if code in helper.get_all_tensor_dtypes()
+            else None
+        )
 
     @property
     def is_known(self) -> bool:
@@ -68,7 +76,9 @@ class ValueType:
         if not self.proto.tensor_type.HasField("shape"):
             return None
         return tuple(
-            axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
+            axis.dim_value
+            if axis.HasField("dim_value") and axis.dim_value >= 0
+            else axis.dim_param or None
             for axis in self.proto.tensor_type.shape.dim
         )
 

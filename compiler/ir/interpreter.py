@@ -1,5 +1,6 @@
 """Computes tensors of static shape with NumPy. It folds constants, and defines the loop IR."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from mortise.compiler.ir.tensor import (
     Reduce,
     Tensor,
     ancestry,
+    from_array,
 )
 from mortise.compiler.sizes.evaluation import estimate, evaluate
 from mortise.compiler.sizes.formula import Atom, Index, Size, Symbol, all_atoms
@@ -61,6 +63,25 @@ def interpret(results: Sequence[Tensor], known: dict[Tensor, Array] | None = Non
         if tensor not in values:
             values[tensor] = _compute(tensor, values)
     return [values[tensor] for tensor in results]
+
+
+def precomputed(tensor: Tensor) -> Tensor:
+    """A small tensor as a constant, if it is the same in every run."""
+    return from_array(np.array(interpret([tensor])[0], order="C")) if is_static(tensor) else tensor
+
+
+def largest_grid(results: Sequence[Tensor]) -> int:
+    """The most elements that `interpret` would hold in one array, constants aside."""
+    largest = 0
+    for tensor in ancestry(results):
+        lengths = list(tensor.shape)
+        if isinstance(tensor.form, Anchor):
+            largest = max(largest, largest_grid([tensor.form.expand(tensor.shape)]))
+        elif isinstance(tensor.form, Reduce):
+            lengths += [index.extent for index in tensor.form.inner]
+        if not isinstance(tensor.form, Constant):
+            largest = max(largest, math.prod(static_shape(lengths)))
+    return largest
 
 
 def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
@@ -152,5 +173,7 @@ class _Grid:
             bits = corner.view(f"u{array.itemsize}")
             view = np.lib.stride_tricks.as_strided(bits, self._shape, strides, writeable=False)
             return view.view(array.dtype)
-        clipped = [np.clip(self._size(i), 0, n - 1) for i, n in zip(position, array.shape, strict=True)]
+        clipped = [
+            np.clip(self._size(i), 0, n - 1) for i, n in zip(position, array.shape, strict=True)
+        ]
         return array[tuple(clipped)]

@@ -12,7 +12,7 @@ operations of `numerics`, there are:
 | read | a slot; `sizes[0]` is the offset | a load, once memory is laid out |
 | result | a number | what the kernel's anchor or n-th reduction gave |
 | when | | `select`, but the side not chosen touches no memory |
-| checked | a message; `sizes[0]` is the extent | the operand if in range; else 0, and the run fails |
+| checked | a message; `sizes[0]` is the extent | the operand if in range, else 0 and a failure |
 """
 
 from __future__ import annotations
@@ -165,8 +165,7 @@ def _operate(operation: str, dtype: DType, operands: Sequence[Expr]) -> Expr:
     elif operation in ("multiply", "divide") and last.is_constant and last.detail == 1:
         return first
     elif operation == "less" and first.operation == "size" and last is constant(0, I64):
-        if nonnegative(first.sizes[0]):
-            return constant(False, BOOL)
+        return ~at_least(first.sizes[0], 0)
     return node(operation, dtype, operands)
 
 

@@ -125,7 +125,7 @@ class Tensor(Arithmetic):
         if not isinstance(self.form, Map):
             return False
         body = self.form.body
-        return body.is_constant or (body.operation == "load" and not any(scalar.children(body)))
+        return body.is_constant or (body.operation == "load" and not list(scalar.children(body)))
 
     def __getitem__(self, position: Sequence[Size]) -> Expr:
         """One element. Views dissolve here, so no expression ever loads from one."""

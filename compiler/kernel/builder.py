@@ -17,8 +17,6 @@ from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS, DType, Number, rep
 from mortise.compiler.ir.arithmetic import Arithmetic, operand_type, result_type
 from mortise.compiler.sizes.formula import Size
 
-Int: TypeAlias = "Value | int"
-
 
 @dataclass(eq=False)
 class Instruction:
@@ -89,6 +87,9 @@ class Value(Arithmetic):
 
     def __rfloordiv__(self, dividend: int) -> Value:
         return self.apply("divide_unsigned", dividend, self)
+
+
+Int: TypeAlias = Value | int
 
 
 class Variable:

@@ -136,7 +136,9 @@ class Emitter:
     def _first(self, offset: Size, stride: Size) -> Int:
         """The offset of the first lane."""
         assert self.along is not None
-        return self.size(offset - stride * self.along) + self.indices[self.along] * self.size(stride)
+        return self.size(offset - stride * self.along) + self.indices[self.along] * self.size(
+            stride
+        )
 
     def _memory(self, read: Expr) -> Memory:
         return self.k.buffer(read.detail, storage_type(read.dtype))

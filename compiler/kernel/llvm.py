@@ -227,7 +227,9 @@ class _Printer:
         assert isinstance(i.result, Value)
         kind = _type(i.result)
         one = self.temporary(f"insertelement {kind} poison, {_typed(x)}, i32 0")
-        return f"shufflevector {kind} {one}, {kind} poison, <{i.result.lanes} x i32> zeroinitializer"
+        return (
+            f"shufflevector {kind} {one}, {kind} poison, <{i.result.lanes} x i32> zeroinitializer"
+        )
 
     def _shuffle(self, i: Instruction, a: Value, b: Value) -> str:
         if len(i.detail) == 1:
@@ -312,7 +314,9 @@ class _Printer:
         return f"atomicrmw add {_typed(memory)}, {_typed(x)} acq_rel"
 
     def _compare_and_swap(self, i: Instruction, memory: Memory, old: Value, new: Value) -> str:
-        pair = self.temporary(f"cmpxchg {_typed(memory)}, {_typed(old)}, {_typed(new)} acq_rel acquire")
+        pair = self.temporary(
+            f"cmpxchg {_typed(memory)}, {_typed(old)}, {_typed(new)} acq_rel acquire"
+        )
         return f"extractvalue {{i64, i1}} {pair}, 1"
 
     def _intrinsic(self, i: Instruction, *operands: Value) -> str:

@@ -121,9 +121,12 @@ class _Fusion:
             for source in tensor.form.sources():
                 if source in self.statistics:
                     (self.statistics if source.size == tensor.size else self.normalised).add(tensor)
-                elif source in self.normalised and self.users[source] == {tensor}:
-                    if source.shape == tensor.shape:
-                        self.normalised.add(tensor)
+                elif (
+                    source in self.normalised
+                    and self.users[source] == {tensor}
+                    and source.shape == tensor.shape
+                ):
+                    self.normalised.add(tensor)
 
     def _assign(self, tensor: Tensor) -> None:
         form = tensor.form
@@ -206,7 +209,9 @@ class _Fusion:
             and LIBRARY_FUNCTIONS.isdisjoint(work)
             and tensor not in self.normalised
             and sum(source.size == tensor.size for source in form.sources()) <= 1
-            and all(x in self.stored or isinstance(x.form, Input | Constant) for x in form.sources())
+            and all(
+                x in self.stored or isinstance(x.form, Input | Constant) for x in form.sources()
+            )
         )
 
 

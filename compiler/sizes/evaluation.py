@@ -22,7 +22,12 @@ TYPICAL_SIZE = 256
 """Stands for every symbol where a choice needs magnitudes. The first run's sizes would be a
 worse guide: a 1x1 warm-up would decide for good."""
 
-_SOURCE = {Quotient: "{} // {}", Remainder: "{} % {}", Least: "min({}, {})", Greatest: "max({}, {})"}
+_SOURCE = {
+    Quotient: "{} // {}",
+    Remainder: "{} % {}",
+    Least: "min({}, {})",
+    Greatest: "max({}, {})",
+}
 
 
 def evaluate(size: Size, leaf: Callable[[Atom], Any], known: dict[Atom, Any] | None = None) -> Any:
@@ -103,5 +108,7 @@ def evaluator(
 ) -> Callable[..., tuple[tuple[int, ...], ...]]:
     """A fast function from the symbols' values to the values of each group of sizes."""
     function = PythonFunction()
-    tuples = ["(" + "".join(f"{function.name(size)}, " for size in group) + "), " for group in groups]
+    tuples = [
+        "(" + "".join(f"{function.name(size)}, " for size in group) + "), " for group in groups
+    ]
     return function.finish(", ".join(map(repr, symbols)), f"({''.join(tuples)})")

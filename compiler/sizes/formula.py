@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
-Size: TypeAlias = "int | Formula"
 
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
@@ -95,6 +94,9 @@ class Formula:
         return low, high
 
 
+Size: TypeAlias = int | Formula
+
+
 class Atom(Formula):
     """A formula that is no sum or product. Subclasses are made by calling them with operands."""
 
@@ -131,7 +133,7 @@ class Symbol(Atom):
     floor = 1
 
     def __repr__(self) -> str:
-        return f"s{self.operands[0]}"
+        return f"s{self.operands[0]}".replace("-", "_")  # Also its name in generated Python.
 
 
 class Index(Atom):

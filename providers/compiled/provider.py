@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes.formula import Symbol
-from mortise.providers.lowering import refusal
 from mortise.providers.compiled.stage import Program, Stage
 from mortise.providers.contract import Executable, Provider
 from mortise.providers.graph import Graph, Node
+from mortise.providers.lowering import refusal
 
 __all__ = ["CompilingProvider", "Program"]
 

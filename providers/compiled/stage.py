@@ -115,10 +115,14 @@ class _Variant:
             needs: list[Hashable] = [name for node in traced.waiting for name in node.needs]
             needs += [key for key in values if isinstance(key, Answer) and key.node in waiting]
             handed_on = [
-                key for key in dict.fromkeys(needs) if key in values and key not in stage.graph.constants
+                key
+                for key in dict.fromkeys(needs)
+                if key in values and key not in stage.graph.constants
             ]
             later = [name for name in stage.outputs if name not in values]
-            wanted = dict.fromkeys([*(name for name in stage.outputs if name in values), *handed_on])
+            wanted = dict.fromkeys(
+                [*(name for name in stage.outputs if name in values), *handed_on]
+            )
             results = [key for key in wanted if key not in stage.inputs]
             places = {key: place for place, key in enumerate([*stage.inputs, *results, *later])}
             self.handed_on = [places[key] for key in handed_on]

@@ -73,7 +73,7 @@ class CpuProvider(Provider):
 
 def _is_shareable(dtype: DType) -> bool:
     """NumPy gives each element of a type under 8 bits a whole byte; onnxruntime packs them."""
-    return dtype != object and not re.search(r"(int|float)[246](_|$)", dtype.name)
+    return not dtype.hasobject and not re.search(r"(int|float)[246](_|$)", dtype.name)
 
 
 def _options(settings: Settings) -> Any:

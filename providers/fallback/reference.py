@@ -37,7 +37,9 @@ class _Evaluator(Executable):
         for opset in model.opset_import:
             opset.version = opsets.get(opset.domain, opset.version)
         self._inputs = graph.inputs
-        self._dtypes = [known.dtype if (known := graph.types.get(n)) else None for n in graph.outputs]
+        self._dtypes = [
+            known.dtype if (known := graph.types.get(n)) else None for n in graph.outputs
+        ]
         self._evaluator = ReferenceEvaluator(model)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -46,8 +48,8 @@ class _Evaluator(Executable):
                 outputs = self._evaluator.run(None, dict(zip(self._inputs, inputs, strict=True)))
         except Exception as error:
             raise Fail(f"in onnx.reference's partition: {error.__cause__ or error}") from error
-        # It may return NumPy scalars, or a wider type than the operator's.
+        # It may return NumPy scalars, views of its inputs, or a wider type than the operator's.
         return [
-            value if dtype is None else np.asarray(value, dtype)
+            value if dtype is None else np.array(value, dtype)
             for value, dtype in zip(outputs, self._dtypes, strict=True)
         ]

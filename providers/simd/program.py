@@ -48,7 +48,9 @@ class _Kernel:
         self.units, cost = description.units, maximum(description.unit_cost, 1)
         self.cost = self.units * cost
         even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)
-        shortest = maximum(ceil_div(_SHORTEST_TASK, cost), ceil_div(self.units, dispatch.MOST_TASKS))
+        shortest = maximum(
+            ceil_div(_SHORTEST_TASK, cost), ceil_div(self.units, dispatch.MOST_TASKS)
+        )
         self.grain = maximum(even, shortest)
         self.tasks = ceil_div(self.units, self.grain)
 
@@ -129,7 +131,9 @@ class SimdProgram:
             places = [
                 place_of(launch.buffers[parameter.number])
                 if isinstance(parameter, Slot)
-                else place_of_size(checks + parameter.number if isinstance(parameter, Check) else parameter)
+                else place_of_size(
+                    checks + parameter.number if isinstance(parameter, Check) else parameter
+                )
                 for parameter in kernel.parameters
             ]
             checks += len(launch.complaints)
@@ -172,7 +176,9 @@ class SimdProgram:
         job[Job.LAUNCHES], job[Job.LAUNCH_COUNT] = address_of(self._table), len(self._table)
         job[Job.COMPLETE] = 1
         words, pointers = (ffi.cast(kind, address_of(values)) for kind in ("int64_t *", "void **"))
-        return _Frame(values, job, address_of(job), words, pointers, ffi.cast("int64_t *", address_of(job)))
+        return _Frame(
+            values, job, address_of(job), words, pointers, ffi.cast("int64_t *", address_of(job))
+        )
 
     def _resize(self, frame: _Frame, symbols: tuple[int, ...]) -> None:
         frame.symbols = None

@@ -46,4 +46,6 @@ class SimdProvider(CompilingProvider):
     ) -> Program:
         launches = plan_launches(outputs, self._target, self._slabs, fusion=self.settings.optimize)
         threads = min(self.settings.threads, MOST_THREADS)
-        return SimdProgram(launches, symbols, inputs, outputs, self._target, threads, self._workspace)
+        return SimdProgram(
+            launches, symbols, inputs, outputs, self._target, threads, self._workspace
+        )

@@ -1,9 +1,9 @@
 """Attention in one pass: a block of queries goes from scores to output without leaving cache.
 
-    unit = (head, block of queries)
-        if the head is new to this task: pack its keys and values in scratch
-        scores = queries @ keys         then scale, mask and exponentiate, row by row
-        output = scores @ values        divided by the row's sum in the epilogue
+unit = (head, block of queries)
+    if the head is new to this task: pack its keys and values in scratch
+    scores = queries @ keys         then scale, mask and exponentiate, row by row
+    output = scores @ values        divided by the row's sum in the epilogue
 """
 
 import math
@@ -105,7 +105,9 @@ class _Workspace:
         self.sums = k.scratch(F32, block * spec.value_tile.width)
         self.addresses = k.scratch(I64, block)
 
-    def _copy(self, at: Emitter, expr: Expr, index: Index, first: Int, count: Int, to: Memory) -> None:
+    def _copy(
+        self, at: Emitter, expr: Expr, index: Index, first: Int, count: Int, to: Memory
+    ) -> None:
         def put(vector: Emitter, done: Int) -> None:
             to.store(done, vector.value(expr).spread(self.k.lanes))
 
@@ -210,7 +212,9 @@ class _Workspace:
                 scale = self.scales.load(row)
 
                 def store(vector: Emitter, done: Int) -> None:
-                    vector = vector.given(0, self.sums.load(row * tile.width + done, k.lanes) * scale)
+                    vector = vector.given(
+                        0, self.sums.load(row * tile.width + done, k.lanes) * scale
+                    )
                     vector.store(spec.target, vector.value(spec.body))
 
                 query = at.at({spec.query: first + row})

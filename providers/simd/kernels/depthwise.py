@@ -70,7 +70,12 @@ class Depthwise:
             for index in reversed(self.rows):
                 rest, position[index] = split(rest, k.size(index.extent))
             row = Emitter(k).at(position)
-            if isinstance(begin, int) and isinstance(end, int) and begin < 2 and runs - end in (0, 1):
+            if (
+                isinstance(begin, int)
+                and isinstance(end, int)
+                and begin < 2
+                and runs - end in (0, 1)
+            ):
                 # At constant positions the tests for padding fold away.
                 for number in range(begin):
                     self._run(k, row, number * run, run, edge=True)
@@ -93,7 +98,9 @@ class Depthwise:
         users: dict[int, list[tuple[int, int]]] = {}
         for pixel in range(run):
             for tap in range(length):
-                users.setdefault(pixel * window.stride + tap * window.dilation, []).append((pixel, tap))
+                users.setdefault(pixel * window.stride + tap * window.dilation, []).append(
+                    (pixel, tap)
+                )
 
         def channels(at: Emitter, channel: Int) -> None:
             weights = k.buffer(self.weights_slot, F32).at(channel * k.size(self._window_size))
@@ -102,7 +109,9 @@ class Depthwise:
                 number: Int = 0
                 for index in self.taps:
                     number = number * k.size(index.extent) + line.indices[index]
-                taps = [weights.load((number * length + n) * k.lanes, k.lanes) for n in range(length)]
+                taps = [
+                    weights.load((number * length + n) * k.lanes, k.lanes) for n in range(length)
+                ]
                 for distance, pairs in sorted(users.items()):
                     source = k.value(first * window.stride + distance - k.size(window.before))
                     value = k.variable(k.value(0, F32, k.lanes))

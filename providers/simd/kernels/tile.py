@@ -47,7 +47,9 @@ class Tile:
 def tile_of(target: Target, vectors: int, *, indirect: bool = False) -> Tile:
     # Beside the sums: the panel's vectors, the broadcast, and without FMA, the product.
     spare = vectors + 1 + (target.isa == "sse")
-    return Tile(min((target.registers - spare) // vectors, _MOST_ROWS), vectors, target.lanes, indirect)
+    return Tile(
+        min((target.registers - spare) // vectors, _MOST_ROWS), vectors, target.lanes, indirect
+    )
 
 
 def choose_tile(target: Target, columns: int, *, indirect: bool = False) -> Tile:
@@ -113,7 +115,7 @@ def multiply(
     ahead: Memory | None = None,
     ahead_step: Int = 0,
 ) -> None:
-    """Multiply `height` rows, at `addresses`, by a panel, into rows of `out` that lie `pitch` apart.
+    """Multiply `height` rows, at `addresses`, by a panel, into rows of `out`, `pitch` apart.
 
     `functions` holds a tile's functions by height. With `resume`, the sums go on from what `out`
     holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` floats at a time.

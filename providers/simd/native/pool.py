@@ -62,7 +62,9 @@ class WorkerPool:
                 mailbox[Mailbox.LOCK] = lock = new_lock()
                 acquire(lock, 1)
                 name = f"mortise-worker-{self.workers + 1}"
-                thread = threading.Thread(None, self._serve, name, [address_of(mailbox)], daemon=True)
+                thread = threading.Thread(
+                    None, self._serve, name, [address_of(mailbox)], daemon=True
+                )
                 thread.start()
                 self._record[Pool.WORKERS] = self.workers = self.workers + 1
 

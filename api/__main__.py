@@ -1,0 +1,3 @@
+from mortise.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `mortise` command."""

@@ -1,0 +1,76 @@
+"""Reads the inputs and attributes that steer an operator: axes, sizes and types."""
+
+from collections.abc import Sequence
+
+from onnx import helper
+
+from mortise.compiler.dtypes import DType, Number, working_type
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.contents import read_sizes
+from mortise.compiler.ir.movement import reshape
+from mortise.compiler.ir.tensor import Tensor, full, origin
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size
+
+Integers = Tensor | Sequence[int]
+"""An input, or in older opsets the attribute that it replaced."""
+
+
+def sizes_of(values: Integers) -> list[Size]:
+    """Integers that may change from run to run without another compilation."""
+    return read_sizes(values) if isinstance(values, Tensor) else list(values)
+
+
+def numbers_of(values: Integers) -> list[int]:
+    """Integers that the code is specialised on. Keep this for what decides an axis or a rank."""
+    return [guards.pin(size) for size in sizes_of(values)]
+
+
+def size_of(value: Tensor | int) -> Size:
+    return read_sizes(scalar_of(value))[0] if isinstance(value, Tensor) else value
+
+
+def scalar_of(x: Tensor) -> Tensor:
+    if not guards.is_equal(x.size, 1):
+        raise InvalidArgument(f"one value was expected, not the shape {guards.describe(x.shape)}")
+    return reshape(x, ())
+
+
+def as_scalar(value: Tensor | Number, dtype: DType) -> Tensor:
+    return scalar_of(value).cast(dtype) if isinstance(value, Tensor) else full((), value, dtype)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidArgument(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Integers, rank: int) -> list[int]:
+    given = numbers_of(axes)
+    found = [axis_of(axis, rank) for axis in given]
+    if len(set(found)) < len(found):
+        raise InvalidArgument(f"the axes {given} name one axis twice")
+    return found
+
+
+def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> None:
+    if x.rank < least or (most is not None and x.rank > most):
+        wanted = (
+            f"{least} or more" if most is None else " to ".join(map(str, sorted({least, most})))
+        )
+        raise InvalidArgument(f"{what} has the shape {guards.describe(x.shape)}, not rank {wanted}")
+
+
+def dtype_of(code: int) -> DType:
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
+def widened(x: Tensor) -> Tensor:
+    """For operators of several steps, which should round to a half type only at their end."""
+    return x.cast(working_type(x.dtype))
+
+
+def complaint(text: str) -> str:
+    """The message for a check that is made while the model runs."""
+    return f"{origin.get()}: {text}"

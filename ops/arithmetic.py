@@ -1,0 +1,162 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from mortise.compiler.dtypes import BOOL, F64, FLOATS, I64, working_type
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.scalar import Expr, constant
+from mortise.compiler.ir.tensor import Tensor, elementwise
+from mortise.ops.arguments import as_scalar, widened
+from mortise.ops.table import op
+
+_UNARY = {
+    "Neg": "negate",
+    "Round": "rint",
+    **{
+        name: name.lower()
+        for names in (
+            "Abs Sqrt Floor Ceil Exp Log Tanh",
+            "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh",
+        )
+        for name in names.split()
+    },
+}
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": lambda a, b: a / b,
+    "Equal": lambda a, b: a.equals(b),
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    **dict.fromkeys(("And", "BitwiseAnd"), lambda a, b: a & b),
+    **dict.fromkeys(("Or", "BitwiseOr"), lambda a, b: a | b),
+    **dict.fromkeys(("Xor", "BitwiseXor"), lambda a, b: a ^ b),
+}
+_LARGEST_UNROLLED_POWER = 4
+
+
+def _unary(operation: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: x.call(operation)
+
+
+def _variadic(operation: str) -> Callable[..., Tensor]:
+    return lambda first, *others: reduce(lambda a, b: a.call(operation, b), others, first)
+
+
+for _name, _operation in _UNARY.items():
+    op(_name)(_unary(_operation))
+for _name, _function in _BINARY.items():
+    op(_name)(_function)
+for _name, _operation in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items():
+    op(_name)(_variadic(_operation))
+
+
+@op("Mean")
+def mean(first: Tensor, *others: Tensor) -> Tensor:
+    return (sum(map(widened, others), widened(first)) / (1 + len(others))).cast(first.dtype)
+
+
+@op("Not")
+@op("BitwiseNot")
+def invert(x: Tensor) -> Tensor:
+    return ~x
+
+
+@op("Reciprocal")
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@op("Erf")
+def erf(x: Tensor) -> Tensor:
+    return (x if x.dtype in FLOATS else x.cast(F64)).call("erf").cast(x.dtype)
+
+
+@op("Sign")
+def sign(x: Tensor) -> Tensor:
+    def element(v: Expr) -> Expr:
+        return where(v > 0, 1, where(v < 0, -1, v))
+
+    return elementwise(element, x)
+
+
+@op("Mod", choices={"fmod": (0, 1)})
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    def floored(x: Expr, y: Expr) -> Expr:
+        rest = x % y
+        rest = where(rest.differs(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+        if x.dtype in FLOATS:  # A zero takes the divisor's sign too.
+            return where(rest.equals(0), where(y < 0, -abs(rest), abs(rest)), rest)
+        return rest
+
+    return a % b if fmod else elementwise(floored, a, b)
+
+
+@op("BitShift", choices={"direction": ("LEFT", "RIGHT")})
+def shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    return x << amount if direction == "LEFT" else x >> amount
+
+
+@op("Pow")
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    def element(x: Expr, y: Expr) -> Expr:
+        if y.is_constant and y.detail in range(1, _LARGEST_UNROLLED_POWER + 1):
+            return reduce(Expr.__mul__, [x] * int(y.detail))
+        if x.dtype not in FLOATS and y.dtype not in FLOATS:
+            return _integer_power(x, y)
+        # float32 would round a large odd exponent to an even one.
+        common = working_type(x.dtype) if x.dtype == y.dtype else F64
+        return x.cast(common).call("pow", y.cast(common)).cast(x.dtype)
+
+    return elementwise(element, base, exponent)
+
+
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """By squaring, since doubles lose the low bits. Past 63, only 0, 1 and -1 do not overflow."""
+    y = y.cast(I64)
+    bits = where(y > 63, 62 + (y & 1), abs(y))
+    result, square = constant(1, x.dtype), x
+    for bit in range(6):
+        result = where((bits & (1 << bit)).differs(0), result * square, result)
+        square = square * square
+    return where((y < 0) & abs(x).differs(1), 0, result)
+
+
+@op("Where")
+def choose(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    return where(condition, chosen, otherwise)
+
+
+@op("IsNaN")
+def is_nan(x: Tensor) -> Tensor:
+    return x.is_nan()
+
+
+@op("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    def element(v: Expr) -> Expr:
+        negative = v.equals(-math.inf) & constant(detect_negative, BOOL)
+        return negative | (v.equals(math.inf) & constant(detect_positive, BOOL))
+
+    return elementwise(element, x)
+
+
+@op("Clip", since=11)
+def clip(
+    x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None
+) -> Tensor:
+    if low is not None:
+        x = x.maximum(as_scalar(low, x.dtype))
+    return x if high is None else x.minimum(as_scalar(high, x.dtype))
+
+
+@op("Clip")
+def clip_by_attributes(
+    x: Tensor, *, min: float = -3.4028235e38, max: float = 3.4028235e38
+) -> Tensor:
+    return clip(x, min, max)

@@ -1,0 +1,103 @@
+"""The table of lowerings. A function's signature says which nodes it can lower.
+
+Positional parameters are the node's inputs, and keyword-only ones its attributes. A positional
+parameter also takes an attribute of its name, for operators whose `axes`, say, became an input.
+A keyword-only `output_count` receives the number of the node's outputs.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from inspect import Parameter, signature
+from typing import Any, TypeVar
+
+from mortise.compiler.dtypes import COMPUTABLE, DType
+from mortise.compiler.ir.tensor import Tensor
+
+Attributes = Mapping[str, Any]
+Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
+
+_OUTPUT_COUNT = "output_count"
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Tensor | Sequence[Tensor]]
+    since: int
+    dtypes: Collection[DType]
+    most_outputs: int
+    choices: Mapping[str, Collection[object]]
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, Parameter]:
+        return signature(self.function).parameters
+
+    @cached_property
+    def _input_names(self) -> list[str]:
+        return [name for name, p in self._parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
+
+    def refusal(
+        self, attributes: Attributes, inputs: Sequence[bool], outputs: Sequence[bool]
+    ) -> str | None:
+        """Why a node with these attributes, and these inputs and outputs present, is left out."""
+        for name, value in attributes.items():
+            if name not in self._parameters or name == _OUTPUT_COUNT:
+                return f"the attribute {name!r} is not supported"
+            if name in self.choices and value not in self.choices[name]:
+                return f"{name}={value!r} is not supported"
+        variadic = any(p.kind == p.VAR_POSITIONAL for p in self._parameters.values())
+        if any(inputs[len(self._input_names) :]) and not variadic:
+            return f"only the first {len(self._input_names)} inputs are supported"
+        given = {*attributes, _OUTPUT_COUNT}
+        given.update(name for name, there in zip(self._input_names, inputs, strict=False) if there)
+        for name, p in self._parameters.items():
+            if name not in given and p.default is p.empty and p.kind != p.VAR_POSITIONAL:
+                return f"it lacks {name!r}"
+        if _OUTPUT_COUNT not in self._parameters and any(outputs[self.most_outputs :]):
+            return f"only the first {self.most_outputs} of its outputs are supported"
+        return None
+
+    def lower(
+        self, inputs: Sequence[Tensor | None], attributes: Attributes, output_count: int
+    ) -> Sequence[Tensor]:
+        keywords = dict(attributes)
+        if _OUTPUT_COUNT in self._parameters:
+            keywords[_OUTPUT_COUNT] = output_count
+        names = self._input_names
+        if any(x is not None for x in inputs[len(names) :]):
+            results = self.function(*inputs, **keywords)
+        else:
+            keywords |= {name: x for name, x in zip(names, inputs, strict=False) if x is not None}
+            results = self.function(**keywords)
+        return [results] if isinstance(results, Tensor) else results
+
+
+_table: dict[tuple[str, str], list[Lowering]] = defaultdict(list)
+
+
+def op(
+    name: str,
+    *,
+    since: int = 1,
+    domain: str = "",
+    dtypes: Collection[DType] = COMPUTABLE,
+    outputs: int = 1,
+    choices: Mapping[str, Collection[object]] | None = None,
+) -> Callable[[Function], Function]:
+    """Register a lowering for the opsets from `since` until the operator's next lowering.
+
+    `dtypes` are those that its inputs and outputs may have, and `choices` lists the supported
+    values of attributes. It has to work for every shape that the operator allows.
+    """
+
+    def register(function: Function) -> Function:
+        _table[domain, name].append(Lowering(function, since, dtypes, outputs, choices or {}))
+        return function
+
+    return register
+
+
+def find(domain: str, name: str, opset: int) -> Lowering | None:
+    applicable = [entry for entry in _table.get((domain, name), ()) if entry.since <= opset]
+    return max(applicable, key=lambda entry: entry.since, default=None)

@@ -1,0 +1,72 @@
+"""The geometry that convolutions and pools share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.anchors import Window
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size, ceil_div, maximum
+from mortise.compiler.sizes.indexing import Shape
+
+AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+
+
+class Sliding(NamedTuple):
+    windows: tuple[Window, ...]
+    lengths: Shape
+    """Of the result."""
+    afters: Shape
+    """The padding behind."""
+
+
+def per_axis(values: Sequence[int] | None, count: int, what: str, least: int) -> Sequence[int]:
+    """An attribute with `count` values of at least `least`, which is also their default."""
+    if not values:
+        return [least] * count
+    if len(values) != count or min(values) < least:
+        raise InvalidArgument(f"{what}={list(values)} should be {count} numbers of {least} or more")
+    return values
+
+
+def slide(
+    source: Shape,
+    kernel: Sequence[Size],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str,
+    ceil_mode: int = 0,
+) -> Sliding:
+    """How windows of the `kernel`'s lengths pass over the spatial axes `source`."""
+    rank = len(source)
+    if len(kernel) != rank or any(guards.is_less(length, 1) for length in kernel):
+        raise InvalidArgument(
+            f"a window of {guards.describe(kernel)} does not suit {guards.describe(source)}"
+        )
+    strides = per_axis(strides, rank, "strides", 1)
+    dilations = per_axis(dilations, rank, "dilations", 1)
+    pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, "pads", 0)
+    windows, lengths, afters = [], [], []
+    for axis, (have, stride) in enumerate(zip(source, strides, strict=True)):
+        reach = Window(kernel[axis], stride, dilations[axis]).reach
+        before: Size = pads[axis]
+        after: Size = pads[rank + axis]
+        if auto_pad.startswith("SAME"):
+            length = ceil_div(have, stride)
+            padding = maximum((length - 1) * stride + reach - have, 0)
+            before = (padding + (auto_pad == "SAME_LOWER")) // 2
+            after = padding - before
+        else:
+            room = have + before + after - reach
+            length = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
+            if ceil_mode and not guards.is_less((length - 1) * stride, have + before):
+                length -= 1  # No window starts in the padding behind.
+        if guards.is_less(length, 0):
+            raise InvalidArgument(
+                f"a window of {guards.describe(kernel)} does not fit into {guards.describe(source)}"
+            )
+        windows.append(Window(kernel[axis], stride, dilations[axis], before))
+        lengths.append(length)
+        afters.append(after)
+    return Sliding(tuple(windows), tuple(lengths), tuple(afters))

@@ -1,0 +1,58 @@
+"""Computes the nodes whose inputs are all constant, once, with the loop IR's interpreter."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.contents import Contents
+from mortise.compiler.ir.interpreter import interpret, largest_grid
+from mortise.compiler.ir.tensor import Constant, from_weight
+from mortise.compiler.sizes.guards import Guards
+from mortise.providers import Graph, Node, Weight, lowering
+
+_MOST_NEW_BYTES = 1 << 20
+"""A result may be this much larger than its inputs. Beyond that, recomputing beats storing."""
+_MOST_NEW_ELEMENTS = 1 << 22
+"""The same for the interpreter's working arrays, which hold every term of a sum at once."""
+
+
+def fold_constants(graph: Graph) -> tuple[Graph, list[Node]]:
+    """The graph that is left, and the nodes that became constants."""
+    constants = dict(graph.constants)
+    kept, folded = [], []
+    for node in graph.nodes:
+        results = None
+        if all(name in constants for name in node.needs) and lowering.is_foldable(node, graph):
+            results = _fold(node, constants)
+        constants |= results or {}
+        (kept if results is None else folded).append(node)
+    used = {*graph.outputs, *(name for node in kept for name in node.needs)}
+    constants = {name: weight for name, weight in constants.items() if name in used}
+    return replace(graph, nodes=kept, constants=constants), folded
+
+
+def _fold(node: Node, constants: dict[str, Weight]) -> dict[str, Weight] | None:
+    weights = [constants[name] for name in node.needs]
+    inputs = dict(zip(node.needs, map(from_weight, weights), strict=True))
+    try:
+        with Guards().active(), Contents(_no_input).active({}):
+            tensors = lowering.lower(node, inputs)
+            results = list(tensors.values())
+            if largest_grid(results) > sum(w.size for w in weights) + _MOST_NEW_ELEMENTS:
+                return None
+            nbytes = sum(x.size * x.dtype.itemsize for x in results)
+            assert isinstance(nbytes, int)
+            if nbytes > sum(w.nbytes for w in weights) + _MOST_NEW_BYTES:
+                return None
+            arrays = interpret(results)
+    except InvalidArgument:
+        return None  # It may lie in a branch that is never taken; a run that gets there fails.
+    return {
+        name: x.form.weight if isinstance(x.form, Constant) else Weight(np.array(array, order="C"))
+        for (name, x), array in zip(tensors.items(), arrays, strict=True)
+    }
+
+
+def _no_input(number: int, position: tuple[int, ...]) -> int:
+    raise AssertionError("a constant depends on no input")

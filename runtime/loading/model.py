@@ -1,0 +1,85 @@
+"""A loaded model: its graph, and what it tells its callers about itself."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from mortise.compiler.errors import InvalidGraph
+from mortise.providers import Graph, ValueType, Weight
+from mortise.runtime.loading.graphs import GraphBuilder, declared_type, plain_domain
+from mortise.runtime.loading.source import Source, read_model
+from mortise.runtime.loading.tensors import TensorReader
+
+_FIRST_IR_WITH_DEFAULTS = 4
+"""Before it, every initializer had to be listed as an input, and none could be overridden."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass
+class Model:
+    graph: Graph
+    inputs: dict[str, ValueType]
+    """As declared; so are the outputs."""
+    outputs: dict[str, ValueType]
+    defaults: dict[str, Weight]
+    """For the inputs that a caller may leave out."""
+    opsets: dict[str, int]
+    metadata: Metadata
+
+
+def load(source: Source) -> Model:
+    proto, path = read_model(source)
+    imports = [
+        *(o for function in proto.functions for o in function.opset_import),
+        *proto.opset_import,
+    ]
+    opsets = {plain_domain(opset.domain): opset.version for opset in imports}
+    builder = GraphBuilder(opsets, TensorReader(path))
+    constants = builder.take_initializers(proto.graph)
+    if proto.functions:
+        proto = _inline_functions(proto, list(constants))
+    inputs = {value.name: declared_type(value) for value in proto.graph.input}
+    defaults = {}
+    if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+        defaults = {name: constants.pop(name) for name in inputs if name in constants}
+    inputs = {name: known for name, known in inputs.items() if name not in constants}
+    graph = builder.build(proto.graph, constants)
+    for name in graph.inputs[len(inputs) :]:
+        user = next((node for node in graph.nodes if name in node.needs), "the model's output")
+        raise InvalidGraph(f"{user} needs {name!r}, which no input, initializer or node provides")
+    for name, known in inputs.items():
+        if not known.is_known:
+            raise InvalidGraph(f"the input {name!r} has no type")
+    metadata = Metadata(
+        *(proto.producer_name, proto.graph.name, proto.graph.doc_string),
+        *(proto.domain, proto.doc_string, proto.model_version),
+        {entry.key: entry.value for entry in proto.metadata_props},
+    )
+    outputs = {value.name: declared_type(value) for value in proto.graph.output}
+    return Model(graph, inputs, outputs, defaults, opsets, metadata)
+
+
+def _inline_functions(proto: onnx.ModelProto, reserved: list[str]) -> onnx.ModelProto:
+    import onnx.inliner
+
+    # The inliner passes over a function whose opsets differ from the model's, and it has to know
+    # of the initializers so as not to reuse their names.
+    own = {opset.domain: opset.version for opset in proto.opset_import}
+    for opset in (opset for function in proto.functions for opset in function.opset_import):
+        opset.version = own.setdefault(opset.domain, opset.version)
+    for name in reserved:
+        proto.graph.initializer.add(name=name)
+    try:
+        return onnx.inliner.inline_local_functions(proto)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InvalidGraph(f"cannot inline the model's functions: {error}") from None

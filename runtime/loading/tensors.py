@@ -1,0 +1,92 @@
+"""Turns a model's stored tensors into arrays. External data is mapped, not read."""
+
+import math
+import mmap
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from mortise.compiler.dtypes import COMPUTABLE, Array
+from mortise.compiler.errors import InvalidGraph, NoSuchFile
+
+
+class TensorReader:
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self._files: dict[str, memoryview] = {}
+
+    def read(self, tensor: onnx.TensorProto) -> Array:
+        """Read-only, aligned and row-major."""
+        try:
+            external = tensor.data_location == onnx.TensorProto.EXTERNAL
+            array = self._mapped(tensor) if external else numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise InvalidGraph(
+                f"the data of {tensor.name!r} does not suit its type and its shape "
+                f"{list(tensor.dims)}: {error}"
+            ) from None
+        array = np.require(array, requirements="CA")
+        array.flags.writeable = False
+        return array
+
+    def read_sparse(self, tensor: onnx.SparseTensorProto) -> Array:
+        values, indices = self.read(tensor.values), self.read(tensor.indices)
+        try:
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
+            dense.flat[
+                indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+            ] = values
+        except (ValueError, IndexError) as error:
+            raise InvalidGraph(f"the sparse tensor {tensor.values.name!r}: {error}") from None
+        return dense
+
+    def _mapped(self, tensor: onnx.TensorProto) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        file = self._file(location, tensor.name)
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        needed = math.prod(tensor.dims) * dtype.itemsize if dtype in COMPUTABLE else None
+        length = int(entries.get("length", 0)) or (len(file) - offset if needed is None else needed)
+        if min(offset, length) < 0 or offset + length > len(file):
+            raise InvalidGraph(
+                f"{tensor.name!r} lies at bytes {offset:,} to {offset + length:,} of {location!r}, "
+                f"which has only {len(file):,}; was the file cut short?"
+            )
+        data = file[offset : offset + length]
+        if needed is not None:
+            return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
+        packed = onnx.TensorProto(
+            dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data)
+        )
+        return numpy_helper.to_array(packed)
+
+    def _file(self, location: str, name: str) -> memoryview:
+        if location not in self._files:
+            path = self._locate(location, name)
+            try:
+                with path.open("rb") as file:
+                    empty = path.stat().st_size == 0  # Which cannot be mapped.
+                    pages = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError as error:
+                raise NoSuchFile(
+                    f"cannot read {str(path)!r}, which holds the data of {name!r}: {error.strerror}"
+                ) from None
+            self._files[location] = memoryview(pages)
+        return self._files[location]
+
+    def _locate(self, location: str, name: str) -> Path:
+        if self._model_path is None:
+            raise NoSuchFile(
+                f"the data of {name!r} is in the file {location!r}; open the model by its path, "
+                "not as bytes, so that the file can be found"
+            )
+        path = (self._model_path.parent / location).resolve()
+        # Download caches make the model and its data links into one folder of blobs.
+        folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
+        if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
+            raise InvalidGraph(
+                f"the data of {name!r} lies outside the model's folder: {location!r}"
+            )
+        return path

@@ -1,0 +1,107 @@
+"""Gives every value its type. Only the model's inputs keep a shape: all others are mere hints."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import helper, shape_inference
+
+from mortise.compiler.errors import InvalidGraph
+from mortise.providers import Graph, Node, Provider, ValueType
+
+_UNKNOWN = ValueType(onnx.TypeProto())
+_ONNX_ERRORS = (
+    shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    RuntimeError,
+    ValueError,
+)
+
+
+class TypeInference:
+    """Asks ONNX first, then the providers, and last believes what the model declares."""
+
+    def __init__(self, opsets: Mapping[str, int], providers: Sequence[Provider]) -> None:
+        self._imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+        self._providers = providers
+        self._known: dict[object, list[ValueType]] = {}
+
+    def run(self, graph: Graph, inputs: Mapping[str, ValueType]) -> None:
+        declared, types = graph.types, dict(inputs)
+        types |= {name: ValueType.tensor(weight.dtype) for name, weight in graph.constants.items()}
+        graph.types = types
+        for node in graph.nodes:
+            for name, subgraph in node.subgraphs.items():
+                self.run(subgraph, _subgraph_inputs(node, name, graph))
+            found = _control_flow_outputs(node) or self._outputs(node, graph)
+            for name, known in zip(node.outputs, found, strict=False):
+                types[name] = known if known.is_known else declared.get(name, known).without_shape()
+            types |= {name: _UNKNOWN for name in node.outputs if name not in types}
+
+    def _outputs(self, node: Node, graph: Graph) -> list[ValueType]:
+        key = node.signature(graph)
+        if key not in self._known:
+            problem = None
+            try:
+                found = self._by_schema(node, graph)
+            except _ONNX_ERRORS as error:
+                found, problem = {}, error
+            for provider in self._providers:
+                if not all(found.get(name, _UNKNOWN).is_known for name in node.outputs if name):
+                    found = {**found, **provider.output_types(node, graph)}
+            if problem is not None and not found:
+                raise InvalidGraph(f"{node} is not valid: {problem}")
+            self._known[key] = [found.get(name, _UNKNOWN).without_shape() for name in node.outputs]
+        return self._known[key]
+
+    def _by_schema(self, node: Node, graph: Graph) -> dict[str, ValueType]:
+        schema = node.schema
+        if schema is None or not all(graph.types[name].is_known for name in node.needs):
+            return {}
+        inputs = {name: graph.types[name].without_shape().proto for name in node.needs}
+        if not schema.has_type_and_shape_inference_function:
+            return _by_constraints(node, schema, graph)
+        inferred = shape_inference.infer_node_outputs(
+            schema, node.proto, {"": _UNKNOWN.proto, **inputs}, opset_imports=self._imports
+        )
+        found = {name: known for name, p in inferred.items() if (known := ValueType(p)).is_known}
+        return _by_constraints(node, schema, graph) | found
+
+
+def _by_constraints(node: Node, schema: onnx.defs.OpSchema, graph: Graph) -> dict[str, ValueType]:
+    """The outputs whose type variable has only one choice, or is also an input's."""
+    bound = {
+        constraint.type_param_str: ValueType.parse(constraint.allowed_type_strs[0])
+        for constraint in schema.type_constraints
+        if len(constraint.allowed_type_strs) == 1
+    }
+    pairs = zip(schema.inputs, node.inputs, strict=False)
+    bound |= {
+        formal.type_str: graph.types[name]
+        for formal, name in pairs
+        if name and formal.is_homogeneous
+    }
+    outputs = zip(schema.outputs, node.outputs, strict=False)
+    return {name: bound[formal.type_str] for formal, name in outputs if formal.type_str in bound}
+
+
+def _subgraph_inputs(node: Node, attribute: str, graph: Graph) -> dict[str, ValueType]:
+    subgraph = node.subgraphs[attribute]
+    formal = subgraph.inputs[: node.formal_count(attribute)]
+    types = {name: subgraph.types.get(name, _UNKNOWN) for name in formal}
+    given = [graph.types.get(name, _UNKNOWN) for name in node.inputs]
+    if node.op_type == "Loop":
+        given[:2] = map(ValueType.parse, ("int64", "bool"))
+    elif node.op_type == "SequenceMap":
+        given = [known.element or known for known in given]
+    # Scan before opset 9 has one input more than its body, in front.
+    for name, known in zip(reversed(formal), reversed(given), strict=False):
+        types[name] = types[name] if types[name].is_known else known
+    types |= {name: graph.types[name] for name in subgraph.inputs[len(formal) :]}
+    return {name: known.without_shape() for name, known in types.items()}
+
+
+def _control_flow_outputs(node: Node) -> list[ValueType]:
+    body = node.subgraphs.get("then_branch") or node.subgraphs.get("body")
+    if node.domain or node.op_type not in ("If", "Loop", "Scan") or body is None:
+        return []
+    return [body.types[name].without_shape() for name in body.outputs[node.op_type == "Loop" :]]

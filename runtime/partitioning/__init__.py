@@ -1,0 +1,1 @@
+"""Gives the nodes out to providers, and records why."""

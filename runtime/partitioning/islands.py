@@ -1,0 +1,50 @@
+"""Hands back partitions that are too slight to pay for the trips into and out of them."""
+
+from collections.abc import Mapping, Sequence
+
+from mortise.providers import Graph, Node, Provider, registry
+from mortise.runtime.partitioning.claims import Claim
+
+# Sizes are not known yet, so work is judged by operator, in passes over a tensor.
+_FREE = frozenset(
+    {"Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "ConstantOfShape"}
+)
+_HEAVY_WORDS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN", "FT")
+_HEAVY = 100
+_COST_OF_HANDING_OVER = 2
+_COST_OF_COPYING = 12
+
+
+def _work(node: Node) -> int:
+    if any(word in node.op_type for word in _HEAVY_WORDS):
+        return _HEAVY
+    return node.op_type not in _FREE
+
+
+def hand_back_islands(
+    graph: Graph, waves: Sequence[Sequence[Node]], claims: Mapping[Node, Claim]
+) -> bool:
+    """Give each slight partition to the one provider that surrounds it. True if any moved."""
+    moved = False
+    for before, island, after in zip(waves, waves[1:], waves[2:], strict=False):
+        sea, owner, beyond = (claims[wave[0]].owner for wave in (before, island, after))
+        if sea is None or owner is None or sea is not beyond or sea is owner:
+            continue
+        if sea.name == registry.FALLBACKS[-1] or sea.name in claims[island[0]].reasons:
+            continue  # The reference evaluator is slower than any hand-over.
+        cheap = sum(map(_work, island)) < _transfer_cost(graph, island, (sea, owner))
+        if cheap and all(sea.query(node, graph) is None for node in island):
+            for node in island:
+                claims[node].owner = sea
+                claims[node].reasons[owner.name] = (
+                    f"it lies in an island of {len(island)} light nodes, and moving their data to "
+                    f"and from {sea.name} would cost more than they gain"
+                )
+            moved = True
+    return moved
+
+
+def _transfer_cost(graph: Graph, island: Sequence[Node], sides: Sequence[Provider]) -> int:
+    inputs = graph.part(island, []).inputs
+    copied = any(side.copy_reason(graph.types[name]) for name in inputs for side in sides)
+    return _COST_OF_COPYING if copied else _COST_OF_HANDING_OVER

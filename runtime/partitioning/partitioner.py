@@ -1,0 +1,98 @@
+"""Cuts a graph, and the bodies of its control flow, into partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mortise.compiler.errors import Unsupported
+from mortise.providers import Graph, Node, Provider
+from mortise.runtime.loading.folding import fold_constants
+from mortise.runtime.partitioning.claims import Claim, claim, is_control_flow
+from mortise.runtime.partitioning.islands import hand_back_islands
+from mortise.runtime.partitioning.waves import group_in_waves
+
+_MOST_LISTED = 10
+
+
+@dataclass
+class Piece:
+    """A provider's partition, or one node of control flow with the plans of its bodies."""
+
+    provider: Provider | None
+    graph: Graph
+    bodies: dict[str, Plan] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    pieces: list[Piece]
+    """In the order in which they run."""
+    claims: dict[Node, Claim]
+    folded: list[Node]
+
+    def homeless(self) -> Iterator[tuple[Node, Claim]]:
+        for node, found in self.claims.items():
+            if found.owner is None and not is_control_flow(node):
+                yield node, found
+        for piece in self.pieces:
+            for body in piece.bodies.values():
+                yield from body.homeless()
+
+
+def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: bool) -> Plan:
+    plan = _plan(graph, providers, may_fall_back)
+    problems = _grouped(plan.homeless())
+    if problems:
+        note = "" if may_fall_back else ", and session.disable_cpu_ep_fallback allows no others"
+        lines = [f"the providers cannot run all of the model{note}:", *problems[:_MOST_LISTED]]
+        if len(problems) > _MOST_LISTED:
+            lines.append(f"and {len(problems) - _MOST_LISTED} more kinds of node")
+        raise Unsupported("\n  ".join(lines))
+    return plan
+
+
+def _grouped(homeless: Iterator[tuple[Node, Claim]]) -> list[str]:
+    groups: dict[str, list[Node]] = {}
+    for node, found in homeless:
+        why = "; ".join(f"{name}: {reason}" for name, reason in found.reasons.items())
+        groups.setdefault(why, []).append(node)
+    return [
+        f"{nodes[0]}{f' and {len(nodes) - 1} more' if nodes[1:] else ''}: {why}"
+        for why, nodes in groups.items()
+    ]
+
+
+def _plan(graph: Graph, providers: Sequence[Provider], may_fall_back: bool) -> Plan:
+    folded: list[Node] = []
+    if not providers[0].wants_original_graph:
+        graph, folded = fold_constants(graph)
+    claims = {node: claim(node, graph, providers) for node in graph.nodes}
+
+    def grouped() -> list[list[Node]]:
+        return group_in_waves(graph.nodes, [claims[node].owner or node for node in graph.nodes])
+
+    waves = grouped()
+    if may_fall_back and hand_back_islands(graph, waves, claims):
+        waves = grouped()
+    pieces = []
+    for wave, outputs in zip(waves, _shared_outputs(waves, graph.outputs), strict=True):
+        piece = Piece(claims[wave[0]].owner, graph.part(wave, outputs))
+        if piece.provider is None and is_control_flow(wave[0]):
+            for name, body in wave[0].subgraphs.items():
+                captured = body.inputs[wave[0].formal_count(name) :]
+                known = {key: graph.constants[key] for key in captured if key in graph.constants}
+                piece.bodies[name] = _plan(body.with_constants(known), providers, may_fall_back)
+        pieces.append(piece)
+    return Plan(graph, pieces, claims, folded)
+
+
+def _shared_outputs(waves: Sequence[Sequence[Node]], results: Collection[str]) -> list[list[str]]:
+    """For each wave, the values that are needed after it."""
+    needed, outputs = set(results), []
+    for wave in reversed(waves):
+        outputs.append([name for node in wave for name in node.outputs if name in needed])
+        needed.update(name for node in wave for name in node.needs)
+    order = {name: number for number, name in enumerate(results)}
+    return [sorted(names, key=lambda name: order.get(name, len(order))) for names in outputs[::-1]]
