@@ -8,9 +8,10 @@ from mortise.compiler.dtypes import DType, Number, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.contents import read_sizes
 from mortise.compiler.ir.movement import reshape
-from mortise.compiler.ir.tensor import Tensor, full, origin
+from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, full, origin
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.indexing import Shape
 
 Integers = Tensor | Sequence[int]
 """An input, or in older opsets the attribute that it replaced."""
@@ -60,6 +61,17 @@ def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> N
             f"{least} or more" if most is None else " to ".join(map(str, sorted({least, most})))
         )
         raise InvalidArgument(f"{what} has the shape {guards.describe(x.shape)}, not rank {wanted}")
+
+
+def broadcast_one_way(x: Tensor, shape: Shape, what: str) -> Tensor:
+    """`x` itself, once it is sure that broadcasting it to `shape` does not enlarge that."""
+    joined = broadcast_shapes(shape, x.shape)
+    if len(joined) > len(shape) or not all(map(guards.is_equal, joined, shape)):
+        raise InvalidArgument(
+            f"{what} has the shape {guards.describe(x.shape)}, which does not broadcast to "
+            f"{guards.describe(shape)}"
+        )
+    return x
 
 
 def dtype_of(code: int) -> DType:

@@ -4,8 +4,7 @@ from mortise.compiler.dtypes import F64, FLOATS
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.movement import swap_last_axes
 from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.sizes import guards
-from mortise.ops.arguments import require_rank, widened
+from mortise.ops.arguments import broadcast_one_way, require_rank, widened
 from mortise.ops.table import op
 
 op("MatMul")(matmul)
@@ -28,15 +27,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    require_rank(a, "A", 2, 2)
+    require_rank(a, "A", 1)
     require_rank(b, "B", 2, 2)
-    left, right = (swap_last_axes(x) if swap else x for x, swap in ((a, transA), (b, transB)))
+    left = swap_last_axes(a) if transA and a.rank > 1 else a
+    right = swap_last_axes(b) if transB else b
     y = _scaled(matmul(widened(left), widened(right)), alpha)
     if c is not None and beta != 0:
-        require_rank(c, "C", 0, 2)
-        rows, columns = y.shape
-        y = y + _scaled(widened(c), beta)
-        guards.require_equal(
-            y.size, rows * columns, "the sizes of the product and of its sum with C"
-        )
+        y = y + broadcast_one_way(_scaled(widened(c), beta), y.shape, "C")
     return y.cast(a.dtype)

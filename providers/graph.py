@@ -123,7 +123,7 @@ class Graph:
 
         def declare(name: str) -> onnx.ValueInfoProto:
             known = self.types.get(name)
-            return onnx.ValueInfoProto(name=name, type=known and known.proto)
+            return onnx.ValueInfoProto(name=name, type=known.proto if known else None)
 
         graph = helper.make_graph(
             [node.proto for node in self.nodes],

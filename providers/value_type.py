@@ -101,7 +101,7 @@ class ValueType:
 
 def _name(code: int) -> str:
     known = code in TensorProto.DataType.values()
-    return TensorProto.DataType.Name(code).lower() if known else f"type {code}"  # type: ignore[arg-type]
+    return TensorProto.DataType.Name(code).lower() if known else f"type {code}"
 
 
 def _code(name: str) -> int:

@@ -88,7 +88,7 @@ class PythonFunction:
                 source = _SOURCE[type(size)].format(*map(self.name, size.operands))
             else:
                 source = " + ".join(
-                    "*".join(map(self.name, atoms if factor == 1 and atoms else (factor, *atoms)))
+                    "*".join([str(factor)] * (factor != 1 or not atoms) + [*map(self.name, atoms)])
                     for atoms, factor in size.terms
                 )
             self._names[size] = f"v{len(self._names)}"

@@ -111,7 +111,8 @@ class Atom(Formula):
             atom.terms = (((atom,), 1),)
             atom.order = hash((cls.kind, *map(order_of, operands)))
             atom.indices = atom._indices()
-            atom = _interned.setdefault((cls, operands), atom)
+            kept: Self = _interned.setdefault((cls, operands), atom)
+            return kept
         return atom
 
     def _indices(self) -> frozenset[Index]:

@@ -119,7 +119,7 @@ def _from_ort(value: Any) -> Array:
         return np.empty(shape, dtype)
     memory = (ctypes.c_uint8 * value.tensor_size_in_bytes()).from_address(value.data_ptr())
     if _is_shareable(dtype):
-        memory.owner = value  # type: ignore[attr-defined]
+        memory.owner = value
         return np.frombuffer(memory, dtype).reshape(shape)
     proto = onnx.TensorProto(dims=shape, data_type=code, raw_data=bytes(memory))
     return onnx.numpy_helper.to_array(proto)

@@ -20,7 +20,8 @@ _MOST_NEW_ELEMENTS = 1 << 22
 def fold_constants(graph: Graph) -> tuple[Graph, list[Node]]:
     """The graph that is left, and the nodes that became constants."""
     constants = dict(graph.constants)
-    kept, folded = [], []
+    kept: list[Node] = []
+    folded: list[Node] = []
     for node in graph.nodes:
         results = None
         if all(name in constants for name in node.needs) and lowering.is_foldable(node, graph):

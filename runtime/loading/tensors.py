@@ -27,7 +27,7 @@ class TensorReader:
                 f"the data of {tensor.name!r} does not suit its type and its shape "
                 f"{list(tensor.dims)}: {error}"
             ) from None
-        array = np.require(array, requirements="CA")
+        array = np.require(array, requirements=["C", "A"])
         array.flags.writeable = False
         return array
 

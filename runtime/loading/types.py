@@ -60,9 +60,14 @@ class TypeInference:
         inputs = {name: graph.types[name].without_shape().proto for name in node.needs}
         if not schema.has_type_and_shape_inference_function:
             return _by_constraints(node, schema, graph)
-        inferred = shape_inference.infer_node_outputs(
-            schema, node.proto, {"": _UNKNOWN.proto, **inputs}, opset_imports=self._imports
-        )
+        try:
+            inferred = shape_inference.infer_node_outputs(
+                schema, node.proto, {"": _UNKNOWN.proto, **inputs}, opset_imports=self._imports
+            )
+        except shape_inference.InferenceError as error:
+            if not str(error).startswith("[ShapeInferenceError]"):
+                raise
+            inferred = {}  # Some operators insist on shapes, which we do not give.
         found = {name: known for name, p in inferred.items() if (known := ValueType(p)).is_known}
         return _by_constraints(node, schema, graph) | found
 

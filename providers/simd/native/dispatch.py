@@ -188,7 +188,8 @@ def _start(k: _Thread, job: Memory) -> None:
         job.store(field, 0)
     with k.loop(0, seats) as number:
         seat = job.at(number * LINE + Job.FIRST_SEAT)
-        for column, value in zip(Seat, (0, k.address(job), number, 0, 0), strict=True):
+        values: list[Int] = [0, k.address(job), number, 0, 0]
+        for column, value in zip(Seat, values, strict=True):
             seat.store(column, value)
     filled = k.variable(1)
     with k.loop(0, k.atomic_load(k.pool.at(Pool.WORKERS))) as worker:

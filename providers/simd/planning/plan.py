@@ -1,13 +1,13 @@
 """A plan under construction: the launches so far, and what they need kept alive."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from mortise.compiler.dtypes import Array
-from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBuffer
 from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.steps import Fused, Step
@@ -48,7 +48,9 @@ class Plan:
 
     def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:
         """Launch an anchor's operand, and give the step that merely reads it."""
-        tensor = self.compute(step, order)
+        # The operand's own tensor is a view, and reading that would reach past the copy.
+        tensor = Tensor(step.output.shape, step.output.dtype, Form())
+        self.compute(replace(step, output=tensor), order)
         return step.rearranged(tensor.shape, tensor.__getitem__)
 
     def tile_functions(self, tile: Tile) -> Buffer:

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.harness import OUR_PROVIDERS
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
+settings.register_profile("long", max_examples=3000, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(
+    params=OUR_PROVIDERS, ids=lambda name: name.removesuffix("ExecutionProvider").lower()
+)
+def provider(request):
+    """Each provider that generates its own kernels."""
+    return request.param

@@ -1,0 +1,17 @@
+"""Builds small models, and runs them the same way on every provider."""
+
+from tests.harness.building import Case, node_case, seeded, text_model
+from tests.harness.running import OUR_PROVIDERS, SIMD, check, open_session, oracle, run
+
+__all__ = [
+    "OUR_PROVIDERS",
+    "SIMD",
+    "Case",
+    "check",
+    "node_case",
+    "open_session",
+    "oracle",
+    "run",
+    "seeded",
+    "text_model",
+]
