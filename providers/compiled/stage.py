@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import Protocol
 
 import numpy as np
@@ -52,6 +52,7 @@ class Stage(Executable):
         self.graph, self.nodes, self.build = graph, nodes, build
         self.inputs, self.outputs = inputs, outputs
         self.variants: list[_Variant] = []
+        self._run_numbers = count(1)
         self._last: tuple[object, _Variant, tuple[int, ...]] | None = None
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -64,7 +65,8 @@ class Stage(Executable):
         if last is not None and last[0] == shapes:
             _, variant, symbols = last
         else:
-            variant, symbols = self._find(arrays, shapes) or self._compile(arrays, shapes)
+            sources = [*arrays, np.array(next(self._run_numbers))]
+            variant, symbols = self._find(sources, shapes) or self._compile(sources, shapes)
             if not variant.elements:
                 self._last = shapes, variant, symbols
         results = variant.program.run(symbols, arrays)
@@ -131,6 +133,6 @@ class _Variant:
         with traced.guards.active():
             outputs = [values[key] for key in results]
             self.program = stage.build(traced.guards.symbols, traced.inputs, outputs)
-        self.ranks = [array.ndim for array in arrays]
+        self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
         self.match = traced.guards.matcher()

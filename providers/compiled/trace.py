@@ -1,10 +1,12 @@
 """Lowers nodes to the loop IR for one run's inputs, with symbols in place of their sizes."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import Array
+from mortise.compiler.ir import runs
 from mortise.compiler.ir.contents import Contents, NeedsData
 from mortise.compiler.ir.tensor import Input, Tensor, from_weight
 from mortise.compiler.sizes.formula import Size
@@ -13,6 +15,7 @@ from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
 
 _MOST_ATTEMPTS = 4
+RUN_NUMBER = -1
 
 
 class Answer(NamedTuple):
@@ -38,18 +41,22 @@ class Trace:
 
 
 def trace(
-    graph: Graph, nodes: Sequence[Node], names: Sequence[Hashable], arrays: Sequence[Array]
+    graph: Graph, nodes: Sequence[Node], names: Sequence[Hashable], sources: Sequence[Array]
 ) -> Trace:
+    """`sources` are the values for `names`, and then the run's number."""
+    arrays = sources[:RUN_NUMBER]
     guards = Guards()
     elements: dict[Element, Size] = {}
-    with guards.active():
+    with guards.active(), ExitStack() as cleanup:
         shapes = _input_shapes(graph, names, arrays, guards)
 
         def read_input(number: int, position: tuple[int, ...]) -> Size:
             if (number, position) not in elements:
-                elements[number, position] = guards.add_fact(int(arrays[number][position]))
+                elements[number, position] = guards.add_fact(int(sources[number][position]))
             return guards.simplified(elements[number, position])
 
+        token = runs.source.set(lambda: read_input(RUN_NUMBER, ()))
+        cleanup.callback(runs.source.reset, token)
         # A symbol that turns out to be a constant, or another symbol, leaves formulas that look
         # different but are equal. Lowering again without it gives simpler code.
         for _ in range(_MOST_ATTEMPTS):
