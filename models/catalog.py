@@ -1,18 +1,18 @@
 """The models, and the inputs that they are measured on."""
 
+import itertools
 import os
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import platformdirs
-from numpy.typing import NDArray
 
-from models import recipes
+from models import inputs, recipes
+from models.inputs import Feeds
 
-Feeds = dict[str, NDArray[Any]]
+_RAPIDOCR = "rapidocr==3.10.0"
 
 RECIPES: dict[str, recipes.Recipe] = {
     "resnet50": recipes.image_classifier("microsoft/resnet-50"),
@@ -21,6 +21,21 @@ RECIPES: dict[str, recipes.Recipe] = {
     "minilm": recipes.download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "distilbert": recipes.text_classifier(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    ),
+    "minilm-int8": recipes.download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "whisper-encoder": recipes.whisper_encoder("openai/whisper-tiny"),
+    "piper": recipes.download(
+        "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    ),
+    "silero-vad": recipes.from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx"),
+    "ocr-detector": recipes.from_wheel(_RAPIDOCR, "rapidocr/models/PP-OCRv6_det_small.onnx"),
+    "ocr-recogniser": recipes.from_wheel(_RAPIDOCR, "rapidocr/models/PP-OCRv6_rec_small.onnx"),
+    "magika": recipes.from_wheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
+    "kokoro": recipes.with_outputs(
+        recipes.download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        # What the vocoder is given: the pitch curve and the decoded features.
+        "/decoder/decoder/Unsqueeze_output_0",
+        "/decoder/decoder/decode.3/Div_4_output_0",
     ),
 }
 
@@ -35,29 +50,13 @@ def fetch(name: str) -> Path:
     path = model_path(name)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(".partial.onnx")
-        RECIPES[name](unfinished)
-        unfinished.replace(path)
+        unfinished = path.with_suffix(f".{os.getpid()}.partial.onnx")
+        try:
+            RECIPES[name](unfinished)
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
     return path
-
-
-def images(batch: int = 1) -> Feeds:
-    pixels = np.random.default_rng(0).standard_normal((batch, 3, 224, 224), dtype=np.float32)
-    return {"pixel_values": pixels}
-
-
-def tokens(batch: int, length: int, *, segments: bool = True) -> Feeds:
-    """Random word pieces; every row but the first ends in padding."""
-    random = np.random.default_rng(0)
-    used = random.integers((length + 1) // 2, length + 1, (batch, 1))
-    used[0] = length
-    feeds = {
-        "input_ids": random.integers(1000, 30000, (batch, length)),
-        "attention_mask": (np.arange(length) < used).astype(np.int64),
-    }
-    if segments:
-        feeds["token_type_ids"] = np.zeros((batch, length), np.int64)
-    return feeds
 
 
 @dataclass(frozen=True)
@@ -66,13 +65,56 @@ class Workload:
     feeds: Callable[[], Feeds]
     tolerance: float = 1e-4
     """The largest relative L2 distance from onnxruntime's outputs that counts as agreement."""
+    chaotic_outputs: tuple[int, ...] = ()
+    """Compared by shape alone: onnxruntime's own optimisation levels disagree on their values."""
+    fp32_twin: str | None = None
+    """For a model that quantises as it runs, which amplifies last-bit differences: it is judged
+    by its distance from this model, beside onnxruntime's distance, in place of `tolerance`."""
 
 
 WORKLOADS = {
-    "resnet50": Workload("resnet50", images),
-    "mobilenetv2": Workload("mobilenetv2", images),
-    "vit": Workload("vit", images),
-    "minilm-1x16": Workload("minilm", lambda: tokens(1, 16)),
-    "minilm-8x128": Workload("minilm", lambda: tokens(8, 128)),
-    "distilbert": Workload("distilbert", lambda: tokens(1, 128, segments=False)),
+    "resnet50": Workload("resnet50", inputs.images),
+    "mobilenetv2": Workload("mobilenetv2", inputs.images),
+    "vit": Workload("vit", inputs.images),
+    "minilm-1x16": Workload("minilm", lambda: inputs.tokens(1, 16)),
+    "minilm-8x128": Workload("minilm", lambda: inputs.tokens(8, 128)),
+    "distilbert": Workload("distilbert", lambda: inputs.tokens(1, 128, segments=False)),
+    "minilm-int8": Workload("minilm-int8", lambda: inputs.tokens(1, 128), fp32_twin="minilm"),
+    "whisper-encoder": Workload(
+        "whisper-encoder", lambda: inputs.normal("input_features", 1, 80, 3000)
+    ),
+    "piper": Workload("piper", lambda: inputs.piper_phonemes(60), tolerance=1e-3),
+    "silero-vad": Workload("silero-vad", inputs.speech_chunk),
+    "ocr-detector": Workload("ocr-detector", lambda: inputs.printed_page(736, 736), tolerance=1e-3),
+    "ocr-recogniser": Workload("ocr-recogniser", lambda: inputs.printed_page(48, 320)),
+    "magika": Workload("magika", inputs.file_bytes),
+    "kokoro": Workload("kokoro", lambda: inputs.kokoro_phonemes(20), chaotic_outputs=(0,)),
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    """A workload whose callers bring a new shape on nearly every run."""
+
+    workload: str
+    feeds: Callable[..., Feeds]
+    sizes: tuple[range, ...]
+    """The values that each argument of `feeds` takes."""
+
+    def smallest(self) -> tuple[int, ...]:
+        return tuple(values[0] for values in self.sizes)
+
+    def draw(self, count: int) -> list[tuple[int, ...]]:
+        """Distinct sizes in a seeded order; all of them, if there are fewer than `count`."""
+        every = list(itertools.product(*self.sizes))
+        return random.Random(0).sample(every, min(count, len(every)))
+
+
+SERIES = {
+    "minilm": Series("minilm-8x128", inputs.tokens, (range(1, 9), range(1, 129))),
+    "piper": Series("piper", inputs.piper_phonemes, (range(5, 205),)),
+    "ocr-detector": Series("ocr-detector", inputs.printed_page, (range(96, 737, 32),) * 2),
+    "ocr-recogniser": Series(
+        "ocr-recogniser", lambda width: inputs.printed_page(48, width), (range(32, 1025),)
+    ),
 }

@@ -1,0 +1,75 @@
+"""Seeded inputs for the catalog's models."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Feeds = dict[str, NDArray[Any]]
+
+
+def normal(name: str, *shape: int) -> Feeds:
+    return {name: np.random.default_rng(0).standard_normal(shape, dtype=np.float32)}
+
+
+def images(batch: int = 1) -> Feeds:
+    return normal("pixel_values", batch, 3, 224, 224)
+
+
+def tokens(batch: int, length: int, *, segments: bool = True) -> Feeds:
+    """Random word pieces; every row but the first ends in padding."""
+    random = np.random.default_rng(0)
+    used = random.integers((length + 1) // 2, length + 1, (batch, 1))
+    used[0] = length
+    feeds = {
+        "input_ids": random.integers(1000, 30000, (batch, length)),
+        "attention_mask": (np.arange(length) < used).astype(np.int64),
+    }
+    if segments:
+        feeds["token_type_ids"] = np.zeros((batch, length), np.int64)
+    return feeds
+
+
+def piper_phonemes(length: int) -> Feeds:
+    """Both noise scales are 0, which makes the voice deterministic."""
+    return {
+        "input": np.random.default_rng(0).integers(14, 130, (1, length)),
+        "input_lengths": np.array([length]),
+        "scales": np.array([0, 1, 0], np.float32),
+    }
+
+
+def kokoro_phonemes(length: int) -> Feeds:
+    """A sentence between its two boundary marks, in a random voice."""
+    random = np.random.default_rng(0)
+    return {
+        "input_ids": np.pad(random.integers(43, 69, (1, length - 2)), [(0, 0), (1, 1)]),
+        "style": 0.1 * random.standard_normal((1, 256), dtype=np.float32),
+        "speed": np.ones(1, np.float32),
+    }
+
+
+def speech_chunk() -> Feeds:
+    """36 ms of a vowel-like sound at 16 kHz."""
+    seconds = np.arange(576) / 16000
+    wave = sum(np.sin(2 * np.pi * 140 * n * seconds) / (4 * n) for n in range(1, 12))
+    return {
+        "input": np.array([wave], np.float32),
+        "state": np.zeros((2, 1, 128), np.float32),
+        "sr": np.array(16000),
+    }
+
+
+def printed_page(height: int, width: int) -> Feeds:
+    """Lines of dark marks on paper. On noise the detector answers zero everywhere, and any
+    runtime would agree on that."""
+    random = np.random.default_rng(0)
+    marks = (random.random((height // 2 + 1, width // 2 + 1)) < 0.4).repeat(2, 0).repeat(2, 1)
+    rows, columns = np.ogrid[:height, :width]
+    in_letter = (rows % 48 >= 14) & (rows % 48 < 34) & (columns % 14 >= 3) & (columns % 98 >= 14)
+    page = np.where(marks[:height, :width] & in_letter, -1, 1)
+    return {"x": np.tile(page, (1, 3, 1, 1)).astype(np.float32)}
+
+
+def file_bytes() -> Feeds:
+    return {"bytes": np.random.default_rng(0).integers(32, 127, (1, 2048), dtype=np.int32)}
