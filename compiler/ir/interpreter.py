@@ -1,6 +1,7 @@
 """Computes tensors of static shape with NumPy. It folds constants, and defines the loop IR."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from mortise.compiler.ir.tensor import (
     Constant,
     Input,
     Map,
+    Procedure,
     Reduce,
     Tensor,
     ancestry,
@@ -25,13 +27,14 @@ from mortise.compiler.sizes.evaluation import estimate, evaluate
 from mortise.compiler.sizes.formula import Atom, Index, Size, Symbol, all_atoms
 from mortise.compiler.sizes.indexing import only_indices, stride_along
 
-_COMBINE: dict[str, np.ufunc] = {
+COMBINE: dict[str, np.ufunc] = {
     "add": np.add,
     "multiply": np.multiply,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "log_add": np.logaddexp,
 }
 
 
@@ -43,7 +46,7 @@ def static_shape(shape: Sequence[Size]) -> tuple[int, ...]:
 
 
 def is_static(tensor: Tensor) -> bool:
-    """Whether the tensor has the same value in every run."""
+    """Whether the tensor has the same value in every run, and `interpret` can tell it."""
     for source in ancestry([tensor]):
         sizes = list(source.shape)
         if isinstance(source.form, Map | Reduce):
@@ -51,9 +54,13 @@ def is_static(tensor: Tensor) -> bool:
         if isinstance(source.form, Reduce):
             sizes += [index.extent for index in source.form.inner]
         symbolic = any(isinstance(atom, Symbol) for size in sizes for atom in all_atoms(size))
-        if symbolic or isinstance(source.form, Input):
+        if symbolic or isinstance(source.form, Input) or _needs_kernels(source):
             return False
     return True
+
+
+def _needs_kernels(tensor: Tensor) -> bool:
+    return isinstance(tensor.form, Procedure) and not tensor.form.is_interpreted
 
 
 def interpret(results: Sequence[Tensor], known: dict[Tensor, Array] | None = None) -> list[Array]:
@@ -75,7 +82,9 @@ def largest_grid(results: Sequence[Tensor]) -> int:
     largest = 0
     for tensor in ancestry(results):
         lengths = list(tensor.shape)
-        if isinstance(tensor.form, Anchor):
+        if _needs_kernels(tensor):
+            return sys.maxsize
+        if isinstance(tensor.form, Anchor) and not isinstance(tensor.form, Procedure):
             largest = max(largest, largest_grid([tensor.form.expand(tensor.shape)]))
         elif isinstance(tensor.form, Reduce):
             lengths += [index.extent for index in tensor.form.inner]
@@ -91,6 +100,10 @@ def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
             return weight.array()
         case Concat(pieces, axis):
             return np.concatenate([values[piece] for piece in pieces], axis)
+        case Procedure(operands) as procedure:
+            with np.errstate(all="ignore"):
+                array = procedure.compute(shape, *(values[operand] for operand in operands))
+                return np.asarray(array).astype(tensor.dtype, copy=False)
         case Anchor() as anchor:
             return interpret([anchor.expand(shape)], values)[0]
         case Map(body):
@@ -102,7 +115,7 @@ def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
             terms = _Grid(only_indices(tensor.position) + inner, values).table(body)
             axes = tuple(range(-len(inner), 0))
             with np.errstate(all="ignore"):
-                combined = _COMBINE[combine].reduce(terms, axes, dtype=terms.dtype)
+                combined = COMBINE[combine].reduce(terms, axes, dtype=terms.dtype)
                 return np.asarray(combined).astype(tensor.dtype).reshape(shape)
     raise TypeError(f"{tensor} has no value before the model runs")
 

@@ -125,7 +125,12 @@ def checked_position(value: Expr, extent: Size, complaint: str) -> Size:
     """A position along an axis, taken from data. Negative values count from the end."""
     value = value.cast(I64)
     value = where(value < 0, value + size_value(extent), value)
-    return trusted_position(_checked(value, extent, complaint), extent)
+    return trusted_position(checked(value, extent, complaint), extent)
+
+
+def checked(value: Expr, extent: Size, complaint: str) -> Expr:
+    """The value as int64, if it is at least 0 and below the extent. Else the run fails."""
+    return _checked(value.cast(I64), extent, complaint)
 
 
 def trusted_position(value: Expr, extent: Size) -> Size:

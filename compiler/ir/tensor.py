@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -96,6 +96,19 @@ class Anchor(Form):
 
     def expand(self, shape: Shape) -> Tensor:
         """The same values in plainer forms: the anchor's definition, and its general path."""
+        raise NotImplementedError
+
+
+class Procedure(Anchor):
+    """An anchor whose elements depend on one another, so that it has no plain form.
+
+    `compiler.routines` has its kernels, for all providers. The maps that feed it are fused in.
+    """
+
+    is_interpreted: ClassVar[bool] = True
+
+    def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
+        """The definition, if `is_interpreted`."""
         raise NotImplementedError
 
 

@@ -20,6 +20,7 @@ from mortise.compiler.ir.tensor import (
     Input,
     Map,
     Pointwise,
+    Procedure,
     Reduce,
     Tensor,
     ancestry,
@@ -85,7 +86,7 @@ class _Fusion:
         if self.enabled:
             rank = {tensor: number for number, tensor in enumerate(self.order)}
             for tensor in reversed(self.order):
-                if isinstance(tensor.form, Anchor):
+                if isinstance(tensor.form, Anchor) and not isinstance(tensor.form, Procedure):
                     self._claim_epilogue(tensor, rank)
             for tensor in self.order:
                 self._classify(tensor)

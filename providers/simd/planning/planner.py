@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from mortise.compiler.ir.anchors import Attention, Conv, MatMul
-from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.ir.tensor import Procedure, Tensor
+from mortise.compiler.routines import plan_procedure
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
 from mortise.providers.simd.native.memory import Slabs
@@ -11,6 +12,7 @@ from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.convolutions import plan_convolution
 from mortise.providers.simd.planning.plan import Launch, Plan
 from mortise.providers.simd.planning.products import plan_attention, plan_matmul
+from mortise.providers.simd.planning.routines import machine_of
 
 
 def plan_launches(
@@ -30,6 +32,8 @@ def plan_launches(
                 plan_convolution(plan, step, conv)
             case Attention() as attention:
                 plan_attention(plan, step, attention)
+            case Procedure():
+                plan_procedure(machine_of(plan), step)
             case other:
                 raise TypeError(f"no kernel for {type(other).__name__}")
     return plan.launches

@@ -1,0 +1,124 @@
+"""Scans, scatters and sorts, and what is built from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mortise.compiler.dtypes import BOOL, F32, FLOATS, I32, I64, Array, highest, working_type
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.contents import read_sizes
+from mortise.compiler.ir.interpreter import COMBINE
+from mortise.compiler.ir.movement import reduce, replaced
+from mortise.compiler.ir.scalar import Expr, size_value, trusted_position
+from mortise.compiler.ir.tensor import Procedure, Tensor, full, settled, tabulate
+from mortise.compiler.sizes.formula import Size
+
+
+@dataclass(eq=False)
+class Scan(Procedure):
+    """Each element combined with all before it along an axis."""
+
+    axis: int
+    combine: str
+    """As for a reduction, or `log_add`: the logarithm of the sum of two exponentials."""
+
+    def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
+        return COMBINE[self.combine].accumulate(operands[0], self.axis, operands[0].dtype)
+
+
+@dataclass(eq=False)
+class Scatter(Procedure):
+    """`(base, places, updates)`: each update, in turn, goes to its place along an axis.
+
+    Along the other axes it keeps its position. A place outside the base drops its update.
+    """
+
+    axis: int
+    combine: str | None
+    """How an update joins what is there; None replaces it."""
+    distinct: bool
+    """Whether no two updates share a place, so that their order is free."""
+
+    def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
+        base, places, updates = operands
+        kept = (places >= 0) & (places < shape[self.axis])
+        at = [*np.nonzero(kept)]
+        at[self.axis] = places[kept]
+        result = base.copy()
+        if self.combine is None:
+            result[*at] = updates[kept]
+        else:
+            COMBINE[self.combine].at(result, tuple(at), updates[kept])
+        return result
+
+
+class Sort(Procedure):
+    """For integer keys `[lines, count, digits]`, the numbers of each line's smallest, in order.
+
+    The first digit that differs decides, and equal keys keep their order.
+    """
+
+    def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
+        order: Array = np.lexsort(np.moveaxis(operands[0], -1, 0)[::-1])
+        return order[:, : shape[1]]
+
+
+def scan(combine: str, x: Tensor, axis: int) -> Tensor:
+    if 0 in x.shape or x.shape[axis] == 1:
+        return x
+    wide = x.cast(working_type(x.dtype))
+    return Tensor(x.shape, wide.dtype, Scan((wide,), axis, combine)).cast(x.dtype)
+
+
+def scatter(
+    base: Tensor,
+    places: Tensor,
+    updates: Tensor,
+    axis: int,
+    combine: str | None = None,
+    *,
+    distinct: bool = False,
+) -> Tensor:
+    """`places` and `updates` have one shape, which fits into the base's along the other axes."""
+    if 0 in base.shape or 0 in updates.shape:
+        return base
+    form = Scatter((base, places.cast(I64), updates), axis, combine, distinct)
+    return Tensor(base.shape, base.dtype, form)
+
+
+def sort_order(keys: Tensor, count: Size) -> Tensor:
+    """The first `count` of the order that `Sort` describes."""
+    shape = settled((keys.shape[0], count))
+    if 0 in shape or 0 in keys.shape or keys.shape[1] == 1:
+        return tabulate(shape, lambda at: size_value(at[1]))
+    return Tensor(shape, I64, Sort((keys,)))
+
+
+def sort_key(value: Expr) -> Expr:
+    """An integer that sorts as the value does. Both zeros are equal, and NaN comes last."""
+    if value.dtype not in FLOATS:
+        return value.cast(I32) if value.dtype == BOOL else value
+    value = value.cast(working_type(value.dtype))
+    magnitude = abs(value).bitcast(I32 if value.dtype == F32 else I64)
+    return where(value.is_nan(), highest(magnitude.dtype), where(value < 0, -magnitude, magnitude))
+
+
+def count_up(length: Size) -> Tensor:
+    return tabulate([length], lambda at: size_value(at[0]))
+
+
+def true_positions(flags: Tensor) -> Tensor:
+    """Where a vector of bool is true. How many those are depends on data, which ends a stage."""
+    ones = flags.cast(I64)
+    (count,) = read_sizes(reduce("add", ones, [0]))
+    places = where(flags, scan("add", ones, 0) - 1, -1)
+    return scatter(full([count], 0, I64), places, count_up(flags.size), 0, distinct=True)
+
+
+def take(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
+    """The slices at a vector of positions, which are known to be in range."""
+    length = x.shape[axis]
+    return tabulate(
+        replaced(x.shape, axis, positions.size),
+        lambda at: x[replaced(at, axis, trusted_position(positions[at[axis],], length))],
+    )

@@ -1,0 +1,65 @@
+"""What a provider offers to routines, and what it gets from them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from mortise.compiler.dtypes import DType
+from mortise.compiler.ir.scalar import children
+from mortise.compiler.ir.tensor import Form, Tensor
+from mortise.compiler.kernel.builder import Value
+from mortise.compiler.routines.team import Team
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.formula import Size
+
+
+class Routine(Protocol):
+    """A kernel for any provider, described by hashable data."""
+
+    @property
+    def items(self) -> Size:
+        """How many independent pieces the work falls into."""
+
+    @property
+    def item_cost(self) -> Size:
+        """Roughly the cycles that one takes on a CPU."""
+
+    @property
+    def cooperative(self) -> bool:
+        """Whether an item gets a team of the machine's `team_size`, or a team of one."""
+
+    def emit(self, team: Team, item: Value) -> None: ...
+
+
+@dataclass(frozen=True)
+class Machine:
+    lanes: int
+    team_size: int
+    compute: Callable[[Step, Sequence[int]], object]
+    """Launches a step that has no anchor, with its output's axes in the given order."""
+    launch: Callable[[Callable[[Binding], Routine], Sequence[str]], None]
+    """Launches a routine, with the origins to report for it."""
+
+    def fill(self, tensor: Tensor, operand: Step) -> Tensor:
+        """Store an operand's elements in a tensor of its shape."""
+        self.compute(replace(operand, output=tensor), range(tensor.rank))
+        return tensor
+
+    def copy(self, operand: Step) -> Tensor:
+        """The operand in row-major memory of its own."""
+        return self.fill(temporary(operand.output.shape, operand.output.dtype), operand)
+
+    def stored(self, operand: Step) -> Step | Tensor:
+        """The operand in a state that is cheap to read many times."""
+        is_plain = operand.body.operation == "load" and not list(children(operand.body))
+        return operand if is_plain or operand.body.is_constant else self.copy(operand)
+
+
+def temporary(shape: Sequence[Size], dtype: DType) -> Tensor:
+    """Memory in the arena, from the first launch that touches it to the last."""
+    return Tensor(shape, dtype, Form())
+
+
+def origins_of(step: Step) -> list[str]:
+    return [name for part in (*step.operands, step) for name in part.origins]

@@ -1,0 +1,96 @@
+"""Running sums and products. A team cuts a line into stretches, and first totals each."""
+
+import math
+from dataclasses import dataclass
+
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.movement import replaced
+from mortise.compiler.ir.procedures import Scan
+from mortise.compiler.ir.tensor import identity_of
+from mortise.compiler.kernel.builder import Int, Value, Variable
+from mortise.compiler.kernel.emitter import operate
+from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.team import Access, Coordinate, Team, grid_of, locate
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Size, ceil_div, product
+
+_ENOUGH_LINES = 4096
+"""So many lines keep a device busy without teams, which read everything twice."""
+
+
+def plan_scan(machine: Machine, step: Step, form: Scan) -> None:
+    shape, axis = step.output.shape, form.axis
+    lines = product(replaced(shape, axis))
+    later = [n for n in range(axis + 1, len(shape)) if shape[n] != 1]
+    shared = 1 < machine.team_size <= estimate(shape[axis]) and estimate(lines) < _ENOUGH_LINES
+    totals = temporary(replaced(shape, axis, machine.team_size), step.output.dtype)
+
+    def describe(bind: Binding) -> _Scan:
+        return _Scan(
+            Access.of(bind, step.operands[0]),
+            Access.of(bind, step.output),
+            Access.of(bind, totals) if shared else None,
+            *(axis, max(later, default=None), machine.lanes, form.combine),
+        )
+
+    machine.launch(describe, origins_of(step))
+
+
+@dataclass(frozen=True)
+class _Scan:
+    source: Access
+    target: Access
+    totals: Access | None
+    axis: int
+    along: int | None
+    lanes: int
+    combine: str
+
+    @property
+    def items(self) -> Size:
+        return product(grid_of(replaced(self.source.shape, self.axis, 1), self.lanes, self.along))
+
+    @property
+    def item_cost(self) -> Size:
+        return 4 * self.source.shape[self.axis]
+
+    @property
+    def cooperative(self) -> bool:
+        return self.totals is not None
+
+    def emit(self, team: Team, item: Value) -> None:
+        k, shape, dtype = team.k, self.source.shape, self.target.element.dtype
+        line = locate(team, item, replaced(shape, self.axis, 1), self.along)
+        identity = identity_of("maximum" if self.combine == "log_add" else self.combine, dtype)
+        start = k.value(identity, dtype, 1 if self.along is None else team.lanes)
+
+        def at(index: Int) -> list[Coordinate]:
+            return [*line[: self.axis], index, *line[self.axis + 1 :]]
+
+        def run(total: Variable, source: Access, first: Int, end: Int, *, store: bool) -> None:
+            with k.loop(first, end) as index:
+                total.value = _combined(self.combine, total.value, source.load(k, *at(index)))
+                if store:
+                    self.target.store(k, at(index), total.value)
+
+        stretch = k.size(ceil_div(shape[self.axis], team.size))
+        first = team.member * stretch
+        end = k.least(first + stretch, k.size(shape[self.axis]))
+        total = k.variable(start)
+        if self.totals is not None:
+            own = k.variable(start)
+            run(own, self.source, first, end, store=False)
+            self.totals.store(k, at(team.member), own.value)
+            team.barrier()
+            run(total, self.totals, 0, team.member, store=False)
+        run(total, self.source, first, end, store=True)
+
+
+def _combined(combine: str, a: Value, b: Value) -> Value:
+    if combine != "log_add":
+        return a.call(combine, b)
+    larger = a.maximum(b)
+    rest = operate("log1p", operate("exp", -abs(a - b)))
+    return where(abs(larger) < math.inf, larger + rest, larger)
