@@ -1,0 +1,34 @@
+"""Gathers the commands: a module `cli/NAME.py` with a function `NAME` is the command NAME."""
+
+import importlib
+import pkgutil
+from typing import Annotated
+
+import typer
+
+import mortise
+from mortise import cli
+from mortise.cli.shared.display import launch, say
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"mortise {mortise.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Run ONNX models on kernels generated for the model and this machine."""
+
+
+def main() -> None:
+    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False)
+    for module in pkgutil.iter_modules(cli.__path__):
+        if not module.ispkg and module.name != "main":
+            source = importlib.import_module(f"{cli.__name__}.{module.name}")
+            app.command()(getattr(source, module.name))
+    launch(app, "mortise")

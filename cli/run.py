@@ -1,0 +1,82 @@
+"""`mortise run`."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from mortise.cli.shared import inputs, options
+from mortise.cli.shared.display import say, show_table
+from mortise.compiler.dtypes import Array
+
+_SHOWN_VALUES = 4
+
+
+def run(
+    model: options.Model,
+    files: inputs.InputFiles = None,
+    dimensions: inputs.Dimensions = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs, by name.")
+    ] = None,
+    providers: options.Providers = None,
+    provider_options: options.ProviderOptions = None,
+    threads: options.Threads = 0,
+    no_fallback: options.NoFallback = False,
+) -> None:
+    """Run a model once, and show where its nodes went and what came out.
+
+    \b
+    Examples:
+      mortise run resnet50.onnx -i image.npy --save logits.npz
+      mortise run minilm.onnx -d batch_size=8 -d sequence_length=128
+      mortise run vit.onnx -p opencl,simd -o device=gpu:0 --no-fallback
+    """
+    requests = options.provider_requests(providers, provider_options)
+    session = options.open_session(model, requests, threads, no_fallback=no_fallback)
+    results = session.run(None, inputs.gather_feeds(session, files, dimensions))
+    arrays = {
+        name: array
+        for output, result in zip(session.get_outputs(), results, strict=True)
+        for name, array in _tensors(output.name, result)
+    }
+    say(f"{session.get_placement()}\n")
+    rows = [(name, x.dtype, list(x.shape), _first_values(x)) for name, x in arrays.items()]
+    show_table(["output", "type", "shape", "values"], rows, labels=4)
+    if save is not None:
+        _save(save, arrays)
+
+
+def _tensors(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    """The items of a sequence or a map count as outputs of their own: `name.0`, `name.1`."""
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors(f"{name}.{key}", item)
+    elif value is not None:
+        yield name, np.asarray(value)
+
+
+def _first_values(array: Array) -> str:
+    first = array.flat[:_SHOWN_VALUES].tolist()
+    shown = [f"{value:.6g}" if isinstance(value, float) else repr(value) for value in first]
+    return " ".join(shown + ["..."] * (array.size > _SHOWN_VALUES))
+
+
+def _save(path: Path, arrays: dict[str, Array]) -> None:
+    # Not `np.savez`, which takes names as keywords and so cannot save an output called "file".
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, _portable(array), allow_pickle=False)
+
+
+def _portable(array: Array) -> Array:
+    """The .npy format has neither string objects nor types such as bfloat16 and int4."""
+    if array.dtype.hasobject:
+        return array.astype(str)
+    if array.dtype.isbuiltin == 2:
+        return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
+    return array

@@ -1,0 +1,125 @@
+"""A model's inputs: read from NumPy's files, or generated."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from mortise.adapters.session import InferenceSession, NodeArg
+from mortise.cli.shared.display import printable, say
+from mortise.cli.shared.options import assignments
+from mortise.compiler.dtypes import Array
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers import ValueType
+
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="FILE",
+        help="An .npz of inputs by name, or NAME=FILE.npy. Inputs not given are generated.",
+    ),
+]
+Dimensions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dim",
+        "-d",
+        metavar="NAME=SIZE",
+        help="The size of a free dimension, or a whole input's shape as INPUT=1x3x224x224.",
+    ),
+]
+
+
+def gather_feeds(
+    session: InferenceSession, files: Sequence[str] | None, dimensions: Sequence[str] | None
+) -> dict[str, Array]:
+    """The values of `--input` and `--dim`, as feeds. Says on stderr what it generated."""
+    declared = session.get_inputs()
+    feeds: dict[str, Array] = {}
+    for entry in files or ():
+        feeds |= _read(entry, declared)
+    missing = [argument for argument in declared if argument.name not in feeds]
+    sizes = _sizes_in(feeds, declared) | _sizes_given(dimensions, missing)
+    random = np.random.default_rng(0)
+    for argument in missing:
+        array = feeds[argument.name] = _generate(argument, _shape(argument, sizes), random)
+        shape = "x".join(map(str, array.shape)) or "scalar"
+        free = ", ".join(str(n or "?") for n in argument.shape if not isinstance(n, int))
+        note = f" (free: {free})" if free else ""
+        say(printable(f"generated {argument.name}: {array.dtype} {shape}{note}"), err=True)
+    return feeds
+
+
+def _read(entry: str, declared: Sequence[NodeArg]) -> dict[str, Array]:
+    name, _, file = ("", "", entry) if Path(entry).exists() else entry.rpartition("=")
+    try:
+        with open(file, "rb") as stream:
+            content = np.load(stream, allow_pickle=False)
+            arrays = content if isinstance(content, np.ndarray) else dict(content)
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {file!r}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise InvalidArgument(f"{file!r} is not a whole .npy or .npz of plain arrays") from None
+    if isinstance(arrays, dict):
+        if name:
+            raise InvalidArgument(f"{file!r} names its own arrays: leave out '{name}='")
+        return arrays
+    names = [argument.name for argument in declared]
+    if not name and len(names) != 1:
+        raise InvalidArgument(f"say which of {names} is in {file!r}: --input NAME={file}")
+    return {name or names[0]: arrays}
+
+
+def _sizes_in(feeds: Mapping[str, Array], declared: Sequence[NodeArg]) -> dict[str, list[int]]:
+    """A generated mask should be as long as the sentence that was given."""
+    return {
+        axis: [size]
+        for argument in declared
+        if argument.name in feeds
+        for axis, size in zip(argument.shape, np.shape(feeds[argument.name]), strict=False)
+        if isinstance(axis, str)
+    }
+
+
+def _sizes_given(entries: Sequence[str] | None, missing: Sequence[NodeArg]) -> dict[str, list[int]]:
+    axes = {axis: None for argument in missing for axis in argument.shape if isinstance(axis, str)}
+    names = [argument.name for argument in missing]
+    sizes = {}
+    for name, text in assignments(entries, "--dim").items():
+        if name not in axes and name not in names:
+            raise InvalidArgument(
+                f"--dim {name!r} is neither a generated input, {names}, "
+                f"nor a free dimension of one, {list(axes)}"
+            )
+        parts = text.split("x")
+        if not all(map(str.isdecimal, parts)) or (len(parts) > 1 and name not in names):
+            wanted = "a shape such as 1x128" if name in names else "a whole number"
+            raise InvalidArgument(f"--dim {name!r} takes {wanted}, not {text!r}")
+        sizes[name] = list(map(int, parts))
+    return sizes
+
+
+def _shape(argument: NodeArg, sizes: Mapping[str, list[int]]) -> list[int]:
+    if argument.name in sizes and argument.name not in argument.shape:
+        return sizes[argument.name]
+    return [n if isinstance(n, int) else sizes.get(n or "", [1])[0] for n in argument.shape]
+
+
+def _generate(argument: NodeArg, shape: Sequence[int], random: np.random.Generator) -> Array:
+    dtype = ValueType.parse(argument.type).dtype
+    if dtype is None or dtype.hasobject:
+        raise InvalidArgument(
+            f"input {argument.name!r} is a {argument.type}, and only numbers can be generated"
+        )
+    try:
+        if "float" in dtype.name:
+            return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype, copy=False)
+        # Whole numbers are indices, masks or lengths, and 1 is valid as nearly any of them.
+        return np.ones(shape, dtype)
+    except ValueError as error:
+        raise InvalidArgument(f"input {argument.name!r} cannot be {list(shape)}: {error}") from None
