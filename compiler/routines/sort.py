@@ -1,0 +1,116 @@
+"""A stable merge sort that carries only as many of each run's smallest as are wanted.
+
+for runs of 1, 2, 4, ... elements, from one side of the work space to the other
+    for each stretch of each merged pair, shared by the team
+        find by bisection how many of the elements before it came from the left run
+        merge from there
+"""
+
+from dataclasses import dataclass
+
+from mortise.compiler.dtypes import I64
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.procedures import Sort
+from mortise.compiler.kernel.builder import Int, Kernel, Value
+from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.team import Access, Team, digits
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.formula import Size
+
+_STRETCH = 16
+"""What a member merges after one bisection. Longer stretches leave more members idle."""
+
+
+def plan_sort(machine: Machine, step: Step, form: Sort) -> None:
+    keys = machine.stored(step.operands[0])
+    lines, count, _ = step.operands[0].output.shape
+    runs = temporary((lines, 2, count), I64)
+
+    def describe(bind: Binding) -> _Sort:
+        return _Sort(*(Access.of(bind, x) for x in (keys, runs, step.output)))
+
+    machine.launch(describe, origins_of(step))
+
+
+@dataclass(frozen=True)
+class _Sort:
+    keys: Access
+    runs: Access
+    target: Access
+
+    cooperative = True
+
+    @property
+    def items(self) -> Size:
+        return self.target.shape[0]
+
+    @property
+    def item_cost(self) -> Size:
+        return 100 * self.keys.shape[1]
+
+    def emit(self, team: Team, item: Value) -> None:
+        k = team.k
+        count, wanted = k.size(self.keys.shape[1]), k.size(self.target.shape[1])
+        with team.share(count) as number:
+            self.runs.store(k, (item, 0, number), number.cast(I64))
+        team.barrier()
+        run, side = k.variable(1), k.variable(0)
+        with k.forever():
+            k.leave_if(run.value >= count)
+            merged = (run.value * 2).minimum(wanted)
+            pairs = (run.value * 2 + count - 1) // (run.value * 2)
+            stretch = merged if team.size == 1 else _STRETCH
+            stretches = 1 if team.size == 1 else (merged + (_STRETCH - 1)) // _STRETCH
+            with team.share(pairs * stretches) as task:
+                pair, part = digits(task, (pairs, stretches))
+                left = run.value * 2 * pair
+                self._merge(k, item, side.value, left, run.value, k.value(part * stretch), stretch)
+            team.barrier()
+            run.value *= 2
+            side.value ^= 1
+        with team.share(wanted) as number:
+            self.target.store(k, (item, number), self.runs.load(k, item, side.value, number))
+
+    def _merge(
+        self, k: Kernel, line: Value, side: Value, left: Value, run: Value, done: Value, most: Int
+    ) -> None:
+        """The merged pair's elements from `done` on."""
+        count, wanted = k.size(self.keys.shape[1]), k.size(self.target.shape[1])
+        right, longest = left + run, run.minimum(wanted)
+        lefts, rights = ((count - start).maximum(0).minimum(longest) for start in (left, right))
+
+        def heads(from_left: Value, from_right: Value) -> tuple[Value, Value]:
+            # A run that is used up gives the left one's first, which is sure to be valid.
+            a = self.runs.load(k, line, side, where(from_left < lefts, left + from_left, left))
+            b = self.runs.load(k, line, side, where(from_right < rights, right + from_right, left))
+            return a, b
+
+        taken, high = k.variable((done - rights).maximum(0)), k.variable(done.minimum(lefts))
+        with k.forever():
+            k.leave_if(taken.value >= high.value)
+            middle = (taken.value + high.value) >> 1
+            overtaken = self._overtakes(k, line, *heads(middle, done - 1 - middle))
+            high.value = where(overtaken, middle, high.value)
+            taken.value = where(overtaken, taken.value, middle + 1)
+        with k.loop(done, (done + most).minimum(lefts + rights).minimum(wanted)) as number:
+            a, b = heads(taken.value, number - taken.value)
+            has_right = number - taken.value < rights
+            from_right = (taken.value >= lefts) | (has_right & self._overtakes(k, line, a, b))
+            self.runs.store(k, (line, side ^ 1, left + number), where(from_right, b, a))
+            taken.value = where(from_right, taken.value, taken.value + 1)
+
+    def _overtakes(self, k: Kernel, line: Value, a: Value, b: Value) -> Value:
+        """Whether the key of element `b` is less than that of `a`."""
+
+        def pair(digit: Int) -> list[Value]:
+            return [self.keys.load(k, line, number.cast(k.index_type), digit) for number in (a, b)]
+
+        first, second = pair(0)
+        less, tied = k.variable(second < first), k.variable(second.equals(first))
+        if self.keys.shape[2] != 1:
+            with k.loop(1, k.size(self.keys.shape[2])) as digit:
+                k.leave_if(~tied.value)
+                first, second = pair(digit)
+                less.value, tied.value = second < first, second.equals(first)
+        return less.value

@@ -1,0 +1,173 @@
+"""Writes at positions that come from data. Each is checked, and repeated ones apply in order."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.dtypes import BOOL, FLOATS, I64, U64
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.movement import replaced, reshape
+from mortise.compiler.ir.procedures import scatter
+from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position, when
+from mortise.compiler.ir.tensor import Tensor, full, tabulate
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size, product
+from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.ops.arguments import axis_of, complaint, require_rank, sizes_of, widened
+from mortise.ops.gathers import position_along
+from mortise.ops.table import op
+from mortise.ops.windows import per_axis
+
+_COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_COMBINE_BOOL = {"none": None, "add": "or", "mul": "and", "max": "or", "min": "and"}
+_REDUCTIONS = {"reduction": (*_COMBINE, "mean")}
+
+
+def _require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
+    if x.rank != len(shape) or not all(map(guards.is_equal, x.shape, shape)):
+        raise InvalidArgument(
+            f"the shape of {what} is {guards.describe(x.shape)}, not {guards.describe(shape)}"
+        )
+
+
+def _no_room(shape: Sequence[Size]) -> InvalidArgument:
+    return InvalidArgument(f"no index is in range for the shape {guards.describe(shape)}")
+
+
+def _apply(data: Tensor, places: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    if reduction == "mean":
+        return _mean(data, places, updates, axis)
+    combine = (_COMBINE_BOOL if data.dtype == BOOL else _COMBINE)[reduction]
+    return scatter(data, places, updates, axis, combine)
+
+
+def _mean(data: Tensor, places: Tensor, updates: Tensor, axis: int) -> Tensor:
+    def total(base: Tensor, terms: Tensor) -> Tensor:
+        return scatter(base, places, terms, axis, "add")
+
+    if data.dtype == BOOL:
+        raise InvalidArgument("bool has no mean")
+    counts = total(full(data.shape, 1, I64), full(updates.shape, 1, I64))
+    if data.dtype in FLOATS:
+        sums = total(widened(data), widened(updates))
+        return (sums / counts.cast(sums.dtype)).cast(data.dtype)
+    # Quotients and remainders are summed apart, because the plain sum could overflow.
+    wide = U64 if data.dtype == U64 else I64
+    base, terms, counts = data.cast(wide), updates.cast(wide), counts.cast(wide)
+    shares = tabulate(
+        updates.shape,
+        lambda at: counts[replaced(at, axis, trusted_position(places[at], data.shape[axis]))],
+    )
+    whole, rest = total(base / counts, terms / shares), total(base % counts, terms % shares)
+    return (whole + rest / counts - (rest % counts < 0).cast(wide)).cast(data.dtype)
+
+
+@op("Scatter")
+@op("ScatterElements", choices=_REDUCTIONS)
+def scatter_elements(
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    axis = axis_of(axis, data.rank)
+    require_rank(indices, "the indices", data.rank, data.rank)
+    _require_shape(updates, indices.shape, "the updates")
+    if 0 in indices.shape:
+        return data
+    if 0 in data.shape:
+        raise _no_room(data.shape)
+    if any(guards.is_less(data.shape[n], indices.shape[n]) for n in range(data.rank) if n != axis):
+        raise InvalidArgument(
+            f"indices of shape {guards.describe(indices.shape)} reach outside "
+            f"{guards.describe(data.shape)}"
+        )
+    places = tabulate(updates.shape, lambda at: size_value(position_along(data, axis, indices[at])))
+    return _apply(data, places, updates, axis, reduction)
+
+
+@op("ScatterND", choices=_REDUCTIONS)
+def scatter_nd(
+    data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    require_rank(indices, "the indices", 1)
+    depth = guards.pin(indices.shape[-1])
+    require_rank(data, "the data", depth)
+    listed, indexed, slices = indices.shape[:-1], data.shape[:depth], data.shape[depth:]
+    _require_shape(updates, (*listed, *slices), "the updates")
+    if 0 not in listed and 0 in indexed:
+        raise _no_room(data.shape)
+    if 0 in updates.shape:
+        return data
+
+    def place(at: Shape) -> Expr:
+        row = unflatten(at[0], listed)
+        found = [position_along(data, axis, indices[*row, axis]) for axis in range(depth)]
+        return size_value(flatten(found, dense_strides(indexed)))
+
+    rows = reshape(updates, (product(listed), product(slices)))
+    table = reshape(data, (product(indexed), product(slices)))
+    return reshape(_apply(table, tabulate(rows.shape, place), rows, 0, reduction), data.shape)
+
+
+@op("TensorScatter", choices={"mode": ("linear", "circular")})
+def tensor_scatter(
+    past: Tensor,
+    update: Tensor,
+    write_indices: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = axis_of(axis, past.rank)
+    if axis == 0:
+        raise InvalidArgument("its axis cannot be that of the batch")
+    require_rank(update, "the update", past.rank, past.rank)
+    room, count = past.shape[axis], update.shape[axis]
+    _require_shape(update, replaced(past.shape, axis, count), "the update")
+    starts = full(past.shape[:1], 0, I64) if write_indices is None else write_indices
+    _require_shape(starts, past.shape[:1], "the write indices")
+    if guards.is_less(room, count):
+        raise InvalidArgument(f"{guards.hint(count)} updates do not fit into {guards.hint(room)}")
+    if 0 in update.shape:
+        return past
+
+    def element(at: Shape) -> Expr:
+        if mode == "linear":
+            message = complaint("a write index leaves no room for the update")
+            number = size_value(at[axis]) - checked(starts[at[:1]], room - count + 1, message)
+        else:
+            length = size_value(room)
+            number = (size_value(at[axis] + room) - starts[at[:1]] % length) % length
+        new = update[replaced(at, axis, trusted_position(number, count))]
+        return when((number >= 0) & (number < size_value(count)), new, past[at])
+
+    return tabulate(past.shape, element)
+
+
+@op("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    rank = len(kernel_shape)
+    require_rank(x, "the input", rank + 2, rank + 2)
+    _require_shape(indices, x.shape, "the indices")
+    if output_shape is None:
+        kernel = per_axis(kernel_shape, rank, "kernel_shape", 1)
+        steps, pads = per_axis(strides, rank, "strides", 1), per_axis(pads, 2 * rank, "pads", 0)
+        shape = [*x.shape[:2]] + [
+            (x.shape[2 + n] - 1) * steps[n] + kernel[n] - pads[n] - pads[rank + n]
+            for n in range(rank)
+        ]
+    else:
+        _require_shape(output_shape, [x.rank], "output_shape")
+        shape = sizes_of(output_shape)
+    zeros = full(shape, 0, x.dtype)
+    if 0 in x.shape:
+        return zeros
+    if 0 in zeros.shape:
+        raise _no_room(shape)
+    flat, message = reshape(indices, [x.size]), complaint("an index lies outside the output")
+    places = tabulate(flat.shape, lambda at: checked(flat[at], zeros.size, message))
+    return reshape(scatter(reshape(zeros, [zeros.size]), places, reshape(x, [x.size]), 0), shape)
