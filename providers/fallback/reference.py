@@ -1,5 +1,6 @@
 """ReferenceExecutionProvider: `onnx.reference`, which is slow but knows nearly every operator."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,10 @@ import numpy as np
 from mortise.compiler.errors import Fail
 from mortise.providers.contract import Executable, Provider
 from mortise.providers.graph import Graph, Node
+from mortise.providers.value_type import ValueType
+
+_LONGEST_REASON = 200
+"""It goes on to list every operator that it knows."""
 
 
 class ReferenceProvider(Provider):
@@ -20,7 +25,7 @@ class ReferenceProvider(Provider):
         try:
             _Evaluator(replace(alone, inputs=list(node.needs), constants={}))
         except Exception as error:  # It raises whatever the operator's constructor does.
-            return f"onnx.reference refuses it: {str(error).splitlines()[0][:200]}"
+            return f"onnx.reference refuses it: {textwrap.shorten(str(error), _LONGEST_REASON)}"
         return None
 
     def compile(self, graph: Graph) -> Executable:
@@ -37,9 +42,7 @@ class _Evaluator(Executable):
         for opset in model.opset_import:
             opset.version = opsets.get(opset.domain, opset.version)
         self._inputs = graph.inputs
-        self._dtypes = [
-            known.dtype if (known := graph.types.get(n)) else None for n in graph.outputs
-        ]
+        self._types = [graph.types[name] for name in graph.outputs]
         self._evaluator = ReferenceEvaluator(model)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -48,8 +51,13 @@ class _Evaluator(Executable):
                 outputs = self._evaluator.run(None, dict(zip(self._inputs, inputs, strict=True)))
         except Exception as error:
             raise Fail(f"in onnx.reference's partition: {error.__cause__ or error}") from error
-        # It may return NumPy scalars, views of its inputs, or a wider type than the operator's.
-        return [
-            value if dtype is None else np.array(value, dtype)
-            for value, dtype in zip(outputs, self._dtypes, strict=True)
-        ]
+        return [_owned(value, known) for value, known in zip(outputs, self._types, strict=True)]
+
+
+def _owned(value: Any, known: ValueType) -> Any:
+    """It may return NumPy scalars, views of its inputs, or a wider type than the operator's."""
+    if known.kind == "sequence" and known.element:
+        return [_owned(item, known.element) for item in value]
+    if known.kind == "optional" and known.element and value is not None:
+        return _owned(value, known.element)
+    return value if known.dtype is None else np.array(value, known.dtype)

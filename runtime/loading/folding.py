@@ -1,5 +1,6 @@
 """Computes the nodes whose inputs are all constant, once, with the loop IR's interpreter."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -22,14 +23,18 @@ def fold_constants(graph: Graph) -> tuple[Graph, list[Node]]:
     constants = dict(graph.constants)
     kept: list[Node] = []
     folded: list[Node] = []
+    uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.needs)])
     for node in graph.nodes:
         results = None
         if all(name in constants for name in node.needs) and lowering.is_foldable(node, graph):
             results = _fold(node, constants)
-        constants |= results or {}
         (kept if results is None else folded).append(node)
-    used = {*graph.outputs, *(name for node in kept for name in node.needs)}
-    constants = {name: weight for name, weight in constants.items() if name in used}
+        if results is not None:
+            constants |= results
+            uses.subtract(node.needs)
+            for name in (*node.needs, *results):
+                if not uses[name]:  # At once, so that a chain does not hold all of its links.
+                    del constants[name]
     return replace(graph, nodes=kept, constants=constants), folded
 
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import onnx
 
-from mortise.compiler.errors import InvalidGraph
+from mortise.compiler.errors import InvalidGraph, Unsupported
 from mortise.providers import Graph, ValueType, Weight
+from mortise.runtime.loading.functions import inline_functions
 from mortise.runtime.loading.graphs import GraphBuilder, declared_type, plain_domain
 from mortise.runtime.loading.source import Source, read_model
 from mortise.runtime.loading.tensors import TensorReader
@@ -38,16 +39,12 @@ class Model:
 
 
 def load(source: Source) -> Model:
-    proto, path = read_model(source)
-    imports = [
-        *(o for function in proto.functions for o in function.opset_import),
-        *proto.opset_import,
-    ]
-    opsets = {plain_domain(opset.domain): opset.version for opset in imports}
+    proto, payloads, path = read_model(source)
+    opsets = _opsets(proto)
     builder = GraphBuilder(opsets, TensorReader(path))
-    constants = builder.take_initializers(proto.graph)
+    constants = builder.take_initializers(proto.graph, payloads)
     if proto.functions:
-        proto = _inline_functions(proto, list(constants))
+        inline_functions(proto, constants)
     inputs = {value.name: declared_type(value) for value in proto.graph.input}
     defaults = {}
     if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
@@ -69,17 +66,17 @@ def load(source: Source) -> Model:
     return Model(graph, inputs, outputs, defaults, opsets, metadata)
 
 
-def _inline_functions(proto: onnx.ModelProto, reserved: list[str]) -> onnx.ModelProto:
-    import onnx.inliner
-
-    # The inliner passes over a function whose opsets differ from the model's, and it has to know
-    # of the initializers so as not to reuse their names.
-    own = {opset.domain: opset.version for opset in proto.opset_import}
-    for opset in (opset for function in proto.functions for opset in function.opset_import):
-        opset.version = own.setdefault(opset.domain, opset.version)
-    for name in reserved:
-        proto.graph.initializer.add(name=name)
-    try:
-        return onnx.inliner.inline_local_functions(proto)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise InvalidGraph(f"cannot inline the model's functions: {error}") from None
+def _opsets(proto: onnx.ModelProto) -> dict[str, int]:
+    imports = [opset for owner in (*proto.functions, proto) for opset in owner.opset_import]
+    opsets = {plain_domain(opset.domain): opset.version for opset in imports}
+    if not opsets:
+        raise InvalidGraph("the model imports no opset; is the file cut short?")
+    for domain, version in opsets.items():
+        if not 0 <= version < 2**31:
+            raise InvalidGraph(f"the model imports version {version} of {domain or 'ai.onnx'!r}")
+    if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
+        raise Unsupported(
+            f"the model has opset {opsets['']}, and the newest that onnx {onnx.__version__} "
+            f"defines is {newest}; upgrade onnx, or export the model for an older opset"
+        )
+    return opsets

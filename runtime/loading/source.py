@@ -1,12 +1,15 @@
 """Reads a model's bytes, and says what they are if they are no model."""
 
+import io
 import os
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from mortise.compiler.errors import InvalidProtobuf, NoSuchFile
+from mortise.runtime.loading.wire import parse_model
 
 Source = str | os.PathLike[str] | bytes
 
@@ -17,28 +20,36 @@ _LOOKALIKES = {
 }
 
 
-def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and its path if it has one."""
+class Stored(NamedTuple):
+    proto: onnx.ModelProto
+    payloads: list[bytes | None]
+    """The raw data of each of the graph's initializers, which `proto` is without."""
+    path: Path | None
+
+
+def read_model(source: Source) -> Stored:
     if isinstance(source, bytes):
-        return _parse(source, "the model"), None
+        return _parse(io.BytesIO(source), "the model", None)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
     path = Path(source)
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            whole = file if file.seekable() else io.BytesIO(file.read())
+            return _parse(whole, repr(str(path)), path.absolute())
     except OSError as error:
         raise NoSuchFile(f"cannot read the model {str(path)!r}: {error.strerror}") from None
-    return _parse(content, repr(str(path))), path.absolute()
 
 
-def _parse(content: bytes, what: str) -> onnx.ModelProto:
+def _parse(file: BinaryIO, what: str, path: Path | None) -> Stored:
     try:
-        model = onnx.load_model_from_string(content)
+        model, payloads = parse_model(file)
         if model.HasField("graph"):
-            return model
+            return Stored(model, payloads, path)
     except DecodeError:
         pass
-    start = content[:200].lstrip()
-    guesses = [guess for prefix, guess in _LOOKALIKES.items() if start.startswith(prefix)]
-    problem = "is not an ONNX model, or is cut short" if content else "is empty"
+    file.seek(0)
+    start = file.read(200)
+    guesses = [guess for prefix, guess in _LOOKALIKES.items() if start.lstrip().startswith(prefix)]
+    problem = "is not an ONNX model, or is cut short" if start else "is empty"
     raise InvalidProtobuf(f"{what} {guesses[0] if guesses else problem}")

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mortise.compiler.dtypes import COMPUTABLE, Array
-from mortise.compiler.errors import InvalidGraph, NoSuchFile
+from mortise.compiler.errors import InvalidGraph, NoSuchFile, Unsupported
+
+_LEAST_MAPPED_BYTES = 1 << 20
+"""A mapping holds a file descriptor, and some models have a file for each of their tensors."""
 
 
 class TensorReader:
@@ -17,11 +21,14 @@ class TensorReader:
         self._model_path = model_path
         self._files: dict[str, memoryview] = {}
 
-    def read(self, tensor: onnx.TensorProto) -> Array:
-        """Read-only, aligned and row-major."""
+    def read(self, tensor: onnx.TensorProto, payload: bytes | None = None) -> Array:
+        """Read-only, aligned and row-major. `payload` stands for the tensor's `raw_data`."""
         try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("a length is negative")
             external = tensor.data_location == onnx.TensorProto.EXTERNAL
-            array = self._mapped(tensor) if external else numpy_helper.to_array(tensor)
+            data = self._mapped(tensor) if external else payload
+            array = numpy_helper.to_array(tensor) if data is None else _decoded(tensor, data)
         except (ValueError, TypeError, KeyError) as error:
             raise InvalidGraph(
                 f"the data of {tensor.name!r} does not suit its type and its shape "
@@ -34,15 +41,20 @@ class TensorReader:
     def read_sparse(self, tensor: onnx.SparseTensorProto) -> Array:
         values, indices = self.read(tensor.values), self.read(tensor.indices)
         try:
+            if np.any(indices < 0):
+                raise IndexError("an index is negative")
             dense = np.zeros(tuple(tensor.dims), values.dtype)
             dense.flat[
                 indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
             ] = values
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError) as error:
             raise InvalidGraph(f"the sparse tensor {tensor.values.name!r}: {error}") from None
+        except MemoryError as error:
+            raise Unsupported(f"the sparse tensor {tensor.values.name!r}: {error}") from None
+        dense.flags.writeable = False
         return dense
 
-    def _mapped(self, tensor: onnx.TensorProto) -> Array:
+    def _mapped(self, tensor: onnx.TensorProto) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
         file = self._file(location, tensor.name)
@@ -54,21 +66,21 @@ class TensorReader:
                 f"{tensor.name!r} lies at bytes {offset:,} to {offset + length:,} of {location!r}, "
                 f"which has only {len(file):,}; was the file cut short?"
             )
-        data = file[offset : offset + length]
-        if needed is not None:
-            return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
-        packed = onnx.TensorProto(
-            dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data)
-        )
-        return numpy_helper.to_array(packed)
+        return file[offset : offset + length]
 
     def _file(self, location: str, name: str) -> memoryview:
         if location not in self._files:
             path = self._locate(location, name)
             try:
+                size = path.stat().st_size
+                if not path.is_file():  # Opening a pipe would wait for ever.
+                    raise InvalidGraph(f"the data of {name!r} is in no plain file: {location!r}")
                 with path.open("rb") as file:
-                    empty = path.stat().st_size == 0  # Which cannot be mapped.
-                    pages = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    pages = (
+                        file.read()
+                        if size < _LEAST_MAPPED_BYTES
+                        else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    )
             except OSError as error:
                 raise NoSuchFile(
                     f"cannot read {str(path)!r}, which holds the data of {name!r}: {error.strerror}"
@@ -82,7 +94,7 @@ class TensorReader:
                 f"the data of {name!r} is in the file {location!r}; open the model by its path, "
                 "not as bytes, so that the file can be found"
             )
-        path = (self._model_path.parent / location).resolve()
+        path = Path(os.path.realpath(self._model_path.parent / location))
         # Download caches make the model and its data links into one folder of blobs.
         folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
         if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
@@ -90,3 +102,11 @@ class TensorReader:
                 f"the data of {name!r} lies outside the model's folder: {location!r}"
             )
         return path
+
+
+def _decoded(tensor: onnx.TensorProto, data: bytes | memoryview) -> Array:
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if dtype in COMPUTABLE:
+        return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
+    packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
+    return numpy_helper.to_array(packed)

@@ -100,13 +100,24 @@ def _subgraph_inputs(node: Node, attribute: str, graph: Graph) -> dict[str, Valu
         given = [known.element or known for known in given]
     # Scan before opset 9 has one input more than its body, in front.
     for name, known in zip(reversed(formal), reversed(given), strict=False):
-        types[name] = types[name] if types[name].is_known else known
+        declared = types[name]
+        if declared.is_known and known.is_known and held_type(declared) != held_type(known):
+            raise InvalidGraph(f"{node} is given a {known} for {name!r}, which is a {declared}")
+        types[name] = declared if declared.is_known else known
     types |= {name: graph.types[name] for name in subgraph.inputs[len(formal) :]}
     return {name: known.without_shape() for name, known in types.items()}
 
 
 def _control_flow_outputs(node: Node) -> list[ValueType]:
     body = node.subgraphs.get("then_branch") or node.subgraphs.get("body")
-    if node.domain or node.op_type not in ("If", "Loop", "Scan") or body is None:
+    if node.domain or node.op_type not in ("If", "Loop", "Scan", "SequenceMap") or body is None:
         return []
-    return [body.types[name].without_shape() for name in body.outputs[node.op_type == "Loop" :]]
+    types = [body.types[name].without_shape() for name in body.outputs[node.op_type == "Loop" :]]
+    if node.op_type == "SequenceMap":
+        return [ValueType(helper.make_sequence_type_proto(known.proto)) for known in types]
+    return types
+
+
+def held_type(known: ValueType) -> str:
+    """Equal for types that can stand in for each other, as a value can for an optional."""
+    return str(known.element if known.kind == "optional" else known)

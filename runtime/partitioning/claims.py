@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mortise.providers import Graph, Node, Provider
-
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
-_FIRST_SCAN_WITHOUT_BATCH = 9
+from mortise.runtime.control_flow import KINDS
 
 
 @dataclass
 class Claim:
     owner: Provider | None = None
-    """None for control flow, which the runtime keeps, and for a node that nobody takes."""
+    """None for a node that the runtime keeps, and for one that nobody takes."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why each provider of higher priority does not run the node."""
 
 
 def is_control_flow(node: Node) -> bool:
-    batched = node.op_type == "Scan" and node.opset < _FIRST_SCAN_WITHOUT_BATCH
-    return not node.domain and node.op_type in CONTROL_FLOW and not batched
+    """Whether the runtime runs the node itself if no provider has it."""
+    return not node.domain and node.op_type in KINDS
 
 
 def claim(node: Node, graph: Graph, providers: Sequence[Provider]) -> Claim:
-    if is_control_flow(node):
+    # A tensor's Identity costs a provider nothing, and would cut its partition in two.
+    copies_tensor = node.op_type == "Identity" and graph.types[node.outputs[0]].kind == "tensor"
+    if is_control_flow(node) and not copies_tensor:
         providers = [provider for provider in providers[:1] if provider.wants_original_graph]
     result = Claim()
     for provider in providers:

@@ -1,0 +1,85 @@
+"""`If`, `Loop` and `SequenceMap`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mortise.compiler.dtypes import BOOL, I64, Array
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers import ValueType
+from mortise.runtime.control_flow.node import ControlFlow, Values
+
+_FLAG, _COUNT = ValueType.tensor(BOOL), ValueType.tensor(I64)
+
+
+class If(ControlFlow):
+    def validate(self) -> None:
+        self.require(len(self.node.inputs) == 1, "it takes exactly one input")
+        self.require_same(self.input_types, [_FLAG], "its condition")
+        then, otherwise = (
+            self.body(name, inputs=0, outputs=len(self.node.outputs))
+            for name in ("then_branch", "else_branch")
+        )
+        self.require_same(then.output_types, otherwise.output_types, "an output")
+
+    def compute(self, values: Values) -> Sequence[Any]:
+        taken = self.single(values[self.node.inputs[0]], "the condition")
+        return self.bodies["then_branch" if taken else "else_branch"].bound(values)()
+
+
+class Loop(ControlFlow):
+    """As in onnxruntime, the body's condition ends the loop even if the node is given none."""
+
+    def validate(self) -> None:
+        carried = self.input_types[2:]
+        outputs = 1 + max(len(self.node.outputs), len(carried))
+        results = self.body("body", inputs=2 + len(carried), outputs=outputs).output_types
+        for known, wanted in zip(self.input_types, (_COUNT, _FLAG), strict=False):
+            self.require_same([known or wanted], [wanted], "its trip count or condition")
+        self.require_same([_FLAG, *carried], results, "a carried value")
+        self.require_tensors(results[1 + len(carried) :], "an output to be stacked")
+
+    def compute(self, values: Values) -> Sequence[Any]:
+        body = self.bodies["body"]
+        step = body.bound(values)
+        trips, condition = (values.get(name) for name in (*self.node.inputs, "", "")[:2])
+        carried: Sequence[Any] = [values[name] for name in self.node.inputs[2:]]
+        first = 1 + len(carried)
+        slices: list[list[Array]] = [[] for _ in self.node.outputs[first - 1 :]]
+        # Some exporters declare these two with the shape [1], and their bodies rely on it.
+        counter, flag = ((1,) * len(shape or ()) for shape in body.input_shapes[:2])
+        going = condition is None or self.single(condition, "the condition")
+        for number in (
+            itertools.count() if trips is None else range(self.single(trips, "the trip count"))
+        ):
+            if not going:
+                break
+            results = step(np.full(counter, number, I64), np.ones(flag, BOOL), *carried)
+            going, carried = self.single(results[0], "the condition"), results[1:first]
+            for collected, value in zip(slices, results[first:], strict=False):
+                collected.append(value)
+        return [*carried, *(self.stacked(n, found) for n, found in enumerate(slices, first))]
+
+
+class SequenceMap(ControlFlow):
+    def validate(self) -> None:
+        body = self.body("body", inputs=len(self.node.inputs), outputs=len(self.node.outputs))
+        kinds = [known and known.kind for known in self.input_types]
+        self.require(
+            kinds[:1] == ["sequence"] and {"sequence", "tensor"}.issuperset(kinds),
+            "it takes a sequence, and then sequences or tensors",
+        )
+        self.require_tensors(body.output_types, "an output of its body")
+
+    def compute(self, values: Values) -> Sequence[Any]:
+        step = self.bodies["body"].bound(values)
+        given = [values[name] for name in self.node.inputs]
+        if len(lengths := {len(x) for x in given if isinstance(x, list)}) > 1:
+            raise InvalidArgument(f"{self.node}: its sequences have the lengths {sorted(lengths)}")
+        results = [
+            step(*(x[number] if isinstance(x, list) else x for x in given))
+            for number in range(len(given[0]))
+        ]
+        return [[found[number] for found in results] for number in range(len(self.node.outputs))]
