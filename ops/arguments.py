@@ -63,6 +63,18 @@ def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> N
         raise InvalidArgument(f"{what} has the shape {guards.describe(x.shape)}, not rank {wanted}")
 
 
+def require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
+    if x.rank != len(shape) or not all(map(guards.is_equal, x.shape, shape)):
+        raise InvalidArgument(
+            f"{what} has the shape {guards.describe(x.shape)}, not {guards.describe(shape)}"
+        )
+
+
+def require_count(found: int, wanted: int, what: str) -> None:
+    if found != wanted:
+        raise InvalidArgument(f"{found} {what} were given, not {wanted}")
+
+
 def broadcast_one_way(x: Tensor, shape: Shape, what: str) -> Tensor:
     """`x` itself, once it is sure that broadcasting it to `shape` does not enlarge that."""
     joined = broadcast_shapes(shape, x.shape)

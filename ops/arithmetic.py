@@ -17,7 +17,7 @@ _UNARY = {
     **{
         name: name.lower()
         for names in (
-            "Abs Sqrt Floor Ceil Exp Log Tanh",
+            "Abs Sqrt Floor Ceil Exp Expm1 Log Log1p Tanh",
             "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh",
         )
         for name in names.split()

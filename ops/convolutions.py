@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from mortise.compiler.ir.anchors import convolve
 from mortise.compiler.ir.tensor import Tensor
-from mortise.ops.arguments import require_rank, widened
+from mortise.ops.arguments import widened
 from mortise.ops.normalisation import per_channel
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, slide
+from mortise.ops.windows import AUTO_PAD, slide, window_of
 
 
 @op("Conv", choices=AUTO_PAD)
@@ -23,8 +23,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    require_rank(x, "the input", 3)
-    require_rank(weights, "the filters", x.rank, x.rank)
-    windows, lengths, _ = slide(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
+    kernel = window_of(x, weights, kernel_shape)
+    windows, lengths, _ = slide(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
     y = convolve(widened(x), widened(weights), windows, lengths, group)
     return (y if bias is None else y + per_channel(widened(bias), y)).cast(x.dtype)

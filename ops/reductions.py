@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 
-from mortise.compiler.dtypes import BOOL, F64, FLOATS
+from mortise.compiler.dtypes import BOOL, F64, FLOATS, I32, I64, highest
+from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import reduce, reshape
-from mortise.compiler.ir.scalar import size_value
-from mortise.compiler.ir.tensor import Tensor, elementwise
+from mortise.compiler.ir.movement import reduce, replaced, reshape
+from mortise.compiler.ir.scalar import Expr, size_value
+from mortise.compiler.ir.tensor import Tensor, elementwise, tabulate
+from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import product
-from mortise.ops.arguments import Integers, axes_of, widened
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.arguments import Integers, axes_of, axis_of, widened
 from mortise.ops.table import op
 
 Reducer = Callable[[Tensor, Sequence[int]], Tensor]
@@ -61,3 +64,35 @@ def _lowering(reducer: Reducer) -> Callable[..., Tensor]:
 
 for _name, _reducer in _REDUCERS.items():
     op(_name)(_lowering(_reducer))
+
+
+def position_of(extreme: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
+    """Where the first or last maximum or minimum lies along an axis, which stays. NaN wins."""
+    length = x.shape[axis]
+    if length == 0 and 0 not in replaced(x.shape, axis):
+        raise InvalidArgument(f"axis {axis} is empty, so it has no {extreme}")
+    x = widened(x)
+    best = reduce(extreme, x, [axis])
+    narrow = I32 if guards.is_less(length, int(highest(I32))) else I64  # Twice the lanes.
+
+    def candidate(at: Shape) -> Expr:
+        wins = x[at].equals(best[replaced(at, axis, 0)]) | x[at].is_nan()
+        here, otherwise = (
+            size_value(n).cast(narrow) for n in (at[axis], 0 if last else length - 1)
+        )
+        return where(wins, here, otherwise)
+
+    return reduce("maximum" if last else "minimum", tabulate(x.shape, candidate), [axis]).cast(I64)
+
+
+def _locator(extreme: str) -> Callable[..., Tensor]:
+    def lower(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        axis = axis_of(axis, x.rank)
+        found = position_of(extreme, x, axis, last=bool(select_last_index))
+        return found if keepdims else reshape(found, replaced(x.shape, axis))
+
+    return lower
+
+
+op("ArgMax")(_locator("maximum"))
+op("ArgMin")(_locator("minimum"))

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import Window
+from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, ceil_div, maximum
 from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.arguments import require_rank, require_shape
 
 AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
@@ -27,6 +29,17 @@ def per_axis(values: Sequence[int] | None, count: int, what: str, least: int) ->
     if len(values) != count or min(values) < least:
         raise InvalidArgument(f"{what}={list(values)} should be {count} numbers of {least} or more")
     return values
+
+
+def window_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) -> Shape:
+    """The spatial lengths of a convolution's filters, once it is sure that they suit `x`."""
+    require_rank(x, "the input", 3)
+    require_rank(weights, "the filters", x.rank, x.rank)
+    if kernel_shape:
+        require_shape(weights, (*weights.shape[:2], *kernel_shape), "the filters")
+    if 0 in weights.shape[2:]:
+        raise InvalidArgument(f"filters of shape {guards.describe(weights.shape)} have no taps")
+    return weights.shape[2:]
 
 
 def slide(

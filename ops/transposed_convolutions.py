@@ -1,0 +1,186 @@
+"""ConvTranspose and Col2Im, which spread each element over a window."""
+
+from collections.abc import Sequence
+from itertools import product as combinations
+from typing import NamedTuple
+
+from mortise.compiler.dtypes import BOOL, working_type
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.anchors import Window, convolve
+from mortise.compiler.ir.interpreter import precomputed
+from mortise.compiler.ir.movement import concatenate
+from mortise.compiler.ir.scalar import Expr, at_least, constant, in_bounds, when
+from mortise.compiler.ir.tensor import Tensor, fold, full, settled, tabulate
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size, maximum, minimum, product
+from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.ops.arguments import require_count, require_rank, require_shape, sizes_of, widened
+from mortise.ops.table import op
+from mortise.ops.windows import AUTO_PAD, per_axis, slide, window_of
+
+_FEW_PHASES = 8
+"""Up to this many, a depthwise convolution for each phase beats one with tiny groups."""
+
+
+class _Phases(NamedTuple):
+    """One axis of a transposed convolution, as an ordinary one with a filter for each phase.
+
+    The outputs that lie a whole number of strides apart form a phase. They use the same taps.
+    """
+
+    spread: Window
+    """From an input and a tap to an output."""
+    window: Window
+    length: Size
+    """Of the ordinary convolution's result."""
+    skipped: Size
+    """How many outputs come before the first that is wanted."""
+
+    def tap(self, phase: Size, step: Size) -> tuple[Size, Expr]:
+        """The tap at one step of a phase's window, and whether there is any."""
+        window, spread = self.window, self.spread
+        offset = (window.length - 1 - step) * window.dilation * spread.stride + phase
+        tap = offset // spread.dilation
+        return tap, at_least(0, offset % spread.dilation) & at_least(spread.length - 1, tap)
+
+
+def _phases(spread: Window, wanted: Size) -> _Phases:
+    stride = spread.stride
+    dilation = spread.dilation // stride if spread.dilation % stride == 0 else 1
+    back = (spread.reach - 1) // stride
+    first = minimum(spread.before // stride, back)
+    window = Window(back // dilation + 1, 1, dilation, back - first)
+    skipped = spread.before - first * stride
+    return _Phases(spread, window, (skipped + wanted - 1) // stride + 1, skipped)
+
+
+@op("ConvTranspose", choices=AUTO_PAD)
+def conv_transpose(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    kernel = window_of(x, weights, kernel_shape)
+    guards.require_equal(x.shape[1], weights.shape[0], "the channels of the input and the filters")
+    if group < 1 or not guards.is_equal(x.shape[1] % group, 0):
+        raise InvalidArgument(f"{guards.hint(x.shape[1])} channels cannot form {group} groups")
+    rank = len(kernel)
+    strides = per_axis(strides, rank, "strides", 1)
+    dilations = per_axis(dilations, rank, "dilations", 1)
+    pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, "pads", 0)
+    extras = per_axis(output_padding, rank, "output_padding", 0)
+    if output_shape:  # Some exporters count the batch and the channels in.
+        given = output_shape[2:] if len(output_shape) == x.rank else output_shape
+        output_shape = per_axis(given, rank, "output_shape", 0)
+    axes, lengths = [], []
+    for axis, (have, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        reach = Window(kernel[axis], stride, dilations[axis]).reach
+        whole = (have - 1) * stride + reach + extras[axis]
+        before: Size = pads[axis]
+        length = whole - before - pads[rank + axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[axis] if output_shape else have * stride
+            before = (maximum(whole - length, 0) + (auto_pad != "SAME_UPPER")) // 2
+        axes.append(_phases(Window(kernel[axis], stride, dilations[axis], before), length))
+        lengths.append(length)
+    shape = settled((x.shape[0], weights.shape[1] * group, *lengths))
+    if bias is not None:
+        require_shape(bias, shape[1:2], "the bias")
+    return full(shape, 0, x.dtype) if 0 in shape else _spread(x, weights, bias, group, axes, shape)
+
+
+def _spread(
+    x: Tensor, weights: Tensor, bias: Tensor | None, groups: int, axes: list[_Phases], shape: Shape
+) -> Tensor:
+    """Convolve with the filters of all phases, and interleave the results by a view."""
+    strides = tuple(axis.spread.stride for axis in axes)
+    channels, filters = weights.shape[0] // groups, weights.shape[1]
+    windows = tuple(axis.window for axis in axes)
+    wide = widened(x)
+
+    def convolved(first: Shape, count: Shape) -> Tensor:
+        """For a block of phases. With the channels last in memory, that is the output's order."""
+        grid = (groups, *count, filters)
+
+        def weight(at: Shape) -> Expr:
+            group, *phase, number = unflatten(at[0], grid)
+            taps, exists = [], constant(True, BOOL)
+            for axis, start, index, step in zip(axes, first, phase, at[2:], strict=True):
+                tap, there = axis.tap(start + index, step)
+                taps.append(tap)
+                exists &= there
+            return when(
+                exists, weights[group * channels + at[1], number, *taps].cast(wide.dtype), 0
+            )
+
+        stacked = tabulate((product(grid), channels, *(w.length for w in windows)), weight)
+        y = convolve(wide, stacked, windows, tuple(axis.length for axis in axes), groups)
+        if bias is None:
+            return y.cast(x.dtype)
+
+        def offset(at: Shape) -> Expr:
+            group, *_, number = unflatten(at[0], grid)
+            return bias[(group * filters + number,)].cast(wide.dtype)
+
+        return (y + precomputed(tabulate((y.shape[1], *[1] * len(axes)), offset))).cast(x.dtype)
+
+    phases = list(combinations(*map(range, strides)))
+    apart = groups > 1 and channels == filters == 1 and len(phases) <= _FEW_PHASES
+    if apart:
+        y = concatenate([convolved(phase, (1,) * len(axes)) for phase in phases], 1)
+    else:
+        y = convolved(phases[0], strides)
+
+    def element(at: Shape) -> Expr:
+        moved = [index + axis.skipped for index, axis in zip(at[2:], axes, strict=True)]
+        phase = flatten(
+            [i % n for i, n in zip(moved, strides, strict=True)], dense_strides(strides)
+        )
+        group, number = unflatten(at[1], (groups, filters))
+        channel = (
+            phase * groups + group if apart else (group * len(phases) + phase) * filters + number
+        )
+        return y[at[0], channel, *(i // n for i, n in zip(moved, strides, strict=True))]
+
+    return tabulate(shape, element)
+
+
+@op("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    require_rank(x, "the input", 3, 3)
+    image, block = settled(sizes_of(image_shape)), tuple(sizes_of(block_shape))
+    require_count(len(block), len(image), "block lengths")
+    windows, counts, _ = slide(image, block, strides, dilations, pads, "NOTSET")
+    area = product(block)
+    channels = x.shape[1] // area
+    require_shape(x, (x.shape[0], channels * area, product(counts)), "the input")
+
+    def term(at: Shape, taps: Shape) -> Expr:
+        places, lands = [], constant(True, BOOL)
+        for window, index, tap in zip(windows, at[2:], taps, strict=True):
+            start = index - window.source(0, tap)
+            places.append(start // window.stride)
+            lands &= at_least(0, start % window.stride)
+        row = at[1] * area + flatten(taps, dense_strides(block))
+        value = x[at[0], row, flatten(places, dense_strides(counts))].cast(working_type(x.dtype))
+        return when(lands & in_bounds(places, counts), value, 0)
+
+    combine = "or" if x.dtype == BOOL else "add"
+    return fold(combine, (x.shape[0], channels, *image), block, term).cast(x.dtype)
