@@ -8,8 +8,8 @@ from typing import Any
 from mortise.adapters.options import DISABLE_FALLBACK, RunOptions, SessionOptions
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import Settings, ValueType, raise_if_cancelled, registry
-from mortise.providers.contract import cancellation
 from mortise.providers.host import usable_cores
+from mortise.providers.run_state import RunState, current_run
 from mortise.runtime.loading.model import Metadata, load
 from mortise.runtime.loading.source import Source
 from mortise.runtime.partitioning.placement import Placement
@@ -77,12 +77,12 @@ class InferenceSession:
         """The named outputs, or all of them. Several threads may call this at once."""
         if run_options is None:
             return self._session.run(output_names, input_feed)
-        token = cancellation.set(lambda: run_options.terminate)
+        token = current_run.set(RunState(cancelled=lambda: run_options.terminate))
         try:
             raise_if_cancelled()
             return self._session.run(output_names, input_feed)
         finally:
-            cancellation.reset(token)
+            current_run.reset(token)
 
     def get_placement(self) -> Placement:
         """Which provider runs each node and why, and how values pass between the partitions."""

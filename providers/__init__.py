@@ -3,17 +3,20 @@
 from mortise.compiler.weights import Weight
 from mortise.providers import registry
 from mortise.providers.contract import (
+    Capabilities,
     Device,
     Executable,
     Option,
     Provider,
     Settings,
-    raise_if_cancelled,
 )
 from mortise.providers.graph import Graph, Node
+from mortise.providers.run_state import raise_if_cancelled
+from mortise.providers.tensors import Tensor
 from mortise.providers.value_type import ValueType
 
 __all__ = [
+    "Capabilities",
     "Device",
     "Executable",
     "Graph",
@@ -21,6 +24,7 @@ __all__ = [
     "Option",
     "Provider",
     "Settings",
+    "Tensor",
     "ValueType",
     "Weight",
     "raise_if_cancelled",

@@ -1,14 +1,16 @@
 """What an execution provider has to offer. Only `name`, `query` and `compile` are required."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from mortise.compiler.errors import Fail, InvalidArgument
+from numpy.typing import DTypeLike
+
+from mortise.compiler.errors import InvalidArgument
 from mortise.providers.graph import Graph, Node
 from mortise.providers.host import usable_cores
+from mortise.providers.tensors import HOST, Allocator, Context, Tensor
 from mortise.providers.value_type import ValueType
 
 
@@ -39,8 +41,32 @@ class Settings:
     """Whether nodes may be fused."""
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a provider can do. The runtime makes up for whatever it cannot."""
+
+    non_constant_weights: bool = True
+    """Else it is not offered convolutions and products whose weights are computed or fed."""
+    constants_as_inputs: bool = False
+    """If so, its graphs hold no constants: they arrive with the inputs of every run."""
+    dynamic_shapes: bool = True
+    """Else it is compiled once for each set of input shapes, which its graph then declares."""
+    async_execution: bool = False
+    """Whether several threads may run one executable at once. Else they take turns."""
+    preimported_io: bool = False
+    """Whether it has `Executable.run_bound`. Else handles are turned into arrays and back."""
+    sub_tensors: bool = False
+    """Whether `run_bound` takes sub-tensors that lie in one piece. Else they are copied."""
+    sub_tensor_packing: bool = False
+    """Whether it also takes those that are cut along several axes, and so have gaps."""
+    external_memory: bool = False
+    """Whether it works in memory that the caller hands in. Else such memory is refused."""
+    protected_content: bool = False
+    """Whether the host cannot read its memory. Else a session for such content refuses it."""
+
+
 class Executable(ABC):
-    """A compiled partition. Several threads may run it at once."""
+    """A compiled partition."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -50,12 +76,22 @@ class Executable(ABC):
         must not be changed, and nothing may write to an output afterwards.
         """
 
+    def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
+        """Like `run`, but inputs may be handles, and an output with a target is written into it.
+
+        All handles are in the provider's own context. A target comes back as its own result.
+        """
+        raise NotImplementedError
+
 
 class Provider(ABC):
     """One session's use of a back end."""
 
     name: ClassVar[str]
     accepted_options: ClassVar[tuple[Option, ...]] = ()
+    capabilities: ClassVar[Capabilities] = Capabilities()
+    context: Context = HOST
+    """Where its kernels' memory lies. `context.kinds` is what it can import and export."""
     wants_original_graph: ClassVar[bool] = False
     """If so, and it is listed first, constants are not folded and control flow is offered whole."""
 
@@ -88,8 +124,24 @@ class Provider(ABC):
         return None
 
     @classmethod
+    def priority(cls) -> int:
+        """Its rank among the available providers: higher is better, and Simd has 50."""
+        return 0
+
+    @classmethod
     def devices(cls) -> list[Device]:
         return [Device("cpu:0", "the host")]
+
+    @property
+    def allocator(self) -> Allocator | None:
+        """The caller's, if the provider has an option `allocator` and it was given."""
+        allocator: Allocator | None = self.options.get("allocator")
+        return allocator
+
+    def create_tensor(self, dtype: DTypeLike, shape: Iterable[int] | None = None) -> Tensor:
+        """A tensor on this provider's device. It is allocated if it has a shape."""
+        tensor = Tensor(dtype, shape, self)
+        return tensor if shape is None else tensor.allocate()
 
     @abstractmethod
     def query(self, node: Node, graph: Graph) -> str | None:
@@ -106,13 +158,3 @@ class Provider(ABC):
     def copy_reason(self, value_type: ValueType) -> str | None:
         """Why such a value is copied on its way in or out; None if its memory is used in place."""
         return None
-
-
-cancellation: ContextVar[Callable[[], bool] | None] = ContextVar("cancellation", default=None)
-
-
-def raise_if_cancelled() -> None:
-    """Call this now and then during a long run, so that `RunOptions.terminate` can end it."""
-    cancelled = cancellation.get()
-    if cancelled is not None and cancelled():
-        raise Fail("the run was ended by RunOptions.terminate")

@@ -15,7 +15,7 @@ from mortise.providers.contract import Provider
 __all__ = ["add", "available", "contains", "find", "names", "remove"]
 
 SIMD = "SimdExecutionProvider"
-DEFAULTS = (SIMD,)
+OPENCL = "OpenCLExecutionProvider"
 FALLBACKS = ("CPUExecutionProvider", "ReferenceExecutionProvider")
 
 _BUILT_IN = {
@@ -61,8 +61,15 @@ def unavailable_reason(name: str) -> str | None:
 
 
 def available() -> list[str]:
-    """The known providers that can run on this machine."""
-    return [name for name in names() if unavailable_reason(name) is None]
+    """The known providers that can run on this machine, best first."""
+    usable = [name for name in names() if unavailable_reason(name) is None]
+    return sorted(usable, key=lambda name: (name in FALLBACKS, -find(name).priority()))
+
+
+def defaults() -> list[str]:
+    """For a caller who names none: OpenCL if it has a GPU, then Simd."""
+    usable = [name for name in (OPENCL, SIMD) if contains(name) and not unavailable_reason(name)]
+    return [name for name in usable if find(name).priority() >= find(SIMD).priority()]
 
 
 def add(provider: type[Provider]) -> None:

@@ -19,9 +19,7 @@ class ProviderWarning(UserWarning):
 
 def default_names() -> list[str]:
     listed = os.environ.get("MORTISE_PROVIDERS", "").replace(",", " ").split()
-    return listed or [
-        name for name in registry.DEFAULTS if registry.unavailable_reason(name) is None
-    ]
+    return listed or registry.defaults()
 
 
 def create_providers(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from mortise.compiler.dtypes import DType
@@ -61,11 +62,12 @@ def typical_stride(offset: Size, index: Index) -> float:
 class Layout:
     """Inputs, outputs and constants are row-major; other tensors take any order of axes."""
 
-    def __init__(self, fused: Fused) -> None:
+    def __init__(self, fused: Fused, pitches: Sequence[Shape | None] = ()) -> None:
+        """An output with a pitch is a box within a row-major tensor of that shape."""
         self._parts = fused.parts
         self._views = {
-            output: View(OutputBuffer(number), dense_strides(output.shape))
-            for number, output in enumerate(fused.outputs)
+            output: View(OutputBuffer(number), dense_strides(pitch or output.shape))
+            for number, (output, pitch) in enumerate(zip_longest(fused.outputs, pitches))
         }
 
     def place(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:

@@ -1,27 +1,41 @@
 """The base of providers that generate code from the loop IR."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from typing import Any
 
-from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.sizes.formula import Symbol
-from mortise.providers.compiled.stage import Program, Stage
-from mortise.providers.contract import Executable, Provider
+from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.stage import Stage
+from mortise.providers.contract import Capabilities, Executable, Option, Provider
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import refusal
 
-__all__ = ["CompilingProvider", "Program"]
+
+def _allocator(value: Any) -> Any:
+    if not all(callable(getattr(value, name, None)) for name in ("allocate", "free")):
+        raise ValueError("it needs the methods allocate(nbytes, alignment) and free(memory)")
+    return value
+
+
+ALLOCATOR = Option(
+    "allocator", "Where working memory and packed weights come from.", parse=_allocator
+)
 
 
 class CompilingProvider(Provider):
+    capabilities = Capabilities(
+        async_execution=True,
+        preimported_io=True,
+        sub_tensors=True,
+        sub_tensor_packing=True,
+        external_memory=True,
+    )
+
     def query(self, node: Node, graph: Graph) -> str | None:
         return refusal(node, graph)
 
     def compile(self, graph: Graph) -> Executable:
-        return Stage(graph, graph.nodes, graph.inputs, graph.outputs, self.build)
+        return Stage(self, graph, graph.nodes, graph.inputs, graph.outputs)
 
     @abstractmethod
-    def build(
-        self, symbols: Sequence[Symbol], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> Program:
-        """Code that computes the outputs for any values of the symbols."""
+    def build(self, recipe: Recipe) -> Program:
+        """Code that computes the recipe's outputs for any values of its symbols."""

@@ -8,76 +8,110 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import chain, count
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
 from mortise.compiler.dtypes import Array
-from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.sizes.formula import Symbol
-from mortise.providers.compiled.trace import Answer, trace
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers.compiled.program import Builder, Recipe
+from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Pitches, trace
 from mortise.providers.contract import Executable
 from mortise.providers.graph import Graph, Node
+from mortise.providers.run_state import record_copy
+from mortise.providers.tensors import HOST, Tensor
+from mortise.providers.tensors.bound import on_host, pitch_of
 
 MOST_VARIANTS = 32
 """Per stage. Beyond that, the one unused for longest is dropped."""
 
 # Compiling is Python, so a lock costs no parallelism, and it keeps the shared tables simple.
-_compiling = threading.RLock()
+compiling = threading.RLock()
 os.register_at_fork(
-    before=_compiling.acquire,
-    after_in_parent=_compiling.release,
-    after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
+    before=compiling.acquire,
+    after_in_parent=compiling.release,
+    after_in_child=compiling._at_fork_reinit,  # type: ignore[attr-defined]
 )
-
-
-class Program(Protocol):
-    def run(self, symbols: tuple[int, ...], inputs: Sequence[Array]) -> list[Array]: ...
-
-
-Build = Callable[[Sequence[Symbol], Sequence[Tensor], Sequence[Tensor]], Program]
 
 
 class Stage(Executable):
     def __init__(
         self,
+        builder: Builder,
         graph: Graph,
         nodes: Sequence[Node],
         inputs: Sequence[Hashable],
         outputs: Sequence[Hashable],
-        build: Build,
+        pitches: Pitches | None = None,
     ) -> None:
-        self.graph, self.nodes, self.build = graph, nodes, build
-        self.inputs, self.outputs = inputs, outputs
+        self.builder, self.graph, self.nodes = builder, graph, nodes
+        self.inputs, self.outputs, self.pitches = inputs, outputs, pitches or {}
         self.variants: list[_Variant] = []
         self._run_numbers = count(1)
         self._last: tuple[object, _Variant, tuple[int, ...]] | None = None
+        self._no_targets = [None] * len(outputs)
+        self._pitched: dict[object, Stage] = {}
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        arrays = [
-            x if (flags := x.flags).c_contiguous and flags.aligned else np.array(x, order="C")
-            for x in inputs
-        ]
-        shapes = [array.shape for array in arrays]
+        return self._run(inputs, self._no_targets)
+
+    def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
+        named = zip(chain(self.inputs, self.outputs), chain(inputs, targets), strict=True)
+        pitches = {name: p for name, x in named if isinstance(x, Tensor) and (p := pitch_of(x))}
+        if not pitches:
+            return self._run(inputs, targets)
+        key = tuple((name, pitch[1:]) for name, pitch in pitches.items())
+        stage = self._pitched.get(key)
+        if stage is None:
+            stage = Stage(self.builder, self.graph, self.nodes, self.inputs, self.outputs, pitches)
+            self._pitched = dict([*list(self._pitched.items())[1 - MOST_VARIANTS :], (key, stage)])
+        return stage._run(inputs, targets)
+
+    def _run(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
+        values = list(inputs)
+        for number, x in enumerate(values):
+            if type(x) is not Tensor and not ((flags := x.flags).c_contiguous and flags.aligned):
+                values[number] = np.array(x, order="C")
+                record_copy(self.inputs[number], x.nbytes, "kernels need row-major, aligned memory")
+        shapes = [value.shape for value in values]
         last = self._last
         if last is not None and last[0] == shapes:
             _, variant, symbols = last
         else:
-            sources = [*arrays, np.array(next(self._run_numbers))]
+            sources = _Sources(self.inputs, values, next(self._run_numbers))
             variant, symbols = self._find(sources, shapes) or self._compile(sources, shapes)
             if not variant.elements:
                 self._last = shapes, variant, symbols
-        results = variant.program.run(symbols, arrays)
         if variant.rest is None:
-            return results
-        known = [*arrays, *results]
-        known += variant.rest.run([known[place] for place in variant.handed_on])
-        return [known[place] for place in variant.returned]
+            return variant.program.run(symbols, values, targets)
+        return self._run_in_stages(variant, variant.rest, symbols, values, targets)
+
+    def _run_in_stages(
+        self,
+        variant: _Variant,
+        rest: Stage,
+        symbols: tuple[int, ...],
+        values: list[Any],
+        targets: Sequence[Tensor | None],
+    ) -> list[Any]:
+        bound = dict(zip(self.outputs, targets, strict=True))
+        context = self.builder.context
+        known = dict(zip(self.inputs, values, strict=True))
+        places = [  # What only the next stage needs stays on the device.
+            bound.get(key) if key in bound or context is HOST else Tensor(dtype, None, context)
+            for key, dtype in variant.results.items()
+        ]
+        known.update(
+            zip(variant.results, variant.program.run(symbols, values, places), strict=True)
+        )
+        later = rest._run([known[key] for key in rest.inputs], [bound[key] for key in rest.outputs])
+        known.update(zip(rest.outputs, later, strict=True))
+        return [known[key] for key in self.outputs]
 
     def _find(
-        self, arrays: Sequence[Array], shapes: list[tuple[int, ...]]
+        self, sources: _Sources, shapes: list[tuple[int, ...]]
     ) -> tuple[_Variant, tuple[int, ...]] | None:
         ranks, lengths = list(map(len, shapes)), list(chain.from_iterable(shapes))
         variants = self.variants
@@ -85,7 +119,7 @@ class Stage(Executable):
             if variant.ranks != ranks:
                 continue
             try:
-                elements = [int(arrays[number][position]) for number, position in variant.elements]
+                elements = [sources.element(*place) for place in variant.elements]
             except IndexError:
                 continue
             symbols = variant.match(lengths + elements)
@@ -96,43 +130,68 @@ class Stage(Executable):
         return None
 
     def _compile(
-        self, arrays: Sequence[Array], shapes: list[tuple[int, ...]]
+        self, sources: _Sources, shapes: list[tuple[int, ...]]
     ) -> tuple[_Variant, tuple[int, ...]]:
-        with _compiling:
-            found = self._find(arrays, shapes)  # Another thread may just have compiled it.
+        with compiling:
+            found = self._find(sources, shapes)  # Another thread may just have compiled it.
             if found is None:
-                self.variants = [_Variant(self, arrays), *self.variants[: MOST_VARIANTS - 1]]
-                found = self._find(arrays, shapes)
+                self.variants = [_Variant(self, sources), *self.variants[: MOST_VARIANTS - 1]]
+                found = self._find(sources, shapes)
         assert found is not None, "a variant failed its own guards"
         return found
 
 
+class _Sources:
+    """A run's inputs, of which some elements may decide shapes."""
+
+    def __init__(self, names: Sequence[Hashable], values: Sequence[Any], run_number: int) -> None:
+        self.values = values
+        self._names = names
+        self._arrays: dict[int, Any] = {RUN_NUMBER: np.array(run_number)}
+
+    def element(self, number: int, position: tuple[int, ...]) -> int:
+        if number not in self._arrays:
+            value = self.values[number]
+            if isinstance(value, Tensor):
+                value = on_host(value, self._names[number], "its values decide a shape")
+            self._arrays[number] = value
+        return int(self._arrays[number][position])
+
+
 class _Variant:
-    def __init__(self, stage: Stage, arrays: Sequence[Array]) -> None:
-        traced = trace(stage.graph, stage.nodes, stage.inputs, arrays)
+    def __init__(self, stage: Stage, sources: _Sources) -> None:
+        traced = trace(
+            stage.graph, stage.nodes, stage.inputs, sources.values, sources.element, stage.pitches
+        )
         values, waiting = traced.values, set(traced.waiting)
         self.rest: Stage | None = None
         results = list(stage.outputs)
         if waiting:
             needs: list[Hashable] = [name for node in traced.waiting for name in node.needs]
             needs += [key for key in values if isinstance(key, Answer) and key.node in waiting]
-            handed_on = [
-                key
-                for key in dict.fromkeys(needs)
-                if key in values and key not in stage.graph.constants
-            ]
+            constants = stage.graph.constants
+            handed_on = [k for k in dict.fromkeys(needs) if k in values and k not in constants]
             later = [name for name in stage.outputs if name not in values]
             wanted = dict.fromkeys(
                 [*(name for name in stage.outputs if name in values), *handed_on]
             )
             results = [key for key in wanted if key not in stage.inputs]
-            places = {key: place for place, key in enumerate([*stage.inputs, *results, *later])}
-            self.handed_on = [places[key] for key in handed_on]
-            self.returned = [places[name] for name in stage.outputs]
-            self.rest = Stage(stage.graph, traced.waiting, handed_on, later, stage.build)
+            self.rest = Stage(
+                stage.builder, stage.graph, traced.waiting, handed_on, later, stage.pitches
+            )
+        outputs = [values[key] for key in results]
+        for key, output in zip(results, outputs, strict=True):
+            if key in stage.pitches and len(stage.pitches[key]) != output.rank:
+                raise InvalidArgument(f"output {key!r} has {output.rank} axes, unlike its target")
+        self.results = {key: values[key].dtype for key in results}
+        recipe = Recipe(
+            *(traced.guards.symbols, traced.inputs, outputs),
+            input_names=list(map(str, stage.inputs)),
+            output_names=list(map(str, results)),
+            output_pitches=[stage.pitches.get(key) for key in results],
+        )
         with traced.guards.active():
-            outputs = [values[key] for key in results]
-            self.program = stage.build(traced.guards.symbols, traced.inputs, outputs)
+            self.program = stage.builder.build(recipe)
         self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
         self.match = traced.guards.matcher()

@@ -1,6 +1,6 @@
 """Lowers nodes to the loop IR for one run's inputs, with symbols in place of their sizes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mortise.compiler.dtypes import Array
 from mortise.compiler.ir import runs
 from mortise.compiler.ir.contents import Contents, NeedsData
-from mortise.compiler.ir.tensor import Input, Tensor, from_weight
+from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.guards import Guards, is_equal
 from mortise.providers.graph import Graph, Node
@@ -24,6 +24,12 @@ class Answer(NamedTuple):
     node: Node
     request: int
 
+    def __str__(self) -> str:
+        return f"a size for {self.node}"
+
+
+Pitches = Mapping[Hashable, tuple[int, ...]]
+"""For inputs and outputs that are sub-tensors with gaps, the shapes of their parents."""
 
 Element = tuple[int, tuple[int, ...]]
 """An input's number, and a position in it."""
@@ -41,10 +47,14 @@ class Trace:
 
 
 def trace(
-    graph: Graph, nodes: Sequence[Node], names: Sequence[Hashable], sources: Sequence[Array]
+    graph: Graph,
+    nodes: Sequence[Node],
+    names: Sequence[Hashable],
+    arrays: Sequence[Array],
+    element: Callable[[int, tuple[int, ...]], int],
+    pitches: Pitches,
 ) -> Trace:
-    """`sources` are the values for `names`, and then the run's number."""
-    arrays = sources[:RUN_NUMBER]
+    """Only the types and shapes of `arrays` are used; `element` reads them, and `RUN_NUMBER`."""
     guards = Guards()
     elements: dict[Element, Size] = {}
     with guards.active(), ExitStack() as cleanup:
@@ -52,7 +62,7 @@ def trace(
 
         def read_input(number: int, position: tuple[int, ...]) -> Size:
             if (number, position) not in elements:
-                elements[number, position] = guards.add_fact(int(sources[number][position]))
+                elements[number, position] = guards.add_fact(element(number, position))
             return guards.simplified(elements[number, position])
 
         token = runs.source.set(lambda: read_input(RUN_NUMBER, ()))
@@ -61,11 +71,15 @@ def trace(
         # different but are equal. Lowering again without it gives simpler code.
         for _ in range(_MOST_ATTEMPTS):
             solved = guards.solved_count
-            inputs = [
-                Tensor([guards.simplified(length) for length in shape], array.dtype, Input(number))
-                for number, (shape, array) in enumerate(zip(shapes, arrays, strict=True))
-            ]
-            result = Trace(guards, elements, inputs, dict(zip(names, inputs, strict=True)))
+            result = Trace(guards, elements, [])
+            for number, (name, array) in enumerate(zip(names, arrays, strict=True)):
+                shape = [guards.simplified(length) for length in shapes[number]]
+                padded = (shape[0], *pitches[name][1:]) if name in pitches else shape
+                whole = Tensor(padded, array.dtype, Input(number))
+                result.inputs.append(whole)
+                result.values[name] = (
+                    tabulate(shape, whole.__getitem__) if name in pitches else whole
+                )
             _lower_all(graph, nodes, result, Contents(read_input))
             if guards.solved_count == solved:
                 break

@@ -8,14 +8,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from mortise.compiler.dtypes import BF16, I64, U16, Array
+from mortise.compiler.dtypes import I64, Array, DType
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.formula import Size, Symbol, ceil_div, maximum, minimum, total
-from mortise.providers.contract import raise_if_cancelled
+from mortise.compiler.sizes.formula import Size, ceil_div, maximum, minimum, total
+from mortise.providers.compiled.program import Recipe
+from mortise.providers.compiled.workspace import Arena, Workspace
+from mortise.providers.run_state import current_run, raise_if_cancelled
 from mortise.providers.simd.kernels.task import COMPLAINT, THREADS, Check, Description, Slot, Task
 from mortise.providers.simd.native import dispatch, jit
 from mortise.providers.simd.native.dispatch import LINE, Action, Job
@@ -24,6 +25,9 @@ from mortise.providers.simd.native.memory import address_of, allocate
 from mortise.providers.simd.native.pool import ffi, shared_pool
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import Launch
+from mortise.providers.tensors import HOST, Tensor
+from mortise.providers.tensors.bound import block_of, fit
+from mortise.providers.tensors.host import bytes_of
 
 _SHORTEST_TASK = 8_000
 """In cycles. Handing a task to another core, with its data, costs a good part of this."""
@@ -58,13 +62,6 @@ class _Kernel:
 _kernels: WeakValueDictionary[tuple[Description, Target], _Kernel] = WeakValueDictionary()
 
 
-class Workspace:
-    """The arenas of one session. Its stages take turns with one; concurrent runs get their own."""
-
-    def __init__(self) -> None:
-        self.idle: list[tuple[Array, int]] = []
-
-
 @dataclass(slots=True)
 class _Frame:
     """What one run writes. It is kept, since the next run often has the same sizes."""
@@ -79,8 +76,8 @@ class _Frame:
     shapes: Sequence[tuple[int, ...]] = ()
     offsets: tuple[int, ...] = ()
     workers: int = 0
-    arena_bytes: int = 0
-    arena_address: int = 0
+    needs: tuple[int, ...] = ()
+    arena_serial: int = 0
 
 
 class SimdProgram:
@@ -90,20 +87,19 @@ class SimdProgram:
     def __init__(
         self,
         launches: Sequence[Launch],
-        symbols: Sequence[Symbol],
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
+        recipe: Recipe,
         target: Target,
         threads: int,
         workspace: Workspace,
     ) -> None:
+        inputs, outputs = recipe.inputs, recipe.outputs
         self.launches = launches
+        self._output_names = recipe.output_names
         self._threads = threads
         self._workspace = workspace
         self._pool = shared_pool()
         self._frames: list[_Frame] = []
         self._dtypes = [tensor.dtype for tensor in outputs]
-        self._has_buffers = all(tensor.dtype != BF16 for tensor in (*inputs, *outputs))
         self._complaints = ["", *(text for launch in launches for text in launch.complaints)]
         self._kernels = [_kernel(launch.kernel, target) for launch in launches]
         self._kept: list[Array] = []
@@ -150,7 +146,7 @@ class SimdProgram:
         self._changing = np.array([sizes[size] for size in changing], np.intp)
         distinct = list(dict.fromkeys(self._kernels))
         self._evaluate = evaluator(
-            [THREADS, *symbols],
+            [THREADS, *recipe.symbols],
             [
                 changing,
                 memory.bays,
@@ -189,15 +185,18 @@ class SimdProgram:
         frame.job[Job.SEATS] = seats
         frame.job[Job.SCRATCH_STRIDE] = stride = max(scratch) + 8 * LINE
         frame.offsets = tuple(accumulate(bays, initial=seats * stride))
-        frame.arena_bytes, frame.arena_address = frame.offsets[-1], 0
+        frame.needs, frame.arena_serial = frame.offsets[-1:], 0
         frame.symbols = symbols
 
-    def _move(self, frame: _Frame, address: int) -> None:
-        frame.job[Job.SCRATCH] = frame.arena_address = address
+    def _move(self, frame: _Frame, arena: Arena) -> None:
+        frame.arena_serial = arena.serial
+        frame.job[Job.SCRATCH] = address = arena.blocks[0].position
         frame.values[self._first_bay : self._first_size] = [address + n for n in frame.offsets[:-1]]
 
-    def run(self, symbols: tuple[int, ...], inputs: Sequence[Array]) -> list[Array]:
-        idle, pool = self._workspace.idle, self._pool
+    def run(
+        self, symbols: tuple[int, ...], inputs: Sequence[Any], targets: Sequence[Tensor | None]
+    ) -> list[Any]:
+        pool = self._pool
         try:
             frame = self._frames.pop()
         except IndexError:
@@ -206,21 +205,21 @@ class SimdProgram:
             self._resize(frame, symbols)
         if pool.workers < frame.workers:
             pool.grow(frame.workers)
-        try:
-            arena = idle.pop()
-        except IndexError:
-            arena = _new_arena(frame.arena_bytes)
-        if len(arena[0]) < frame.arena_bytes:
-            del arena  # Before its successor exists.
-            arena = _new_arena(frame.arena_bytes)
-        if arena[1] != frame.arena_address:
-            self._move(frame, arena[1])
+        arena = self._workspace.lease(frame.needs, current_run.get())
+        if arena.serial != frame.arena_serial:
+            self._move(frame, arena)
 
-        outputs = list(map(np.empty, frame.shapes, self._dtypes))
-        arrays = [*inputs, *outputs]
-        if not self._has_buffers:
-            arrays = [array.view(U16) if array.dtype == BF16 else array for array in arrays]
-        frame.pointers[1 : self._first_bay] = list(map(ffi.from_buffer, arrays))  # type: ignore[arg-type]
+        outputs: list[Any]
+        if any(targets):
+            outputs = list(map(_output, frame.shapes, self._dtypes, targets, self._output_names))
+        else:
+            outputs = list(map(np.empty, frame.shapes, self._dtypes))
+        operands = [*inputs, *outputs]
+        try:
+            memories = list(map(ffi.from_buffer, operands))
+        except (TypeError, ValueError):
+            memories = list(map(_memory_of, operands))
+        frame.pointers[1 : self._first_bay] = memories
         job, job_words = frame.job_address, frame.job_words
         try:
             pool.run(job, _START)
@@ -232,17 +231,24 @@ class SimdProgram:
             raise
         complaint = frame.words[COMPLAINT]
         frame.words[COMPLAINT] = 0
-        idle.append(arena)
+        self._workspace.release(arena)
         self._frames.append(frame)
         if complaint:
             raise InvalidArgument(self._complaints[complaint])
         return outputs
 
 
-def _new_arena(nbytes: int) -> tuple[Array, int]:
-    # Untouched pages cost nothing, and room to grow saves faulting in a new arena for each size.
-    memory = allocate(nbytes + min(3 * nbytes, 1 << 30))
-    return memory, address_of(memory)
+def _output(shape: tuple[int, ...], dtype: DType, target: Tensor | None, name: str) -> Any:
+    if target is None:
+        return np.empty(shape, dtype)
+    fit(target, shape, name)
+    return target
+
+
+def _memory_of(value: Array | Tensor) -> Any:
+    """Also for handles, and for the element types that Python's buffer protocol lacks."""
+    memory: Any = block_of(value, HOST).host if isinstance(value, Tensor) else bytes_of(value)
+    return ffi.from_buffer(memory)
 
 
 def _kernel(description: Description, target: Target) -> _Kernel:

@@ -2,23 +2,28 @@
 
 import os
 import platform
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Mapping
+from functools import partial
 
-from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.sizes.formula import Symbol
-from mortise.providers.compiled.provider import CompilingProvider, Program
+from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
+from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
-from mortise.providers.simd.native.memory import Slabs
+from mortise.providers.simd.native.function import CACHE_LINE
+from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
 from mortise.providers.simd.native.target import BASELINES, choose_target, host_targets
 from mortise.providers.simd.planning.planner import plan_launches
-from mortise.providers.simd.program import SimdProgram, Workspace
+from mortise.providers.simd.program import SimdProgram
+from mortise.providers.tensors import HOST, Allocator, Block
 
 
 class SimdProvider(CompilingProvider):
     name = "SimdExecutionProvider"
     accepted_options = (
         Option("isa", "The instruction set; by default the CPU's best.", choices=tuple(BASELINES)),
+        ALLOCATOR,
     )
 
     @classmethod
@@ -30,6 +35,10 @@ class SimdProvider(CompilingProvider):
         return None
 
     @classmethod
+    def priority(cls) -> int:
+        return 50
+
+    @classmethod
     def devices(cls) -> list[Device]:
         return [Device("cpu:0", f"{platform.machine()} with {', '.join(host_targets())}")]
 
@@ -39,13 +48,23 @@ class SimdProvider(CompilingProvider):
         super().__init__(options, settings)
         self._target = choose_target(self.options["isa"])
         self._slabs = Slabs()
-        self._workspace = Workspace()
+        new_arena = partial(_new_arena, self.allocator)
+        self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
 
-    def build(
-        self, symbols: Sequence[Symbol], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> Program:
-        launches = plan_launches(outputs, self._target, self._slabs, fusion=self.settings.optimize)
-        threads = min(self.settings.threads, MOST_THREADS)
-        return SimdProgram(
-            launches, symbols, inputs, outputs, self._target, threads, self._workspace
+    def build(self, recipe: Recipe) -> Program:
+        launches = plan_launches(
+            recipe.outputs,
+            self._target,
+            self._slabs,
+            fusion=self.settings.optimize,
+            pitches=recipe.output_pitches,
         )
+        threads = min(self.settings.threads, MOST_THREADS)
+        return SimdProgram(launches, recipe, self._target, threads, self._workspace)
+
+
+def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:
+    if allocator is not None:
+        return HOST.allocate(nbytes, allocator)
+    # Untouched pages cost nothing, and room to grow saves faulting in a new arena for each size.
+    return HOST.over(allocate(nbytes + min(3 * nbytes, 1 << 30)))

@@ -11,6 +11,7 @@ from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBuffer
 from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.steps import Fused, Step
+from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.loops import Loops
 from mortise.providers.simd.kernels.task import Description
 from mortise.providers.simd.kernels.tile import Tile, tile_function
@@ -28,10 +29,12 @@ class Launch:
 
 
 class Plan:
-    def __init__(self, fused: Fused, target: Target, slabs: Slabs) -> None:
+    def __init__(
+        self, fused: Fused, target: Target, slabs: Slabs, pitches: Sequence[Shape | None] = ()
+    ) -> None:
         self.target = target
         self.slabs = slabs
-        self.layout = Layout(fused)
+        self.layout = Layout(fused, pitches)
         self.launches: list[Launch] = []
 
     def launch(self, describe: Callable[[Binding], Description], origins: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ from mortise.compiler.ir.tensor import Procedure, Tensor
 from mortise.compiler.routines import plan_procedure
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
+from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.convolutions import plan_convolution
@@ -16,12 +17,17 @@ from mortise.providers.simd.planning.routines import machine_of
 
 
 def plan_launches(
-    outputs: Sequence[Tensor], target: Target, slabs: Slabs, *, fusion: bool
+    outputs: Sequence[Tensor],
+    target: Target,
+    slabs: Slabs,
+    *,
+    fusion: bool,
+    pitches: Sequence[Shape | None] = (),
 ) -> list[Launch]:
     if fusion:
         recognise_attention(outputs)
     fused = fuse(outputs, enabled=fusion)
-    plan = Plan(fused, target, slabs)
+    plan = Plan(fused, target, slabs, pitches)
     for step in fused.steps:
         match step.anchor:
             case None:

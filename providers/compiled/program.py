@@ -1,0 +1,36 @@
+"""What a provider is asked to build for one stage, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.sizes.formula import Symbol
+from mortise.providers import tensors
+
+
+@dataclass(frozen=True)
+class Recipe:
+    symbols: Sequence[Symbol]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+    output_pitches: Sequence[tuple[int, ...] | None]
+    """For an output that is a sub-tensor with gaps, the shape of its parent."""
+
+
+class Program(Protocol):
+    def run(
+        self,
+        symbols: tuple[int, ...],
+        inputs: Sequence[Any],
+        targets: Sequence[tensors.Tensor | None],
+    ) -> list[Any]:
+        """Inputs are row-major arrays or handles. Outputs are their targets, or else arrays."""
+
+
+class Builder(Protocol):
+    context: tensors.Context
+
+    def build(self, recipe: Recipe) -> Program: ...

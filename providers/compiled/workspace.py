@@ -1,0 +1,111 @@
+"""The working memory of one session on one provider, leased to one run at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count, zip_longest
+
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers.run_state import RunState
+from mortise.providers.tensors import Block, Context, NotShareable
+from mortise.providers.tensors.bound import block_of, require_ready
+
+_serial_numbers = count(1)
+
+
+@dataclass(slots=True)
+class Arena:
+    blocks: Sequence[Block]
+    is_ours: bool
+    serial: int = field(default_factory=_serial_numbers.__next__)
+    """Tells a program that its addresses still hold, without keeping an old arena alive."""
+    served: Sequence[int] | None = None
+    """Needs that it is known to meet."""
+
+
+def _holds(block: Block, need: int) -> bool:
+    return block.nbytes >= need
+
+
+class Workspace:
+    """A session's stages take turns with one arena; concurrent runs get one each."""
+
+    def __init__(
+        self,
+        provider: str,
+        context: Context,
+        allocate: Callable[[int], Block],
+        largest_block: int,
+        alignment: int,
+    ) -> None:
+        """`allocate` may give more than it is asked for, as room to grow."""
+        self.alignment = alignment
+        self.largest_block = largest_block
+        self._provider, self._context, self._allocate = provider, context, allocate
+        self._idle: list[Arena] = []
+
+    def arrange(self, bays: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+        """The sizes of as few blocks as will hold the bays, and each bay's block and offset."""
+        needs: list[int] = []
+        places = []
+        for nbytes in bays:
+            if not needs or needs[-1] + nbytes > self.largest_block:
+                needs.append(0)
+            places.append((len(needs) - 1, needs[-1]))
+            needs[-1] += nbytes
+        return needs, places
+
+    def lease(self, needs: Sequence[int], run: RunState | None) -> Arena:
+        if run and (run.memory_needs is not None or run.working_memory):
+            external = self._external(needs, run)
+            if external is not None:
+                return external
+        blocks: list[Block | None] = []
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            pass
+        else:
+            if arena.served == needs or (
+                len(arena.blocks) >= len(needs) and all(map(_holds, arena.blocks, needs))
+            ):
+                arena.served = needs
+                return arena
+            blocks = [
+                b if _holds(b, n) else None for b, n in zip(arena.blocks, needs, strict=False)
+            ]
+            del arena  # The blocks that are too small go before their successors come.
+        pairs = zip_longest(blocks, needs)
+        return Arena([block or self._allocate(need) for block, need in pairs], True)
+
+    def release(self, arena: Arena) -> None:
+        if arena.is_ours:
+            self._idle.append(arena)
+
+    def _external(self, needs: Sequence[int], run: RunState) -> Arena | None:
+        padded = [need + -need % self.alignment for need in needs]
+        if run.memory_needs is not None:
+            run.memory_needs[self._provider] = max(
+                run.memory_needs.get(self._provider, 0), sum(padded)
+            )
+            return Arena([self._allocate(need) for need in needs], False)
+        tensor = (run.working_memory or {}).get(self._provider)
+        if tensor is None:
+            return None
+        what = f"the working memory for {self._provider}"
+        require_ready(tensor, what)
+        require_ready(tensor, what, written=True)
+        if tensor.nbytes < sum(padded) or not tensor.is_contiguous:
+            raise InvalidArgument(
+                f"{what} is {tensor}, but {sum(padded):,} bytes in one piece are needed"
+            )
+        try:
+            whole = block_of(tensor, self._context)
+        except NotShareable as error:
+            raise NotShareable(f"{what} cannot be used: {error}") from None
+        if whole.position % self.alignment:
+            raise NotShareable(f"{what} has to be aligned to {self.alignment} bytes")
+        offsets = [sum(padded[:number]) for number in range(len(needs))]
+        return Arena(
+            [self._context.share(whole, *place) for place in zip(offsets, needs, strict=True)],
+            False,
+        )

@@ -1,0 +1,65 @@
+"""What belongs to one call of a session, wherever in the providers it has got to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from mortise.compiler.errors import Fail
+
+if TYPE_CHECKING:
+    from mortise.providers.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A value that a run copied on its way into or out of a partition."""
+
+    value: str
+    nbytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """One kernel of a profiled run."""
+
+    provider: str
+    kernel: str
+    nodes: tuple[str, ...]
+    """The ONNX nodes that were fused into it."""
+    start_ns: int
+    duration_ns: int
+    flops: int = 0
+    nbytes: int = 0
+    """Of the tensors that it reads and writes, each counted once."""
+
+
+@dataclass(slots=True)
+class RunState:
+    copies: list[Copy] = field(default_factory=list)
+    cancelled: Callable[[], bool] | None = None
+    working_memory: Mapping[str, Tensor] | None = None
+    """The caller's, by provider."""
+    memory_needs: dict[str, int] | None = None
+    """If present, each provider notes here the most working memory that it used."""
+    events: list[Event] | None = None
+    """If present, the run is being profiled."""
+
+
+current_run: ContextVar[RunState | None] = ContextVar("current_run", default=None)
+
+
+def raise_if_cancelled() -> None:
+    """Call this now and then during a long run, so that `RunOptions.terminate` can end it."""
+    run = current_run.get()
+    if run is not None and run.cancelled is not None and run.cancelled():
+        raise Fail("the run was ended by RunOptions.terminate")
+
+
+def record_copy(value: object, nbytes: int, reason: str) -> None:
+    run = current_run.get()
+    if run is not None and nbytes:
+        run.copies.append(Copy(str(value), nbytes, reason))

@@ -1,0 +1,95 @@
+"""A device's memory, as tensor handles and the runtime see it."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from mortise.compiler.dtypes import Array
+from mortise.compiler.errors import InvalidArgument
+
+HOST_KIND = "host"
+ALIGNMENT = 512
+"""Of all that we allocate. OpenCL devices ask for up to this much before they share host memory."""
+
+
+class NotShareable(InvalidArgument):
+    """The memory cannot be used where it lies. The message says why."""
+
+
+class Allocator(Protocol):
+    """Where a provider gets its working memory, packed weights and tensors from."""
+
+    def allocate(self, nbytes: int, alignment: int) -> Any:
+        """A writable buffer, such as a NumPy array; for OpenCL, a `pyopencl.Buffer`."""
+
+    def free(self, memory: Any) -> None:
+        """Called with what `allocate` gave, once nothing uses it."""
+
+
+@dataclass(eq=False)
+class Usage:
+    """What all blocks over the same memory have in common."""
+
+    mappings: int = 0
+    staging: Array | None = None
+    """While memory that the host cannot see is mapped, the copy that it sees instead."""
+    users: weakref.WeakValueDictionary[int, Any] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+    def note(self, user: object) -> None:
+        self.users[id(user)] = user
+
+
+@dataclass(eq=False)
+class Block:
+    """Bytes in one context. Whatever they are borrowed from lives as long as this does."""
+
+    context: Context
+    nbytes: int
+    host: Array | None = None
+    """The same memory as an array of bytes, if the host can see it."""
+    handle: Any = None
+    """The device's own object, in which the block begins at `start`."""
+    start: int = 0
+    owner: Any = None
+    writable: bool = True
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def position(self) -> int:
+        """Where kernels find it: its start in the device's object, or else its address."""
+        if self.handle is None and self.host is not None:
+            return int(self.host.__array_interface__["data"][0])
+        return self.start
+
+
+class Context(ABC):
+    """A device with its queue. Sessions and tensors share it, and the last of them frees it."""
+
+    name: str
+    kinds: tuple[str, ...]
+    """The kinds of memory that it can import and export without a copy, best first."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, allocator: Allocator | None = None) -> Block: ...
+
+    @abstractmethod
+    def share(self, block: Block, offset: int, nbytes: int) -> Block:
+        """A stretch of any context's block as one of ours, or else raise `NotShareable`."""
+
+    @abstractmethod
+    def read(self, block: Block) -> tuple[Array, Callable[[], object]]:
+        """The block's bytes on the host, shared if possible, and how to wait for them."""
+
+    @abstractmethod
+    def write(self, block: Block, data: Array) -> None:
+        """Copy bytes from the host over the block."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for all that has been enqueued."""
