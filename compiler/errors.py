@@ -27,3 +27,7 @@ class Unsupported(MortiseError, NotImplementedError):
 
 class Fail(MortiseError, RuntimeError):
     """A provider failed while it compiled or ran a partition."""
+
+
+class DeviceFault(Fail):
+    """The device failed, not the model or its inputs, so another provider may take the nodes."""
