@@ -1,15 +1,90 @@
 """Changes of element type."""
 
-from mortise.compiler.ir.tensor import Tensor
+import math
+
+import ml_dtypes
+
+from mortise.compiler.dtypes import (
+    E8M0,
+    F32,
+    F64,
+    I32,
+    MINIFLOATS,
+    U8,
+    DType,
+    bit_width,
+    working_type,
+)
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.tensor import Tensor, elementwise
 from mortise.ops.arguments import dtype_of
 from mortise.ops.table import op
 
+_ROUNDING_INCREMENTS = {"down": 0, "nearest": 0x400000, "up": 0x7FFFFF}
+"""Added to a float32's bits before its fraction is dropped."""
+_ROUND_MODES = {"round_mode": tuple(_ROUNDING_INCREMENTS)}
 
-@op("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(dtype_of(to))
+
+def converted(x: Expr, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Expr:
+    """ONNX's conversion of one number."""
+    if working_type(dtype) != F32 or dtype == F32:
+        return x.cast(dtype)
+    if dtype in MINIFLOATS and saturate:
+        limit = float(ml_dtypes.finfo(dtype).max)
+        return _single(x).maximum(-limit).minimum(limit).cast(dtype)
+    if dtype == E8M0:
+        return _power_of_two(_single(x), saturate, round_mode)
+    return x if x.dtype == dtype else _single(x).cast(dtype)
 
 
-@op("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(like.dtype)
+def _single(x: Expr) -> Expr:
+    """A float32 that rounds to any shorter float as `x` does: if inexact, it is made odd."""
+    nearest = x.cast(F32)
+    if x.dtype != F64:
+        return nearest
+    back = nearest.cast(F64)
+    truncated = nearest.bitcast(I32) - (abs(back) > abs(x)).cast(I32)
+    return (truncated | (abs(back - x) > 0).cast(I32)).bitcast(F32)
+
+
+def _power_of_two(x: Expr, saturate: int, round_mode: str) -> Expr:
+    size, least, most = abs(x), 2.0**-127, 2.0**127
+    bits = size.maximum(least).minimum(most).bitcast(I32)
+    # The least power is a subnormal float32, whose leading bit lies one place lower.
+    bits = where(bits < 0x800000, 2 * bits - 0x800000, bits)
+    code = (bits + _ROUNDING_INCREMENTS[round_mode]) >> 23
+    valid = size.equals(size) if saturate else (size >= least) & (size <= most)
+    return where(valid, code, 0xFF).cast(U8).bitcast(E8M0)
+
+
+def _register(since: int, infinity_saturates: bool) -> None:
+    def convert(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
+        def element(value: Expr) -> Expr:
+            if not infinity_saturates and dtype.name.endswith("fnuz"):
+                value = value if value.dtype == F64 else value.cast(F32)
+                value = where(abs(value).equals(math.inf), math.nan, value)
+            return converted(value, dtype, saturate, round_mode)
+
+        return x if dtype == x.dtype and dtype not in MINIFLOATS else elementwise(element, x)
+
+    @op("Cast", since=since, choices=_ROUND_MODES)
+    def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+        return convert(x, dtype_of(to), saturate, round_mode)
+
+    @op("CastLike", since=since, choices=_ROUND_MODES)
+    def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+        return convert(x, like.dtype, saturate, round_mode)
+
+
+_register(1, infinity_saturates=False)
+_register(24, infinity_saturates=True)
+
+
+@op("BitCast")
+def reinterpret(x: Tensor, *, to: int) -> Tensor:
+    dtype = dtype_of(to)
+    if bit_width(dtype) != bit_width(x.dtype):
+        raise InvalidArgument(f"{x.dtype} and {dtype} differ in their number of bits")
+    return x.bitcast(dtype)

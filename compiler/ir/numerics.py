@@ -55,6 +55,8 @@ def _cast(x: Array, dtype: DType) -> Array:
         if dtype == U64:
             return np.where((x >= limit) & (x < 2 * limit), x.astype(U64), result)
         return result
+    if working_type(dtype) != dtype:
+        x = _cast(x, working_type(dtype))
     return x.astype(dtype).astype(working_type(dtype))
 
 

@@ -8,30 +8,37 @@ from mortise.compiler.dtypes import (
     FLOATS,
     HALVES,
     INTEGERS,
+    NARROW,
     U8,
     U16,
     U32,
     U64,
     DType,
+    working_type,
 )
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.numerics import conversion_type
+from mortise.compiler.kernel import narrow
 from mortise.compiler.kernel.builder import Value
 
 
 def storage_type(dtype: DType) -> DType:
-    return U8 if dtype == BOOL else U16 if dtype in HALVES else dtype
+    return U8 if dtype == BOOL or dtype in NARROW else U16 if dtype in HALVES else dtype
 
 
 def from_storage(bits: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return bits.differs(0)
+    if dtype in NARROW:
+        return narrow.decode(bits, dtype)
     if dtype == BF16:
         return (bits.cast(U32) << 16).bitcast(F32)
     return _from_half(bits) if dtype == F16 else bits
 
 
 def to_storage(value: Value, dtype: DType) -> Value:
+    if dtype in NARROW:
+        return narrow.encode(value, dtype)
     if dtype == BF16:
         bits = value.bitcast(U32)
         to_even = bits + 0x7FFF + ((bits >> 16) & 1)
@@ -43,8 +50,8 @@ def convert(value: Value, dtype: DType) -> Value:
     """The loop IR's cast. The result is in `dtype`'s working type."""
     if dtype == BOOL:
         return value if value.dtype == BOOL else value.differs(0)
-    if dtype in HALVES:
-        return from_storage(to_storage(value.cast(F32), dtype), dtype)
+    if working_type(dtype) != dtype:
+        return from_storage(to_storage(convert(value, working_type(dtype)), dtype), dtype)
     if value.dtype in FLOATS and dtype in INTEGERS:
         wide = conversion_type(dtype)
         limit = 2.0 ** (8 * wide.itemsize - 1)
