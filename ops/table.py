@@ -2,7 +2,8 @@
 
 Positional parameters are the node's inputs, and keyword-only ones its attributes. A positional
 parameter also takes an attribute of its name, for operators whose `axes`, say, became an input.
-A keyword-only `output_count` receives the number of the node's outputs.
+A keyword-only `output_count` receives the number of the node's outputs, and an attribute that
+is a graph arrives as a `Subgraph`.
 """
 
 from collections import defaultdict
@@ -12,10 +13,11 @@ from functools import cached_property
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
-from mortise.compiler.dtypes import COMPUTABLE, DType
+from mortise.compiler.dtypes import STORABLE, DType
 from mortise.compiler.ir.tensor import Tensor
 
 Attributes = Mapping[str, Any]
+Subgraph = Callable[..., Sequence[Tensor]]
 Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 _OUTPUT_COUNT = "output_count"
@@ -28,6 +30,7 @@ class Lowering:
     dtypes: Collection[DType]
     most_outputs: int
     choices: Mapping[str, Collection[object]]
+    random: bool
 
     @cached_property
     def _parameters(self) -> Mapping[str, Parameter]:
@@ -81,18 +84,21 @@ def op(
     *,
     since: int = 1,
     domain: str = "",
-    dtypes: Collection[DType] = COMPUTABLE,
+    dtypes: Collection[DType] = STORABLE,
     outputs: int = 1,
     choices: Mapping[str, Collection[object]] | None = None,
+    random: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a lowering for the opsets from `since` until the operator's next lowering.
 
     `dtypes` are those that its inputs and outputs may have, and `choices` lists the supported
-    values of attributes. It has to work for every shape that the operator allows.
+    values of attributes. It has to work for every shape that the operator allows. A `random`
+    operator is never computed ahead of a run.
     """
 
     def register(function: Function) -> Function:
-        _table[domain, name].append(Lowering(function, since, dtypes, outputs, choices or {}))
+        lowering = Lowering(function, since, dtypes, outputs, choices or {}, random)
+        _table[domain, name].append(lowering)
         return function
 
     return register

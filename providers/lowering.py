@@ -1,42 +1,102 @@
-"""Connects a graph's nodes to the table of lowerings."""
+"""Connects a graph's nodes to the table of lowerings, or else to their function bodies."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from mortise import ops
+from mortise.compiler.dtypes import NARROW, STORABLE
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.tensor import Tensor, origin
+from mortise.compiler.ir.tensor import Tensor, from_weight, origin
+from mortise.providers.function_bodies import function_body
 from mortise.providers.graph import Graph, Node
+from mortise.providers.value_type import ValueType
 
 
 def refusal(node: Node, graph: Graph) -> str | None:
     """Why the node cannot be lowered. It asks the same table that `lower` does."""
-    lowering = ops.find(node.domain, node.op_type, node.opset)
-    if lowering is None:
+    lowering = _lowering(node)
+    for name in filter(None, node.inputs + node.outputs):
+        known = graph.types[name]
+        if known.dtype not in (lowering.dtypes if lowering else STORABLE) or (
+            known.dtype in NARROW and not _schema_allows(node, known)
+        ):
+            return f"there is no {node.op_type} kernel for {known}"
+    inner = _inner_graphs(node, graph)
+    if lowering is None and not inner:
         domain = f" of domain {node.domain}" if node.domain else ""
         return f"there is no kernel for {node.op_type}{domain} at opset {node.opset}"
-    for name in filter(None, node.inputs + node.outputs):
-        if graph.types[name].dtype not in lowering.dtypes:
-            return f"there is no {node.op_type} kernel for {graph.types[name]}"
-    return lowering.refusal(
-        node.attributes, tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
-    )
+    for part in inner:
+        for member in part.nodes:
+            if reason := refusal(member, part):
+                return f"within {node.op_type}, {reason}"
+    present = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
+    return lowering.refusal(node.attributes, *present) if lowering else None
 
 
 def is_foldable(node: Node, graph: Graph) -> bool:
     """Whether the node can be computed ahead of any run, once its inputs are known."""
-    return refusal(node, graph) is None
+    return refusal(node, graph) is None and not any(x.random for x in _lowerings(node, graph))
 
 
 def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The node's outputs by name. Its complaints about shapes and values name it."""
-    lowering = ops.find(node.domain, node.op_type, node.opset)
-    assert lowering is not None
     token = origin.set(str(node))
     try:
-        inputs = [values[name] if name else None for name in node.inputs]
-        results = lowering.lower(inputs, node.attributes, len(node.outputs))
+        return _lower(node, values)
     except InvalidArgument as error:
         raise InvalidArgument(f"{node}: {error}") from None
     finally:
         origin.reset(token)
+
+
+def _lowering(node: Node) -> ops.Lowering | None:
+    return ops.find(node.domain, node.op_type, node.opset)
+
+
+def _schema_allows(node: Node, known: ValueType) -> bool:
+    """Most lowerings move any type, but would miscompute a narrow one that ONNX does not allow."""
+    schema = node.schema
+    return schema is None or any(str(known) in c.allowed_type_strs for c in schema.type_constraints)
+
+
+def _inner_graphs(node: Node, graph: Graph) -> list[Graph]:
+    """The graphs that are lowered as part of the node."""
+    if _lowering(node):
+        return list(node.subgraphs.values())
+    body = function_body(node, [graph.types[name].dtype if name else None for name in node.inputs])
+    return [] if body is None else [body]
+
+
+def _lowerings(node: Node, graph: Graph) -> Iterator[ops.Lowering]:
+    if lowering := _lowering(node):
+        yield lowering
+    for part in _inner_graphs(node, graph):
+        for member in part.nodes:
+            yield from _lowerings(member, part)
+
+
+def _lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    inputs = [values[name] if name else None for name in node.inputs]
+    lowering = _lowering(node)
+    if lowering is None:
+        body = function_body(node, [None if x is None else x.dtype for x in inputs])
+        assert body is not None
+        results = _lower_graph(body, {}, *(x for x in inputs if x is not None))
+        return dict(zip(filter(None, node.outputs), results, strict=True))
+    subgraphs = {
+        name: partial(_lower_graph, part, {outer: values[outer] for outer in node.captures})
+        for name, part in node.subgraphs.items()
+    }
+    results = lowering.lower(inputs, node.attributes | subgraphs, len(node.outputs))
     return {name: results[number] for number, name in enumerate(node.outputs) if name}
+
+
+def _lower_graph(graph: Graph, outer: Mapping[str, Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+    """If a node in it needs data, the whole graph waits, and is lowered again with the answer."""
+    values = {**outer, **dict(zip(graph.inputs, inputs, strict=False))}
+    if len(inputs) > len(graph.inputs) or any(name not in values for name in graph.inputs):
+        raise InvalidArgument(f"its graph has to take {len(inputs)} inputs")
+    values |= {name: from_weight(weight) for name, weight in graph.constants.items()}
+    for node in graph.nodes:
+        values |= _lower(node, values)
+    return [values[name] for name in graph.outputs]
