@@ -1,0 +1,129 @@
+"""Matrix products and convolutions of quantised codes. Integer sums are exact in 32 bits."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.dtypes import F32
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.anchors import convolve, matmul
+from mortise.compiler.ir.movement import reshape
+from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.arguments import broadcast_one_way, require_rank, scalar_of
+from mortise.ops.quantisation import Granularity, centred, coded
+from mortise.ops.table import op
+from mortise.ops.windows import AUTO_PAD, slide
+
+
+def _per_line(values: Tensor, matrix: Tensor, depth_axis: int, what: str) -> Tensor:
+    """One value for the whole matrix, or for each line along `depth_axis`, which is -1 or -2."""
+    if guards.is_equal(values.size, 1):
+        return reshape(values, ())
+    if matrix.rank < 2:
+        raise InvalidArgument(f"{what} of a vector has to be one number")
+    if values.rank == 1 and depth_axis == -1:
+        values = reshape(values, (*values.shape, 1))
+    lines = list(matrix.shape)
+    lines[depth_axis] = 1
+    return broadcast_one_way(values, tuple(lines), what)
+
+
+@op("MatMulInteger")
+def multiply_codes(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    """Every quantised matrix product passes through here."""
+    if a_zero_point is not None:
+        a_zero_point = _per_line(a_zero_point, a, -1, "the zero point of A")
+    if b_zero_point is not None:
+        b_zero_point = _per_line(b_zero_point, b, -2, "the zero point of B")
+    return matmul(centred(a, a_zero_point), centred(b, b_zero_point))
+
+
+def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+    """What one unit of `multiply_codes` stands for, shaped to broadcast against it."""
+    rows = _per_line(a_scale, a, -1, "the scale of A").cast(F32)
+    columns = _per_line(b_scale, b, -2, "the scale of B").cast(F32)
+    scale = rows * columns
+    shape: Shape = scale.shape
+    if a.rank == 1:  # The product lacks the axis that a vector does not have.
+        shape = (*shape[:-2], *shape[-1:])
+    return reshape(scale, shape[:-1] if b.rank == 1 else shape)
+
+
+@op("QLinearMatMul")
+def quantised_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+) -> Tensor:
+    sums = multiply_codes(a, b, a_zero_point, b_zero_point)
+    return requantised(sums, product_scale(a, a_scale, b, b_scale), y_scale, y_zero_point)
+
+
+def requantised(sums: Tensor, unit: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    return coded(sums.cast(F32) * (unit / scalar_of(scale).cast(F32)), scalar_of(zero_point))
+
+
+@op("ConvInteger", choices=AUTO_PAD)
+def convolve_codes(
+    x: Tensor,
+    w: Tensor,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    """Every quantised convolution passes through here. Padding stands for the zero point."""
+    require_rank(x, "the input", 3)
+    require_rank(w, "the filters", x.rank, x.rank)
+    if x_zero_point is not None:
+        x_zero_point = scalar_of(x_zero_point)
+    if w_zero_point is not None:
+        w_zero_point = Granularity(axis=0).spread(w_zero_point, w, "the filters' zero point")
+    windows, lengths, _ = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    return convolve(centred(x, x_zero_point), centred(w, w_zero_point), windows, lengths, group)
+
+
+@op("QLinearConv", choices=AUTO_PAD)
+def quantised_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    sums = convolve_codes(
+        *(x, w, x_zero_point, w_zero_point),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        pads=pads,
+        strides=strides,
+    )
+    per_filter = Granularity(axis=1).spread
+    if bias is not None:
+        sums = sums + per_filter(bias, sums, "the bias")
+    unit = scalar_of(x_scale) * per_filter(w_scale, sums, "the filters' scale")
+    return requantised(sums, unit, y_scale, y_zero_point)
