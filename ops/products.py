@@ -1,10 +1,16 @@
 """Matrix products."""
 
-from mortise.compiler.dtypes import F64, FLOATS
+from mortise.compiler.dtypes import F64, FLOATS, I64
+from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import swap_last_axes
-from mortise.compiler.ir.tensor import Tensor
-from mortise.ops.arguments import broadcast_one_way, require_rank, widened
+from mortise.compiler.ir.scalar import checked_position, size_value
+from mortise.compiler.ir.tensor import Tensor, fold, tabulate
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.arguments import broadcast_one_way, complaint, require_rank, require_shape, widened
 from mortise.ops.table import op
 
 op("MatMul")(matmul)
@@ -35,3 +41,31 @@ def gemm(
     if c is not None and beta != 0:
         y = y + broadcast_one_way(_scaled(widened(c), beta), y.shape, "C")
     return y.cast(a.dtype)
+
+
+@op("GroupedMatMul")
+def grouped_matmul(
+    x: Tensor, weights: Tensor, indices: Tensor, bias: Tensor | None = None, *, transB: int = 0
+) -> Tensor:
+    """Each row reads its own matrix where it lies: gathering them for the anchor would copy it."""
+    require_rank(x, "the input", 2, 2)
+    require_rank(weights, "the weights", 3, 3)
+    require_rank(indices, "the indices", 2, 2)
+    left, right = widened(x), widened(swap_last_axes(weights) if transB else weights)
+    groups, depth, columns = right.shape
+    guards.require_equal(x.shape[1], depth, "the depths of the input and of the weights")
+    guards.require_equal(x.shape[0], indices.shape[0], "the rows of the input and of the indices")
+    if groups == 0 and 0 not in indices.shape:
+        raise InvalidArgument("there is no group to choose")
+    message = complaint("a group's index is out of range")
+
+    def group(at: Shape) -> Size:
+        index = indices[at[:2]].cast(I64)  # Unlike in Gather, a negative index is an error.
+        return checked_position(where(index < 0, size_value(groups), index), groups, message)
+
+    shape = (*indices.shape, columns)
+    y = fold("add", shape, [depth], lambda at, k: left[at[0], *k] * right[group(at), *k, at[2]])
+    if bias is not None:
+        require_shape(bias, (groups, columns), "the bias")
+        y = y + widened(tabulate(shape, lambda at: bias[group(at), at[2]]))
+    return y.cast(x.dtype)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import mortise
+from tests.harness import check, node_case, open_session, run, seeded
+
+
+def attention(q, k, v, visible):
+    k, v = (x.repeat(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    powers = np.exp(q @ k.swapaxes(2, 3) / q.shape[3] ** 0.5) * visible
+    return powers / np.maximum(powers.sum(3, keepdims=True), 1e-30) @ v
+
+
+def test_one_session_serves_a_growing_cache_with_shared_heads(provider):
+    def inputs(new, old):
+        q, k, v = seeded(2, 4, new, 8), seeded(2, 2, new, 8), seeded(2, 2, new, 5)
+        return q, k, v, None, seeded(2, 2, old, 8, seed=1), seeded(2, 2, old, 5, seed=1)
+
+    def case(new, old):
+        return node_case("Attention", *inputs(new, old), outputs=3, is_causal=1, opset=24)
+
+    session = open_session(provider, case(1, 1).model)
+    for new, old in [(3, 7), (1, 10), (19, 33)]:
+        q, k, v, _, past_k, past_v = inputs(new, old)
+        k, v = np.concatenate([past_k, k], 2), np.concatenate([past_v, v], 2)
+        y, *present = session.run(None, case(new, old).feeds)
+        np.testing.assert_allclose(y, attention(q, k, v, np.tri(new, old + new, old)), atol=1e-5)
+        np.testing.assert_array_equal(present[0], k)
+
+
+def test_a_query_that_sees_no_key_gets_zeros(provider):
+    q, k, v = (seeded(1, 2, 3, 4, seed=n) for n in range(3))
+    mask = np.tri(3, k=-1, dtype=bool)
+    check(provider, node_case("Attention", q, k, v, mask, opset=23), attention(q, k, v, mask))
+
+
+def test_heads_that_cannot_be_shared_are_refused(provider):
+    case = node_case("Attention", seeded(1, 3, 2, 4), *[seeded(1, 2, 2, 4)] * 2, opset=23)
+    with pytest.raises(mortise.InvalidArgument, match="3 heads cannot share 2"):
+        run(provider, case)
+
+
+def test_a_position_beyond_the_rotary_table_is_an_error(provider):
+    table = seeded(5, 2)
+    case = node_case("RotaryEmbedding", seeded(1, 1, 2, 4), table, table, [[0, 5]], opset=23)
+    with pytest.raises(mortise.InvalidArgument, match=r"RotaryEmbedding 'node'.*out of range"):
+        run(provider, case)
