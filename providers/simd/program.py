@@ -25,6 +25,7 @@ from mortise.providers.simd.native.memory import address_of, allocate
 from mortise.providers.simd.native.pool import ffi, shared_pool
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import Launch
+from mortise.providers.simd.profiler import Profiler
 from mortise.providers.tensors import HOST, Tensor
 from mortise.providers.tensors.bound import block_of, fit
 from mortise.providers.tensors.host import bytes_of
@@ -94,6 +95,7 @@ class SimdProgram:
     ) -> None:
         inputs, outputs = recipe.inputs, recipe.outputs
         self.launches = launches
+        self._profiler = Profiler(launches, recipe)
         self._output_names = recipe.output_names
         self._threads = threads
         self._workspace = workspace
@@ -205,7 +207,8 @@ class SimdProgram:
             self._resize(frame, symbols)
         if pool.workers < frame.workers:
             pool.grow(frame.workers)
-        arena = self._workspace.lease(frame.needs, current_run.get())
+        run = current_run.get()
+        arena = self._workspace.lease(frame.needs, run)
         if arena.serial != frame.arena_serial:
             self._move(frame, arena)
 
@@ -221,6 +224,10 @@ class SimdProgram:
             memories = list(map(_memory_of, operands))
         frame.pointers[1 : self._first_bay] = memories
         job, job_words = frame.job_address, frame.job_words
+        events = run and run.events
+        if events is not None:
+            starts = np.zeros(len(self.launches) + 1, np.int64)
+            job_words[Job.STARTS] = address_of(starts)
         try:
             pool.run(job, _START)
             while not job_words[_COMPLETE]:
@@ -229,6 +236,9 @@ class SimdProgram:
         except BaseException:
             pool.run(job, _ABANDON)  # The workers must let go of the memory before we do.
             raise
+        if events is not None:
+            job_words[Job.STARTS] = 0
+            events += self._profiler.events(symbols, starts.tolist())
         complaint = frame.words[COMPLAINT]
         frame.words[COMPLAINT] = 0
         self._workspace.release(arena)

@@ -53,6 +53,8 @@ class State(IntEnum):
 
 class Job(IntEnum):
     POOL, LAUNCHES, LAUNCH_COUNT, VALUES, SEATS, SCRATCH, SCRATCH_STRIDE, CANCELLED = range(8)
+    STARTS = 8
+    """If not 0, the address of zeros that receive when each launch began, and the last ended."""
     FINISHED_TASKS = LINE
     COMPLETE, TIME = 2 * LINE, 2 * LINE + 1
     FIRST_SEAT = 3 * LINE
@@ -109,6 +111,12 @@ class _Thread(NativeFunction):
                 check_stop()
                 self.leave_if(stop.value > 0)
 
+        def note_time(number: Value) -> None:
+            starts = job.load(Job.STARTS)
+            with self.when((starts > 0) & stop.value.equals(0)):
+                with self.when(self.memory(starts).load(number).equals(0)):  # Else it is resumed.
+                    self.memory(starts).store(number, self.now(job.at(Job.TIME)))
+
         with self.loop(0, job.load(Job.LAUNCH_COUNT)) as number:
             launch = self.memory(job.load(Job.LAUNCHES)).at(number * Launch.WORDS)
             units, grain, tasks = (
@@ -118,6 +126,8 @@ class _Thread(NativeFunction):
             # A lone task is the caller's: it would only drag its data to another core.
             with self.when((tasks > 1) | self.value(seat).equals(0)):
                 wait_for_earlier_tasks()
+                if deadline is not None:
+                    note_time(number)
                 taken = self.variable(0)
                 with self.loop(0, seats) as distance:
                     owner = (distance + seat) % seats
@@ -139,6 +149,7 @@ class _Thread(NativeFunction):
         if deadline is not None:
             with self.when(stop.value.equals(0)):
                 wait_for_earlier_tasks()
+                note_time(job.load(Job.LAUNCH_COUNT))
         return stop.value > 0
 
     def _take(self, job: Memory, owner: Value, own: Value, epoch: Value, tasks: Value) -> Value:

@@ -5,7 +5,7 @@ from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.schedule.layout import Binding, typical_stride
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, nonnegative
+from mortise.compiler.sizes.formula import Index, nonnegative, product
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.depthwise import Depthwise
 from mortise.providers.simd.planning.packing import pack_panels
@@ -112,4 +112,4 @@ def _plan_depthwise(plan: Plan, step: Step, conv: Conv) -> None:
             lanes=plan.target.lanes,
         )
 
-    plan.launch(describe, step.origins)
+    plan.launch(describe, step.origins, 2 * step.output.size * product(window))

@@ -11,6 +11,7 @@ from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBuffer
 from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.steps import Fused, Step
+from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.loops import Loops
 from mortise.providers.simd.kernels.task import Description
@@ -26,6 +27,7 @@ class Launch:
     buffers: list[Buffer]
     complaints: list[str]
     origins: tuple[str, ...]
+    flops: Size = 0
 
 
 class Plan:
@@ -37,11 +39,13 @@ class Plan:
         self.layout = Layout(fused, pitches)
         self.launches: list[Launch] = []
 
-    def launch(self, describe: Callable[[Binding], Description], origins: Sequence[str]) -> None:
+    def launch(
+        self, describe: Callable[[Binding], Description], origins: Sequence[str], flops: Size = 0
+    ) -> None:
         bind = Binding(self.layout)
         kernel = describe(bind)
         names = tuple(dict.fromkeys(origins))
-        self.launches.append(Launch(kernel, bind.buffers, bind.complaints, names))
+        self.launches.append(Launch(kernel, bind.buffers, bind.complaints, names, flops))
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""

@@ -59,7 +59,7 @@ def plan_gemm(
         epilogue = bind(step.at(at)), bind.element(step.output, at)
         return Gemm(tile, batch, row, column, depth, first, along, *slots, *epilogue)
 
-    plan.launch(describe, step.origins)
+    plan.launch(describe, step.origins, 2 * product(extents))
     return True
 
 
@@ -128,4 +128,5 @@ def plan_attention(plan: Plan, step: Step, form: anchors.Attention) -> None:
             target=bind.element(step.output, (*at, query, column)),
         )
 
-    plan.launch(describe, [name for part in (*step.operands, step) for name in part.origins])
+    origins = [name for part in (*step.operands, step) for name in part.origins]
+    plan.launch(describe, origins, 2 * product(extents[:3]) * (feature.extent + columns))
