@@ -1,0 +1,65 @@
+# Every target sets up what it needs, in .venv. Only Python 3.11 or later has to be there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q
+SOURCE := adapters cli compiler ops providers runtime
+
+.PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
+	lint install models benchmark conformance
+
+demo: $(VENV)/.base
+	$(BIN)/python -m models.demo
+
+install: $(VENV)/.base
+
+test: $(VENV)/.dev
+	$(PYTEST) -n auto
+
+test-models: models $(VENV)/.dev
+	$(PYTEST) -n 2 -m catalog
+
+test-conformance: $(VENV)/.dev
+	$(PYTEST) -n auto -m conformance
+
+test-install: $(VENV)/.dev
+	$(PYTEST) -m install
+
+test-oclgrind: $(VENV)/.dev
+	$(PYTEST) -n auto -m oclgrind
+
+test-browser: $(VENV)/.dev
+	$(PYTEST) -m browser
+
+lint: $(VENV)/.dev build/tree
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	MYPYPATH=build/tree $(BIN)/mypy
+	PYTHONPATH=build/tree $(BIN)/lint-imports
+
+models: $(VENV)/.models
+	$(BIN)/python -m models fetch
+
+benchmark: models
+	$(BIN)/python -m models race
+
+# Runs ONNX's suite, and rewrites the known failures and the table in docs/conformance.md.
+conformance: $(VENV)/.dev
+	$(BIN)/python -m tests.conformance.known
+
+# mypy and import-linter read folders, so they get the source laid out as it is installed.
+build/tree: Makefile
+	rm -rf $@ && mkdir -p $@/mortise
+	for part in $(SOURCE) api/*.py api/py.typed; do ln -s ../../../$$part $@/mortise; done
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Mortise needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check -e .
+	@touch $@
+
+$(VENV)/.dev $(VENV)/.models: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[$*]'
+	@touch $@ $(VENV)/.base
