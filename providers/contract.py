@@ -51,6 +51,11 @@ class Capabilities:
     """If so, its graphs hold no constants: they arrive with the inputs of every run."""
     dynamic_shapes: bool = True
     """Else it is compiled once for each set of input shapes, which its graph then declares."""
+    branches: bool = False
+    """Whether it is given `If` nodes on shapes and integer inputs, if it took all of both branches.
+
+    `Node.branch` has the nodes for either outcome. Else the runtime picks the branch in each run.
+    """
     async_execution: bool = False
     """Whether several threads may run one executable at once. Else they take turns."""
     preimported_io: bool = False

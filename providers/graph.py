@@ -51,6 +51,16 @@ class Node:
         fixed = {tensor.name for tensor in proto.initializer}
         return sum(value.name not in fixed for value in proto.input)
 
+    def branch(self, condition: bool) -> list[Node]:
+        """For an `If`: the nodes that can take its place, in a graph `with_inner_values`."""
+        body = self.subgraphs["then_branch" if condition else "else_branch"]
+        copies = [
+            Node(helper.make_node("Identity", [inner], [outer], self.name), self.opset)
+            for inner, outer in zip(body.outputs, self.outputs, strict=True)
+            if outer
+        ]
+        return [*body.nodes, *copies]
+
     def signature(self, graph: Graph) -> tuple[object, ...]:
         """Equal for nodes that differ only in names and data."""
         return (
@@ -96,15 +106,28 @@ class Graph:
         needed = dict.fromkeys(name for node in nodes for name in node.needs if name not in made)
         constants = {name: self.constants[name] for name in needed if name in self.constants}
         inputs = [name for name in needed if name not in constants]
-        order = {name: number for number, name in enumerate(self.inputs)}
-        inputs.sort(key=lambda name: order.get(name, len(order)))
+        inputs.sort(key=lambda name: self._input_numbers.get(name, len(self.inputs)))
         return Graph(list(nodes), inputs, list(outputs), constants, self.types)
+
+    @cached_property
+    def _input_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.inputs)}
 
     def with_constants(self, constants: Mapping[str, Weight]) -> Graph:
         """The graph in which these inputs have become constants."""
         fixed = {name: constants[name] for name in self.inputs if name in constants}
         inputs = [name for name in self.inputs if name not in fixed]
         return replace(self, inputs=inputs, constants=self.constants | fixed)
+
+    def with_inner_values(self) -> Graph:
+        """The graph that also knows its subgraphs' constants and types. No two share a name."""
+        inner = [subgraph for node in self.all_nodes() for subgraph in node.subgraphs.values()]
+        if not inner:
+            return self
+        graphs = [*reversed(inner), self]
+        constants = {name: weight for g in graphs for name, weight in g.constants.items()}
+        types = {name: known for g in graphs for name, known in g.types.items()}
+        return replace(self, constants=constants, types=types)
 
     def all_nodes(self) -> Iterator[Node]:
         """The nodes, and those of their subgraphs at every depth."""

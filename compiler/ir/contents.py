@@ -113,8 +113,10 @@ class Contents:
                     terms = [substitute(body, old, (*at, n)) for n in range(inner.extent)]
                     return self._resolve(reduce(lambda a, b: a.call(combine, b), terms))
             case Input(number) if tensor.dtype in INTEGERS or tensor.dtype == BOOL:
-                value = self._read_input(number, tuple(map(guards.pin, at)))
-                return _typed(value, load)
+                # A moving position, as in `offsets[i]` of a loop, would compile once for each.
+                position = tuple(index for index in at if isinstance(index, int))
+                if len(position) == len(at):
+                    return _typed(self._read_input(number, position), load)
         raise _Unknown
 
 

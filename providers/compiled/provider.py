@@ -23,6 +23,7 @@ ALLOCATOR = Option(
 
 class CompilingProvider(Provider):
     capabilities = Capabilities(
+        branches=True,
         async_execution=True,
         preimported_io=True,
         sub_tensors=True,
@@ -34,7 +35,7 @@ class CompilingProvider(Provider):
         return refusal(node, graph)
 
     def compile(self, graph: Graph) -> Executable:
-        return Stage(self, graph, graph.nodes, graph.inputs, graph.outputs)
+        return Stage(self, graph.with_inner_values(), graph.nodes, graph.inputs, graph.outputs)
 
     @abstractmethod
     def build(self, recipe: Recipe) -> Program:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import Array
+from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import runs
-from mortise.compiler.ir.contents import Contents, NeedsData
+from mortise.compiler.ir.contents import Contents, NeedsData, read_sizes
 from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.formula import Size
-from mortise.compiler.sizes.guards import Guards, is_equal
+from mortise.compiler.sizes.guards import Guards, describe, is_equal
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
 
@@ -111,16 +112,29 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Con
     for key, tensor in values.items():
         if isinstance(key, Answer):
             answers.setdefault(key.node, {})[key.request] = tensor
-    for node in nodes:
-        for name in node.needs:
+    pending = list(reversed(nodes))
+    while pending:
+        node = pending.pop()
+        needs = node.inputs if node.subgraphs else node.needs
+        for name in needs:
             if name in graph.constants and name not in values:
                 values[name] = from_weight(graph.constants[name])
-        if any(name not in values for name in node.needs):
+        if any(name not in values for name in needs):
             result.waiting.append(node)
             continue
         try:
             with contents.active(answers.get(node, {})):
-                values.update(lower(node, {name: values[name] for name in node.needs}).items())
+                if node.subgraphs:
+                    pending += reversed(node.branch(_condition(node, values[needs[0]])))
+                else:
+                    values.update(lower(node, {name: values[name] for name in needs}).items())
         except NeedsData as need:
             values[Answer(node, need.request)] = need.tensor
             result.waiting.append(node)
+
+
+def _condition(node: Node, flag: Tensor) -> bool:
+    """An `If` compiles to the branch that this run takes, behind a guard."""
+    if not is_equal(flag.size, 1):
+        raise InvalidArgument(f"{node}: the condition has the shape {describe(flag.shape)}")
+    return not is_equal(read_sizes(flag)[0], 0)

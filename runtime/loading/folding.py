@@ -11,6 +11,8 @@ from mortise.compiler.ir.interpreter import interpret, largest_grid
 from mortise.compiler.ir.tensor import Constant, from_weight
 from mortise.compiler.sizes.guards import Guards
 from mortise.providers import Graph, Node, Weight, lowering
+from mortise.runtime.loading.graphs import needed_nodes
+from mortise.runtime.loading.types import is_plain_if
 
 _MOST_NEW_BYTES = 1 << 20
 """A result may be this much larger than its inputs. Beyond that, recomputing beats storing."""
@@ -19,14 +21,26 @@ _MOST_NEW_ELEMENTS = 1 << 22
 
 
 def fold_constants(graph: Graph) -> tuple[Graph, list[Node]]:
-    """The graph that is left, and the nodes that became constants."""
-    constants = dict(graph.constants)
+    """The graph that is left, and the nodes that are gone from it.
+
+    An `If` whose condition is constant gives way to its branch.
+    """
+    graph = graph.with_inner_values()
+    uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.needs)])
+    constants = {name: weight for name, weight in graph.constants.items() if uses[name]}
     kept: list[Node] = []
     folded: list[Node] = []
-    uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.needs)])
-    for node in graph.nodes:
+    pending = graph.nodes[::-1]
+    while pending:
+        node = pending.pop()
         results = None
-        if all(name in constants for name in node.needs) and lowering.is_foldable(node, graph):
+        if (condition := _constant_condition(node, graph, constants)) is not None:
+            branch = node.branch(condition)
+            pending += reversed(branch)
+            needed = [name for inner in branch for name in inner.needs]
+            uses.update(needed)
+            results = {name: graph.constants[name] for name in needed if name in graph.constants}
+        elif all(name in constants for name in node.needs) and lowering.is_foldable(node, graph):
             results = _fold(node, constants)
         (kept if results is None else folded).append(node)
         if results is not None:
@@ -34,8 +48,13 @@ def fold_constants(graph: Graph) -> tuple[Graph, list[Node]]:
             uses.subtract(node.needs)
             for name in (*node.needs, *results):
                 if not uses[name]:  # At once, so that a chain does not hold all of its links.
-                    del constants[name]
-    return replace(graph, nodes=kept, constants=constants), folded
+                    constants.pop(name, None)
+    return replace(graph, nodes=needed_nodes(kept, graph.outputs), constants=constants), folded
+
+
+def _constant_condition(node: Node, graph: Graph, constants: dict[str, Weight]) -> bool | None:
+    weight = constants.get(node.inputs[0]) if is_plain_if(node, graph) else None
+    return bool(weight.array().item()) if weight and weight.size == 1 else None
 
 
 def _fold(node: Node, constants: dict[str, Weight]) -> dict[str, Weight] | None:

@@ -12,39 +12,23 @@ from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from mortise.compiler.errors import InvalidGraph, Unsupported
 from mortise.runtime.loading.limits import MOST_CALL_DEPTH, MOST_NODES
+from mortise.runtime.loading.names import Names, named_parts, subgraphs_of
 
 _Key = tuple[str, str, str]
 
 
 def inline_functions(model: onnx.ModelProto, reserved: Iterable[str]) -> None:
     """Change the model's graph. No new value is given one of the reserved names."""
-    inliner = _Inliner(model.functions, {*reserved, *_names(model.graph)})
+    inliner = _Inliner(model.functions, Names(model.graph, reserved))
     if (count := inliner.count(model.graph.node, ())) > MOST_NODES:
         raise Unsupported(f"the model has {count:,} nodes; the limit is {MOST_NODES:,}")
     inliner.inline(model.graph)
 
 
-def _subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _named(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto | onnx.TensorProto]:
-    sparse = (tensor.values for tensor in graph.sparse_initializer)
-    return [*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse]
-
-
-def _names(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (value.name for value in _named(graph))
-    for node in graph.node:
-        yield from (*node.input, *node.output)
-        for subgraph in _subgraphs(node):
-            yield from _names(subgraph)
-
-
 class _Inliner:
-    def __init__(self, functions: Iterable[FunctionProto], taken: set[str]) -> None:
+    def __init__(self, functions: Iterable[FunctionProto], names: Names) -> None:
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
-        self._taken = taken
+        self._names = names
         self._counts: dict[_Key, int] = {}
         self._budget = MOST_NODES
 
@@ -59,7 +43,7 @@ class _Inliner:
                 _check_depth(len(callers))
                 self._counts[key] = self.count(self._functions[key].node, (*callers, key))
             count += 1 + self._counts.get(key, 0)
-            count += sum(self.count(subgraph.node, callers) for subgraph in _subgraphs(node))
+            count += sum(self.count(subgraph.node, callers) for subgraph in subgraphs_of(node))
         return count
 
     def inline(self, graph: onnx.GraphProto, depth: int = 0) -> None:
@@ -77,7 +61,7 @@ class _Inliner:
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 yield from self._expanded(self._body(function, node), depth + 1)
             else:
-                for subgraph in _subgraphs(node):
+                for subgraph in subgraphs_of(node):
                     self.inline(subgraph, depth + 1)
                 yield node
 
@@ -94,7 +78,7 @@ class _Inliner:
 
         @cache
         def rename(name: str) -> str:
-            return actual[name] if name in actual else self._fresh(f"{prefix}/{name}")
+            return actual[name] if name in actual else self._names.fresh(f"{prefix}/{name}")
 
         attributes = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
         body = onnx.GraphProto(node=function.node)
@@ -102,12 +86,6 @@ class _Inliner:
         for node in body.node:
             node.name = node.name and f"{prefix}/{node.name}"
         return [*body.node, *copies]
-
-    def _fresh(self, name: str) -> str:
-        while name in self._taken:
-            name += f"_{len(self._taken)}"
-        self._taken.add(name)
-        return name
 
 
 def _check_depth(depth: int) -> None:
@@ -123,8 +101,8 @@ def _substitute(
             list(map(rename, node.input)),
             list(map(rename, node.output)),
         )
-        for subgraph in _subgraphs(node):
-            for value in _named(subgraph):
+        for subgraph in subgraphs_of(node):
+            for value in named_parts(subgraph):
                 value.name = rename(value.name)
             _substitute(subgraph.node, rename, given)
         for place, attribute in reversed(list(enumerate(node.attribute))):

@@ -68,7 +68,7 @@ class GraphBuilder:
             else:
                 constants[node.output[0]] = Weight(self._constant(node))
         outputs = [value.name for value in proto.output]
-        nodes = _needed(_in_order(nodes, [*inputs, *constants]), outputs)
+        nodes = needed_nodes(_in_order(nodes, [*inputs, *constants]), outputs)
         defined = {*inputs, *constants, *(name for node in nodes for name in node.outputs)}
         used = dict.fromkeys([*(name for node in nodes for name in node.needs), *outputs])
         declared = {
@@ -168,7 +168,7 @@ def _in_order(nodes: Sequence[Node], given: Iterable[str]) -> list[Node]:
     return ordered
 
 
-def _needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.outputs):

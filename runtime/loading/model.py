@@ -8,6 +8,7 @@ from mortise.compiler.errors import InvalidGraph, Unsupported
 from mortise.providers import Graph, ValueType, Weight
 from mortise.runtime.loading.functions import inline_functions
 from mortise.runtime.loading.graphs import GraphBuilder, declared_type, plain_domain
+from mortise.runtime.loading.names import separate_scopes
 from mortise.runtime.loading.source import Source, read_model
 from mortise.runtime.loading.tensors import TensorReader
 
@@ -45,6 +46,7 @@ def load(source: Source) -> Model:
     constants = builder.take_initializers(proto.graph, payloads)
     if proto.functions:
         inline_functions(proto, constants)
+    separate_scopes(proto.graph, constants)
     inputs = {value.name: declared_type(value) for value in proto.graph.input}
     defaults = {}
     if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:

@@ -9,6 +9,7 @@ from mortise.compiler.errors import InvalidGraph
 from mortise.providers import Graph, Node, Provider, ValueType
 
 _UNKNOWN = ValueType(onnx.TypeProto())
+_BRANCHES = ["else_branch", "then_branch"]
 _ONNX_ERRORS = (
     shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -121,3 +122,17 @@ def _control_flow_outputs(node: Node) -> list[ValueType]:
 def held_type(known: ValueType) -> str:
     """Equal for types that can stand in for each other, as a value can for an optional."""
     return str(known.element if known.kind == "optional" else known)
+
+
+def is_plain_if(node: Node, graph: Graph) -> bool:
+    """Whether it is a valid `If` that gives tensors, so that either branch can take its place."""
+    if (node.domain, node.op_type, sorted(node.subgraphs)) != ("", "If", _BRANCHES):
+        return False
+    first, second = ([b.types[name].dtype for name in b.outputs] for b in node.subgraphs.values())
+    return (
+        [name and str(graph.types[name]) for name in node.inputs] == ["tensor(bool)"]
+        and not any(map(node.formal_count, _BRANCHES))
+        and len(first) == len(node.outputs)
+        and list(map(str, first)) == list(map(str, second))
+        and all(dtype is not None for dtype in first)
+    )

@@ -16,7 +16,7 @@ _COST_OF_COPYING = 12
 
 
 def _work(node: Node) -> int:
-    if any(word in node.op_type for word in _HEAVY_WORDS):
+    if node.subgraphs or any(word in node.op_type for word in _HEAVY_WORDS):
         return _HEAVY
     return node.op_type not in _FREE
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from onnx import helper
 
 from mortise.compiler.errors import Unsupported
 from mortise.providers import Graph, Node, Provider
 from mortise.runtime.loading.folding import fold_constants
+from mortise.runtime.partitioning.branches import foreseeable_ifs
 from mortise.runtime.partitioning.claims import Claim, claim, is_control_flow
 from mortise.runtime.partitioning.islands import hand_back_islands
 from mortise.runtime.partitioning.waves import group_in_waves
@@ -17,7 +20,7 @@ _MOST_LISTED = 10
 
 @dataclass
 class Piece:
-    """A provider's partition, or one node of control flow with the plans of its bodies."""
+    """A provider's partition, or one node of control flow; with the plans of any bodies."""
 
     provider: Provider | None
     graph: Graph
@@ -69,6 +72,12 @@ def _plan(graph: Graph, providers: Sequence[Provider], may_fall_back: bool) -> P
     if not providers[0].wants_original_graph:
         graph, folded = fold_constants(graph)
     claims = {node: claim(node, graph, providers) for node in graph.nodes}
+    bodies = {
+        node: _plan_bodies(node, graph, providers, may_fall_back)
+        for node, found in claims.items()
+        if found.owner is None and is_control_flow(node)
+    }
+    graph = _dissolve_ifs(graph, providers, claims, bodies)
 
     def grouped() -> list[list[Node]]:
         return group_in_waves(graph.nodes, [claims[node].owner or node for node in graph.nodes])
@@ -79,13 +88,46 @@ def _plan(graph: Graph, providers: Sequence[Provider], may_fall_back: bool) -> P
     pieces = []
     for wave, outputs in zip(waves, _shared_outputs(waves, graph.outputs), strict=True):
         piece = Piece(claims[wave[0]].owner, graph.part(wave, outputs))
-        if piece.provider is None and is_control_flow(wave[0]):
-            for name, body in wave[0].subgraphs.items():
-                captured = body.inputs[wave[0].formal_count(name) :]
-                known = {key: graph.constants[key] for key in captured if key in graph.constants}
-                piece.bodies[name] = _plan(body.with_constants(known), providers, may_fall_back)
+        for node in filter(bodies.__contains__, wave):
+            prefix = f"{node.name}/" if piece.provider else ""
+            piece.bodies |= {prefix + name: plan for name, plan in bodies[node].items()}
         pieces.append(piece)
     return Plan(graph, pieces, claims, folded)
+
+
+def _plan_bodies(
+    node: Node, graph: Graph, providers: Sequence[Provider], may_fall_back: bool
+) -> dict[str, Plan]:
+    known = {name: graph.constants[name] for name in node.captures if name in graph.constants}
+    return {
+        name: _plan(body.with_constants(known), providers, may_fall_back)
+        for name, body in node.subgraphs.items()
+    }
+
+
+def _dissolve_ifs(
+    graph: Graph,
+    providers: Sequence[Provider],
+    claims: dict[Node, Claim],
+    bodies: dict[Node, dict[str, Plan]],
+) -> Graph:
+    """Give each foreseeable `If`, with its branches as folded, to the provider that has both."""
+    dissolved = {}
+    for node in filter(bodies.__contains__, foreseeable_ifs(graph) if bodies else ()):
+        plans = bodies[node]
+        owners = {piece.provider for plan in plans.values() for piece in plan.pieces}
+        owner, *others = owners or providers[:1]
+        if others or owner is None or not owner.capabilities.branches:
+            continue
+        whole = replace(node, subgraphs={name: plan.graph for name, plan in plans.items()})
+        copies = [
+            Node(helper.make_node("Identity", [y], [y]), node.opset) for y in node.outputs if y
+        ]
+        if all(owner.query(copy, graph) is None for copy in copies):
+            dissolved[node] = whole
+            del claims[node]
+            claims[whole], bodies[whole] = Claim(owner), bodies.pop(node)
+    return replace(graph, nodes=[dissolved.get(node, node) for node in graph.nodes])
 
 
 def _shared_outputs(waves: Sequence[Sequence[Node]], results: Collection[str]) -> list[list[str]]:
