@@ -115,7 +115,8 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Con
     pending = list(reversed(nodes))
     while pending:
         node = pending.pop()
-        needs = node.inputs if node.subgraphs else node.needs
+        is_branching = (node.domain, node.op_type) == ("", "If")
+        needs = node.inputs if is_branching else node.needs
         for name in needs:
             if name in graph.constants and name not in values:
                 values[name] = from_weight(graph.constants[name])
@@ -124,7 +125,7 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Con
             continue
         try:
             with contents.active(answers.get(node, {})):
-                if node.subgraphs:
+                if is_branching:
                     pending += reversed(node.branch(_condition(node, values[needs[0]])))
                 else:
                     values.update(lower(node, {name: values[name] for name in needs}).items())
