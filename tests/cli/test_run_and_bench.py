@@ -127,6 +127,6 @@ def test_bench_shows_work_that_a_fallback_did(command):
     assert "1 CPU" in command("bench foreign.onnx -p simd --turns 1").out
 
 
-@pytest.mark.parametrize("name", ["run", "bench"])
+@pytest.mark.parametrize("name", ["run", "bench", "conformance"])
 def test_help_has_examples(command, name):
     assert f"  mortise {name} " in command(f"{name} --help").out

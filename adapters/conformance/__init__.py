@@ -1,0 +1,1 @@
+"""Runs ONNX's own test suite on any provider, and reports on it by operator."""

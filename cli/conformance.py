@@ -1,0 +1,129 @@
+"""`mortise conformance`."""
+
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mortise.cli.shared import options
+from mortise.cli.shared.display import say, show_table
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers import registry
+from mortise.providers.host import usable_cores
+from mortise.runtime.selection import Request
+
+if TYPE_CHECKING:
+    from mortise.adapters.conformance.cases import Case
+    from mortise.adapters.conformance.report import Failures, Table
+
+
+def conformance(
+    providers: Annotated[
+        list[str] | None,
+        typer.Option("--providers", "-p", metavar="NAME,...", help="The providers to test."),
+    ] = None,
+    provider_options: options.ProviderOptions = None,
+    filters: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--filter", "-k", metavar="TEXT", help="Only this operator, or names with this text."
+        ),
+    ] = None,
+    reasons: Annotated[
+        bool, typer.Option("--reasons", help="Say why each case fails or needs a fallback.")
+    ] = False,
+    table: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.md", help="Write the counts by operator, as its 'Results'."),
+    ] = None,
+    jobs: Annotated[
+        int, typer.Option("--jobs", "-j", min=0, help="Processes; 0 is one for each core.")
+    ] = 0,
+    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds for one case.")] = 300,
+) -> None:
+    """Run ONNX's test suite on each provider: alone, then with the fallbacks where it failed.
+
+    \b
+    Examples:
+      mortise conformance -p simd,opencl --table results.md
+      mortise conformance -p simd -o isa=sse -k Conv -k test_resize --reasons
+    """
+    from mortise.adapters.conformance import report
+    from mortise.adapters.conformance.cases import load_cases, operators_of
+
+    requests = options.provider_requests(providers, provider_options)
+    for name, chosen in requests:
+        registry.find(name)(chosen)  # A wrong option is one error, not a failure of every case.
+    if table is not None:
+        table.open("a").close()  # Nor should a wrong path show only after the long run.
+    suite = load_cases()
+    operators = operators_of(suite)
+    cases = _select(suite, operators, filters or [""])
+    results = {
+        options.short_name(request[0]): _test(request, cases, jobs or usable_cores(), timeout)
+        for request in requests
+    }
+    if reasons:
+        _show_reasons(results)
+    totals = report.totals(cases, results)
+    show_table(totals[0], totals[1:], labels=2)
+    if table is not None:
+        _write(table, totals, report.by_operator(cases, operators, results))
+
+
+def _select(
+    suite: Sequence["Case"], operators: Mapping[str, str], filters: Sequence[str]
+) -> list["Case"]:
+    chosen = set()
+    for text in filters:
+        names = [x.name for x in suite if text in x.name or text == operators.get(x.name)]
+        if not names:
+            raise InvalidArgument(f"{text!r} is neither an operator nor part of a case's name")
+        chosen.update(names)
+    return [case for case in suite if case.name in chosen]
+
+
+def _test(request: Request, cases: Sequence["Case"], jobs: int, timeout: int) -> "Failures":
+    from rich.console import Console
+    from rich.progress import track
+
+    from mortise.adapters.conformance.cases import Setup
+    from mortise.adapters.conformance.report import Failure
+    from mortise.adapters.conformance.workers import run_cases
+
+    def failures(chosen: Sequence["Case"], *, fallback: bool) -> dict[str, str]:
+        outcomes = run_cases(chosen, Setup([request], fallback), jobs, timeout)
+        title = f"{options.short_name(request[0])} {'with the fallbacks' if fallback else 'alone'}"
+        console = Console(stderr=True)
+        shown = track(
+            outcomes, title, len(chosen), console=console, disable=not console.is_terminal
+        )
+        return {case.name: why for case, why in zip(chosen, shown, strict=True) if why}
+
+    alone = failures(cases, fallback=False)
+    helped = failures([case for case in cases if case.name in alone], fallback=True)
+    return {name: Failure(reason, helped.get(name)) for name, reason in alone.items()}
+
+
+def _show_reasons(results: Mapping[str, "Failures"]) -> None:
+    for provider, failures in results.items():
+        for name, failure in failures.items():
+            verdict = "fails" if failure.with_fallback else "needs a fallback"
+            say(f"{provider}: {name} {verdict}: {failure.reason}")
+            if failure.with_fallback not in (None, failure.reason):
+                say(f"  with the fallbacks: {failure.with_fallback}")
+
+
+def _write(path: Path, totals: "Table", operators: "Table") -> None:
+    from mortise.adapters.conformance.report import markdown, with_results
+
+    paragraphs = [
+        f"With onnx {version('onnx')} and onnxruntime {version('onnxruntime')}.",
+        markdown(totals),
+        "The node cases passed on each provider's own kernels and, in brackets, through fallback:",
+        markdown(operators),
+    ]
+    page = path.read_text("utf-8", "surrogateescape")
+    path.write_text(with_results(page, "\n\n".join(paragraphs)), "utf-8", "surrogateescape")
