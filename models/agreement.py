@@ -14,7 +14,7 @@ from models.inputs import Feeds
 
 Outputs = Sequence[NDArray[Any]]
 
-_QUANTISED_MARGIN = 1.25
+_QUANTISED_MARGIN = 1.1
 """How much further than onnxruntime a quantised model may land from its fp32 twin."""
 
 

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
 
@@ -70,6 +71,9 @@ class Workload:
     fp32_twin: str | None = None
     """For a model that quantises as it runs, which amplifies last-bit differences: it is judged
     by its distance from this model, beside onnxruntime's distance, in place of `tolerance`."""
+    group: Literal["fp32", "int8", "decoder", "other"] = "fp32"
+    """The part of the benchmark that races it; `other` is raced only when it is named. A decoder's
+    feeds are a prompt and an empty `past_key_values.*`, and its outputs logits and `present.*`."""
 
 
 WORKLOADS = {
@@ -79,7 +83,9 @@ WORKLOADS = {
     "minilm-1x16": Workload("minilm", lambda: inputs.tokens(1, 16)),
     "minilm-8x128": Workload("minilm", lambda: inputs.tokens(8, 128)),
     "distilbert": Workload("distilbert", lambda: inputs.tokens(1, 128, segments=False)),
-    "minilm-int8": Workload("minilm-int8", lambda: inputs.tokens(1, 128), fp32_twin="minilm"),
+    "minilm-int8": Workload(
+        "minilm-int8", lambda: inputs.tokens(1, 128), fp32_twin="minilm", group="int8"
+    ),
     "whisper-encoder": Workload(
         "whisper-encoder", lambda: inputs.normal("input_features", 1, 80, 3000)
     ),
@@ -88,7 +94,9 @@ WORKLOADS = {
     "ocr-detector": Workload("ocr-detector", lambda: inputs.printed_page(736, 736), tolerance=1e-3),
     "ocr-recogniser": Workload("ocr-recogniser", lambda: inputs.printed_page(48, 320)),
     "magika": Workload("magika", inputs.file_bytes),
-    "kokoro": Workload("kokoro", lambda: inputs.kokoro_phonemes(20), chaotic_outputs=(0,)),
+    "kokoro": Workload(
+        "kokoro", lambda: inputs.kokoro_phonemes(20), chaotic_outputs=(0,), group="other"
+    ),
 }
 
 
