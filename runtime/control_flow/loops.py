@@ -49,14 +49,16 @@ class Loop(ControlFlow):
         first = 1 + len(carried)
         slices: list[list[Array]] = [[] for _ in self.node.outputs[first - 1 :]]
         # Some exporters declare these two with the shape [1], and their bodies rely on it.
-        counter, flag = ((1,) * len(shape or ()) for shape in body.input_shapes[:2])
+        counter_rank, flag_rank = (len(shape or ()) for shape in body.input_shapes[:2])
+        flag = np.ones((1,) * flag_rank, BOOL)
+        flag.flags.writeable = False
         going = condition is None or self.single(condition, "the condition")
         for number in (
             itertools.count() if trips is None else range(self.single(trips, "the trip count"))
         ):
             if not going:
                 break
-            results = step(np.full(counter, number, I64), np.ones(flag, BOOL), *carried)
+            results = step(np.array(number, I64, ndmin=counter_rank), flag, *carried)
             going, carried = self.single(results[0], "the condition"), results[1:first]
             for collected, value in zip(slices, results[first:], strict=False):
                 collected.append(value)

@@ -111,9 +111,11 @@ class ControlFlow(Executable):
     def stacked(self, number: int, slices: Sequence[Array], axis: int = 0) -> Array:
         """One of the body's outputs, from all iterations."""
         try:
-            if slices:
+            if not slices:
+                return np.moveaxis(self.bodies["body"].never_run(number), 0, axis)
+            if axis or slices[0].dtype.isbuiltin != 1 or slices[0].dtype.hasobject:
                 return np.stack(slices, axis)
-            return np.moveaxis(self.bodies["body"].never_run(number), 0, axis)
+            return np.array(slices)  # Several times faster for many small slices.
         except ValueError as error:
             raise InvalidArgument(f"{self.node} cannot stack its iterations: {error}") from None
 
