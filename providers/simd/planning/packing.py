@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from mortise.compiler.dtypes import F32, Array
-from mortise.compiler.ir.interpreter import interpret, is_static, static_shape
-from mortise.compiler.ir.scalar import Expr, Rewriter, at_least, node, when
-from mortise.compiler.ir.tensor import Constant, Tensor
+from mortise.compiler.ir.interpreter import interpret, static_shape
+from mortise.compiler.ir.scalar import Expr, at_least, when
+from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.formula import ceil_div
@@ -33,22 +34,6 @@ def pack_panels(plan: Plan, matrix: Step, batch_rank: int, width: int) -> Buffer
     shape = (*leading[:batch_rank], ceil_div(columns, width), *leading[batch_rank:], width)
     packed = plan.compute(matrix.rearranged(shape, element), range(len(shape)))
     return plan.layout.place(packed).buffer
-
-
-def constant_key(step: Step) -> tuple[Weight, object] | None:
-    """For a step over constants: its largest weight, and a key that is the same in every trace."""
-    forms = [load.detail.form for load in step.loads]
-    weights = [form.weight for form in forms if isinstance(form, Constant)]
-    if not weights or len(weights) < len(forms) or not is_static(step.output):
-        return None
-
-    def by_weight(expr: Expr) -> Expr:
-        if expr.operation != "load":
-            return expr
-        return node("read", expr.dtype, (), expr.sizes, expr.detail.form.weight)
-
-    key = step.output.shape, Rewriter(visit=by_weight)(step.body)
-    return max(weights, key=lambda weight: weight.size), key
 
 
 def _pack_now(plan: Plan, matrix: Tensor, batch_rank: int, width: int, weight: Weight) -> Buffer:
