@@ -7,6 +7,7 @@ from mortise import ops
 from mortise.compiler.dtypes import NARROW, STORABLE
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.tensor import Tensor, from_weight, origin
+from mortise.compiler.sizes.limits import require_feasible
 from mortise.providers.function_bodies import function_body
 from mortise.providers.graph import Graph, Node
 from mortise.providers.value_type import ValueType
@@ -42,7 +43,10 @@ def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The node's outputs by name. Its complaints about shapes and values name it."""
     token = origin.set(str(node))
     try:
-        return _lower(node, values)
+        results = _lower(node, values)
+        for result in results.values():
+            require_feasible(result.shape)
+        return results
     except InvalidArgument as error:
         raise InvalidArgument(f"{node}: {error}") from None
     finally:

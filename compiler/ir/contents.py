@@ -10,12 +10,14 @@ from contextvars import ContextVar
 from functools import reduce
 
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS
+from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.scalar import Expr, Rewriter, constant, size_value, substitute
 from mortise.compiler.ir.tensor import Concat, Input, Map, Reduce, Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, maximum, minimum
+from mortise.compiler.sizes.limits import MOST_STEERING_ELEMENTS
 
 _MOST_TERMS = 16
 """A longer reduction is data, not shape arithmetic."""
@@ -72,6 +74,11 @@ class Contents:
     def read(self, tensor: Tensor) -> list[Size]:
         self._requests += 1
         tensor = self._answers.get(self._requests, tensor)
+        if guards.is_less(MOST_STEERING_ELEMENTS, tensor.size):
+            raise InvalidArgument(
+                f"it is given {guards.hint(tensor.size):,} sizes or axes; "
+                f"the limit is {MOST_STEERING_ELEMENTS:,}"
+            )
         ranges = [range(guards.pin(length)) for length in tensor.shape]
         try:
             return [_size(self._resolve(tensor[at])) for at in itertools.product(*ranges)]
