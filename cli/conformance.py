@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mortise.cli.shared import options
+from mortise.cli.shared import markdown, options
 from mortise.cli.shared.display import say, show_table
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import registry
@@ -16,7 +16,7 @@ from mortise.runtime.selection import Request
 
 if TYPE_CHECKING:
     from mortise.adapters.conformance.cases import Case
-    from mortise.adapters.conformance.report import Failures, Table
+    from mortise.adapters.conformance.report import Failures
 
 
 def conformance(
@@ -70,7 +70,7 @@ def conformance(
     totals = report.totals(cases, results)
     show_table(totals[0], totals[1:], labels=2)
     if table is not None:
-        _write(table, totals, report.by_operator(cases, operators, results))
+        write_results(table, cases, operators, results)
 
 
 def _select(
@@ -116,14 +116,18 @@ def _show_reasons(results: Mapping[str, "Failures"]) -> None:
                 say(f"  with the fallbacks: {failure.with_fallback}")
 
 
-def _write(path: Path, totals: "Table", operators: "Table") -> None:
-    from mortise.adapters.conformance.report import markdown, with_results
+def write_results(
+    page: Path,
+    cases: Sequence["Case"],
+    operators: Mapping[str, str],
+    results: Mapping[str, "Failures"],
+) -> None:
+    from mortise.adapters.conformance import report
 
     paragraphs = [
         f"With onnx {version('onnx')} and onnxruntime {version('onnxruntime')}.",
-        markdown(totals),
+        markdown.table(report.totals(cases, results)),
         "The node cases passed on each provider's own kernels and, in brackets, through fallback:",
-        markdown(operators),
+        markdown.table(report.by_operator(cases, operators, results)),
     ]
-    page = path.read_text("utf-8", "surrogateescape")
-    path.write_text(with_results(page, "\n\n".join(paragraphs)), "utf-8", "surrogateescape")
+    markdown.write_section(page, "Results", paragraphs)

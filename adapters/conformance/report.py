@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from mortise.adapters.conformance.cases import KINDS, Case
 
-HEADING = "## Results"
-
 
 @dataclass(frozen=True)
 class Failure:
@@ -53,15 +51,3 @@ def _count(names: Sequence[str], failures: Failures) -> tuple[int, int, int]:
     missed = [failures[name] for name in names if name in failures]
     helped = sum(failure.with_fallback is None for failure in missed)
     return len(names) - len(missed), helped, len(missed) - helped
-
-
-def markdown(table: Table) -> str:
-    rows = [table[0], ["---"] * len(table[0]), *table[1:]]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def with_results(page: str, body: str) -> str:
-    """The page with `body` as its section `HEADING`, which is added at the end if it is new."""
-    before, _, section = f"\n{page}".partition(f"\n{HEADING}\n")
-    _, next_heading, after = section.partition("\n## ")
-    return f"{before.strip()}\n\n{HEADING}\n\n{body}\n{next_heading}{after}".lstrip()

@@ -19,8 +19,10 @@ def timed(call: Callable[[], object]) -> float:
 
 
 def take_turn(call: Callable[[], object]) -> list[float]:
-    """The seconds of each call in one turn. An untimed call first wakes workers and caches."""
-    call()
+    """The seconds of each call in one turn. The first wakes workers and caches, and counts only
+    if it is so long that this makes no difference."""
+    if (first := timed(call)) > TURN_SECONDS:
+        return [first]
     end = time.perf_counter() + TURN_SECONDS
     times = [timed(call)]
     while time.perf_counter() < end:

@@ -1,6 +1,6 @@
 import pytest
 
-from mortise.adapters.conformance.report import with_results
+from mortise.cli.shared.markdown import write_section
 from tests.conformance.known import parse, render
 
 
@@ -13,8 +13,11 @@ from tests.conformance.known import parse, render
         ("A\n\n## Results\n\nold\n\n## Next\n\nB\n", "A\n\n## Results\n\nnew\n\n## Next\n\nB\n"),
     ],
 )
-def test_the_results_replace_only_their_own_section(page, expected):
-    assert with_results(page, "new") == expected
+def test_the_results_replace_only_their_own_section(tmp_path, page, expected):
+    path = tmp_path / "page.md"
+    path.write_text(page)
+    write_section(path, "Results", ["new"])
+    assert path.read_text() == expected
 
 
 def test_known_failures_are_listed_once_for_the_setups_that_share_them():

@@ -1,0 +1,1 @@
+"""Races Mortise against onnxruntime, OpenVINO and PyTorch. Each part yields one table."""

@@ -1,0 +1,51 @@
+"""Small graphs that each isolate one cost."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from models import inputs
+from models.inputs import Feeds
+
+CHAIN_WIDTH = 128
+
+
+def one_node(folder: Path) -> tuple[Path, Feeds]:
+    nodes = [helper.make_node("Relu", ["x"], ["y"])]
+    return _save(folder / "one-node.onnx", nodes, {}, (1, 16))
+
+
+def square_product(folder: Path, size: int) -> tuple[Path, Feeds]:
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+    weights = inputs.normal("w", size, size)
+    return _save(folder / f"product-{size}.onnx", nodes, weights, (size, size))
+
+
+def chain(folder: Path, layers: int) -> tuple[Path, Feeds]:
+    """Residual layers of three nodes, each with a weight of its own."""
+    random = np.random.default_rng(0)
+    values = ["x", *(f"x{number}" for number in range(1, layers)), "y"]
+    nodes, weights = [], {}
+    for number in range(layers):
+        x, w, product, step = values[number], f"w{number}", f"p{number}", f"s{number}"
+        weights[w] = random.standard_normal((CHAIN_WIDTH,) * 2, np.float32) / (4 * CHAIN_WIDTH)
+        nodes += [
+            helper.make_node("MatMul", [x, w], [product]),
+            helper.make_node("Tanh", [product], [step]),
+            helper.make_node("Add", [x, step], [values[number + 1]]),
+        ]
+    return _save(folder / f"chain-{layers}.onnx", nodes, weights, (64, CHAIN_WIDTH))
+
+
+def _save(
+    path: Path, nodes: Sequence[onnx.NodeProto], weights: Feeds, shape: tuple[int, int]
+) -> tuple[Path, Feeds]:
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name in "xy")
+    stored = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, path.stem, [x], [y], stored)
+    opsets = [helper.make_opsetid("", 21)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
+    return path, inputs.normal("x", *shape)
