@@ -2,6 +2,7 @@
 
 import math
 
+from mortise.compiler.dtypes import F64, FLOATS
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.ir.tensor import Tensor, elementwise
@@ -38,6 +39,13 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
 @op("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return elementwise(lambda v: where(v > alpha, v, 0), x)
+
+
+@op("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype in FLOATS else x.cast(F64)
+    y = elementwise(lambda v: where(v < -lambd, v + bias, where(v > lambd, v - bias, 0)), real)
+    return y.cast(x.dtype)
 
 
 @op("Elu")

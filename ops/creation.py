@@ -1,12 +1,16 @@
-"""Operators that make a tensor from nothing but its description."""
+"""Operators whose elements follow from their positions: fills, ranges, diagonals, one-hots."""
 
 from mortise.compiler.dtypes import F32, F64, FLOATS, I64, Array
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.scalar import size_value
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.movement import replaced
+from mortise.compiler.ir.scalar import Expr, at_least, size_value
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import ceil_div
-from mortise.ops.arguments import scalar_of, size_of, sizes_of, widened
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.arguments import (
+    as_scalar, axis_of, dtype_of, require_rank, require_shape, scalar_of, size_of, sizes_of, widened)
 from mortise.ops.table import op
 
 
@@ -36,3 +40,36 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     distance = (end - begin) * direction
     count = ceil_div(distance, stride * direction) if guards.is_less(0, distance) else 0
     return tabulate([count], lambda at: size_value(begin + at[0] * stride).cast(dtype))
+
+
+@op("EyeLike")
+def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    require_rank(x, "the input", 2, 2)
+    ones = tabulate(x.shape, lambda at: at_least(at[1] - at[0], k) & at_least(k, at[1] - at[0]))
+    return ones.cast(dtype_of(dtype) if dtype else x.dtype)
+
+
+@op("Trilu")
+def triangle(x: Tensor, k: Tensor | int = 0, *, upper: int = 1) -> Tensor:
+    require_rank(x, "the input", 2)
+    edge = as_scalar(k, I64)[()]
+
+    def element(at: Shape) -> Expr:
+        diagonal = size_value(at[-1] - at[-2])
+        return where(diagonal >= edge if upper else diagonal <= edge, x[at], 0)
+
+    return tabulate(x.shape, element)
+
+
+@op("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    axis = axis_of(axis, indices.rank + 1)
+    require_shape(values, [2], "the values")
+    count = size_of(depth.cast(I64))
+
+    def element(at: Shape) -> Expr:
+        index = indices[replaced(at, axis)].cast(I64)
+        hot = index.equals(size_value(at[axis])) | index.equals(size_value(at[axis] - count))
+        return where(hot, values[1,], values[0,])
+
+    return tabulate((*indices.shape[:axis], count, *indices.shape[axis:]), element)

@@ -1,13 +1,22 @@
 """Reads at positions that come from data. Each position is checked."""
 
+from collections.abc import Iterable
+
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import replaced
-from mortise.compiler.ir.scalar import Expr, checked_position
+from mortise.compiler.ir.scalar import (
+    Expr,
+    checked,
+    checked_position,
+    size_value,
+    trusted_position,
+)
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.formula import Lookup, Size
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import axis_of, complaint, require_rank
+from mortise.ops.arguments import axis_of, complaint, require_rank, require_shape
 from mortise.ops.table import op
 
 
@@ -16,6 +25,17 @@ def position_along(data: Tensor, axis: int, index: Expr) -> Size:
     known = f", whose length is {length}" if isinstance(length, int) else ""
     message = complaint(f"an index is out of range for axis {axis}{known}")
     return checked_position(index, length, message)
+
+
+def after_checks(element: Expr, positions: Iterable[Size]) -> Expr:
+    """The element, made to depend on the checks of positions.
+
+    A position is dropped where its axis has length 1 or is broadcast, and its check would go too.
+    """
+    for position in positions:
+        if isinstance(position, Lookup):
+            element = where(position.operands[0] < 0, 0, element)
+    return element
 
 
 def _refuse_empty(data: Tensor, axes: range, indices: Tensor) -> None:
@@ -28,10 +48,12 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, data.rank)
     _refuse_empty(data, range(axis, axis + 1), indices)
     end = axis + indices.rank
-    return tabulate(
-        replaced(data.shape, axis, *indices.shape),
-        lambda at: data[*at[:axis], position_along(data, axis, indices[at[axis:end]]), *at[end:]],
-    )
+
+    def element(at: Shape) -> Expr:
+        found = position_along(data, axis, indices[at[axis:end]])
+        return after_checks(data[*at[:axis], found, *at[end:]], [found])
+
+    return tabulate(replaced(data.shape, axis, *indices.shape), element)
 
 
 @op("GatherElements")
@@ -44,9 +66,12 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
             f"indices of shape {guards.describe(indices.shape)} reach outside "
             f"{guards.describe(data.shape)}"
         )
-    return tabulate(
-        indices.shape, lambda at: data[replaced(at, axis, position_along(data, axis, indices[at]))]
-    )
+
+    def element(at: Shape) -> Expr:
+        found = position_along(data, axis, indices[at])
+        return after_checks(data[replaced(at, axis, found)], [found])
+
+    return tabulate(indices.shape, element)
 
 
 @op("GatherND")
@@ -61,6 +86,26 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
     def element(at: Shape) -> Expr:
         found = [position_along(data, axis, indices[*at[:cut], n]) for n, axis in enumerate(axes)]
-        return data[*at[:batch_dims], *found, *at[cut:]]
+        return after_checks(data[*at[:batch_dims], *found, *at[cut:]], found)
 
     return tabulate((*indices.shape[:-1], *data.shape[axes.stop :]), element)
+
+
+@op("ReverseSequence", choices={"batch_axis": (0, 1), "time_axis": (0, 1)})
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    require_rank(x, "the input", 2)
+    if batch_axis == time_axis:
+        raise InvalidArgument("its batch_axis and time_axis have to differ")
+    require_shape(lengths, [x.shape[batch_axis]], "sequence_lens")
+    steps = x.shape[time_axis]
+    message = complaint("a sequence's length is negative, or more than the input has")
+
+    def element(at: Shape) -> Expr:
+        length, step = checked(lengths[at[batch_axis],], steps + 1, message), at[time_axis]
+        mirrored = length - size_value(step + 1)
+        found = trusted_position(where(mirrored < 0, size_value(step), mirrored), steps)
+        return after_checks(x[replaced(at, time_axis, found)], [found])
+
+    return tabulate(x.shape, element)

@@ -1,33 +1,20 @@
-"""Softmaxes and norms. Fusion makes one kernel of each, as it does when a model spells one out."""
+"""Norms. Fusion makes one kernel of each, as it does when a model spells one out."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 
-from mortise.compiler.ir import movement
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import precomputed
-from mortise.compiler.ir.movement import reduce, reshape
-from mortise.compiler.ir.tensor import Tensor
-from mortise.ops.arguments import axis_of, dtype_of, require_rank, widened
-from mortise.ops.reductions import average
+from mortise.compiler.ir.movement import load_or, reduce, replaced, reshape
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.tensor import Tensor, elementwise, fold
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.arguments import (
+    axes_of, axis_of, broadcast_one_way, dtype_of, require_rank, widened)
+from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op
-
-
-def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    shifted = x - reduce("maximum", x, axes)
-    return shifted - reduce("add", shifted.call("exp"), axes).call("log")
-
-
-def _register(name: str, function: Callable[[Tensor, Sequence[int]], Tensor]) -> None:
-    @op(name, since=13)
-    def along_one_axis(x: Tensor, *, axis: int = -1) -> Tensor:
-        return function(widened(x), [axis_of(axis, x.rank)]).cast(x.dtype)
-
-    @op(name)
-    def along_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
-        return function(widened(x), range(axis_of(axis, x.rank), x.rank)).cast(x.dtype)
-
-
-_register("Softmax", movement.softmax)
-_register("LogSoftmax", _log_softmax)
 
 
 def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,6 +30,21 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return reshape(values, (x.shape[1] if x.rank > 1 else 1, *[1] * (x.rank - 2)))
 
 
+def root_mean_scaled(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x` with a mean square of 1 along the axes, and the factor that made it so."""
+    scale = 1 / (average(x * x, axes) + epsilon).call("sqrt")
+    return x * scale, scale
+
+
+def affine(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = x * broadcast_one_way(scale, x.shape, "the scale").cast(x.dtype)
+    return y if bias is None else y + broadcast_one_way(bias, x.shape, "the bias").cast(x.dtype)
+
+
+def axes_from(axis: int, x: Tensor) -> range:
+    return range(axis_of(axis, x.rank), x.rank)
+
+
 @op("LayerNormalization", outputs=3)
 def layer_norm(
     x: Tensor,
@@ -53,31 +55,57 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Tensor]:
-    y, *statistics = standardised(widened(x), range(axis_of(axis, x.rank), x.rank), epsilon)
-    y = y * scale.cast(y.dtype)
-    if bias is not None:
-        y = y + bias.cast(y.dtype)
-    return [y.cast(x.dtype), *(value.cast(dtype_of(stash_type)) for value in statistics)]
+    y, *statistics = standardised(widened(x), axes_from(axis, x), epsilon)
+    stashed = [value.cast(dtype_of(stash_type)) for value in statistics]
+    return [affine(y, scale, bias).cast(x.dtype), *stashed]
 
 
+@op("SimplifiedLayerNormalization", outputs=2)  # onnxruntime's own, though in ONNX's domain.
 @op("RMSNormalization")
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
-    wide = widened(x)
-    mean_square = average(wide * wide, range(axis_of(axis, x.rank), x.rank))
-    y = wide * (1 / (mean_square + epsilon).call("sqrt"))
-    return (y * scale.cast(y.dtype)).cast(scale.dtype)
+) -> list[Tensor]:
+    y, factor = root_mean_scaled(widened(x), axes_from(axis, x), epsilon)
+    return [affine(y, scale).cast(scale.dtype), factor.cast(dtype_of(stash_type))]
 
 
 @op("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     require_rank(x, "the input", 2)
     y, _, _ = standardised(widened(x), range(2, x.rank), epsilon)
-    return (y * per_channel(widened(scale), x) + per_channel(widened(bias), x)).cast(x.dtype)
+    return affine(y, per_channel(scale, x), per_channel(bias, x)).cast(x.dtype)
 
 
-@op("BatchNormalization", choices={"training_mode": (0,), "spatial": (1,)})
+def _register_group_norm(since: int, scales_each_channel: bool) -> None:
+    @op("GroupNormalization", since=since)
+    def group_norm(
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        *,
+        num_groups: int,
+        epsilon: float = 1e-5,
+        stash_type: int = 1,
+    ) -> Tensor:
+        require_rank(x, "the input", 2)
+        channels = x.shape[1]
+        if num_groups < 1 or not guards.is_equal(channels % num_groups, 0):
+            raise InvalidArgument(
+                f"{guards.hint(channels)} channels cannot form {num_groups} groups"
+            )
+        members = channels // num_groups
+        grouped = reshape(widened(x), replaced(x.shape, 1, num_groups, members))
+        y, _, _ = standardised(grouped, range(2, grouped.rank), epsilon)
+        shape = num_groups, members if scales_each_channel else 1, *[1] * (x.rank - 2)
+        y = affine(y, reshape(scale, shape), reshape(bias, shape))
+        return reshape(y.cast(x.dtype), x.shape)
+
+
+_register_group_norm(18, scales_each_channel=False)
+_register_group_norm(21, scales_each_channel=True)
+
+
+@op("BatchNormalization", since=14, outputs=3)
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -89,9 +117,76 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
     spatial: int = 1,
-) -> Tensor:
+) -> list[Tensor]:
     y = widened(x)
-    scale, bias, mean, variance = (v.cast(y.dtype) for v in (scale, bias, mean, variance))
-    factor = precomputed(scale / (variance + epsilon).call("sqrt"))
-    offset = precomputed(bias - mean * factor)
-    return (y * per_channel(factor, x) + per_channel(offset, x)).cast(x.dtype)
+    shape = per_channel(scale, x).shape if spatial else x.shape[1:]
+    gain, shift, centre, spread = (
+        reshape(v.cast(y.dtype), shape) for v in (scale, bias, mean, variance)
+    )
+    if not training_mode:
+        factor = precomputed(gain / (spread + epsilon).call("sqrt"))
+        return [affine(y, factor, precomputed(shift - centre * factor)).cast(x.dtype), mean, variance]
+    axes = [0, *range(2, x.rank)] if spatial else [0]
+    own_centre = reshape(average(y, axes), shape)
+    centred = y - own_centre
+    own_spread = reshape(average(centred * centred, axes), shape)
+    statistics = (
+        centre * momentum + own_centre * (1 - momentum),
+        spread * momentum + own_spread * (1 - momentum),
+        *(own_centre, own_spread),
+    )
+    y = affine(centred, gain / (own_spread + epsilon).call("sqrt"), shift)
+    return [y.cast(x.dtype), *(reshape(v, mean.shape).cast(mean.dtype) for v in statistics)]
+
+
+@op("BatchNormalization")
+def batch_norm_that_trains_if_asked_for_statistics(
+    *inputs: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    output_count: int,
+) -> list[Tensor]:
+    return batch_norm(
+        *inputs, epsilon=epsilon, momentum=momentum, training_mode=output_count > 1, spatial=spatial
+    )
+
+
+@op("MeanVarianceNormalization")
+def mean_variance_norm(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    chosen = axes_of(axes, x.rank) or range(x.rank)
+    wide = widened(x)
+    centred = wide - average(wide, chosen)
+    return (centred / (average(centred * centred, chosen).call("sqrt") + epsilon)).cast(x.dtype)
+
+
+@op("LpNormalization", choices={"p": (1, 2)})
+def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    axes, wide = [axis_of(axis, x.rank)], widened(x)
+    # In units of the largest element, no square overflows or vanishes.
+    largest = reduce("maximum", abs(wide), axes)
+    scaled = wide / elementwise(lambda m: where((m > 0) & (m < math.inf), m, 1), largest)
+    norm = p_norm(scaled, p, lambda powers: reduce("add", powers, axes))
+    return (scaled / elementwise(lambda n: where(n.equals(0), 1, n), norm)).cast(x.dtype)
+
+
+@op("LRN")
+def local_response_norm(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    require_rank(x, "the input", 2)
+    if size < 1:
+        raise InvalidArgument(f"its size has to be positive, not {size}")
+    wide = widened(x)
+
+    def square(at: Shape, tap: Shape) -> Expr:
+        value = load_or(wide, replaced(at, 1, at[1] + tap[0] - (size - 1) // 2), 0)
+        return value * value
+
+    base = fold("add", x.shape, [size], square) * (alpha / size) + bias
+    if beta == 0.75:  # Nearly every model's, and two roots cost far less than a power.
+        root = base.call("sqrt")
+        return (wide / (root * root.call("sqrt"))).cast(x.dtype)
+    return (wide / base.call("pow", beta)).cast(x.dtype)

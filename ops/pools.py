@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from mortise.compiler.ir.anchors import Window, window_sources
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import load_or, reduce
-from mortise.compiler.ir.scalar import Expr, size_value
+from mortise.compiler.ir.scalar import Expr, in_bounds, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, fold, identity_of, tabulate
 from mortise.compiler.sizes.formula import Size, ceil_div, maximum, minimum, product
-from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.ops.arguments import require_rank, widened
-from mortise.ops.reductions import average
+from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, Sliding, slide
 
@@ -24,6 +25,30 @@ def pooled(combine: str, x: Tensor, sliding: Sliding) -> Tensor:
     return fold(combine, (*x.shape[:2], *sliding.lengths), [w.length for w in sliding.windows], tap)
 
 
+def _winners(x: Tensor, best: Tensor, sliding: Sliding, column_major: bool) -> Tensor:
+    """The flat index in `x` of each window's first maximum; -1 for a window of padding alone."""
+    image = x.shape[2:]
+    area = product(image)
+
+    def tap(at: Shape, taps: Shape) -> Expr:
+        sources = window_sources(sliding.windows, at[2:], taps)
+        value = load_or(x, (*at[:2], *sources), 0)
+        wins = in_bounds(sources, image) & (value.equals(best[at]) | value.is_nan())
+        return where(wins, size_value(flatten(sources, dense_strides(image))), size_value(area))
+
+    firsts = fold("minimum", best.shape, [w.length for w in sliding.windows], tap)
+
+    def element(at: Shape) -> Expr:
+        offset = trusted_position(firsts[at], area + 1)
+        if column_major and area != 0:
+            strides = dense_strides(image, range(len(image))[::-1])
+            offset = flatten(unflatten(offset, image), strides)
+        index = size_value((at[0] * x.shape[1] + at[1]) * area + offset)
+        return where(firsts[at] < size_value(area), index, -1)
+
+    return tabulate(best.shape, element)
+
+
 @op("MaxPool", choices=AUTO_PAD)
 def max_pool(
     x: Tensor,
@@ -35,10 +60,12 @@ def max_pool(
     pads: Sequence[int] | None = None,
     storage_order: int = 0,
     strides: Sequence[int] | None = None,
-) -> Tensor:
+    output_count: int,
+) -> list[Tensor]:
     require_rank(x, "the input", 3)
     sliding = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return pooled("maximum", x, sliding)
+    best = pooled("maximum", x, sliding)
+    return [best] if output_count == 1 else [best, _winners(x, best, sliding, bool(storage_order))]
 
 
 def _taps_between(window: Window, output: Size, low: Size, high: Size) -> Size:
@@ -73,6 +100,29 @@ def average_pool(
         return (sums[at] / size_value(count).cast(sums.dtype)).cast(x.dtype)
 
     return tabulate(sums.shape, element)
+
+
+@op("LpPool", choices=AUTO_PAD)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    p: float = 2,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    require_rank(x, "the input", 3)
+    sliding = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return p_norm(widened(x), p, lambda powers: pooled("add", powers, sliding)).cast(x.dtype)
+
+
+@op("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    y = p_norm(widened(x), p, lambda powers: reduce("add", powers, range(2, x.rank)))
+    return y.cast(x.dtype)
 
 
 @op("GlobalAveragePool")

@@ -24,6 +24,16 @@ def average(x: Tensor, axes: Sequence[int]) -> Tensor:
     return elementwise(lambda total: total / count, reduce("add", x, axes))
 
 
+def p_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+    if p <= 0:
+        raise InvalidArgument(f"p has to be positive, not {p}")
+    if p == 1:
+        return add_up(abs(x))
+    if p == 2:
+        return add_up(x * x).call("sqrt")
+    return add_up(abs(x).call("pow", p)).call("pow", 1 / p)
+
+
 def _real(x: Tensor) -> Tensor:
     return x if x.dtype in FLOATS else x.cast(F64)
 
