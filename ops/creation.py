@@ -10,7 +10,16 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import ceil_div
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import (
-    as_scalar, axis_of, dtype_of, require_rank, require_shape, scalar_of, size_of, sizes_of, widened)
+    as_scalar,
+    axis_of,
+    dtype_of,
+    require_rank,
+    require_shape,
+    scalar_of,
+    size_of,
+    sizes_of,
+    widened,
+)
 from mortise.ops.table import op
 
 

@@ -12,7 +12,13 @@ from mortise.compiler.ir.tensor import Tensor, elementwise, fold
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import (
-    axes_of, axis_of, broadcast_one_way, dtype_of, require_rank, widened)
+    axes_of,
+    axis_of,
+    broadcast_one_way,
+    dtype_of,
+    require_rank,
+    widened,
+)
 from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op
 
@@ -125,7 +131,11 @@ def batch_norm(
     )
     if not training_mode:
         factor = precomputed(gain / (spread + epsilon).call("sqrt"))
-        return [affine(y, factor, precomputed(shift - centre * factor)).cast(x.dtype), mean, variance]
+        return [
+            affine(y, factor, precomputed(shift - centre * factor)).cast(x.dtype),
+            mean,
+            variance,
+        ]
     axes = [0, *range(2, x.rank)] if spatial else [0]
     own_centre = reshape(average(y, axes), shape)
     centred = y - own_centre

@@ -15,7 +15,13 @@ from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
 from mortise.ops.arguments import require_rank, require_shape, sizes_of, widened
 from mortise.ops.interpolation import (
-    Boundary, blending_type, clamped, tapped, taps_around, zeros_outside)
+    Boundary,
+    blending_type,
+    clamped,
+    tapped,
+    taps_around,
+    zeros_outside,
+)
 from mortise.ops.normalisation import per_channel
 from mortise.ops.table import op
 from mortise.ops.windows import slide, window_of
@@ -25,7 +31,7 @@ _MODES |= {"bilinear": "linear", "bicubic": "cubic"}
 
 
 def _sampled(x: Tensor, points: Sequence[Tensor], mode: str, boundary: Boundary) -> Tensor:
-    """`x` at points, whose coordinates are `[batch, groups, ...]`: one set for a group of channels."""
+    """`x` at points, whose coordinates are `[batch, groups of channels, ...]`."""
     axes = [taps_around(p, n, mode, boundary) for p, n in zip(points, x.shape[2:], strict=True)]
     members = x.shape[1] // points[0].shape[1] or 1
     source = x if mode == "nearest" else x.cast(blending_type(x.dtype))
