@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q
 SOURCE := adapters cli compiler ops providers runtime
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
-	lint install models benchmark conformance
+	test-packages lint install models benchmark conformance
 
 demo: $(VENV)/.base
 	$(BIN)/python -m models.demo
@@ -30,6 +30,9 @@ test-oclgrind: $(VENV)/.dev
 
 test-browser: $(VENV)/.dev
 	$(PYTEST) -m browser
+
+test-packages: $(VENV)/.packages
+	$(PYTEST) -m packages
 
 lint: $(VENV)/.dev build/tree
 	$(BIN)/ruff check
@@ -63,3 +66,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 $(VENV)/.dev $(VENV)/.models: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[$*]'
 	@touch $@ $(VENV)/.base
+
+$(VENV)/.packages: tests/packages/requirements.txt $(VENV)/.dev
+	$(BIN)/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@

@@ -20,8 +20,8 @@ def decoding(track: Track) -> Table:
     table = Table(
         "Text generation",
         f"Tokens a second on {track.ours.threads} threads, for a prompt and for greedy decoding "
-        "after it. Every runtime gets the cache back as arrays. The last column is the model's file, "
-        "read once for each token, as a share of the measured memory bandwidth.",
+        "after it. Every runtime gets the cache back as arrays. The last column is the model's "
+        "file, read once for each token, as a share of the measured memory bandwidth.",
     )
     contenders = [track.ours, *track.peers()]
     for subject in map(Subject.of_workload, track.workloads("decoder")):

@@ -88,7 +88,7 @@ def _run_each(run: Runner, turn: Sequence[Feeds], twice: bool) -> list[_Run]:
 def warm_up(track: Track) -> Table:
     table = Table(
         "After a tiny first run",
-        "MiniLM at 8x128, in a session whose first run had that size and in one whose first was 1x1.",
+        "MiniLM at 8x128, after a first run at that size, and after a first run at 1x1.",
     )
     if not track.wants("minilm-8x128"):
         return table

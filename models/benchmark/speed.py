@@ -44,7 +44,7 @@ def int8(track: Track) -> Table:
 def bf16(track: Track) -> Table:
     table = Table(
         "Speed in bf16",
-        f"Mortise with `precision=bf16` and OpenVINO in bf16, beside onnxruntime in fp32. {_DISTANCE}",
+        f"Mortise (`precision=bf16`) and OpenVINO in bf16, onnxruntime in fp32. {_DISTANCE}",
     )
     onnxruntime, openvino = track.peers()
     peers = [onnxruntime, replace(openvino, options={"precision": "bf16"})]
