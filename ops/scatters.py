@@ -11,7 +11,7 @@ from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
-from mortise.ops.arguments import axis_of, complaint, require_rank, sizes_of, widened
+from mortise.ops.arguments import axis_of, complaint, require_rank, require_shape, sizes_of, widened
 from mortise.ops.gathers import position_along
 from mortise.ops.table import op
 from mortise.ops.windows import per_axis
@@ -19,13 +19,6 @@ from mortise.ops.windows import per_axis
 _COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _COMBINE_BOOL = {"none": None, "add": "or", "mul": "and", "max": "or", "min": "and"}
 _REDUCTIONS = {"reduction": (*_COMBINE, "mean")}
-
-
-def _require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
-    if x.rank != len(shape) or not all(map(guards.is_equal, x.shape, shape)):
-        raise InvalidArgument(
-            f"the shape of {what} is {guards.describe(x.shape)}, not {guards.describe(shape)}"
-        )
 
 
 def _no_room(shape: Sequence[Size]) -> InvalidArgument:
@@ -67,7 +60,7 @@ def scatter_elements(
 ) -> Tensor:
     axis = axis_of(axis, data.rank)
     require_rank(indices, "the indices", data.rank, data.rank)
-    _require_shape(updates, indices.shape, "the updates")
+    require_shape(updates, indices.shape, "the updates")
     if 0 in indices.shape:
         return data
     if 0 in data.shape:
@@ -89,7 +82,7 @@ def scatter_nd(
     depth = guards.pin(indices.shape[-1])
     require_rank(data, "the data", depth)
     listed, indexed, slices = indices.shape[:-1], data.shape[:depth], data.shape[depth:]
-    _require_shape(updates, (*listed, *slices), "the updates")
+    require_shape(updates, (*listed, *slices), "the updates")
     if 0 not in listed and 0 in indexed:
         raise _no_room(data.shape)
     if 0 in updates.shape:
@@ -119,9 +112,9 @@ def tensor_scatter(
         raise InvalidArgument("its axis cannot be that of the batch")
     require_rank(update, "the update", past.rank, past.rank)
     room, count = past.shape[axis], update.shape[axis]
-    _require_shape(update, replaced(past.shape, axis, count), "the update")
+    require_shape(update, replaced(past.shape, axis, count), "the update")
     starts = full(past.shape[:1], 0, I64) if write_indices is None else write_indices
-    _require_shape(starts, past.shape[:1], "the write indices")
+    require_shape(starts, past.shape[:1], "the write indices")
     if guards.is_less(room, count):
         raise InvalidArgument(f"{guards.hint(count)} updates do not fit into {guards.hint(room)}")
     if 0 in update.shape:
@@ -152,7 +145,7 @@ def max_unpool(
 ) -> Tensor:
     rank = len(kernel_shape)
     require_rank(x, "the input", rank + 2, rank + 2)
-    _require_shape(indices, x.shape, "the indices")
+    require_shape(indices, x.shape, "the indices")
     if output_shape is None:
         kernel = per_axis(kernel_shape, rank, "kernel_shape", 1)
         steps, pads = per_axis(strides, rank, "strides", 1), per_axis(pads, 2 * rank, "pads", 0)
@@ -161,7 +154,7 @@ def max_unpool(
             for n in range(rank)
         ]
     else:
-        _require_shape(output_shape, [x.rank], "output_shape")
+        require_shape(output_shape, [x.rank], "output_shape")
         shape = sizes_of(output_shape)
     zeros = full(shape, 0, x.dtype)
     if 0 in x.shape:

@@ -1,4 +1,4 @@
-"""Scans, scatters and sorts, and what is built from them."""
+"""Scans, scatters, sorts and other procedures, and what is built from them."""
 
 from dataclasses import dataclass
 
@@ -61,6 +61,26 @@ class Sort(Procedure):
     def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
         order: Array = np.lexsort(np.moveaxis(operands[0], -1, 0)[::-1])
         return order[:, : shape[1]]
+
+
+class Determinant(Procedure):
+    """Of each of `[count, order, order]`."""
+
+    def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
+        determinants: Array = np.linalg.det(operands[0])
+        return determinants
+
+
+class Suppression(Procedure):
+    """`[images, classes, room]`: the numbers of the boxes that are chosen, in turn, and then -1.
+
+    A candidate is chosen, highest int32 rank first, unless its intersection over union with one
+    chosen before is above a threshold. The operands are the edges `[images, 4, boxes]` (two lower,
+    two upper), the ranks and whether each is a candidate `[images, classes, boxes]`, and the
+    threshold.
+    """
+
+    is_interpreted = False
 
 
 def scan(combine: str, x: Tensor, axis: int) -> Tensor:

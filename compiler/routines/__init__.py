@@ -3,20 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-from mortise.compiler.ir.procedures import Scan, Scatter, Sort
+from mortise.compiler.ir.fourier import Fourier
+from mortise.compiler.ir.procedures import Determinant, Scan, Scatter, Sort, Suppression
+from mortise.compiler.ir.recurrence import Recurrence
+from mortise.compiler.routines.determinant import plan_determinant
+from mortise.compiler.routines.fourier import plan_fourier
 from mortise.compiler.routines.machine import Machine, Routine
+from mortise.compiler.routines.recurrence import plan_recurrence
 from mortise.compiler.routines.scan import plan_scan
 from mortise.compiler.routines.scatter import plan_scatter
 from mortise.compiler.routines.sort import plan_sort
+from mortise.compiler.routines.suppression import plan_suppression
 from mortise.compiler.routines.team import Team
 from mortise.compiler.schedule.steps import Step
 
 __all__ = ["Machine", "Routine", "Team", "plan_procedure"]
 
 _PLANNERS: dict[type, Callable[[Machine, Step, Any], None]] = {
+    Determinant: plan_determinant,
+    Fourier: plan_fourier,
+    Recurrence: plan_recurrence,
     Scan: plan_scan,
     Scatter: plan_scatter,
     Sort: plan_sort,
+    Suppression: plan_suppression,
 }
 
 

@@ -4,14 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
 from mortise.compiler.dtypes import DType
+from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import children
-from mortise.compiler.ir.tensor import Form, Tensor
+from mortise.compiler.ir.tensor import Form, Tensor, from_weight
 from mortise.compiler.kernel.builder import Value
 from mortise.compiler.routines.team import Team
+from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.formula import Size
+from mortise.compiler.weights import Weight
+
+_ALIGNMENT = 64
 
 
 class Routine(Protocol):
@@ -54,6 +61,24 @@ class Machine:
         """The operand in a state that is cheap to read many times."""
         is_plain = operand.body.operation == "load" and not list(children(operand.body))
         return operand if is_plain or operand.body.is_constant else self.copy(operand)
+
+    def packed(self, operand: Step) -> Tensor:
+        """The operand in row-major memory, which is filled only once if it is constant."""
+        constant = constant_key(operand)
+        if constant is None:
+            return self.copy(operand)
+        weight, key = constant
+        return from_weight(weight.derived(("packed", key), lambda: _computed(operand.output)))
+
+
+def _computed(tensor: Tensor) -> Weight:
+    """Aligned, because a vector that straddles two cache lines takes twice as long to load."""
+    values = interpret([tensor])[0]
+    memory = np.empty(values.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return Weight(array)
 
 
 def temporary(shape: Sequence[Size], dtype: DType) -> Tensor:

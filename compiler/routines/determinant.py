@@ -1,0 +1,74 @@
+"""Gaussian elimination with partial pivoting, in a copy. A team shares the rows below the pivot."""
+
+from dataclasses import dataclass
+
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.procedures import Determinant
+from mortise.compiler.kernel.builder import Kernel, Value
+from mortise.compiler.routines.machine import Machine, origins_of
+from mortise.compiler.routines.team import Access, Team
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.formula import Size, ceil_div
+
+
+def plan_determinant(machine: Machine, step: Step, form: Determinant) -> None:
+    matrices = machine.copy(step.operands[0])
+
+    def describe(bind: Binding) -> _Determinant:
+        return _Determinant(Access.of(bind, matrices), Access.of(bind, step.output), machine.lanes)
+
+    machine.launch(describe, origins_of(step))
+
+
+@dataclass(frozen=True)
+class _Determinant:
+    matrices: Access
+    target: Access
+    lanes: int
+
+    cooperative = True
+
+    @property
+    def items(self) -> Size:
+        return self.target.shape[0]
+
+    @property
+    def item_cost(self) -> Size:
+        order = self.matrices.shape[1]
+        return 3 * order * order * ceil_div(order, self.lanes)
+
+    def emit(self, team: Team, item: Value) -> None:
+        k, matrix = team.k, self.matrices
+        order = k.size(matrix.shape[1])
+        determinant = k.variable(k.value(1, matrix.element.dtype))
+        with k.loop(0, order) as done:
+            row = self._pivot_row(k, item, done)
+            pivot = matrix.load(k, item, row, done)
+            determinant.value *= where(row.equals(done), pivot, -pivot)
+            team.barrier()
+            with team.share(order - done) as offset:
+                upper, lower = (matrix.load(k, item, n, done + offset) for n in (done, row))
+                matrix.store(k, (item, row, done + offset), upper)
+                matrix.store(k, (item, done, done + offset), lower)
+            team.barrier()
+            rest = done + 1
+            with team.share_spans(order - rest, order - rest) as (below, span):
+                at = item, rest + below, span.moved(rest)
+                factor = where(pivot.equals(0), 0, matrix.load(k, *at[:2], done) / pivot)
+                matrix.store(
+                    k, at, matrix.load(k, *at) - matrix.load(k, item, done, at[2]) * factor
+                )
+            team.barrier()
+        with team.share(1):
+            self.target.store(k, (item,), determinant.value)
+
+    def _pivot_row(self, k: Kernel, item: Value, column: Value) -> Value:
+        """Of the largest element on or below the diagonal. Every member finds it for itself."""
+        best, largest = k.variable(column), k.variable(k.value(-1, self.matrices.element.dtype))
+        with k.loop(column, k.size(self.matrices.shape[1])) as row:
+            size = abs(self.matrices.load(k, item, row, column))
+            better = (size > largest.value) | size.is_nan()
+            best.value = where(better, row, best.value)
+            largest.value = where(better, size, largest.value)
+        return best.value

@@ -1,0 +1,134 @@
+"""Stockham's FFT, which needs no reordering. Each lane has a line; factors are found as it runs.
+
+for each radix, as long as it divides what is left of the length
+    for each butterfly, shared by the team
+        read `radix` elements spread evenly over one side of the work space
+        write their transform, turned by roots of unity, to the other side
+"""
+
+import cmath
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from mortise.compiler.ir.fourier import RADICES, Complex, Fourier
+from mortise.compiler.kernel.builder import Int, Value
+from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.team import Access, Span, Team, digits
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.formula import Size, ceil_div, minimum
+
+
+def plan_fourier(machine: Machine, step: Step, form: Fourier) -> None:
+    lines, length, _ = step.output.shape
+    lanes = 1 if lines == 1 else machine.lanes
+    roots = machine.stored(step.operands[1])
+    shape = ceil_div(lines, lanes), 2, length, 2, minimum(lines, lanes)
+    sides = temporary(shape, step.output.dtype)
+
+    def describe(bind: Binding) -> _Fourier:
+        places = step.operands[0], roots, sides, step.output
+        source, table, space, target = (Access.of(bind, x) for x in places)
+        return _Fourier(source, table, space, target, lanes)
+
+    machine.launch(describe, origins_of(step))
+
+
+@dataclass(frozen=True)
+class _Fourier:
+    source: Access
+    roots: Access
+    sides: Access
+    target: Access
+    lanes: int
+
+    cooperative = True
+
+    @property
+    def items(self) -> Size:
+        return self.sides.shape[0]
+
+    @property
+    def item_cost(self) -> Size:
+        return (40 + 6 * self.lanes) * self.target.shape[1]
+
+    def emit(self, team: Team, item: Value) -> None:
+        k = team.k
+        length = k.size(self.target.shape[1])
+        lines = Span(item) if self.lanes == 1 else team.span(item, k.size(self.target.shape[0]))
+        own = lines._replace(first=0)
+        with team.share(length) as number:
+            for part in range(2):
+                value = self.source.load(k, lines, number, part)
+                self.sides.store(k, (item, 0, number, part, own), value)
+        team.barrier()
+        stride, side = k.variable(1), k.variable(0)
+        for radix in RADICES:
+            with k.forever():
+                groups = length // (stride.value * radix)
+                k.leave_if((groups * stride.value * radix).differs(length))
+                with team.share(length // radix) as number:
+                    self._butterfly(team, item, own, side.value, number, radix, stride.value)
+                team.barrier()
+                stride.value *= radix
+                side.value ^= 1
+        with team.share(length) as number:
+            for part in range(2):
+                value = self.sides.load(k, item, side.value, number, part, own)
+                self.target.store(k, (lines, number, part), value)
+
+    def _butterfly(
+        self,
+        team: Team,
+        item: Value,
+        own: Span,
+        side: Value,
+        number: Value,
+        radix: int,
+        stride: Int,
+    ) -> None:
+        k = team.k
+        apart = k.size(self.target.shape[1]) // radix
+        group, offset = digits(number, (apart, stride))
+        values = [
+            Complex(*(self.sides.load(k, item, side, number + apart * n, p, own) for p in range(2)))
+            for n in range(radix)
+        ]
+        for n, value in enumerate(_transform(values)):
+            if n:
+                power = group * stride * n
+                value = value.times(Complex(*(self.roots.load(k, power, p) for p in range(2))))
+            place = (group * radix + n) * stride + offset
+            for part in range(2):
+                self.sides.store(k, (item, side ^ 1, place, part, own), value[part])
+
+
+def _transform(values: Sequence[Complex[Value]]) -> list[Complex[Value]]:
+    """Of two, four or an odd number of values."""
+    count = len(values)
+    if count == 2:
+        return [values[0].plus(values[1]), values[0].minus(values[1])]
+    if count == 4:
+        even, odd = _transform(values[::2]), _transform(values[1::2])
+        first, third = _transform([even[0], odd[0]])
+        second, fourth = _transform([even[1], _clockwise(odd[1])])
+        return [first, second, third, fourth]
+    # Opposite elements share a cosine and, but for its sign, a sine; so do opposite results.
+    half = range(1, count // 2 + 1)
+    sums = [values[n].plus(values[-n]) for n in half]
+    differences = [values[n].minus(values[-n]) for n in half]
+    results = [reduce(Complex.plus, sums, values[0])] * count
+    for frequency in half:
+        roots = [cmath.rect(1, cmath.tau * n * frequency / count) for n in half]
+        cosines = [x.scaled(root.real) for x, root in zip(sums, roots, strict=True)]
+        sines = [x.scaled(root.imag) for x, root in zip(differences, roots, strict=True)]
+        results[frequency], results[-frequency] = _transform(
+            [reduce(Complex.plus, cosines, values[0]), _clockwise(reduce(Complex.plus, sines))]
+        )
+    return results
+
+
+def _clockwise(value: Complex[Value]) -> Complex[Value]:
+    """Times -i."""
+    return Complex(value.imaginary, -value.real)

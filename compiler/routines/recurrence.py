@@ -1,0 +1,196 @@
+"""A recurrent cell's whole sequence in one item, so that its matrices stay in one cache.
+
+for each step, and each of its phases
+    sums = state @ matrices, a tile of columns at a time, for the item's few sequences
+    states = formulas of the sums, the terms and the states, a vector of units at a time
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.recurrence import Phase, Recurrence
+from mortise.compiler.ir.scalar import Expr, at_least, walk, when
+from mortise.compiler.kernel.builder import Int, Value
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.team import Access, Span, Team, digits
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.formula import Size, ceil_div, minimum, total
+from mortise.compiler.sizes.indexing import Shape, unflatten
+
+_VECTORS = 4
+"""Across a tile: so many independent sums hide the latency of a multiply-add."""
+_WIDE_LANES = 16
+"""Machines with vectors this wide have 32 registers, which hold four rows' sums; others two."""
+
+
+def plan_recurrence(machine: Machine, step: Step, form: Recurrence) -> None:
+    cells, batch, _, _ = step.output.shape
+    alone = machine.team_size == 1
+    vectors = _VECTORS if alone else 1
+    rows = 1 if batch == 1 or not alone else 4 if machine.lanes >= _WIDE_LANES else 2
+    count = len(form.states)
+    firsts, terms = step.operands[:count], step.operands[count : count + len(form.terms)]
+    width = vectors * machine.lanes
+    tiles = [_tiles(machine, x, width) for x in step.operands[count + len(form.terms) :]]
+    sums = [temporary((cells, batch, x.output.shape[1] * width), step.output.dtype) for x in tiles]
+
+    def describe(bind: Binding) -> _Recurrence:
+        def named(names: tuple[Expr, ...], steps: tuple[Step, ...]) -> tuple[_Named, ...]:
+            return tuple(zip(names, (Access.of(bind, x) for x in steps), strict=True))
+
+        stages = tuple(
+            _Stage(phase, Access.of(bind, matrix), Access.of(bind, buffer))
+            for phase, matrix, buffer in zip(form.phases, tiles, sums, strict=True)
+        )
+        return _Recurrence(
+            *(named(form.states, firsts), named(form.terms, terms), stages),
+            *(Access.of(bind, step.output), rows, vectors, machine.lanes),
+        )
+
+    machine.launch(describe, origins_of(step))
+
+
+def _tiles(machine: Machine, matrices: Step, width: int) -> Step:
+    """The matrices side by side, as `[cells, tiles, depth, width]`, padded with zeros."""
+    cells, count, units, depth = matrices.output.shape
+    shape = (cells, ceil_div(count * units, width), depth, width)
+    # A thread reads one tile after another, and a team's members read theirs together.
+    order = (0, 1, 2, 3) if machine.team_size == 1 else (0, 2, 1, 3)
+
+    def ordered(values: Shape) -> Shape:
+        return tuple(values[axis] for axis in order)
+
+    def element(at: Shape) -> Expr:
+        cell, tile, row, lane = ordered(at)
+        column = tile * width + lane
+        value = matrices.at((cell, *unflatten(column, (count, units)), row))
+        return when(at_least(count * units - 1, column), value, 0)
+
+    packed = machine.packed(matrices.rearranged(ordered(shape), element))
+    return matrices.rearranged(shape, lambda at: packed[ordered(at)])
+
+
+_Named = tuple[Expr, Access]
+
+
+class _Stage(NamedTuple):
+    phase: Phase
+    tiles: Access
+    sums: Access
+
+
+class _Place(NamedTuple):
+    cell: Int
+    first_row: Int
+    rows: Int
+
+
+@dataclass(frozen=True)
+class _Recurrence:
+    firsts: tuple[_Named, ...]
+    terms: tuple[_Named, ...]
+    stages: tuple[_Stage, ...]
+    target: Access
+    """Its last rows are also where the states live between steps."""
+    rows: int
+    vectors: int
+    lanes: int
+
+    cooperative = True
+
+    @property
+    def _steps(self) -> Size:
+        return self.target.shape[2] - len(self.firsts)
+
+    @property
+    def _blocks(self) -> Size:
+        return ceil_div(self.target.shape[1], self.rows)
+
+    @property
+    def items(self) -> Size:
+        return self.target.shape[0] * self._blocks
+
+    @property
+    def item_cost(self) -> Size:
+        _, batch, _, units = self.target.shape
+        loads = total(stage.tiles.shape[1] for stage in self.stages) * units * self.vectors
+        cell = 100 * ceil_div(units, self.lanes)
+        return self._steps * (loads + (loads + cell) * minimum(batch, self.rows))
+
+    def emit(self, team: Team, item: Value) -> None:
+        k = team.k
+        cells, batch, _, units = (k.size(length) for length in self.target.shape)
+        cell, block = digits(item, (cells, k.size(self._blocks)))
+        rows = 1 if self.rows == 1 else k.least(batch - block * self.rows, self.rows)
+        place, steps = _Place(cell, block * self.rows, rows), k.size(self._steps)
+        with team.share_spans(rows, units) as (row, span):
+            for number, (_, first) in enumerate(self.firsts):
+                at = (cell, place.first_row + row)
+                self.target.store(k, (*at, steps + number, span), first.load(k, *at, span))
+        team.barrier()
+        with k.loop(0, steps) as step:
+            for stage in self.stages:
+                self._multiply(team, stage, place, step)
+                team.barrier()
+                with team.share_spans(rows, units) as (row, span):
+                    self._update(team, stage, (cell, place.first_row + row), step, span)
+                team.barrier()
+
+    def _multiply(self, team: Team, stage: _Stage, place: _Place, step: Value) -> None:
+        k = team.k
+        tiles = k.size(stage.tiles.shape[1])
+        with team.share(tiles) as number:
+            # Back and forth: where the matrices outgrow a cache, the part read last is still there.
+            tile = where((step & 1).equals(0), number, tiles - 1 - number)
+            if self.rows == 1:
+                self._multiply_tile(team, stage, place, tile, 1)
+                return
+            with k.when(k.value(place.rows).equals(1)):
+                self._multiply_tile(team, stage, place, tile, 1)
+            with k.otherwise():
+                self._multiply_tile(team, stage, place, tile, self.rows)
+
+    def _multiply_tile(
+        self, team: Team, stage: _Stage, place: _Place, tile: Value, height: int
+    ) -> None:
+        k, lanes = team.k, self.lanes
+        # Past the batch's end the last row is repeated, which stores the same sums again.
+        rows = [place.first_row + k.least(row, place.rows - 1) for row in range(height)]
+        spans = [Span(vector * lanes, lanes) for vector in range(self.vectors)]
+        zero = k.value(0, self.target.element.dtype, lanes)
+        sums = [[k.variable(zero) for _ in spans] for _ in rows]
+        source = k.size(self._steps + stage.phase.source)
+        with k.loop(0, k.size(self.target.shape[3])) as depth:
+            columns = [stage.tiles.load(k, place.cell, tile, depth, span) for span in spans]
+            for row, row_sums in zip(rows, sums, strict=True):
+                state = self.target.load(k, place.cell, row, source, depth)
+                for column, running in zip(columns, row_sums, strict=True):
+                    running.value = column.multiply_add(state, running.value)
+        for row, row_sums in zip(rows, sums, strict=True):
+            for span, running in zip(spans, row_sums, strict=True):
+                at = (place.cell, row, span.moved(tile * (self.vectors * lanes)))
+                stage.sums.store(k, at, running.value)
+
+    def _update(
+        self, team: Team, stage: _Stage, line: tuple[Int, Int], step: Value, span: Span
+    ) -> None:
+        k, phase = team.k, stage.phase
+        steps, units = k.size(self._steps), k.size(self.target.shape[3])
+        used = set(walk(*(formula for _, formula in phase.updates)))
+        known = {
+            name.detail: term.load(k, line[0], step, line[1], span)
+            for name, term in self.terms
+            if name in used
+        }
+        for number, (name, _) in enumerate(self.firsts):
+            known[name.detail] = self.target.load(k, *line, steps + number, span)
+        for number, name in enumerate(phase.products):
+            known[name.detail] = stage.sums.load(k, *line, span.moved(units * number))
+        emitter = Emitter(k, results=known)
+        for number, formula in phase.updates:
+            self.target.store(k, (*line, steps + number, span), emitter.value(formula))
+            if number == 0:
+                self.target.store(k, (*line, step, span), emitter.value(formula))

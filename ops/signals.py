@@ -1,0 +1,221 @@
+"""Fourier transforms, and the windows and filters that go with them."""
+
+from collections.abc import Callable, Sequence
+
+from mortise.compiler.dtypes import F32, F64, FLOATS, I32, I64, working_type
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.fourier import fourier, turn
+from mortise.compiler.ir.movement import load_or, replaced, reshape
+from mortise.compiler.ir.scalar import Expr, at_least, size_value
+from mortise.compiler.ir.tensor import Tensor, tabulate
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size, minimum, product
+from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.ops.arguments import (
+    as_scalar,
+    axis_of,
+    dtype_of,
+    require_rank,
+    require_shape,
+    size_of,
+    widened,
+)
+from mortise.ops.table import op
+
+_TYPES = FLOATS | {I32, I64}
+
+
+def _positive(value: Tensor | Size, what: str) -> Size:
+    size = size_of(value) if isinstance(value, Tensor) else value
+    if guards.is_less(size, 1):
+        raise InvalidArgument(f"{what} is {guards.hint(size)}, but has to be positive")
+    return size
+
+
+def _is_complex(x: Tensor) -> bool:
+    parts = guards.pin(x.shape[-1])
+    if parts not in (1, 2):
+        raise InvalidArgument(f"the last axis has the length {parts}, not 1 (real) or 2 (complex)")
+    return parts == 2
+
+
+def _transformed(
+    others: Shape, length: Size, signal: Callable[[Shape, Size, Size], Expr]
+) -> Callable[[Shape, Size, Size], Expr]:
+    """Both functions take a position among the other axes, one along the signal, and a part."""
+    lines = [size or 1 for size in others]
+    spectra = fourier(
+        tabulate((product(others), length, 2), lambda at: signal(unflatten(at[0], lines), *at[1:]))
+    )
+    return lambda line, number, part: spectra[flatten(line, dense_strides(others)), number, part]
+
+
+@op("DFT", since=20, dtypes=_TYPES)
+def dft(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | int = -2,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    require_rank(x, "the input", 2)
+    along = axis_of(guards.pin(size_of(axis)), x.rank)
+    if along == x.rank - 1:
+        raise InvalidArgument("its axis cannot be the last, which holds the parts of a number")
+    if _is_complex(x) != bool(inverse) and onesided:
+        raise InvalidArgument("onesided needs real input, or for the inverse complex input")
+    from_half = bool(inverse and onesided)
+    usual = 2 * (x.shape[along] - 1) if from_half else x.shape[along]
+    length = _positive(usual if dft_length is None else dft_length, "the transform's length")
+    wide = widened(x)
+
+    def signal(line: Shape, number: Size, part: Size) -> Expr:
+        source = minimum(number, length - number) if from_half else number
+        value = load_or(wide, (*line[:along], source, *line[along:], part), 0)
+        # The inverse is the transform between two conjugations; the missing half is one more.
+        mirrored = at_least(2 * number, length + 1) & from_half
+        return where(at_least(part, 1) & ~mirrored, -value, value) if inverse else value
+
+    spectrum = _transformed(replaced(x.shape[:-1], along), length, signal)
+
+    def element(at: Shape) -> Expr:
+        value = spectrum(replaced(at[:-1], along), at[along], at[-1])
+        if inverse:
+            value = where(at_least(at[-1], 1), -value, value) / size_value(length).cast(wide.dtype)
+        return value.cast(x.dtype)
+
+    kept = length // 2 + 1 if onesided and not inverse else length
+    return tabulate((*replaced(x.shape[:-1], along, kept), 1 if from_half else 2), element)
+
+
+@op("DFT", dtypes=_TYPES)
+def dft_with_axis_attribute(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    return dft(x, dft_length, axis, inverse=inverse, onesided=onesided)
+
+
+@op("STFT", dtypes=_TYPES)
+def stft(
+    signal: Tensor,
+    frame_step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    require_rank(signal, "the signal", 2, 3)
+    if signal.rank == 2:  # Exporters leave out the last axis of a real signal.
+        signal = reshape(signal, (*signal.shape, 1))
+    if _is_complex(signal) and onesided:
+        raise InvalidArgument("onesided needs a real signal")
+    batch, samples, _ = signal.shape
+    usual = samples if window is None else window.size
+    length = _positive(usual if frame_length is None else frame_length, "the frames' length")
+    step = _positive(frame_step, "frame_step")
+    if window is not None:
+        require_shape(window, (length,), "the window")
+    if guards.is_less(samples, length):
+        raise InvalidArgument(
+            f"a frame of {guards.hint(length)} is longer than the signal of {guards.hint(samples)}"
+        )
+    wide, frames = widened(signal), (samples - length) // step + 1
+
+    def frame(line: Shape, number: Size, part: Size) -> Expr:
+        at = line[0], line[1] * step + number
+        value = wide[*at, 0] if wide.shape[2] == 1 else wide[*at, part]
+        if window is not None:
+            value *= window[number,].cast(wide.dtype)
+        return value if _is_complex(wide) else where(at_least(part, 1), 0, value)
+
+    spectrum = _transformed((batch, frames), length, frame)
+    shape = batch, frames, length // 2 + 1 if onesided else length, 2
+    return tabulate(shape, lambda at: spectrum(at[:2], *at[2:]).cast(signal.dtype))
+
+
+def _cosine_window(size: Tensor, weights: Sequence[float], periodic: int, code: int) -> Tensor:
+    """The weighted sum of a constant and the first harmonics."""
+    length, dtype = size_of(size), dtype_of(code)
+    period = length if periodic else length - 1
+
+    def element(at: Shape) -> Expr:
+        waves = [
+            turn(size_value(at[0] * n), period, F64 if dtype == F64 else F32).real * weight
+            for n, weight in enumerate(weights[1:], 1)
+        ]
+        return (sum(waves[1:], waves[0] + weights[0])).cast(dtype)
+
+    return tabulate([length], element)
+
+
+@op("HannWindow")
+def hann_window(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+    return _cosine_window(size, (0.5, -0.5), periodic, output_datatype)
+
+
+@op("HammingWindow", since=29)
+def hamming_window(
+    size: Tensor,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    periodic: int = 1,
+    output_datatype: int = 1,
+) -> Tensor:
+    return _cosine_window(size, (alpha, -beta), periodic, output_datatype)
+
+
+@op("HammingWindow")
+def fixed_hamming_window(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+    return _cosine_window(size, (25 / 46, -21 / 46), periodic, output_datatype)
+
+
+@op("BlackmanWindow")
+def blackman_window(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+    return _cosine_window(size, (0.42, -0.5, 0.08), periodic, output_datatype)
+
+
+@op("MelWeightMatrix")
+def mel_weight_matrix(
+    num_mel_bins: Tensor,
+    dft_length: Tensor,
+    sample_rate: Tensor,
+    lower_edge_hertz: Tensor,
+    upper_edge_hertz: Tensor,
+    *,
+    output_datatype: int = 1,
+) -> Tensor:
+    bands, length = size_of(num_mel_bins), _positive(dft_length, "dft_length")
+    rate, dtype = _positive(sample_rate, "sample_rate"), dtype_of(output_datatype)
+    exact = working_type(lower_edge_hertz.dtype)
+    # The mel scale is proportional to this logarithm, so even steps are even in both.
+    low, high = (
+        (as_scalar(edge, exact) / 700).call("log1p")
+        for edge in (lower_edge_hertz, upper_edge_hertz)
+    )
+
+    def number(size: Size) -> Expr:
+        return size_value(size).cast(exact)
+
+    def corner(at: Shape) -> Expr:
+        hertz = (number(at[0]) * ((high[()] - low[()]) / number(bands + 2)) + low[()]).call("expm1")
+        return (number(length + 1) * (hertz * 700) / number(rate)).call("floor")
+
+    corners = tabulate([bands + 2], corner)
+
+    def element(at: Shape) -> Expr:
+        wide = F64 if dtype == F64 else F32
+        left, peak, right = (corners[at[1] + n,].cast(wide) for n in range(3))
+        here = size_value(at[0]).cast(wide)
+        slope = where(here < peak, (here - left) / (peak - left), (right - here) / (right - peak))
+        inside = (left < here) & (here < right)
+        return where(here.equals(peak), 1, where(inside, slope, 0)).cast(dtype)
+
+    return tabulate((length // 2 + 1, bands), element)
