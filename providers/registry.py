@@ -20,6 +20,7 @@ FALLBACKS = ("CPUExecutionProvider", "ReferenceExecutionProvider")
 
 _BUILT_IN = {
     SIMD: "mortise.providers.simd.provider:SimdProvider",
+    OPENCL: "mortise.providers.opencl.provider:OpenCLProvider",
     FALLBACKS[0]: "mortise.providers.fallback.cpu:CpuProvider",
     FALLBACKS[1]: "mortise.providers.fallback.reference:ReferenceProvider",
 }

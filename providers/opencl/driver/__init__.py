@@ -1,0 +1,1 @@
+"""All that talks to the OpenCL driver: devices, contexts, transfers and programs."""

@@ -1,0 +1,194 @@
+"""A device with its queue and its memory, shared by sessions and freed with the last of them."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from mortise.compiler.dtypes import U8, Array
+from mortise.compiler.errors import DeviceFault, InvalidArgument
+from mortise.providers.opencl.driver import devices
+from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call
+from mortise.providers.tensors.context import HOST_KIND, Allocator, Block, Context, NotShareable
+from mortise.providers.tensors.host import address_of, aligned_bytes
+
+_FLAGS = cl.mem_flags
+_PROBE_BYTES = 37
+"""An awkward size, since some drivers share only whole cache lines and copy all else."""
+
+
+class OpenCLContext(Context):
+    def __init__(self, queue: cl.CommandQueue, name: str, *, may_share: bool = True) -> None:
+        """With `may_share` off, it copies as a discrete GPU has to, whatever the device."""
+        if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+            raise InvalidArgument("the OpenCL queue has to run its commands in order")
+        self.queue, self.name = queue, name
+        self.cl_context = queue.context
+        self.info = DeviceInfo.of(queue.device)
+        self.shares_memory = may_share and self._probe_sharing()
+        self.kinds = (f"opencl:{self.cl_context.int_ptr:#x}", *[HOST_KIND] * self.shares_memory)
+        self.programs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.programs_built = 0
+
+    def _probe_sharing(self) -> bool:
+        """Whether host and device see each other's writes, which no query of OpenCL 1.2 tells."""
+        alignment = self.info.alignment
+        if not self.queue.device.host_unified_memory:
+            return False
+        source, goal = (
+            aligned_bytes(alignment + _PROBE_BYTES, 2 * alignment)[alignment:] for _ in range(2)
+        )
+        buffers = [self._wrap(memory, writable=True) for memory in (goal, source)]
+        for value in (1, 2):  # A driver that copies does so at a buffer's first use.
+            source[:] = value
+            cl.enqueue_copy(self.queue, *buffers).wait()
+        return bool((goal == 2).all())
+
+    @cached_property
+    def profiling_queue(self) -> cl.CommandQueue:
+        timed = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(self.cl_context, self.queue.device, timed)
+
+    def _wrap(self, memory: Array, *, writable: bool) -> cl.Buffer:
+        access = _FLAGS.READ_WRITE if writable else _FLAGS.READ_ONLY
+        return cl.Buffer(self.cl_context, access | _FLAGS.USE_HOST_PTR, hostbuf=memory)
+
+    def require_room(self, nbytes: int) -> None:
+        if nbytes > self.info.largest_buffer:
+            raise DeviceFault(
+                f"{nbytes:,} bytes are needed in one piece, but the buffers of "
+                f"{self.info.name!r} hold at most {self.info.largest_buffer:,}"
+            )
+
+    def allocate(self, nbytes: int, allocator: Allocator | None = None) -> Block:
+        self.require_room(nbytes)
+        room = max(nbytes, 1)  # OpenCL has no empty buffers.
+        if allocator is not None:
+            return self._allocate_from(allocator, nbytes, room)
+        with driver_call(f"allocate {nbytes:,} bytes"):
+            if not self.shares_memory:
+                return Block(
+                    self, nbytes, None, cl.Buffer(self.cl_context, _FLAGS.READ_WRITE, room)
+                )
+            memory = aligned_bytes(room)
+            return Block(self, nbytes, memory[:nbytes], self._wrap(memory, writable=True))
+
+    def _allocate_from(self, allocator: Allocator, nbytes: int, room: int) -> Block:
+        buffer = allocator.allocate(room, self.info.alignment)
+        block = Block(self, nbytes, None, buffer)
+        weakref.finalize(block, allocator.free, buffer)
+        is_buffer = isinstance(buffer, cl.MemoryObjectHolder)
+        if not is_buffer or buffer.context != self.cl_context or buffer.size < room:
+            raise InvalidArgument(
+                f"the allocator was asked for a pyopencl.Buffer of {room:,} bytes in the "
+                f"provider's context, and gave {buffer!r}"
+            )
+        return block
+
+    def refusal_to_share(self, memory: Array) -> str | None:
+        """Why kernels cannot use the host's memory where it lies."""
+        if not self.shares_memory:
+            return f"{self.info.name!r} does not share memory with the host"
+        if address_of(memory) % self.info.alignment and memory.nbytes:
+            return f"its address lacks the device's alignment of {self.info.alignment} bytes"
+        return None
+
+    def share(self, block: Block, offset: int, nbytes: int) -> Block:
+        host = None if block.host is None else block.host[offset : offset + nbytes]
+        if isinstance(block.context, OpenCLContext):
+            if block.context.cl_context != self.cl_context:
+                raise NotShareable("it belongs to another OpenCL context")
+            if block.context is not self:
+                block.context.finish()
+            handle, start = block.handle, block.start + offset
+        elif block.host is None or host is None:
+            raise NotShareable(f"it belongs to {block.context.name}")
+        elif not nbytes:
+            handle, start = self.allocate(0).handle, 0
+        else:
+            # A part of an aligned block is reached from that block's start.
+            start = offset if self.refusal_to_share(host) else 0
+            whole = block.host[offset - start : offset + nbytes]
+            if reason := self.refusal_to_share(whole):
+                raise NotShareable(reason)
+            self.require_room(len(whole))
+            with driver_call("use the host's memory"):
+                handle = self._wrap(whole, writable=block.writable)
+        return Block(self, nbytes, host, handle, start, block, block.writable, block.usage)
+
+    def pinned(self, nbytes: int) -> Array:
+        """Host memory that the device can copy to and from at full speed."""
+        self.require_room(nbytes)
+        room, both_ways = max(nbytes, 1), cl.map_flags.READ | cl.map_flags.WRITE
+        with driver_call(f"pin {nbytes:,} bytes"):
+            buffer = cl.Buffer(self.cl_context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, room)
+            memory, _ = cl.enqueue_map_buffer(self.queue, buffer, both_ways, 0, (room,), U8)
+        return np.asarray(memory)[:nbytes]
+
+    def read(self, block: Block) -> tuple[Array, Callable[[], object]]:
+        if block.host is not None:
+            return block.host, self.finish
+        memory = self.pinned(block.nbytes)
+        if not block.nbytes:
+            return memory, self.finish
+        with driver_call("read from the device"):
+            event = cl.enqueue_copy(
+                self.queue, memory, block.handle, src_offset=block.start, is_blocking=False
+            )
+
+        def wait() -> None:
+            with driver_call("read from the device"):
+                event.wait()
+
+        return memory, wait
+
+    def write(self, block: Block, data: Array) -> None:
+        if block.host is not None:
+            self.finish()
+            block.host[:] = data
+        elif block.nbytes:
+            with driver_call("write to the device"):
+                cl.enqueue_copy(self.queue, block.handle, data, dst_offset=block.start)
+
+    def finish(self) -> None:
+        with driver_call("finish its work"):
+            self.queue.finish()
+
+
+_open: weakref.WeakValueDictionary[str | int, OpenCLContext] = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def open_device(name: str | None) -> OpenCLContext:
+    """The context of `gpu:N` or `cpu:N`; by default, of the best device."""
+    name = devices.resolve(name)
+    with driver_call(f"open {name}"), _opening:
+        context = _open.get(name)
+        if context is None:
+            queue = cl.CommandQueue(cl.Context([devices.all_devices()[name]]))
+            context = _open[name] = _open[queue.int_ptr] = OpenCLContext(queue, f"opencl:{name}")
+        return context
+
+
+def adopt_queue(queue: cl.CommandQueue) -> OpenCLContext:
+    """The context that enqueues on the caller's queue."""
+    with driver_call("use the queue"), _opening:
+        context = _open.get(queue.int_ptr)
+        if context is None:
+            names = (name for name, known in devices.all_devices().items() if known == queue.device)
+            name = f"opencl:{next(names, 'sub-device')}"
+            context = _open[queue.int_ptr] = OpenCLContext(queue, name)
+        return context
+
+
+def context_for(cl_context: cl.Context) -> OpenCLContext:
+    """A context over the caller's: one that is open, or else one with a queue of its own."""
+    with driver_call("use the context"):
+        known = [context for context in list(_open.values()) if context.cl_context == cl_context]
+        return known[0] if known else adopt_queue(cl.CommandQueue(cl_context))

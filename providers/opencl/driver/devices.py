@@ -1,0 +1,124 @@
+"""Finds the OpenCL devices, and asks each what it can do."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import pyopencl as cl
+
+from mortise.compiler.errors import DeviceFault, InvalidArgument
+
+_NO_DRIVER = (
+    "no OpenCL driver was found; install your GPU's (such as nvidia-opencl-icd, intel-opencl-icd "
+    "or mesa-opencl-icd), or for the CPU, pip install 'pyopencl[pocl]'"
+)
+_FORKED = (
+    "OpenCL was in use before this process was forked, and drivers do not survive that; "
+    "use multiprocessing's 'spawn' or 'forkserver' start method"
+)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    vendor: str
+    driver: str
+    is_cpu: bool
+    compute_units: int
+    largest_group: int
+    local_bytes: int
+    largest_buffer: int
+    memory_bytes: int
+    alignment: int
+    has_doubles: bool
+    divides_exactly: bool
+    caches_programs: bool
+    """Whether the driver keeps its binaries itself, and asking for them would compile again."""
+
+    @classmethod
+    def of(cls, device: cl.Device) -> DeviceInfo:
+        exact = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        return cls(
+            name=device.name.strip(),
+            vendor=device.vendor.strip(),
+            driver=f"{device.platform.name} {device.driver_version}".strip(),
+            is_cpu=not device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR),
+            compute_units=device.max_compute_units,
+            largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+            local_bytes=device.local_mem_size,
+            largest_buffer=device.max_mem_alloc_size,
+            memory_bytes=device.global_mem_size,
+            alignment=device.mem_base_addr_align // 8,
+            has_doubles="cl_khr_fp64" in device.extensions.split(),
+            divides_exactly=bool(device.single_fp_config & exact),
+            caches_programs=device.platform.name == "Portable Computing Language",
+        )
+
+
+@cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def require_own_process() -> None:
+    """Call this before the driver, whose threads a forked process would wait for in vain."""
+    if os.getpid() != _first_process():
+        raise DeviceFault(_FORKED)
+
+
+@contextmanager
+def driver_call(what: str) -> Iterator[None]:
+    """Reports the driver's errors as the device's fault."""
+    require_own_process()
+    try:
+        yield
+    except cl.Error as error:
+        raise DeviceFault(f"OpenCL could not {what}: {error}") from error
+
+
+def _devices_of(platform: cl.Platform) -> list[cl.Device]:
+    try:
+        return [d for d in platform.get_devices() if d.available and d.compiler_available]
+    except cl.Error:  # One broken driver must not hide the others.
+        return []
+
+
+@cache
+def all_devices() -> dict[str, cl.Device]:
+    """By their names, `gpu:N` and `cpu:N`; GPUs first."""
+    require_own_process()
+    try:
+        found = [device for platform in cl.get_platforms() for device in _devices_of(platform)]
+    except cl.Error:
+        return {}
+    # The version reads "OpenCL C <major>.<minor> ...".
+    usable = [d for d in found if d.opencl_c_version.split()[2] >= "1.2" and d.endian_little]
+    return {
+        f"{kind}:{number}": device
+        for kind in ("gpu", "cpu")
+        for number, device in enumerate(
+            d for d in usable if DeviceInfo.of(d).is_cpu == (kind == "cpu")
+        )
+    }
+
+
+def unavailable_reason() -> str | None:
+    if os.getpid() != _first_process():
+        return _FORKED
+    return None if all_devices() else _NO_DRIVER
+
+
+def resolve(name: str | None) -> str:
+    """The full name of a device; by default, of the best."""
+    devices = all_devices()
+    if not devices:
+        raise InvalidArgument(_NO_DRIVER)
+    full = next(iter(devices)) if name is None else name if ":" in name else f"{name}:0"
+    if full not in devices:
+        known = ", ".join(f"{key} ({device.name.strip()})" for key, device in devices.items())
+        raise InvalidArgument(f"there is no OpenCL device {name!r}; there are: {known}")
+    return full

@@ -1,0 +1,64 @@
+"""Builds OpenCL programs: once for a context, and from the disk cache where it can."""
+
+import warnings
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+from mortise.compiler import cache
+from mortise.compiler.errors import DeviceFault
+from mortise.compiler.kernel.opencl import HELPERS
+from mortise.providers.opencl.driver.context import OpenCLContext
+from mortise.providers.opencl.driver.devices import driver_call
+
+
+class Built:
+    def __init__(self, program: cl.Program) -> None:
+        self._program = program
+
+    def kernel(self, name: str) -> cl.Kernel:
+        """A kernel object with arguments of its own."""
+        return cl.Kernel(self._program, name)
+
+
+def build(context: OpenCLContext, kernels: Sequence[str]) -> Built:
+    info = context.info
+    source = "\n".join(kernels)
+    if "cl_khr_fp64" in source and not info.has_doubles:
+        raise DeviceFault(f"a kernel computes in float64, and {info.name!r} lacks cl_khr_fp64")
+    source = HELPERS * ("_half(" in source) + source
+    options = ["-cl-std=CL1.2", "-w"]
+    options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.divides_exactly
+    key = cache.key_of("opencl", info.name, info.driver, *options, source)
+    built: Built | None = context.programs.get(key)
+    if built is None:
+        with driver_call(f"build a program for {info.name!r}"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            built = context.programs[key] = Built(_load(context, source, options, key))
+    return built
+
+
+def _load(context: OpenCLContext, source: str, options: list[str], key: str) -> cl.Program:
+    device = context.queue.device
+    fresh: list[cl.Program] = []
+
+    def from_source() -> cl.Program:
+        context.programs_built += 1
+        # Given text, pyopencl's own class would keep a second cache of binaries.
+        bare = cl._cl._Program(context.cl_context, source)
+        fresh.append(cl.Program(bare).build(options, [device]))
+        return fresh[0]
+
+    def binary() -> bytes:
+        program = from_source()
+        return program.binaries[list(program.devices).index(device)]
+
+    if context.info.caches_programs:
+        return from_source()
+    code = cache.fetch(key, binary)
+    try:
+        return (
+            fresh[0] if fresh else cl.Program(context.cl_context, [device], [code]).build(options)
+        )
+    except cl.Error:  # A driver may change without changing its version.
+        return from_source()

@@ -1,0 +1,154 @@
+"""Tensor handles' ways to and from pyopencl's buffers, arrays and shared virtual memory."""
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+
+from mortise.compiler.dtypes import U8, DType
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers.opencl.driver.context import (
+    OpenCLContext,
+    adopt_queue,
+    context_for,
+    open_device,
+)
+from mortise.providers.opencl.driver.devices import driver_call
+from mortise.providers.tensors import Block, Context, NotShareable
+from mortise.providers.tensors.host import Loan, address_of, bytes_of
+
+__all__ = [
+    "adopt_queue",
+    "allocate_svm",
+    "export_array",
+    "export_svm",
+    "import_memory",
+    "open_device",
+]
+
+Imported = tuple[Block, DType | None, tuple[int, ...] | None]
+
+
+def import_memory(memory: Any, context: Context | None, copy: bool) -> Imported:
+    """The memory as a block in its own OpenCL context, with its type and shape if it has them."""
+    with driver_call("import the memory"):
+        if isinstance(memory, cl.array.Array):
+            return _import_array(memory, context, copy)
+        if isinstance(memory, cl.SVM):
+            return _import_svm(memory, _opencl(context, "shared virtual memory"))
+        if isinstance(memory, cl.MemoryObjectHolder):
+            return (
+                _import_buffer(memory, _owner(memory.context, context), 0, memory.size),
+                None,
+                None,
+            )
+    raise InvalidArgument(
+        f"from_opencl needs pyopencl's Buffer, Array or SVM, not {type(memory).__name__}"
+    )
+
+
+def _opencl(context: Context | None, what: str) -> OpenCLContext:
+    if not isinstance(context, OpenCLContext):
+        raise InvalidArgument(f"{what} needs an OpenCL device")
+    return context
+
+
+def _owner(cl_context: cl.Context, wanted: Context | None) -> OpenCLContext:
+    if isinstance(wanted, OpenCLContext) and wanted.cl_context == cl_context:
+        return wanted
+    return context_for(cl_context)
+
+
+def _import_buffer(buffer: Any, context: OpenCLContext, start: int, nbytes: int) -> Block:
+    if buffer.flags & cl.mem_flags.WRITE_ONLY:
+        raise NotShareable("the buffer is write-only, and kernels may read what they have written")
+    writable = not buffer.flags & cl.mem_flags.READ_ONLY
+    return Block(context, nbytes, None, buffer, start, writable=writable)
+
+
+def _import_array(array: Any, wanted: Context | None, copy: bool) -> Imported:
+    own_queue = array.queue is not None and wanted is None
+    context = adopt_queue(array.queue) if own_queue else _owner(array.context, wanted)
+    array.finish()  # What fills it may be on another queue.
+    if not array.size:
+        return context.allocate(0), array.dtype, array.shape
+    if not isinstance(array.base_data, cl.MemoryObjectHolder):
+        raise NotShareable("the array lies in shared virtual memory; import that as pyopencl.SVM")
+    if array.flags.c_contiguous and array.offset % array.dtype.itemsize == 0:
+        block = _import_buffer(array.base_data, context, array.offset, array.nbytes)
+        return block, array.dtype, array.shape
+    if not copy:
+        raise NotShareable(
+            f"cannot share the array: its strides {array.strides} are not row-major, or its "
+            "offset lacks alignment; pass copy=True"
+        )
+    whole, wait = context.read(Block(context, array.base_data.size, None, array.base_data))
+    wait()
+    values = np.ndarray(array.shape, array.dtype, whole, array.offset, array.strides)
+    block = context.allocate(array.nbytes)
+    context.write(block, bytes_of(np.ascontiguousarray(values)))
+    return block, array.dtype, array.shape
+
+
+def _import_svm(svm: Any, context: OpenCLContext) -> Imported:
+    """OpenCL 2.0 lets a buffer stand over shared virtual memory, so kernels need no other form."""
+    _svm_flags(context)
+    values = np.asarray(svm.mem)
+    if not values.flags.c_contiguous:
+        raise NotShareable(f"its strides {values.strides} are not row-major")
+    memory = bytes_of(values)
+    if address_of(memory) % context.info.alignment:
+        raise NotShareable(f"its address lacks the alignment of {context.info.alignment} bytes")
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+    buffer = cl.Buffer(context.cl_context, flags, hostbuf=memory)
+    host = memory if context.shares_memory else None
+    return Block(context, len(memory), host, buffer, owner=svm), values.dtype, values.shape
+
+
+def _svm_flags(context: OpenCLContext) -> int:
+    try:
+        abilities = context.queue.device.svm_capabilities
+    except (cl.Error, AttributeError):  # The query is OpenCL 2.0's.
+        abilities = 0
+    if not abilities:
+        raise NotShareable(f"{context.info.name!r} has no shared virtual memory")
+    is_fine = bool(abilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
+    return cl.svm_mem_flags.READ_WRITE | cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER * is_fine
+
+
+def allocate_svm(context: Context, nbytes: int) -> Block:
+    own = _opencl(context, "shared virtual memory")
+    own.require_room(nbytes)
+    with driver_call(f"allocate {nbytes:,} bytes of shared virtual memory"):
+        memory = cl.svm_empty(own.cl_context, _svm_flags(own), max(nbytes, 1), U8, alignment=0)
+        block = _import_svm(cl.SVM(memory), own)[0]
+    block.nbytes, block.host = nbytes, None if block.host is None else block.host[:nbytes]
+    return block
+
+
+def export_svm(block: Block) -> Any:
+    if not isinstance(block.owner, cl.SVM):
+        raise NotShareable("the tensor is not in shared virtual memory; allocate it with svm=True")
+    loan = Loan(address_of(block.owner.mem), block.nbytes, block)
+    block.usage.note(loan)
+    return cl.SVM(np.asarray(loan))
+
+
+def export_array(
+    block: Block, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], offset: int
+) -> Any:
+    if not isinstance(block.context, OpenCLContext):
+        raise NotShareable(
+            "the tensor is not on an OpenCL device; move it there with .to('opencl')"
+        )
+    with driver_call("export the memory"):
+        array: Any = cl.array.Array(
+            *(block.context.queue, shape, dtype),
+            data=block.handle,
+            offset=block.start + offset,
+            strides=strides,
+        )
+    array.mortise_block = block  # An allocator gets its buffer back only when the block is gone.
+    block.usage.note(array)
+    return array

@@ -1,0 +1,103 @@
+"""The numbers that tell one variant of a kernel from another. Tuning files hold them by name."""
+
+from dataclasses import astuple, dataclass
+from typing import ClassVar
+
+MOST_PARTIAL_SUMS = 1 << 22
+"""The room for a split product's partial results. With more outputs, splitting gains nothing."""
+
+_MOST_REGISTERS = 256
+
+
+def _require_powers_of_two(*numbers: int) -> None:
+    for number in numbers:
+        if type(number) is not int or not 0 < number <= 4096 or number & (number - 1):
+            raise ValueError(f"{number!r} is not a power of two up to 4096")
+
+
+@dataclass(frozen=True)
+class Teams:
+    """A loop nest: each work-group falls into teams, and a team computes one row."""
+
+    kernel: ClassVar[str] = "teams"
+
+    group: int = 256
+    team: int = 1
+    held: int = 1
+    """If above 1: how many of a row's elements each member keeps in registers between passes."""
+
+    def __post_init__(self) -> None:
+        _require_powers_of_two(*astuple(self))
+        if self.team > self.group or self.held > _MOST_REGISTERS:
+            raise ValueError(
+                f"a team cannot outgrow its group, or hold over {_MOST_REGISTERS} each"
+            )
+
+    @property
+    def local_bytes(self) -> int:
+        return 0 if self.team == 1 else 2 * 8 * self.group
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """The largest problem that it can take."""
+        return {"length": self.team * self.held} if self.held > 1 else {}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A product: a work-group sums `rows` by `columns`, from `depth` terms at a time."""
+
+    kernel: ClassVar[str] = "tile"
+
+    rows: int
+    columns: int
+    depth: int
+    item_rows: int
+    item_columns: int
+    """What one work-item holds in registers."""
+    splits: int = 1
+    """How many work-groups share each sum."""
+
+    def __post_init__(self) -> None:
+        _require_powers_of_two(*astuple(self))
+        too_wide = self.item_rows > self.rows or self.item_columns > self.columns
+        if too_wide or self.item_rows * self.item_columns > _MOST_REGISTERS:
+            raise ValueError(f"a work-item's part cannot outgrow the tile, or {_MOST_REGISTERS}")
+
+    @property
+    def group(self) -> int:
+        return self.rows // self.item_rows * (self.columns // self.item_columns)
+
+    @property
+    def local_bytes(self) -> int:
+        return 4 * self.depth * (self.rows + self.columns + 8)
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {"outputs": MOST_PARTIAL_SUMS // self.splits} if self.splits > 1 else {}
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A depthwise convolution: a work-item computes neighbouring pixels, which share their loads."""
+
+    kernel: ClassVar[str] = "strip"
+
+    group: int = 256
+    pixels: int = 4
+
+    def __post_init__(self) -> None:
+        _require_powers_of_two(*astuple(self))
+        if self.pixels > _MOST_REGISTERS // 4:
+            raise ValueError(f"a strip has at most {_MOST_REGISTERS // 4} pixels")
+
+    @property
+    def local_bytes(self) -> int:
+        return 0
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {}
+
+
+Config = Teams | Tile | Strip

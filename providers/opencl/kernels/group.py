@@ -1,0 +1,169 @@
+"""What all OpenCL kernels have in common: they are the work of one work-group, in a 1-D launch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from mortise.compiler.dtypes import I32, I64, U64, DType
+from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
+from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.kernel.builder import Instruction, Int, Kernel, Memory, Value
+from mortise.compiler.kernel.opencl import HALF_SPACE, VECTOR_BYTES
+from mortise.compiler.schedule.layout import typical_stride
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, Size, product, terms_of
+from mortise.compiler.sizes.indexing import stride_along
+
+LANES = 4
+"""Four floats are the widest load that GPUs have."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where the launch's n-th buffer begins in its OpenCL buffer, in bytes."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """The run-wide number of the launch's n-th check."""
+
+    number: int
+
+
+Parameter = Slot | Check | Size
+
+
+class Dialect(NamedTuple):
+    general: bool
+    """64-bit indices, and no trust in the alignment of buffers. Few runs need either."""
+    halves: frozenset[int] = frozenset()
+    """The slots that store float32 in 16 bits."""
+
+
+class Group(Kernel):
+    """Sizes and offsets come from one buffer, so that a launch's arguments rarely change."""
+
+    has_half_conversion = True
+
+    def __init__(self, size: int, dialect: Dialect) -> None:
+        super().__init__()
+        self.index_type = I64 if dialect.general else I32
+        self.parameters: dict[Parameter, int] = {}
+        self.slots: list[int] = []
+        """The buffers that it takes as arguments."""
+        self._dialect = dialect
+        self._sizes: dict[Parameter, Value] = {}
+        self._memories: dict[tuple[int, DType], Memory] = {}
+        self.member = self.compute("work_item", self.index_type, 1, detail="get_local_id")
+        # Unlike `get_group_id`, this counts the offset of a long launch's later slices.
+        everyone = self.compute("work_item", U64, 1, detail="get_global_id")
+        self.number = (everyone // size).cast(self.index_type)
+
+    def _place(self, parameter: Parameter) -> int:
+        return self.parameters.setdefault(parameter, len(self.parameters))
+
+    def _parameter(self, parameter: Parameter, multiple: int) -> Value:
+        if parameter not in self._sizes:
+            detail = self._place(parameter), multiple
+            with self.at_entry():
+                self._sizes[parameter] = self.compute("size", self.index_type, 1, detail=detail)
+        return self._sizes[parameter]
+
+    def size(self, size: Size) -> Int:
+        if isinstance(size, int):
+            return size
+        return self._parameter(size, math.gcd(*(factor for _, factor in terms_of(size))))
+
+    def buffer(self, slot: int, dtype: DType) -> Memory:
+        if (slot, dtype) not in self._memories:
+            if slot not in self.slots:
+                self.slots.append(slot)
+            memory = Memory(self, dtype, HALF_SPACE if slot in self._dialect.halves else "global")
+            alignment = 1 if self._dialect.general else VECTOR_BYTES
+            detail = self.slots.index(slot), self._place(Slot(slot)), alignment
+            self.prologue.append(Instruction("buffer", memory, (), detail))
+            self._memories[slot, dtype] = memory
+        return self._memories[slot, dtype]
+
+    def complain(self, check: int) -> None:
+        self.do("complain", self._parameter(Check(check), 1))
+
+    def local(self, dtype: DType, count: int) -> Memory:
+        """Memory that the group shares."""
+        return self._array(dtype, count, "local")
+
+    def private(self, dtype: DType, count: int) -> Memory:
+        """Registers, provided that only `unrolled` loops index them."""
+        return self._array(dtype, count, "private")
+
+    def _array(self, dtype: DType, count: int, space: str) -> Memory:
+        memory = Memory(self, dtype, space)
+        self.prologue.append(Instruction("array", memory, (), count))
+        return memory
+
+    def barrier(self, *, and_global: bool = False) -> None:
+        """Wait for the whole group, all of which has to get here."""
+        self.do("barrier", detail="CLK_LOCAL_MEM_FENCE" + " | CLK_GLOBAL_MEM_FENCE" * and_global)
+
+    @contextmanager
+    def unrolled(self, count: int) -> Iterator[Int]:
+        """A loop that the driver unrolls, which keeps the source short."""
+        if count == 1:
+            yield 0
+            return
+        outer = self._block
+        with self.loop(0, count) as counter:
+            outer[-1].detail = "unrolled"
+            yield counter
+
+    @contextmanager
+    def below(self, position: Int, end: Int, *, needed: bool = True) -> Iterator[None]:
+        """A block for positions before the end. Without `needed`, all are known to be."""
+        if needed:
+            with self.when(self.value(position) < end):
+                yield
+        else:
+            yield
+
+
+class Description(Protocol):
+    """A kernel, described by hashable data."""
+
+    @property
+    def group_size(self) -> int: ...
+
+    @property
+    def groups(self) -> Size: ...
+
+    @property
+    def group_cost(self) -> Size:
+        """Roughly the operations of one group: a long launch is cut up so that it can be ended."""
+
+    def emit(self, k: Group) -> None: ...
+
+
+def cost_of(*exprs: Expr) -> int:
+    """Roughly the instructions for one element of these expressions."""
+    weights = {"constant": 0, "read": 8} | dict.fromkeys(LIBRARY_FUNCTIONS, 20)
+    return sum(weights.get(expr.operation, 1) for expr in walk(*exprs))
+
+
+def reads_of(*exprs: Expr) -> list[Expr]:
+    """The reads, those that cover the most memory first."""
+    reads = [expr for expr in walk(*exprs) if expr.operation == "read"]
+    return sorted(reads, key=lambda read: -estimate(product(i.extent for i in read.indices)))
+
+
+def step_along(read: Expr, index: Index) -> float:
+    """About how far a read moves with an index; without end if it does not depend on it."""
+    return typical_stride(read.sizes[0], index) or math.inf
+
+
+def has_vectors(reads: Sequence[Expr], index: Index) -> bool:
+    """Whether an index falls into whole vectors, which the reads find in one piece or in one place."""
+    strides = {stride_along(read.sizes[0], index) for read in reads}
+    return index.extent % LANES == 0 and 1 in strides and strides <= {0, 1}

@@ -1,0 +1,243 @@
+"""Fused maps and reductions: elementwise chains, copies, gathers, pools, softmaxes and norms.
+
+    a work-group    [ team | team | team | team ]     one row for each team
+    a row           [ 0 1 2 3 0 1 2 3 0 1 2 3 ... ]   its vectors dealt out to the members
+
+Neighbouring work-items always read neighbouring memory: they are one team if a row lies in one
+piece, and the same member of neighbouring teams if it does not. A softmax or norm whose row fits
+the team's registers reads it once.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from mortise.compiler.dtypes import working_type
+from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.tensor import identity_of
+from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.routines.team import digits
+from mortise.compiler.schedule.loops import LoopNest
+from mortise.compiler.schedule.steps import Reduction
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import Teams
+from mortise.providers.opencl.kernels.group import (
+    LANES,
+    Group,
+    cost_of,
+    has_vectors,
+    reads_of,
+    step_along,
+)
+
+_WORTH_VECTORS = 1 << 12
+"""With fewer elements, more work-items are worth more than wider loads."""
+_MOST_KEPT = 2
+"""Rows that one pass may leave in registers for the next."""
+_FAN_IN = 16
+"""A team's values are combined in two rounds, of at most this many each for a team of 256."""
+
+
+def has_strided_rows(nest: LoopNest) -> bool:
+    """Whether it is neighbouring rows, and not a row's own elements, that lie side by side."""
+    reads = [r for r in reads_of(*(b for _, b in nest.reductions)) if r.indices & set(nest.inner)]
+    if not reads or not nest.outer:
+        return False
+    along_row = min(step_along(reads[0], index) for index in nest.inner)
+    return step_along(reads[0], nest.outer[-1]) < along_row
+
+
+def passes_of(nest: LoopNest) -> int:
+    return len(nest.reductions) + (not nest.target.indices.isdisjoint(nest.inner))
+
+
+@dataclass(frozen=True)
+class Loops:
+    nest: LoopNest
+    teams: Teams
+
+    @cached_property
+    def strided(self) -> bool:
+        return has_strided_rows(self.nest)
+
+    @cached_property
+    def along(self) -> Index | None:
+        """The index whose steps a work-item takes a vector at a time, if any."""
+        nest = self.nest
+        indices = nest.outer if self.strided or not nest.inner else nest.inner
+        if not indices or estimate(self.steps(nest.outer + nest.inner, None)) < _WORTH_VECTORS:
+            return None
+        if indices is nest.outer and self.teams.held > 1:
+            return None
+        return indices[-1] if has_vectors(reads_of(*nest.exprs), indices[-1]) else None
+
+    @staticmethod
+    def steps(indices: Sequence[Index], along: Index | None) -> Size:
+        return product(i.extent // LANES if i is along else i.extent for i in indices)
+
+    @property
+    def group_size(self) -> int:
+        return self.teams.group
+
+    @property
+    def team_count(self) -> int:
+        return self.teams.group // self.teams.team
+
+    @property
+    def groups(self) -> Size:
+        return ceil_div(self.steps(self.nest.outer, self.along), self.team_count)
+
+    @property
+    def group_cost(self) -> Size:
+        nest = self.nest
+        each = cost_of(nest.target, nest.body, *(body for _, body in nest.reductions))
+        lanes = LANES if self.along in nest.outer else 1
+        return self.team_count * lanes * each * self.steps(nest.inner, None)
+
+    def at(self, emitter: Emitter, indices: Sequence[Index], steps: Sequence[Int]) -> Emitter:
+        for index, step in zip(indices, steps, strict=True):
+            if index is self.along:
+                emitter = emitter.vector(index, step * LANES, LANES)
+            else:
+                emitter = emitter.at({index: step})
+        return emitter
+
+    def locate(self, emitter: Emitter, indices: Sequence[Index], number: Int) -> Emitter:
+        """The emitter for the n-th step through the indices."""
+        radices = [emitter.k.size(self.steps([index], self.along)) for index in indices]
+        return self.at(emitter, indices, digits(number, radices))
+
+    def emit(self, k: Group) -> None:
+        nest, size = self.nest, self.teams.team
+        if self.strided:
+            member, team = digits(k.member, (size, self.team_count))
+        else:
+            team, member = digits(k.member, (self.team_count, size))
+        row, rows = k.number * self.team_count + team, k.size(self.steps(nest.outer, self.along))
+        if size == 1:
+            with k.below(row, rows):
+                _Passes(k, self, 0, None).emit(self.locate(Emitter(k), nest.outer, row))
+        else:  # A team without a row still has to reach the barriers, so it repeats the last.
+            last = self.locate(Emitter(k), nest.outer, k.least(row, rows - 1))
+            _Passes(k, self, member, row < rows).emit(last)
+
+
+class _Passes:
+    """One member's work on its row: each reduction in turn, then the stores."""
+
+    def __init__(self, k: Group, loops: Loops, member: Int, has_row: Value | None) -> None:
+        self.k, self.loops, self.nest = k, loops, loops.nest
+        self.member, self.has_row = member, has_row
+        self.size = loops.teams.team
+        self.lanes = LANES if loops.along in self.nest.inner else 1
+        self.steps = loops.steps(self.nest.inner, loops.along)
+        self.rounds = 0
+        """If not 0, the member's steps are unrolled, and can leave values in registers."""
+        if loops.teams.held > 1:
+            needed = ceil_div(self.steps, self.size)
+            most = ceil_div(loops.teams.held, self.lanes)
+            self.rounds = int(needed if isinstance(needed, int) else most)  # type: ignore[arg-type]
+        self.kept: dict[Expr, Memory] = {}
+        self.exchanges: dict[object, tuple[Memory, Memory]] = {}
+
+    def emit(self, row: Emitter) -> None:
+        k, nest = self.k, self.nest
+        bodies = [*(body for _, body in nest.reductions), nest.body]
+        for number, reduction in enumerate(nest.reductions):
+            keep = self._worth_keeping(reduction.body, bodies[number + 1 :])
+            row = row.given(number, self._reduce(row, reduction, keep))
+            self.kept.update(keep)
+        with ExitStack() as blocks:
+            if self.has_row is not None:
+                blocks.enter_context(k.when(self.has_row))
+            if nest.target.indices.isdisjoint(nest.inner):
+                blocks.enter_context(k.below(self.member, 1, needed=self.size > 1))
+            else:
+                row.hoist(nest.body, nest.inner)
+                row, _ = blocks.enter_context(self._sweep(row))
+            row.store(nest.target, row.value(nest.body))
+
+    def _worth_keeping(self, body: Expr, later: Sequence[Expr]) -> dict[Expr, Memory]:
+        """Registers for the largest parts of `body` that later passes need again."""
+        needed, pending, keep = set(walk(*later)), [body], dict[Expr, Memory]()
+        while self.rounds and pending and len(keep) < _MOST_KEPT:
+            part = pending.pop()
+            if part.indices.isdisjoint(self.nest.inner) or part in self.kept or part in keep:
+                continue
+            if part in needed:
+                dtype = storage_type(working_type(part.dtype))
+                keep[part] = self.k.private(dtype, self.rounds * self.lanes)
+            elif part.operation != "when":
+                pending += part.operands
+        return keep
+
+    def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
+        k, (combine, body) = self.k, reduction
+        dtype = working_type(body.dtype)
+        lanes = row.lanes if row.along in body.indices else self.lanes
+        total = k.variable(k.value(identity_of(combine, dtype), dtype, lanes))
+        row.hoist(body, self.nest.inner)
+        with self._sweep(row) as (at, turn):
+            total.value = total.value.call(combine, at.value(body))
+            for part, memory in keep.items():
+                bits = to_storage(at.value(part), working_type(part.dtype))
+                memory.store(turn * self.lanes, bits.spread(self.lanes))
+        own = total.value.across(combine) if self.lanes > 1 else total.value
+        return own if self.size == 1 else self._across_team(own, combine)
+
+    @contextmanager
+    def _sweep(self, row: Emitter) -> Iterator[tuple[Emitter, Int]]:
+        """The member's steps through the inner indices, each with its number if they are held."""
+        k, loops, inner = self.k, self.loops, self.nest.inner
+        if self.rounds:
+            with k.unrolled(self.rounds) as turn:
+                step = self.member + turn * self.size
+                ragged = self.steps != self.rounds * self.size
+                with k.below(step, k.size(self.steps), needed=ragged):
+                    at = loops.locate(row, inner, step)
+                    for part, memory in self.kept.items():
+                        lanes = self.lanes if loops.along in part.indices else 1
+                        bits = memory.load(turn * self.lanes, lanes)
+                        at.known[part] = from_storage(bits, working_type(part.dtype))
+                    yield at, turn
+        elif self.size > 1:
+            with k.loop(self.member, k.size(self.steps), self.size) as step:
+                yield loops.locate(row, inner, step), 0
+        else:  # Nested loops spare the divisions.
+            with ExitStack() as nested:
+                counts = [k.size(loops.steps([index], loops.along)) for index in inner]
+                steps = [nested.enter_context(k.loop(0, count)) for count in counts]
+                yield loops.at(row, inner, steps), 0
+
+    def _across_team(self, own: Value, combine: str) -> Value:
+        """The members' values combined, for each of them, and always in the same order."""
+        k, dtype, lanes = self.k, own.dtype, own.lanes
+        if (dtype, lanes) not in self.exchanges:
+            count = self.loops.group_size * lanes
+            first, second = (k.local(storage_type(dtype), count) for _ in range(2))
+            self.exchanges[dtype, lanes] = first, second
+        # The barrier of each round also ends all reading of the other array.
+        values, subtotals = self.exchanges[dtype, lanes]
+        apart = self.loops.team_count if self.loops.strided else 1
+        leader = k.member - self.member * apart
+        leaders = min(_FAN_IN, 1 << int(math.log2(self.size) / 2))
+
+        def gathered(memory: Memory, start: Int, count: int, step: int) -> Value:
+            total = k.variable(from_storage(memory.load(start * lanes, lanes), dtype))
+            with k.unrolled(count - 1) as number:
+                other = memory.load((start + (number + 1) * (step * apart)) * lanes, lanes)
+                total.value = total.value.call(combine, from_storage(other, dtype))
+            return total.value
+
+        values.store(k.member * lanes, to_storage(own, dtype))
+        k.barrier()
+        with k.below(self.member, leaders):
+            subtotal = gathered(values, k.member, self.size // leaders, leaders)
+            subtotals.store(k.member * lanes, to_storage(subtotal, dtype))
+        k.barrier()
+        return gathered(subtotals, leader, leaders, 1)

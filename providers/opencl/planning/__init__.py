@@ -1,0 +1,1 @@
+"""From fused steps to launches: layouts, packed weights, and the variants of each kernel."""

@@ -1,0 +1,91 @@
+"""What a device adds to the layout: which buffers hold halves, and how large integers can get."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.dtypes import F32, DType
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.schedule.layout import ArenaBuffer, Binding, Buffer, Layout, View
+from mortise.compiler.schedule.steps import Fused
+from mortise.compiler.sizes.formula import (
+    Atom,
+    Index,
+    Lookup,
+    Quotient,
+    Remainder,
+    Size,
+    nonnegative,
+    product,
+    terms_of,
+    total,
+    varies,
+)
+from mortise.compiler.sizes.indexing import Shape
+
+
+class DeviceLayout(Layout):
+    def __init__(self, fused: Fused, pitches: Sequence[Shape | None], in_halves: bool) -> None:
+        super().__init__(fused, pitches)
+        self.half_buffers: set[Buffer] = set()
+        self._in_halves = in_halves
+        self._wants_half = False
+
+    def store(self, tensor: Tensor, order: Sequence[int] | None, *, half: bool) -> None:
+        """Place a tensor. With `half` and at that precision, working memory holds it in 16 bits.
+
+        Only the results of products and what is mapped from them ask for it: other floats may
+        be positions or counts, which 11 bits would spoil.
+        """
+        self._wants_half = half and self._in_halves and tensor.dtype == F32
+        self.place(tensor, order)
+        self._wants_half = False
+
+    def is_half(self, tensor: Tensor) -> bool:
+        return self.place(tensor).buffer in self.half_buffers
+
+    def _new_view(self, tensor: Tensor, order: Sequence[int] | None) -> View:
+        view = super()._new_view(tensor, order)
+        if self._wants_half and isinstance(view.buffer, ArenaBuffer) and tensor not in self._parts:
+            view = View(ArenaBuffer(2 * tensor.size), view.strides)
+            self.half_buffers.add(view.buffer)
+        return view
+
+
+class DeviceBinding(Binding):
+    def __init__(self, layout: DeviceLayout) -> None:
+        super().__init__(layout)
+        self.reach: set[Size] = set()
+        self._half_buffers = layout.half_buffers
+
+    @property
+    def halves(self) -> frozenset[int]:
+        return frozenset(n for n, buffer in enumerate(self.buffers) if buffer in self._half_buffers)
+
+    def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Expr:
+        self._bound(offset)
+        return super().read(buffer, dtype, offset)
+
+    def _visit(self, expr: Expr) -> Expr:
+        if expr.operation in ("size", "holds", "checked"):
+            self._bound(expr.sizes[0])
+        return super()._visit(expr)
+
+    def _bound(self, size: Size) -> Size:
+        """What neither the formula nor any of its partial sums can exceed in magnitude."""
+        bound = total(
+            abs(factor) * product(map(self._atom_bound, atoms)) for atoms, factor in terms_of(size)
+        )
+        self.reach.add(bound)
+        return bound
+
+    def _atom_bound(self, atom: Atom) -> Size:
+        if not varies(atom) and nonnegative(atom):
+            return atom
+        if isinstance(atom, Index | Lookup):
+            extent: Size = atom.operands[1]
+            return extent
+        a, b = map(self._bound, atom.operands)
+        if isinstance(atom, Quotient):
+            divisor: Size = atom.operands[1]
+            return a if varies(divisor) else a // divisor + 1
+        return b if isinstance(atom, Remainder) else a + b

@@ -1,0 +1,102 @@
+"""A plan under construction: for each step, the launches that each variant of its kernel needs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from mortise.compiler.dtypes import F32
+from mortise.compiler.ir.tensor import Form, Tensor
+from mortise.compiler.schedule.layout import Binding, Buffer
+from mortise.compiler.schedule.loops import LoopNest, loop_nest
+from mortise.compiler.schedule.steps import Fused, Step
+from mortise.compiler.sizes.formula import Size, product
+from mortise.compiler.sizes.indexing import Shape
+from mortise.providers.opencl.kernels.configs import Config, Teams
+from mortise.providers.opencl.kernels.group import Description
+from mortise.providers.opencl.kernels.loops import Loops, has_strided_rows, passes_of
+from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout
+from mortise.providers.opencl.planning.weights import Uploads
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Description
+    buffers: list[Buffer]
+    halves: frozenset[int]
+    complaints: list[str]
+    reach: frozenset[Size]
+    """Bounds on the integers that the kernel computes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One piece of work, and the ways to do it."""
+
+    operation: str
+    launches: Callable[[Config], list[Launch]]
+    origins: tuple[str, ...]
+    problem: Mapping[str, Size] = field(default_factory=dict)
+    """The sizes that the choice of a variant depends on."""
+    flops: Size = 0
+
+
+class Plan:
+    def __init__(
+        self, fused: Fused, uploads: Uploads, pitches: Sequence[Shape | None] = ()
+    ) -> None:
+        self.uploads = uploads
+        self.layout = DeviceLayout(fused, pitches, uploads.in_halves)
+        self.sites: list[Site] = []
+
+    def launch(self, describe: Callable[[Binding], Description]) -> Launch:
+        bind = DeviceBinding(self.layout)
+        return bind_launch(describe(bind), bind)
+
+    def add(
+        self,
+        operation: str,
+        launches: Callable[[Config], list[Launch]],
+        origins: Sequence[str],
+        flops: Size = 0,
+        **problem: Size,
+    ) -> None:
+        self.sites.append(Site(operation, launches, tuple(dict.fromkeys(origins)), problem, flops))
+
+    def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
+        """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""
+        layout = self.layout
+        half = step.output.dtype == F32 and any(
+            layout.is_half(load.detail) and load.detail.size == step.output.size
+            for load in step.loads
+        )
+        layout.store(step.output, layout.natural_order(step) if order is None else order, half=half)
+        bind = DeviceBinding(layout)
+        nest = loop_nest(step, bind)
+
+        def launches(config: Config) -> list[Launch]:
+            return [bind_launch(loops_of(nest, config), bind)]
+
+        rows, length = (product(i.extent for i in indices) for indices in (nest.outer, nest.inner))
+        if nest.inner:
+            shape = {"strided": int(has_strided_rows(nest)), "passes": passes_of(nest)}
+            self.add("reduction", launches, step.origins, rows=rows, length=length, **shape)
+        else:
+            self.add("map", launches, step.origins, outputs=rows)
+        return step.output
+
+    def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:
+        """Launch an anchor's operand, and give the step that merely reads it."""
+        # The operand's own tensor is a view, and reading that would reach past the copy.
+        tensor = Tensor(step.output.shape, step.output.dtype, Form())
+        self.compute(replace(step, output=tensor), order)
+        return step.rearranged(tensor.shape, tensor.__getitem__)
+
+
+def bind_launch(kernel: Description, bind: DeviceBinding) -> Launch:
+    return Launch(kernel, bind.buffers, bind.halves, bind.complaints, frozenset(bind.reach))
+
+
+def loops_of(nest: LoopNest, config: Config) -> Loops:
+    """Without the choices that make no difference to this nest, so that equal kernels are one."""
+    assert isinstance(config, Teams)
+    team, held = config.team if nest.inner else 1, config.held if passes_of(nest) > 1 else 1
+    return Loops(nest, Teams(config.group, team, held))

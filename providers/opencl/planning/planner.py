@@ -1,0 +1,59 @@
+"""From tensors to sites."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mortise.compiler.ir.tensor import Anchor, Map, Procedure, Tensor, ancestry
+from mortise.compiler.routines import Machine, Routine, plan_procedure
+from mortise.compiler.schedule.fusion import fuse
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.indexing import Shape
+from mortise.providers.opencl.kernels.routines import Items
+from mortise.providers.opencl.planning.plan import Plan, Site
+from mortise.providers.opencl.planning.weights import Uploads
+
+_PLANNERS: dict[type, Callable[[Plan, Step, Any], None]] = {}
+_ROUTINE_TEAM = 128
+
+
+def plan_sites(
+    outputs: Sequence[Tensor],
+    uploads: Uploads,
+    *,
+    fusion: bool,
+    pitches: Sequence[Shape | None] = (),
+) -> list[Site]:
+    _expand_other_anchors(outputs)
+    fused = fuse(outputs, enabled=fusion)
+    plan = Plan(fused, uploads, pitches)
+    for step in fused.steps:
+        if step.anchor is None:
+            plan.compute(step)
+        elif isinstance(step.anchor, Procedure):
+            plan_procedure(_machine_of(plan), step)
+        else:
+            _PLANNERS[type(step.anchor)](plan, step, step.anchor)
+    return plan.sites
+
+
+def _expand_other_anchors(outputs: Sequence[Tensor]) -> None:
+    """Replace each anchor that has no kernel here by its definition, in place."""
+    changed = True
+    while changed:
+        changed = False
+        for tensor in ancestry(outputs):
+            form = tensor.form
+            has_kernel = isinstance(form, Procedure) or type(form) in _PLANNERS
+            if isinstance(form, Anchor) and not has_kernel:
+                tensor.form, changed = Map(form.expand(tensor.shape)[tensor.position]), True
+
+
+def _machine_of(plan: Plan) -> Machine:
+    size = min(_ROUTINE_TEAM, plan.uploads.context.info.largest_group)
+
+    def launch(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
+        only = plan.launch(lambda bind: Items(describe(bind), size))
+        plan.add("routine", lambda config: [only], origins)
+
+    return Machine(1, size, plan.compute, launch)

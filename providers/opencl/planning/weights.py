@@ -1,0 +1,32 @@
+"""Puts constants on the device, once for all the sessions and variants that use them."""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from mortise.compiler.dtypes import Array
+from mortise.compiler.weights import Weight
+from mortise.providers.opencl.driver.context import OpenCLContext
+from mortise.providers.tensors import Allocator, Block
+from mortise.providers.tensors.host import bytes_of
+
+
+class Uploads:
+    def __init__(
+        self, context: OpenCLContext, allocator: Allocator | None, in_halves: bool
+    ) -> None:
+        self.context, self.allocator, self.in_halves = context, allocator, in_halves
+
+    def of(self, weight: Weight, key: Hashable, values: Callable[[], Array]) -> Block:
+        """`values` is the weight in the form that `key` names."""
+
+        def upload() -> Block:
+            data = bytes_of(np.ascontiguousarray(values()))
+            block = self.context.allocate(len(data), self.allocator)
+            self.context.write(block, data)
+            return block
+
+        return weight.derived((self.context, id(self.allocator), key), upload)
+
+    def whole(self, weight: Weight) -> Block:
+        return self.of(weight, None, weight.array)

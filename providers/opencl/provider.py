@@ -1,0 +1,101 @@
+"""OpenCLExecutionProvider."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import pyopencl as cl
+
+from mortise.compiler.dtypes import F64
+from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
+from mortise.providers.compiled.workspace import Workspace
+from mortise.providers.contract import Device, Option, Settings
+from mortise.providers.graph import Graph, Node
+from mortise.providers.opencl.driver import devices
+from mortise.providers.opencl.driver.context import OpenCLContext, adopt_queue, open_device
+from mortise.providers.opencl.driver.staging import StagingPool
+from mortise.providers.opencl.planning.planner import plan_sites
+from mortise.providers.opencl.planning.weights import Uploads
+from mortise.providers.opencl.program import OpenCLProgram, Resources
+from mortise.providers.opencl.tuning.heuristics import default_rules
+from mortise.providers.opencl.tuning.rules import ladder
+from mortise.providers.tensors import Allocator, Block
+from mortise.providers.value_type import ValueType
+
+_ARENA_ALIGNMENT = 128
+"""A GPU fetches memory in lines of up to this many bytes."""
+
+
+def _device(value: Any) -> OpenCLContext:
+    if isinstance(value, OpenCLContext):
+        return value
+    return adopt_queue(value) if isinstance(value, cl.CommandQueue) else open_device(str(value))
+
+
+class OpenCLProvider(CompilingProvider):
+    name = "OpenCLExecutionProvider"
+    accepted_options = (
+        Option("device", "gpu:N, cpu:N or a pyopencl queue; by default the best.", parse=_device),
+        Option("precision", "fp16 stores in 16 bits.", "fp32", choices=("fp32", "fp16")),
+        ALLOCATOR,
+    )
+    context: OpenCLContext
+
+    @classmethod
+    def unavailable_reason(cls) -> str | None:
+        return devices.unavailable_reason()
+
+    @classmethod
+    def priority(cls) -> int:
+        """A CPU is better served by Simd."""
+        return 80 if "gpu:0" in devices.all_devices() else 20
+
+    @classmethod
+    def devices(cls) -> list[Device]:
+        infos = {name: devices.DeviceInfo.of(one) for name, one in devices.all_devices().items()}
+        return [Device(name, f"{info.name} ({info.driver})") for name, info in infos.items()]
+
+    def __init__(
+        self, options: Mapping[str, object] | None = None, settings: Settings | None = None
+    ) -> None:
+        super().__init__(options, settings)
+        self.context = context = self.options["device"] or open_device(None)
+        info = context.info
+        rules = default_rules(info)
+        new_arena = partial(_new_arena, context, self.allocator)
+        self._resources = Resources(
+            self.name,
+            Uploads(context, self.allocator, self.options["precision"] == "fp16"),
+            Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT),
+            StagingPool(context),
+            lambda site: ladder(rules, site.operation, site.problem, info),
+        )
+
+    def query(self, node: Node, graph: Graph) -> str | None:
+        info = self.context.info
+        names = filter(None, node.inputs + node.outputs)
+        if not info.has_doubles and any(graph.types[name].dtype is F64 for name in names):
+            return f"float64 needs cl_khr_fp64, which {info.name!r} lacks"
+        return super().query(node, graph)
+
+    def copy_reason(self, value_type: ValueType) -> str | None:
+        if self.context.shares_memory:
+            return None
+        return f"{self.context.info.name!r} does not share memory with the host"
+
+    def build(self, recipe: Recipe) -> Program:
+        sites = plan_sites(
+            recipe.outputs,
+            self._resources.uploads,
+            fusion=self.settings.optimize,
+            pitches=recipe.output_pitches,
+        )
+        return OpenCLProgram(sites, recipe, self._resources)
+
+
+def _new_arena(context: OpenCLContext, allocator: Allocator | None, nbytes: int) -> Block:
+    if allocator is not None:
+        return context.allocate(nbytes, allocator)
+    # Some room to grow, so that a longer and longer input does not allocate every time.
+    return context.allocate(max(nbytes, min(nbytes + nbytes // 4, context.info.largest_buffer)))

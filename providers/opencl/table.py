@@ -1,0 +1,163 @@
+"""The launch table: a stage's kernels in one program, and what a run enqueues for its sizes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from mortise.compiler.dtypes import Array
+from mortise.compiler.kernel.opencl import render
+from mortise.compiler.schedule.layout import Buffer
+from mortise.compiler.sizes.evaluation import evaluator
+from mortise.compiler.sizes.formula import Size, Symbol
+from mortise.providers.opencl.driver.context import OpenCLContext
+from mortise.providers.opencl.driver.programs import Built, build
+from mortise.providers.opencl.kernels.group import Check, Description, Dialect, Group, Slot
+from mortise.providers.opencl.planning.plan import Launch, Site
+from mortise.providers.opencl.tuning.rules import Rule
+
+COST_UNIT = 1024
+"""Costs are counted in so many operations, which keeps them within the range of indices."""
+
+_NAME = "KERNEL"
+_NARROW_LIMIT = 2**31 - 2**20
+"""Beyond this, indices need 64 bits. The margin is for tiles that reach past a tensor's end."""
+
+
+class Variant(NamedTuple):
+    rule: Rule
+    launches: list[Launch]
+
+
+class _Code:
+    def __init__(self, description: Description, dialect: Dialect, unroll: bool) -> None:
+        group = Group(description.group_size, dialect)
+        description.emit(group)
+        self.source = render(group, _NAME, description.group_size, unroll=unroll)
+        self.parameters, self.slots = list(group.parameters), group.slots
+        self.groups, self.group_cost = description.groups, description.group_cost
+
+
+_codes: WeakValueDictionary[tuple[Description, Dialect, bool], _Code] = WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One launch."""
+
+    site: Site
+    launch: Launch
+    name: str
+    first_parameter: int
+    arguments: list[int]
+    """The numbers of its buffers among the table's."""
+    geometry: tuple[int, int]
+    """The places of its number of groups, and of one's cost, among the table's sizes."""
+
+
+class Work(NamedTuple):
+    entry: Entry
+    groups: int
+    group_cost: int
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A table at one run's sizes."""
+
+    work: list[Work]
+    values: Array
+    """The sizes, then room for the buffers' offsets."""
+
+
+class Table:
+    def __init__(
+        self,
+        context: OpenCLContext,
+        sites: Sequence[tuple[Site, Sequence[Variant]]],
+        symbols: Sequence[Symbol],
+        *,
+        general: bool = False,
+    ) -> None:
+        self.context = context
+        launches = [one for _, variants in sites for v in variants for one in v.launches]
+        self.buffers = list(dict.fromkeys(b for launch in launches for b in launch.buffers))
+        # The device keeps the greatest number, which is that of the check that came first.
+        self.complaints = ["", *reversed([text for one in launches for text in one.complaints])]
+        self.users: dict[int, list[tuple[Entry, int]]] = defaultdict(list)
+        """For each buffer, the launches that take it, and as which of their buffers."""
+        self._general = general
+        self._numbers: dict[Buffer, int] = {b: number for number, b in enumerate(self.buffers)}
+        self._sizes: dict[Size, int] = {}
+        self._names: dict[str, str] = {}
+        self._codes: list[_Code] = []
+        self._places: list[int] = []
+        self._next_check = len(self.complaints) - 1
+        self._choices = [
+            [(self._conditions(site, v.rule), self._entries(site, v.launches)) for v in variants]
+            for site, variants in sites
+        ]
+        for launch in launches:
+            for bound in launch.reach:
+                self._place(bound)
+        self.places = np.array(self._places, np.intp)
+        """The parameter buffer is `values[places]`. Offsets are counted from the end."""
+        self._evaluate = evaluator(symbols, [list(self._sizes)])
+
+    def _place(self, size: Size) -> int:
+        return self._sizes.setdefault(size, len(self._sizes))
+
+    def _conditions(self, site: Site, rule: Rule) -> list[tuple[int, float, float]]:
+        return [(self._place(site.problem[name]), *ends) for name, ends in rule.when.items()]
+
+    def _entries(self, site: Site, launches: Iterable[Launch]) -> list[Entry]:
+        return [self._entry(site, launch) for launch in launches]
+
+    def _entry(self, site: Site, launch: Launch) -> Entry:
+        # A CPU's compiler does well enough without being told to unroll, and is far quicker.
+        key = launch.kernel, Dialect(self._general, launch.halves), not self.context.info.is_cpu
+        code = _codes.get(key) or _codes.setdefault(key, _Code(*key))
+        self._codes.append(code)
+        numbers = [self._numbers[buffer] for buffer in launch.buffers]
+        first = len(self._places)
+        for parameter in code.parameters:
+            if isinstance(parameter, Slot):
+                self._places.append(numbers[parameter.number] - len(self.buffers))
+            elif isinstance(parameter, Check):
+                self._places.append(self._place(self._next_check - parameter.number))
+            else:
+                self._places.append(self._place(parameter))
+        self._next_check -= len(launch.complaints)
+        self._place(code.groups * launch.kernel.group_size)
+        name = self._names.setdefault(code.source, f"k{len(self._names)}")
+        geometry = self._place(code.groups), self._place(code.group_cost // COST_UNIT + 1)
+        entry = Entry(site, launch, name, first, [numbers[n] for n in code.slots], geometry)
+        for position, number in enumerate(entry.arguments):
+            self.users[number].append((entry, position))
+        return entry
+
+    @cached_property
+    def program(self) -> Built:
+        return build(self.context, [text.replace(_NAME, n) for text, n in self._names.items()])
+
+    def sized(self, symbols: Sequence[int]) -> Sized | None:
+        """None if the sizes need the general table."""
+        (sizes,) = self._evaluate(*symbols)
+        if not self._general and max(map(abs, sizes), default=0) > _NARROW_LIMIT:
+            return None
+        work = []
+        for variants in self._choices:
+            for conditions, entries in variants:
+                if all(low <= sizes[place] <= high for place, low, high in conditions):
+                    work += [Work(e, sizes[e.geometry[0]], sizes[e.geometry[1]]) for e in entries]
+                    break
+        # Only a bound can pass 64 bits, and no kernel reads those.
+        held = [max(min(size, 2**63 - 1), -(2**63)) for size in sizes] if self._general else sizes
+        values = np.array([*held, *[0] * len(self.buffers)], np.int64)
+        return Sized([one for one in work if one.groups], values)

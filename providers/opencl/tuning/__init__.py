@@ -1,0 +1,1 @@
+"""Which variant of a kernel runs: by heuristics, or by what the tuner measured."""
