@@ -56,6 +56,19 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return tabulate(replaced(data.shape, axis, *indices.shape), element)
 
 
+def rows_of(table: Tensor, ids: Tensor, what: str) -> Tensor:
+    """A matrix's row for each id. Unlike in Gather, a negative one is an error."""
+    require_rank(table, what, 2, 2)
+    _refuse_empty(table, range(1), ids)
+    message = complaint(f"an id is out of range for {what}")
+
+    def element(at: Shape) -> Expr:
+        row = trusted_position(checked(ids[at[:-1]], table.shape[0], message), table.shape[0])
+        return after_checks(table[row, at[-1]], [row])
+
+    return tabulate((*ids.shape, table.shape[1]), element)
+
+
 @op("GatherElements")
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, data.rank)

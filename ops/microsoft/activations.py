@@ -1,0 +1,44 @@
+"""The Gelu family."""
+
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.movement import narrow
+from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.sizes import guards
+from mortise.ops.activations import gelu, swish
+from mortise.ops.arguments import require_rank, require_shape, widened
+from mortise.ops.microsoft.table import microsoft_op
+
+
+def biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    """In the working type, with a vector added along the last axis."""
+    if bias is None:
+        return widened(x)
+    require_rank(x, "the input", 1)
+    require_shape(bias, x.shape[-1:], "the bias")
+    return widened(x) + widened(bias)
+
+
+@microsoft_op("Gelu")
+@microsoft_op("BiasGelu")
+def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return gelu(biased(x, bias)).cast(x.dtype)
+
+
+@microsoft_op("FastGelu")
+def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return gelu(biased(x, bias), approximate="tanh").cast(x.dtype)
+
+
+@microsoft_op("QuickGelu")
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return swish(x, alpha=alpha)
+
+
+@microsoft_op("BiasSplitGelu")
+def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    y = biased(x, bias)
+    if not guards.is_equal(y.shape[-1] % 2, 0):
+        raise InvalidArgument(f"the last axis of {guards.describe(x.shape)} cannot be halved")
+    half = y.shape[-1] // 2
+    values, gates = (narrow(y, y.rank - 1, start, half) for start in (0, half))
+    return (values * gelu(gates)).cast(x.dtype)

@@ -1,0 +1,203 @@
+"""Attention with its projection, MultiHeadAttention, and RotaryEmbedding."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.dtypes import I32, I64
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.anchors import matmul
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.movement import concatenate, narrow, reshape
+from mortise.compiler.ir.procedures import count_up
+from mortise.compiler.ir.tensor import Tensor, full
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size, total
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops import heads
+from mortise.ops.arguments import (
+    broadcast_one_way,
+    require_count,
+    require_rank,
+    require_shape,
+    scalar_of,
+    widened,
+)
+from mortise.ops.attention import cached
+from mortise.ops.gathers import rows_of
+from mortise.ops.microsoft.activations import biased
+from mortise.ops.microsoft.table import microsoft_op
+from mortise.ops.rotary import rotated
+
+_FILTER = -10000.0
+
+
+def pieces_of(x: Tensor, widths: Sequence[Size], what: str) -> list[Tensor]:
+    """Consecutive parts of the last axis."""
+    require_rank(x, what, 1)
+    require_shape(x, (*x.shape[:-1], total(widths)), what)
+    return [narrow(x, x.rank - 1, total(widths[:n]), width) for n, width in enumerate(widths)]
+
+
+def _visible(padding: Tensor, scores: Shape) -> Tensor:
+    """Which keys count, from any of the forms of a padding mask. It broadcasts to the scores."""
+    batch, _, queries, keys = scores
+    require_rank(padding, "the mask", 1, 4)
+    if padding.rank == 1:
+        ranged = guards.is_equal(padding.size, 2 * batch)
+        if not ranged and not guards.is_equal(padding.size, 3 * batch + 2):
+            require_shape(padding, [batch], "the mask")
+        ends = reshape(narrow(padding, 0, 0, batch), (batch, 1, 1, 1))
+        starts = reshape(narrow(padding, 0, batch, batch), ends.shape) if ranged else 0
+        key = count_up(keys).cast(I32)
+        return (key < ends) & (key >= starts)
+    if padding.rank == 4:  # A square for the longest sequence, of which the last rows are ours.
+        if guards.is_less(min(map(guards.pin, padding.shape[2:])), keys):
+            raise InvalidArgument(f"the mask {guards.describe(padding.shape)} has too few keys")
+        return narrow(narrow(padding, 2, keys - queries, queries), 3, 0, keys) > 0
+    return reshape(padding, (padding.shape[0], *[1] * (4 - padding.rank), *padding.shape[1:])) > 0
+
+
+def _attended(
+    qkv: Sequence[Tensor],
+    scale: float,
+    padding: Tensor | None,
+    penalty: float,
+    bias: Tensor | None,
+    causal_offset: Size | None,
+) -> Tensor:
+    q, k, v = qkv
+    require_rank(k, "the keys", 4, 4)
+    mask = heads.Mask((*q.shape[:3], k.shape[2]))
+    if bias is not None:
+        mask.include(bias, "attention_bias")
+    if padding is not None:  # Padding is only penalised, so a row of nothing else still has a mix.
+        visible = broadcast_one_way(_visible(padding, mask.shape), mask.shape, "the mask")
+        mask.include(where(visible, 0, full((), penalty, widened(q).dtype)), "the mask")
+    if causal_offset is not None:
+        mask.window(causal_offset, -1, 0)
+    mask.hides_rows = False
+    return heads.join_heads(heads.attend(q, k, v, scale or None, mask))
+
+
+@microsoft_op(
+    "Attention", outputs=2, choices={"do_rotary": (0,), "past_present_share_buffer": (0,)}
+)
+def projected_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _FILTER,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    output_count: int,
+) -> list[Tensor]:
+    require_rank(x, "the input", 3, 3)
+    require_rank(weights, "the weights", 2, 2)
+    widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    require_count(len(widths), 3, "hidden sizes")
+    projected = biased(matmul(widened(x), widened(weights)), bias).cast(x.dtype)
+    parts = pieces_of(projected, widths, "the projection")
+    q, k, v = (heads.split_heads(part, num_heads, "the projection") for part in parts)
+    seen: Size = 0
+    if past is not None:
+        require_rank(past, "the past", 5, 5)
+        require_shape(past, (2, *past.shape[1:]), "the past")
+        seen = past.shape[3]
+        k = cached(reshape(narrow(past, 0, 0, 1), past.shape[1:]), k, "K")
+        v = cached(reshape(narrow(past, 0, 1, 1), past.shape[1:]), v, "V")
+    offset = seen if unidirectional else None
+    y = _attended((q, k, v), scale, mask_index, mask_filter_value, attention_bias, offset)
+    if output_count == 1:
+        return [y.cast(x.dtype)]
+    return [y.cast(x.dtype), concatenate([reshape(half, (1, *half.shape)) for half in (k, v)], 0)]
+
+
+def _unpacked(x: Tensor, count: int, what: str) -> list[Tensor]:
+    """From `[batch, tokens, heads, count, features]`, each as `[batch, tokens, hidden]`."""
+    require_rank(x, what, 5, 5)
+    batch, tokens, head_count, _, features = x.shape
+    require_shape(x, (batch, tokens, head_count, count, features), what)
+    return [
+        reshape(narrow(x, 3, n, 1), (batch, tokens, head_count * features)) for n in range(count)
+    ]
+
+
+@microsoft_op("MultiHeadAttention", outputs=3)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = _FILTER,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Tensor]:
+    if (past_key is None) != (past_value is None):
+        raise InvalidArgument("past_key and past_value have to be given together")
+    if key is None:
+        given = _unpacked(query, 3, "the packed query")
+    else:
+        given = [query, *(_unpacked(key, 2, "the packed key") if value is None else (key, value))]
+    for x in given:
+        require_rank(x, "the query, key or value", 3, 3 if x is given[0] else 4)
+    widths = [x.shape[-1] * (x.shape[1] if x.rank == 4 else 1) for x in given]
+    biases = [None] * 3 if bias is None else pieces_of(bias, widths, "the bias")
+    # Keys and values that come with their heads apart are an earlier step's, bias included.
+    q, k, v = (
+        x if x.rank == 4 else heads.split_heads(biased(x, b).cast(x.dtype), num_heads, what)
+        for x, b, what in zip(given, biases, "QKV", strict=True)
+    )
+    k, v = cached(past_key, k, "K"), cached(past_value, v, "V")
+    offset = None if not unidirectional else 0 if past_key is None else past_key.shape[2]
+    y = _attended((q, k, v), scale, key_padding_mask, mask_filter_value, attention_bias, offset)
+    return [y.cast(query.dtype), k, v]
+
+
+def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    """Turn each token's heads by the tables' row for its position."""
+    angles = rows_of(cos, positions, "cos_cache"), rows_of(sin, positions, "sin_cache")
+    return rotated(x, *angles, interleaved)
+
+
+@microsoft_op("RotaryEmbedding", choices={"is_packed_batching": (0,)})
+def rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    require_rank(x, "the input", 3, 4)
+    require_rank(cos, "cos_cache", 2, 2)
+    if rotary_embedding_dim:
+        guards.require_equal(rotary_embedding_dim, 2 * cos.shape[1], "the rotated features")
+    split = x
+    if x.rank == 3:
+        count = num_heads or guards.pin(x.shape[2] // (2 * cos.shape[1] or 1))
+        split = heads.split_heads(x, count, "the input")
+    batch, _, tokens, _ = split.shape
+    if position_ids.rank < 2:
+        position_ids = scalar_of(position_ids).cast(I64) + count_up(tokens)
+    else:
+        require_shape(position_ids, (batch, tokens), "position_ids")
+    y = rotated_at(split, position_ids, cos, sin, interleaved)
+    return heads.join_heads(y) if x.rank == 3 else y

@@ -1,0 +1,212 @@
+"""GroupQueryAttention, whose cache either grows with each step or has room to spare."""
+
+from mortise.compiler.dtypes import FLOATS, I32, I64
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.movement import (
+    broadcast_to,
+    concatenate,
+    load_or,
+    narrow,
+    replaced,
+    reshape,
+)
+from mortise.compiler.ir.procedures import scatter
+from mortise.compiler.ir.scalar import Expr, checked, size_value
+from mortise.compiler.ir.tensor import Tensor, full, tabulate
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import Size, minimum
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops import heads
+from mortise.ops.arguments import (
+    complaint,
+    require_rank,
+    require_shape,
+    scalar_of,
+    size_of,
+    widened,
+)
+from mortise.ops.microsoft.attention import pieces_of, rotated_at
+from mortise.ops.microsoft.table import microsoft_op
+from mortise.ops.normalisation import affine, root_mean_scaled
+
+_PLAIN = {
+    **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
+    **dict.fromkeys(("kv_cache_bit_width", "qk_output", "sliding_window_cache"), (0,)),
+}
+
+
+@microsoft_op("GroupQueryAttention", dtypes=FLOATS | {I32, I64}, outputs=3, choices=_PLAIN)
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    total_sequence_length: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    query_seqlens: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> list[Tensor]:
+    if seqlens_k is None or total_sequence_length is None:
+        raise InvalidArgument("it needs seqlens_k and total_sequence_length")
+    if (past_key is None) != (past_value is None):
+        raise InvalidArgument("past_key and past_value have to be given together")
+    q, k, v = _split(query, key, value, num_heads, kv_num_heads)
+    q = _normalised(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+    batch, _, tokens, _ = q.shape
+    longest = size_of(total_sequence_length)
+    if guards.is_less(longest, 1 if query_seqlens is not None else tokens):
+        raise InvalidArgument(f"total_sequence_length is only {guards.hint(longest)}")
+    span = _Span(seqlens_k, query_seqlens, batch, tokens, longest, past_key)
+
+    if do_rotary:
+        if cos is None or sin is None:
+            raise InvalidArgument("do_rotary needs cos_cache and sin_cache")
+        positions = span.positions(position_ids)
+        q, k = (rotated_at(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
+    keys, values = (
+        span.appended(past_key, k, "past_key"),
+        span.appended(past_value, v, "past_value"),
+    )
+
+    mask = heads.Mask((batch, num_heads, tokens, longest))
+    if attention_bias is not None:
+        mask.include(attention_bias, "attention_bias")
+    if causal:
+        mask.window(span.starts, local_window_size - 1 if local_window_size > 0 else -1, 0)
+    else:
+        mask.limit_to(span.ends)
+    mask.hides_rows = False  # Each query sees its own key.
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = full([num_heads], 0, q.dtype)
+    k, v = narrow(keys, 2, 0, longest), span.without_unwritten(narrow(values, 2, 0, longest))
+    if head_sink is None:
+        y = heads.attend(q, k, v, scale or None, mask, softcap)
+    else:
+        scores = mask.apply(heads.capped(heads.scores_of(q, k, v, scale or None), softcap))
+        y = heads.mixed(_weights_beside(head_sink, scores), v)
+    return [heads.join_heads(y).cast(query.dtype), keys, values]
+
+
+def _split(
+    query: Tensor, key: Tensor | None, value: Tensor | None, count: int, shared: int
+) -> list[Tensor]:
+    require_rank(query, "the query", 3, 3)
+    if key is None or value is None:
+        features = query.shape[2] // max(count + 2 * shared, 1)
+        widths = [n * features for n in (count, shared, shared)]
+        query, key, value = pieces_of(query, widths, "the packed query")
+    given = (query, count, "Q"), (key, shared, "K"), (value, shared, "V")
+    q, k, v = (heads.split_heads(*arguments) for arguments in given)
+    for x, what in ((k, "K"), (v, "V")):
+        require_shape(x, replaced(q.shape, 1, shared), what)
+    return [q, k, v]
+
+
+def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    if weight is None:
+        return x
+    return affine(root_mean_scaled(widened(x), [3], epsilon)[0], weight).cast(x.dtype)
+
+
+def _weights_beside(sinks: Tensor, scores: Tensor) -> Tensor:
+    """A softmax in which each head has one more score, whose weight goes to no value."""
+    require_shape(sinks, scores.shape[1:2], "head_sink")
+    column = broadcast_to(reshape(sinks, (sinks.size, 1, 1)), (*scores.shape[:3], 1))
+    weights = heads.weights_of(concatenate([scores, column.cast(scores.dtype)], 3))
+    return narrow(weights, 3, 0, scores.shape[3])
+
+
+class _Span:
+    """Where in its cache each sequence's new tokens go: from its start, up to its end."""
+
+    def __init__(
+        self,
+        lasts: Tensor,
+        counts: Tensor | None,
+        batch: Size,
+        tokens: Size,
+        longest: Size,
+        past: Tensor | None,
+    ) -> None:
+        self._batch, self._tokens, self._longest = batch, tokens, longest
+        self._is_chunked = counts is not None
+        last = reshape(lasts, [batch])
+        message = complaint("seqlens_k does not agree with total_sequence_length and the past")
+        if past is not None:
+            require_rank(past, "past_key", 4, 4)
+        self._room = 0 if past is None else past.shape[2]
+
+        def end(at: Shape) -> Expr:
+            return checked(last[at], longest, message) + 1
+
+        def start(at: Shape) -> Expr:
+            if counts is None:  # A first prompt may be padded on the right.
+                return checked((end(at) - size_value(tokens)).maximum(0), self._room + 1, message)
+            count = checked(reshape(counts, [batch])[at], tokens + 1, message)
+            return checked(end(at) - count, self._room + 1, message)
+
+        self.starts, self.ends = tabulate([batch], start), tabulate([batch], end)
+
+    def _place(self, sequence: Size, token: Size, otherwise: int) -> Expr:
+        place = self.starts[sequence,] + size_value(token)
+        return where(place < self.ends[sequence,], place, otherwise) if self._is_chunked else place
+
+    def positions(self, given: Tensor | None) -> Tensor:
+        shape = self._batch, self._tokens
+        if given is None:
+            return tabulate(shape, lambda at: self._place(at[0], at[1], 0))
+        require_rank(given, "position_ids", 2, 2)
+        if self._is_chunked or not guards.is_equal(self._tokens, self._longest):
+            require_shape(given, shape, "position_ids")
+            return given
+        first = scalar_of(narrow(reshape(given, [given.size]), 0, 0, minimum(given.size, 1)))
+        return tabulate(shape, lambda at: first[()].cast(I64) + size_value(at[1]))
+
+    def appended(self, past: Tensor | None, new: Tensor, what: str) -> Tensor:
+        """The cache after this step. A past with room enough is the scatter's base as it is,
+        which lets the step run in place."""
+        if past is None:
+            past = full(replaced(new.shape, 2, 0), 0, new.dtype)
+        require_shape(past, replaced(new.shape, 2, self._room), what)
+        base = past
+        if guards.is_less(self._room, self._longest):
+            base = tabulate(replaced(new.shape, 2, self._longest), lambda at: load_or(past, at, 0))
+        places = tabulate(new.shape, lambda at: self._place(at[0], at[2], -1))
+        return scatter(base, places, new, 2, distinct=True)
+
+    def without_unwritten(self, values: Tensor) -> Tensor:
+        """Spare room may hold NaN, which a weight of 0 would not hide."""
+        if guards.is_less(self._room, self._longest):
+            return values
+        return tabulate(
+            values.shape, lambda at: where(size_value(at[2]) < self.ends[at[:1]], values[at], 0)
+        )

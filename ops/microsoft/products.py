@@ -1,0 +1,36 @@
+"""Matrix products with their neighbours written in."""
+
+from mortise.compiler.ir.anchors import matmul
+from mortise.compiler.ir.movement import swap_last_axes, transpose
+from mortise.compiler.ir.tensor import Tensor
+from mortise.ops.arguments import require_rank, widened
+from mortise.ops.microsoft.activations import fast_gelu
+from mortise.ops.microsoft.table import microsoft_op
+
+
+def _arranged(x: Tensor, transposed: int, rows_first: int, what: str) -> Tensor:
+    if rows_first:
+        require_rank(x, what, 3)
+        x = transpose(x, [*range(1, x.rank - 1), 0, x.rank - 1])
+    return widened(swap_last_axes(x) if transposed and x.rank > 1 else x)
+
+
+@microsoft_op("FusedMatMul")
+@microsoft_op("TransposeMatMul")
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    y = matmul(_arranged(a, transA, transBatchA, "A"), _arranged(b, transB, transBatchB, "B"))
+    return (y if alpha == 1 else y * alpha).cast(a.dtype)
+
+
+@microsoft_op("GemmFastGelu")
+def matmul_fast_gelu(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(matmul(widened(x), widened(weights)), bias).cast(x.dtype)
