@@ -11,7 +11,7 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops import heads
-from mortise.ops.arguments import broadcast_one_way, require_rank, widened
+from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
 from mortise.ops.gathers import gather
 from mortise.ops.table import op
 
