@@ -4,6 +4,8 @@ for runs of 1, 2, 4, ... elements, from one side of the work space to the other
     for each stretch of each merged pair, shared by the team
         find by bisection how many of the elements before it came from the left run
         merge from there
+
+A team of one that wants only a few keeps them sorted instead, and inserts what beats the last.
 """
 
 from dataclasses import dataclass
@@ -20,6 +22,8 @@ from mortise.compiler.sizes.formula import Size
 
 _STRETCH = 16
 """What a member merges after one bisection. Longer stretches leave more members idle."""
+_MOST_INSERTED = 128
+"""Input in the worst order costs this many moves for each element."""
 
 
 def plan_sort(machine: Machine, step: Step, form: Sort) -> None:
@@ -50,6 +54,32 @@ class _Sort:
         return 100 * self.keys.shape[1]
 
     def emit(self, team: Team, item: Value) -> None:
+        if team.size > 1:
+            self._sort_by_merging(team, item)
+            return
+        with team.k.when(team.k.value(team.k.size(self.target.shape[1])) <= _MOST_INSERTED):
+            self._sort_by_inserting(team.k, item)
+        with team.k.otherwise():
+            self._sort_by_merging(team, item)
+
+    def _sort_by_inserting(self, k: Kernel, line: Value) -> None:
+        wanted = k.size(self.target.shape[1])
+        last = k.variable(k.value(0, I64))
+        with k.loop(0, k.size(self.keys.shape[1])) as number:
+            new = number.cast(I64)
+            with k.when((number < wanted) | self._overtakes(k, line, last.value, new)):
+                end = number.minimum(wanted - 1)
+                place = k.variable(end)
+                with k.forever():
+                    k.leave_if(place.value.equals(0))
+                    before = self.target.load(k, line, place.value - 1)
+                    k.leave_if(~self._overtakes(k, line, before, new))
+                    self.target.store(k, (line, place.value), before)
+                    place.value -= 1
+                self.target.store(k, (line, place.value), new)
+                last.value = self.target.load(k, line, end)
+
+    def _sort_by_merging(self, team: Team, item: Value) -> None:
         k = team.k
         count, wanted = k.size(self.keys.shape[1]), k.size(self.target.shape[1])
         with team.share(count) as number:

@@ -1,19 +1,20 @@
 """Greedy choice of boxes, without sorting: most candidates fall before their turn comes.
 
+each member gathers the candidates of its stretch of boxes at the start of that stretch
 while there is a candidate, and room for one
     take the best
     in one pass over the others: drop those that it overlaps, and find the next best
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mortise.compiler.dtypes import I64, lowest
+from mortise.compiler.dtypes import F32, I64, lowest
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Suppression
-from mortise.compiler.kernel.builder import Value
+from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.routines.machine import Machine, origins_of, temporary
-from mortise.compiler.routines.team import Access, Span, Team
+from mortise.compiler.routines.team import Access, Team, digits
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.formula import Size, ceil_div
@@ -24,13 +25,13 @@ _LOW_HALF = 0xFFFFFFFF
 
 
 def plan_suppression(machine: Machine, step: Step, form: Suppression) -> None:
-    edges, ranks, is_candidate, threshold = step.operands
-    stored_edges = machine.copy(edges)
-    standings = temporary(ranks.output.shape, I64)
-    bests = temporary((*step.output.shape[:2], machine.team_size), I64)
+    images, classes, boxes = step.operands[1].output.shape
+    gathered = temporary((images, classes, 4, boxes), F32)
+    standings = temporary((images, classes, boxes), I64)
+    bests = temporary((images, classes, machine.team_size), I64)
 
     def describe(bind: Binding) -> _Suppression:
-        places = stored_edges, ranks, is_candidate, threshold, standings, bests, step.output
+        places = *step.operands, gathered, standings, bests, step.output
         return _Suppression(machine.lanes, *(Access.of(bind, x) for x in places))
 
     machine.launch(describe, origins_of(step))
@@ -43,6 +44,7 @@ class _Suppression:
     ranks: Access
     is_candidate: Access
     threshold: Access
+    gathered: Access
     standings: Access
     bests: Access
     target: Access
@@ -55,52 +57,67 @@ class _Suppression:
 
     @property
     def item_cost(self) -> Size:
-        return 10 * self.target.shape[2] * ceil_div(self.ranks.shape[2], self.lanes)
+        return (self.target.shape[2] + 10) * ceil_div(self.ranks.shape[2], self.lanes)
 
     def emit(self, team: Team, item: Value) -> None:
         k = team.k
-        classes, room = k.size(self.target.shape[1]), k.size(self.target.shape[2])
-        image = item // classes
-        line = image, item - image * classes
-
-        def entered(span: Span) -> Value:
-            number = k.lane_numbers(span.lanes, I64) + k.value(span.first).cast(I64)
-            standing = self.ranks.load(k, *line, span).cast(I64) << 32 | (~number & _LOW_HALF)
-            return where(self.is_candidate.load(k, *line, span), standing, _DROPPED)
-
-        best, taken = k.variable(self._revise(team, line, entered)), k.variable(0)
+        images, classes, room = map(k.size, self.target.shape)
+        line = digits(item, (images, classes))
+        stretch = k.size(ceil_div(self.ranks.shape[2], team.size))
+        first = team.member * stretch
+        own = k.variable(k.value(_DROPPED, I64))
+        count = self._gather(team, line, first, stretch, own)
+        best, taken = k.variable(self._best(team, line, own.value)), k.variable(0)
         with k.forever():
             k.leave_if(best.value.equals(_DROPPED) | (taken.value >= room))
-            number = ~best.value & _LOW_HALF
             with team.share(1):
-                self.target.store(k, (*line, taken.value), number)
+                self.target.store(k, (*line, taken.value), ~best.value & _LOW_HALF)
             taken.value += 1
-            chosen = [self.edges.load(k, image, n, number.cast(k.index_type)) for n in range(4)]
-
-            def remaining(span: Span) -> Value:
-                others = [self.edges.load(k, image, n, span) for n in range(4)]
-                standing = self.standings.load(k, *line, span)
-                overlaps = _overlap(chosen, others) > self.threshold.load(k)
-                return where(overlaps | standing.equals(best.value), _DROPPED, standing)
-
-            best.value = self._revise(team, line, remaining)
+            best.value = self._best(team, line, self._drop(team, line, first, count, best.value))
         with team.share(room - taken.value) as unused:
             self.target.store(k, (*line, taken.value + unused), -1)
 
-    def _revise(
-        self, team: Team, line: tuple[Value, Value], standing_of: Callable[[Span], Value]
-    ) -> Value:
-        """Store every box's standing, and give the best."""
+    def _gather(self, team: Team, line: list[Int], first: Int, most: Int, best: Variable) -> Value:
+        """Gives the number of the member's candidates."""
         k = team.k
-        own = k.variable(k.value(_DROPPED, I64, team.lanes))
-        with team.share_spans(1, k.size(self.ranks.shape[2])) as (_, span):
-            standing = standing_of(span)
+        end, count = k.least(first + most, k.size(self.ranks.shape[2])), k.variable(0)
+        with k.loop(first, end, team.lanes) as start:
+            flags = self.is_candidate.load(k, *line, team.span(0, end - start).moved(start))
+            with k.when(flags.across("or")):
+                with k.loop(start, k.least(start + team.lanes, end)) as box:
+                    with k.when(self.is_candidate.load(k, *line, box)):
+                        rank = self.ranks.load(k, *line, box).cast(I64)
+                        standing = rank << 32 | (~box.cast(I64) & _LOW_HALF)
+                        best.value = best.value.maximum(standing)
+                        place = count.value + first
+                        self.standings.store(k, (*line, place), standing)
+                        for side in range(4):
+                            edge = self.edges.load(k, line[0], side, box)
+                            self.gathered.store(k, (*line, side, place), edge)
+                        count.value += 1
+        return count.value
+
+    def _drop(self, team: Team, line: list[Int], first: Int, count: Value, chosen: Value) -> Value:
+        """Gives the best standing that the member has left."""
+        k = team.k
+        box = (~chosen & _LOW_HALF).cast(k.index_type)
+        edges = [self.edges.load(k, line[0], side, box) for side in range(4)]
+        threshold, best = self.threshold.load(k), k.variable(k.value(_DROPPED, I64, team.lanes))
+        with k.loop(0, count, team.lanes) as done:
+            span = team.span(0, count - done).moved(done + first)
+            others = [self.gathered.load(k, *line, side, span) for side in range(4)]
+            standing = self.standings.load(k, *line, span)
+            falls = (_overlap(edges, others) > threshold) | standing.equals(chosen)
+            standing = where(falls if span.mask is None else falls | ~span.mask, _DROPPED, standing)
             self.standings.store(k, (*line, span), standing)
-            counted = standing if span.mask is None else where(span.mask, standing, _DROPPED)
-            own.value = own.value.maximum(counted)
-        self.bests.store(k, (*line, team.member), own.value.across("maximum"))
+            best.value = best.value.maximum(standing)
+        return best.value.across("maximum")
+
+    def _best(self, team: Team, line: list[Int], own: Value) -> Value:
+        k = team.k
+        self.bests.store(k, (*line, team.member), own)
         team.barrier()
-        best = k.variable(k.value(_DROPPED, I64))
+        best = k.variable(own)
         with k.loop(0, team.size) as member:
             best.value = best.value.maximum(self.bests.load(k, *line, member))
         team.barrier()

@@ -9,7 +9,15 @@ from tests.harness import check, node_case, open_session, run, seeded
 def test_top_k_keeps_ties_in_order_at_every_size(provider, largest):
     case = node_case("TopK", np.int32([[1]]), [1], largest=largest, outputs=2)
     session = open_session(provider, case.model)
-    for rows, length, k in [(3, 7, 2), (1, 1, 1), (2, 33, 33), (2, 1000, 37), (2, 5, 0), (0, 3, 1)]:
+    for rows, length, k in [
+        (3, 7, 2),
+        (1, 1, 1),
+        (2, 33, 33),
+        (2, 1000, 37),
+        (2, 999, 300),
+        (2, 5, 0),
+        (0, 3, 1),
+    ]:
         x = seeded(rows, length, dtype=np.int32)
         values, indices = session.run(None, {"x0": x, "x1": np.array([k])})
         wanted = np.argsort(-x if largest else x, kind="stable")[:, :k]
