@@ -14,12 +14,17 @@ from models import inputs, recipes
 from models.inputs import Feeds
 
 _RAPIDOCR = "rapidocr==3.10.0"
+_MINILM = recipes.download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 RECIPES: dict[str, recipes.Recipe] = {
     "resnet50": recipes.image_classifier("microsoft/resnet-50"),
     "mobilenetv2": recipes.seeded_mobilenet_v2,
     "vit": recipes.image_classifier("google/vit-base-patch16-224"),
-    "minilm": recipes.download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm": _MINILM,
+    "minilm-optimised": recipes.optimised_bert(_MINILM, heads=12, hidden=384),
+    "smollm2": recipes.decoder(_SMOLLM2, "fp32"),
+    "smollm2-int4": recipes.decoder(_SMOLLM2, "int4"),
     "distilbert": recipes.text_classifier(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     ),
@@ -85,6 +90,11 @@ WORKLOADS = {
     "distilbert": Workload("distilbert", lambda: inputs.tokens(1, 128, segments=False)),
     "minilm-int8": Workload(
         "minilm-int8", lambda: inputs.tokens(1, 128), fp32_twin="minilm", group="int8"
+    ),
+    "minilm-optimised": Workload("minilm-optimised", lambda: inputs.tokens(8, 128), group="other"),
+    "smollm2": Workload("smollm2", lambda: inputs.smollm2_prompt(128), group="decoder"),
+    "smollm2-int4": Workload(
+        "smollm2-int4", lambda: inputs.smollm2_prompt(128), fp32_twin="smollm2", group="decoder"
     ),
     "whisper-encoder": Workload(
         "whisper-encoder", lambda: inputs.normal("input_features", 1, 80, 3000)

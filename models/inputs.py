@@ -30,6 +30,16 @@ def tokens(batch: int, length: int, *, segments: bool = True) -> Feeds:
     return feeds
 
 
+def smollm2_prompt(length: int) -> Feeds:
+    """Random tokens, and the empty cache of 30 layers with 3 heads of 64 features."""
+    empty = np.zeros((1, 3, 0, 64), np.float32)
+    return {
+        "input_ids": np.random.default_rng(0).integers(1000, 30000, (1, length)),
+        "attention_mask": np.ones((1, length), np.int64),
+        **{f"past_key_values.{n}.{part}": empty for n in range(30) for part in ("key", "value")},
+    }
+
+
 def piper_phonemes(length: int) -> Feeds:
     """Both noise scales are 0, which makes the voice deterministic."""
     return {

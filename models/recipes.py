@@ -1,5 +1,6 @@
 """How each catalog model comes to be an ONNX file. Only this module needs torch or a download."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,37 @@ def with_outputs(original: Recipe, *names: str) -> Recipe:
             onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names
         )
         onnx.save(model, target)
+
+    return recipe
+
+
+def optimised_bert(original: Recipe, heads: int, hidden: int) -> Recipe:
+    """The model as onnxruntime's transformer optimiser rewrites it, in com.microsoft operators."""
+
+    def recipe(target: Path) -> None:
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        original(target)
+        optimize_model(str(target), "bert", heads, hidden, opt_level=0).save_model_to_file(target)
+
+    return recipe
+
+
+def decoder(repository: str, precision: str) -> Recipe:
+    """A language model as onnxruntime-genai's builder exports it for CPUs, in one file."""
+
+    def recipe(target: Path) -> None:
+        import onnx
+        from huggingface_hub import snapshot_download
+
+        source = snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
+        with tempfile.TemporaryDirectory() as folder:
+            builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "--input", source]
+            builder += ["--output", folder, "--cache_dir", f"{folder}/cache"]
+            builder += ["--precision", precision, "--execution_provider", "cpu"]
+            quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+            subprocess.run([*builder, "--extra_options", "hf_token=false"], check=True, env=quiet)
+            onnx.save(onnx.load(Path(folder) / "model.onnx"), target)
 
     return recipe
 
