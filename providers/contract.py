@@ -39,6 +39,8 @@ class Settings:
     threads: int = field(default_factory=usable_cores)
     optimize: bool = True
     """Whether nodes may be fused."""
+    custom_op_libraries: tuple[str, ...] = ()
+    """Paths of onnxruntime's custom-operator libraries."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,11 @@ class Capabilities:
     preimported_io: bool = False
     """Whether it has `Executable.run_bound`. Else handles are turned into arrays and back."""
     sub_tensors: bool = False
-    """Whether `run_bound` takes sub-tensors that lie in one piece. Else they are copied."""
+    """Whether `run_bound` takes sub-tensors that lie in one piece. Else it gets arrays."""
     sub_tensor_packing: bool = False
     """Whether it also takes those that are cut along several axes, and so have gaps."""
+    in_place_updates: bool = False
+    """Whether a target of `run_bound` may be one of its inputs. Else that output is copied."""
     external_memory: bool = False
     """Whether it works in memory that the caller hands in. Else such memory is refused."""
     protected_content: bool = False
@@ -84,7 +88,8 @@ class Executable(ABC):
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
         """Like `run`, but inputs may be handles, and an output with a target is written into it.
 
-        All handles are in the provider's own context. A target comes back as its own result.
+        All handles are in the provider's own context. `tensors.bound.fit` readies a target for a
+        shape, and a target comes back as its own result.
         """
         raise NotImplementedError
 
@@ -105,6 +110,8 @@ class Provider(ABC):
     ) -> None:
         self.settings = settings or Settings()
         self.options = self._parse(options or {})
+        self.given_up: dict[tuple[str, ...], str] = {}
+        """Kept by the runtime: why nodes, known by their outputs, were moved after a fault."""
 
     def _parse(self, given: Mapping[str, object]) -> dict[str, Any]:
         accepted = {option.name: option for option in self.accepted_options}

@@ -20,6 +20,8 @@ class Copy:
     value: str
     nbytes: int
     reason: str
+    partition: int | None = None
+    """Its number in the placement; None for a copy from or to the caller's own memory."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Event:
     nodes: tuple[str, ...]
     """The ONNX nodes that were fused into it."""
     start_ns: int
+    """On the clock of `time.perf_counter_ns`."""
     duration_ns: int
     flops: int = 0
     nbytes: int = 0

@@ -1,79 +1,154 @@
 """Compiles a plan's partitions, and passes values between them."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from mortise.providers import Executable, Weight, raise_if_cancelled
+from mortise.compiler.errors import DeviceFault
+from mortise.providers import Executable, Graph, Tensor, Weight, raise_if_cancelled
+from mortise.providers.run_state import current_run
+from mortise.providers.tensors import HOST, NotShareable
+from mortise.providers.tensors.bound import coincide, is_elastic, on_host
+from mortise.runtime.accommodation import compile_for
 from mortise.runtime.control_flow import control_flow
+from mortise.runtime.edges import fits_a_handle, handle_for, settle
+from mortise.runtime.overlaps import overlapping_inputs
 from mortise.runtime.partitioning.partitioner import Piece, Plan
+from mortise.runtime.shared_weights import with_shared_weights
+from mortise.runtime.steps import Step, give_up
 
 
-@dataclass(frozen=True, slots=True)
-class _Step:
-    executable: Executable
-    inputs: list[str]
-    outputs: list[str]
-    finished: list[str]
-    """The values that no later step needs."""
-
-
-def compile_plan(plan: Plan, defaults: Mapping[str, Weight], *, nested: bool = False) -> Executable:
+def compile_plan(plan: Plan, defaults: Mapping[str, Weight], *, nested: bool = False) -> Pipeline:
     """An executable for the plan's graph, less those inputs for which `defaults` has values.
 
     The outputs of a `nested` plan never reach the caller, so they may be its inputs or constants.
     """
     graph = plan.graph.with_constants(defaults)
     returned = [] if nested else graph.outputs
-    needed, steps = set(graph.outputs), []
-    for piece in reversed(plan.pieces):
-        executable, inputs = _compile(piece, defaults, returned)
-        steps.append(_Step(executable, inputs, piece.graph.outputs, list(set(inputs) - needed)))
-        needed.update(inputs)
-    if len(steps) == 1 and (steps[0].inputs, steps[0].outputs) == (graph.inputs, graph.outputs):
-        return steps[0].executable
-    constants = {name: weight.array() for name, weight in graph.constants.items() if name in needed}
-    for array in constants.values():
-        array.flags.writeable = False
-    return _Sequence(steps[::-1], graph.inputs, graph.outputs, constants, returned)
+    steps = [
+        Step(number, piece, *_compile(piece, defaults, returned))
+        for number, piece in enumerate(plan.pieces)
+    ]
+    return Pipeline(steps, graph, returned)
 
 
 def _compile(
     piece: Piece, defaults: Mapping[str, Weight], returned: list[str]
 ) -> tuple[Executable, list[str]]:
-    if piece.provider is None:
+    provider, graph = piece.provider, piece.graph
+    if provider is None:
         bodies = {
             name: (compile_plan(b, {}, nested=True), b.graph) for name, b in piece.bodies.items()
         }
-        executable = control_flow(piece.graph, bodies, returned)
+        executable = control_flow(graph, bodies, returned)
         return executable, executable.inputs
-    # A default that is not overridden may be packed like any weight, though never folded.
-    graph = piece.graph.with_constants({} if piece.provider.wants_original_graph else defaults)
-    return piece.provider.compile(graph), graph.inputs
+    if not provider.wants_original_graph:
+        # A default that is not overridden may be packed like any weight, though never folded.
+        graph = with_shared_weights(graph.with_constants(defaults), provider)
+    try:
+        return compile_for(provider, graph), graph.inputs
+    except DeviceFault as fault:
+        give_up(piece, fault)
+        raise
 
 
-class _Sequence(Executable):
-    def __init__(
-        self,
-        steps: list[_Step],
-        inputs: list[str],
-        outputs: list[str],
-        constants: dict[str, Any],
-        returned: list[str],
-    ) -> None:
-        self._steps, self._inputs, self._outputs = steps, inputs, outputs
-        self._constants = constants
-        self._passed_through = {*inputs, *constants}.intersection(returned)
+class Pipeline(Executable):
+    """Unlike a provider's executable, it takes handles of any context, which may overlap."""
+
+    def __init__(self, steps: list[Step], graph: Graph, returned: list[str]) -> None:
+        self._steps, self._inputs, self._outputs = steps, graph.inputs, graph.outputs
+        self._makers = {name: step for step in steps for name in step.outputs}
+        needed = set(graph.outputs)
+        for step in reversed(steps):
+            step.finished = set(step.inputs) - needed
+            needed.update(step.inputs)
+            for name in step.inputs:
+                maker, known = self._makers.get(name), graph.types[name]
+                on_device = maker and not (maker.home is step.home is HOST)
+                if maker and on_device and known.dtype is not None and fits_a_handle(known):
+                    maker.resident[name] = known.dtype
+        self._has_residents = any(step.resident for step in steps)
+        self._constants = {n: w.array() for n, w in graph.constants.items() if n in needed}
+        for array in self._constants.values():
+            array.flags.writeable = False
+        self._passed_through = {*graph.inputs, *self._constants}.intersection(returned)
+        whole = [s for s in steps if (s.inputs, s.outputs) == (graph.inputs, graph.outputs)]
+        self._only = whole[0] if whole == steps != [] else None
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        only = self._only
+        if only is None or current_run.get() is not None:
+            return self._walk(self._values(inputs), {}, handles=self._has_residents)
+        try:
+            return only.executable.run(inputs)
+        except DeviceFault as fault:
+            give_up(only.piece, fault)
+            raise
+
+    def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
+        values = self._values(inputs)
+        bound = {name: x for name, x in zip(self._outputs, targets, strict=True) if x is not None}
+        overlaps = overlapping_inputs(dict(zip(self._inputs, inputs, strict=True)), bound)
+        places, detours = {}, {}
+        for name, target in bound.items():
+            try:
+                places[name] = self._place(name, target, overlaps.get(name, ()), values)
+            except NotShareable as refusal:
+                detours[name] = str(refusal)
+                if (maker := self._makers.get(name)) and maker.takes_handles:
+                    places[name] = Tensor(target.dtype, None, maker.provider)
+        results = self._walk(values, places, handles=True)
+        for home in {step.home for step in self._steps}:
+            home.finish()
+        if detours:  # Last of all, since they may overwrite inputs.
+            computed = dict(zip(self._outputs, results, strict=True))
+            for name, why in detours.items():
+                settle(computed[name], bound[name], name, why)
+        return [bound.get(name, x) for name, x in zip(self._outputs, results, strict=True)]
+
+    def _place(
+        self, name: str, target: Tensor, overlapped: Sequence[str], values: dict[str, Any]
+    ) -> Tensor:
+        """The handle through which an output's maker writes to its target, if it can."""
+        maker = self._makers.get(name)
+        if maker is None or maker.provider is None:
+            raise NotShareable("no provider computes it")
+        if is_elastic(target) and (overlapped or target.context is not maker.home):
+            raise NotShareable(f"it is made on {maker.home.name}, and wanted on {target.device}")
+        place = handle_for(target, maker.provider)
+        if overlapped:
+            given, *others = overlapped
+            is_last_reader = given in maker.finished and not others
+            can_update = maker.provider.capabilities.in_place_updates
+            if not (can_update and is_last_reader and coincide(values[given], target)):
+                raise NotShareable(f"its memory overlaps the input {given!r}")
+            values[given] = place
+        return place
+
+    def _values(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return self._constants | dict(zip(self._inputs, inputs, strict=True))
+
+    def _walk(
+        self, values: dict[str, Any], places: Mapping[str, Tensor], *, handles: bool
+    ) -> list[Any]:
+        state = current_run.get()
         for step in self._steps:
-            raise_if_cancelled()
-            results = step.executable.run([values[name] for name in step.inputs])
+            if state is None:
+                results = step.run(values, places, handles=handles)
+            else:
+                raise_if_cancelled()
+                run = partial(step.run, values, places, handles=handles)
+                results = step.observe(state, values, run)
             values.update(zip(step.outputs, results, strict=True))
             for name in step.finished:
                 del values[name]
+        if handles:
+            for name in self._outputs:
+                if name not in places and isinstance(values[name], Tensor):
+                    values[name] = on_host(values[name], name, "it is returned as an array")
         for name in self._passed_through:  # Whoever gets a result may write to it.
             values[name] = copy.deepcopy(values[name])
         return [values[name] for name in self._outputs]

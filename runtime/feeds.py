@@ -1,29 +1,66 @@
-"""Checks the caller's values against the inputs that the model declares."""
+"""Checks the caller's values against the inputs and outputs that the model declares."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from mortise.compiler.dtypes import Array, DType
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers import ValueType
+from mortise.providers import Tensor, ValueType
+from mortise.providers.run_state import record_copy
+from mortise.providers.tensors.bound import require_ready
+
+
+def check_names(
+    feeds: Collection[str], required: Mapping[str, ValueType], allowed: Collection[str]
+) -> None:
+    for name in feeds:
+        if name not in allowed:
+            raise InvalidArgument(f"input {name!r} was given, but the model wants {list(required)}")
+    for name, known in required.items():
+        if name not in feeds and known.kind != "optional":
+            raise InvalidArgument(
+                f"input {name!r} is missing: {list(feeds)} came, but the model wants "
+                f"{list(required)}"
+            )
+
+
+def check_target(name: str, target: Tensor, made: ValueType) -> None:
+    if made.dtype is None or target.dtype != made.dtype:
+        raise InvalidArgument(f"output {name!r} is a {made}, but is bound to {target}")
+    require_ready(target, f"output {name!r}", written=True)
 
 
 class InputCheck:
     def __init__(self, name: str, declared: ValueType) -> None:
         self._name = name
+        self._title = f"input {name!r}"
         self._declared = declared
-        self._dtype = declared.dtype
-        self._accepted_shape: tuple[int, ...] | None = None
+        self._fixed = [(n, x) for n, x in enumerate(declared.shape or ()) if isinstance(x, int)]
+        self.dtype = declared.dtype
+        self.last_shape: tuple[int, ...] | None = None
+        """The last that was allowed."""
 
     def __call__(self, value: Any) -> Any:
-        """The value as providers take it."""
-        if type(value) is np.ndarray and value.dtype is self._dtype:
-            if value.shape != self._accepted_shape:
-                self._check_shape(value.shape)
-                self._accepted_shape = value.shape
+        """The value as the runtime takes it."""
+        if isinstance(value, Tensor) and self.dtype is not None:
+            require_ready(value, self._title)
+            if value.dtype != self.dtype:
+                raise self._error(f"is {value}", str(self.dtype))
+            self._check_shape(value.shape or ())
             return value
         return self._convert(value, self._declared)
+
+    def allows(self, shape: tuple[int, ...]) -> bool:
+        # Exporters declare a scalar where they mean that they do not know.
+        if (wanted := self._declared.shape) and len(shape) != len(wanted):
+            return False
+        for axis, length in self._fixed:
+            if shape[axis] != length:
+                return False
+        self.last_shape = shape
+        return True
 
     def _convert(self, value: Any, wanted: ValueType) -> Any:
         if wanted.kind == "optional" and wanted.element:
@@ -53,19 +90,17 @@ class InputCheck:
             module = "np" if dtype.isbuiltin == 1 else "ml_dtypes"
             advice = "strings" if dtype.hasobject else f"{dtype}; use .astype({module}.{dtype})"
             raise self._error(f"is {array.dtype}", advice)
+        if not array.dtype.isnative:
+            record_copy(self._name, array.nbytes, "its byte order is not this machine's")
         return (array.astype(str) if is_text else array).astype(dtype, copy=False)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
-        wanted = self._declared.shape
-        if not wanted:  # Exporters declare a scalar where they mean that they do not know.
-            return
-        pairs = zip(shape, wanted, strict=False)
-        if len(shape) != len(wanted) or any(isinstance(n, int) and n != got for got, n in pairs):
-            axes = ", ".join("?" if length is None else str(length) for length in wanted)
+        if shape != self.last_shape and not self.allows(shape):
+            axes = ", ".join("?" if n is None else str(n) for n in self._declared.shape or ())
             raise self._error(f"has the shape {list(shape)}", f"[{axes}]")
 
     def _error(self, found: str, wanted: str) -> InvalidArgument:
-        return InvalidArgument(f"input {self._name!r} {found}, but the model wants {wanted}")
+        return InvalidArgument(f"{self._title} {found}, but the model wants {wanted}")
 
 
 def _kind_of(value: object) -> str:

@@ -28,6 +28,7 @@ class CompilingProvider(Provider):
         preimported_io=True,
         sub_tensors=True,
         sub_tensor_packing=True,
+        in_place_updates=True,
         external_memory=True,
     )
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -16,13 +16,14 @@ import numpy as np
 
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
+from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, Recipe
 from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Pitches, trace
 from mortise.providers.contract import Executable
 from mortise.providers.graph import Graph, Node
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors import HOST, Tensor
-from mortise.providers.tensors.bound import on_host, pitch_of
+from mortise.providers.tensors.bound import copy_into, on_host, pitch_of, stand_in
 
 MOST_VARIANTS = 32
 """Per stage. Beyond that, the one unused for longest is dropped."""
@@ -45,14 +46,17 @@ class Stage(Executable):
         inputs: Sequence[Hashable],
         outputs: Sequence[Hashable],
         pitches: Pitches | None = None,
+        aliases: Mapping[Hashable, Hashable] | None = None,
     ) -> None:
+        """`aliases` has, for each output whose target is one of the inputs, that input."""
+        self.aliases = aliases or {}
         self.builder, self.graph, self.nodes = builder, graph, nodes
         self.inputs, self.outputs, self.pitches = inputs, outputs, pitches or {}
         self.variants: list[_Variant] = []
         self._run_numbers = count(1)
         self._last: tuple[object, _Variant, tuple[int, ...]] | None = None
         self._no_targets = [None] * len(outputs)
-        self._pitched: dict[object, Stage] = {}
+        self._special: dict[object, Stage] = {}
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return self._run(inputs, self._no_targets)
@@ -60,13 +64,17 @@ class Stage(Executable):
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
         named = zip(chain(self.inputs, self.outputs), chain(inputs, targets), strict=True)
         pitches = {name: p for name, x in named if isinstance(x, Tensor) and (p := pitch_of(x))}
-        if not pitches:
+        given = dict(zip(map(id, inputs), self.inputs, strict=True))
+        bound = zip(self.outputs, map(id, targets), strict=True)
+        aliases = {name: given[target] for name, target in bound if target in given}
+        if not pitches and not aliases:
             return self._run(inputs, targets)
-        key = tuple((name, pitch[1:]) for name, pitch in pitches.items())
-        stage = self._pitched.get(key)
+        key = (*((name, pitch[1:]) for name, pitch in pitches.items()), *aliases.items())
+        stage = self._special.get(key)
         if stage is None:
-            stage = Stage(self.builder, self.graph, self.nodes, self.inputs, self.outputs, pitches)
-            self._pitched = dict([*list(self._pitched.items())[1 - MOST_VARIANTS :], (key, stage)])
+            parts = self.builder, self.graph, self.nodes, self.inputs, self.outputs
+            stage = Stage(*parts, pitches, aliases)
+            self._special = dict([*list(self._special.items())[1 - MOST_VARIANTS :], (key, stage)])
         return stage._run(inputs, targets)
 
     def _run(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
@@ -84,14 +92,13 @@ class Stage(Executable):
             variant, symbols = self._find(sources, shapes) or self._compile(sources, shapes)
             if not variant.elements:
                 self._last = shapes, variant, symbols
-        if variant.rest is None:
+        if variant.rest is None and not variant.detours:
             return variant.program.run(symbols, values, targets)
-        return self._run_in_stages(variant, variant.rest, symbols, values, targets)
+        return self._run_in_parts(variant, symbols, values, targets)
 
-    def _run_in_stages(
+    def _run_in_parts(
         self,
         variant: _Variant,
-        rest: Stage,
         symbols: tuple[int, ...],
         values: list[Any],
         targets: Sequence[Tensor | None],
@@ -103,11 +110,21 @@ class Stage(Executable):
             bound.get(key) if key in bound or context is HOST else Tensor(dtype, None, context)
             for key, dtype in variant.results.items()
         ]
+        for number, key in enumerate(variant.results):
+            if key in variant.detours and (target := places[number]) is not None:
+                places[number] = stand_in(target)
         known.update(
             zip(variant.results, variant.program.run(symbols, values, places), strict=True)
         )
-        later = rest._run([known[key] for key in rest.inputs], [bound[key] for key in rest.outputs])
-        known.update(zip(rest.outputs, later, strict=True))
+        if rest := variant.rest:
+            later = rest._run([known[k] for k in rest.inputs], [bound[k] for k in rest.outputs])
+            known.update(zip(rest.outputs, later, strict=True))
+        for key in variant.detours:
+            if (target := bound[key]) is not None:
+                copy_into(target, known[key], str(key))
+                why = f"its memory is that of the input {self.aliases[key]!r}, which is still needed"
+                record_copy(key, target.nbytes, why)
+                known[key] = target
         return [known[key] for key in self.outputs]
 
     def _find(
@@ -176,13 +193,19 @@ class _Variant:
                 [*(name for name in stage.outputs if name in values), *handed_on]
             )
             results = [key for key in wanted if key not in stage.inputs]
+            aliases = {o: i for o, i in stage.aliases.items() if o in later and i in handed_on}
             self.rest = Stage(
-                stage.builder, stage.graph, traced.waiting, handed_on, later, stage.pitches
+                stage.builder, stage.graph, traced.waiting, handed_on, later, stage.pitches, aliases
             )
         outputs = [values[key] for key in results]
         for key, output in zip(results, outputs, strict=True):
             if key in stage.pitches and len(stage.pitches[key]) != output.rank:
                 raise InvalidArgument(f"output {key!r} has {output.rank} axes, unlike its target")
+        read_later = self.rest.inputs if self.rest else ()
+        pairs = {o: (values[o], values[i]) for o, i in stage.aliases.items() if o in results}
+        safe = {o: pair for o, pair in pairs.items() if stage.aliases[o] not in read_later}
+        self.detours = set(pairs) - update_in_place(safe, outputs)
+        """The outputs that would overwrite an input too early, and so are copied afterwards."""
         self.results = {key: values[key].dtype for key in results}
         recipe = Recipe(
             *(traced.guards.symbols, traced.inputs, outputs),

@@ -1,19 +1,25 @@
 """What the runtime and providers do with the handles that a run is given."""
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors.context import Block, Context, NotShareable
-from mortise.providers.tensors.host import Loan, address_of
+from mortise.providers.tensors.host import Loan
 from mortise.providers.tensors.tensor import Tensor
+
+Extent = tuple[int, int, int]
+"""An address space, as in `Block.origin`, and where a value begins and ends in it."""
+
+_NOT_NULL = 4096
 
 
 def block_of(tensor: Tensor, context: Context) -> Block:
     """The memory from the tensor's first element to its last. May raise `NotShareable`."""
-    block = tensor._memory
-    if context is block.context and tensor.parent is None:
+    block = tensor._block or tensor._memory
+    if context is block.context and tensor._parent is None:
         return block
     return context.share(block, tensor._offset, tensor._span)
 
@@ -40,7 +46,7 @@ def shared_with(tensor: Tensor, context: Context) -> Tensor:
 
 def pitch_of(tensor: Tensor) -> tuple[int, ...] | None:
     """The shape whose row-major strides a tensor has, if that is not its own."""
-    return None if tensor.is_contiguous else tensor._root.shape
+    return None if tensor._parent is None or tensor.is_contiguous else tensor._root.shape
 
 
 def is_elastic(tensor: Tensor) -> bool:
@@ -49,27 +55,39 @@ def is_elastic(tensor: Tensor) -> bool:
 
 
 def require_ready(tensor: Tensor, what: str, *, written: bool = False) -> None:
-    if tensor.is_mapped:
+    block = tensor._block or tensor._root._block
+    if block is not None and block.usage.mappings:
         raise InvalidArgument(f"{what} is mapped; unmap it before running")
     if written and tensor._elastic:
         return
-    try:
-        block = tensor._memory
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{what}: {error}") from None
+    if block is None:
+        raise InvalidArgument(f"{what}: {tensor._root} {tensor._root._absence}")
     if written and not block.writable:
         raise InvalidArgument(f"{what} lies in read-only memory")
 
 
 def fit(tensor: Tensor, shape: tuple[int, ...], name: str) -> None:
     """Make a bound tensor ready to receive an output of this shape."""
-    if tensor._elastic and (shape != tensor.shape or not tensor.is_allocated):
-        tensor._block, tensor._shape = None, shape
-        tensor.allocate()
-    elif shape != tensor.shape:
+    if tensor._elastic:
+        if shape != tensor._shape or tensor._block is None or not tensor._block.writable:
+            tensor._block, tensor._shape = None, shape
+            tensor.allocate()
+    elif shape != tensor._shape:
         raise InvalidArgument(
             f"output {name!r} has the shape {list(shape)}, but is bound to {tensor}"
         )
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """A new tensor with the same shape and strides."""
+    whole = Tensor(tensor.dtype, pitch_of(tensor) or tensor.shape, tensor.context).allocate()
+    return whole.sub_tensor(tensor._known_shape, [0] * len(tensor.strides))
+
+
+def copy_into(target: Tensor, source: Tensor | Array, name: str) -> None:
+    array = source._snapshot() if isinstance(source, Tensor) else source
+    fit(target, array.shape, name)
+    target.write(array)
 
 
 def adopt(tensor: Tensor, source: Tensor | Array) -> bool:
@@ -88,21 +106,31 @@ def note_user(tensor: Tensor, user: object) -> None:
     tensor._root._users.add(user)
 
 
-def overlap(a: Tensor | Array, b: Tensor) -> bool:
-    """Whether two values share any element's memory."""
-    if not isinstance(a, Tensor):
-        return b._memory.host is not None and np.shares_memory(a, b._view(b._memory.host))
-    first, second = a._memory, b._memory
-    if first.host is not None and second.host is not None:
-        starts = address_of(first.host), address_of(second.host)
-    elif first.handle is not None and second.handle is not None and first.handle == second.handle:
-        starts = first.start, second.start
-    else:
-        return False
-    return bool(np.shares_memory(_outline(a, starts[0]), _outline(b, starts[1])))
+def extent_of(value: Tensor | Array) -> Extent:
+    if not isinstance(value, Tensor):
+        return (0, *byte_bounds(value))
+    space, start = value._memory.origin
+    start += value._offset
+    return space, start, start + value._span
 
 
-def _outline(tensor: Tensor, start: int) -> Array:
-    """An array that stands where the tensor does. It is only compared, never read."""
-    memory = np.asarray(Loan(start + 4096, tensor._memory.nbytes, None))
-    return np.ndarray(tensor._known_shape, tensor.dtype, memory, tensor._offset, tensor.strides)
+def coincide(value: Tensor | Array, tensor: Tensor) -> bool:
+    """Whether each element of the one is that same element of the other."""
+    return value is tensor or (
+        (extent_of(value), value.shape, value.dtype, value.strides)
+        == (extent_of(tensor), tensor.shape, tensor.dtype, tensor.strides)
+    )
+
+
+def overlap(a: Tensor | Array, b: Tensor | Array) -> bool:
+    """Whether two values, in the same space, share any element's memory."""
+    return a is b or np.shares_memory(_outline(a), _outline(b))
+
+
+def _outline(value: Tensor | Array) -> Array:
+    """An array that stands where the value does. It is only compared, never read."""
+    if not isinstance(value, Tensor):
+        return value
+    space, start, end = extent_of(value)
+    memory = np.asarray(Loan(start + _NOT_NULL * bool(space), end - start, None))
+    return np.ndarray(value._known_shape, value.dtype, memory, 0, value.strides)

@@ -6,6 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 from mortise.compiler.dtypes import Array
@@ -66,6 +67,13 @@ class Block:
         if self.handle is None and self.host is not None:
             return int(self.host.__array_interface__["data"][0])
         return self.start
+
+    @cached_property
+    def origin(self) -> tuple[int, int]:
+        """Its address space, of which the host's is 0, and where it begins there."""
+        if self.host is not None:
+            return 0, int(self.host.__array_interface__["data"][0])
+        return hash(self.handle), self.start
 
 
 class Context(ABC):

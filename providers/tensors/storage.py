@@ -39,7 +39,7 @@ class Storage:
         self._elastic = shape is None
         self._allocator: Allocator | None = getattr(device, "allocator", None)
         self._block: Block | None = None
-        self._absence = "has no memory yet; call allocate()"
+        self._absence = "has no memory yet; " + ("a run gives it" if self._elastic else "allocate it")
         self._parent: Self | None = None
         self._coordinates: tuple[int, ...] = ()
         self._mappings: list[TensorMapping] = []
@@ -78,7 +78,7 @@ class Storage:
 
     @property
     def is_allocated(self) -> bool:
-        return self._root._block is not None
+        return self._block is not None or self._root._block is not None
 
     @property
     def is_mapped(self) -> bool:
@@ -130,7 +130,8 @@ class Storage:
                 advice = can if extend_parent else "extend_parent=True would enlarge it"
                 raise InvalidArgument(f"{list(lengths)} at {list(starts)} leaves {self}; {advice}")
             self._shape = needed
-        self._elastic = False
+        if self._elastic:
+            self._elastic, self._absence = False, "has no memory yet; allocate it"
         child = type(self)(self.dtype, lengths, self.context)
         child._parent, child._coordinates = self, starts
         self._root._users.add(child)
@@ -169,7 +170,7 @@ class Storage:
     @property
     def _memory(self) -> Block:
         """The block of the whole tensor that this one is, or is a part of."""
-        root = self._root
+        root = self if self._parent is None else self._root
         if root._block is None:
             raise InvalidArgument(f"{root} {root._absence}")
         return root._block

@@ -1,0 +1,25 @@
+"""Finds the outputs that only change a few elements of the input whose memory they share."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+
+from mortise.compiler.ir.procedures import Scatter
+from mortise.compiler.ir.tensor import Tensor, ancestry
+
+
+def update_in_place(
+    pairs: Mapping[Hashable, tuple[Tensor, Tensor]], outputs: Sequence[Tensor]
+) -> set[Hashable]:
+    """Of `(output, input)` pairs, mark and name those scatters that alone read their base."""
+    if not pairs:
+        return set()
+    uses = Counter(outputs)
+    readers = Counter(source for tensor in ancestry(outputs) for source in tensor.form.sources())
+    marked = set()
+    for key, (output, given) in pairs.items():
+        form = output.form
+        alone = readers[given] == uses[output] == 1 and not uses[given]
+        if alone and isinstance(form, Scatter) and form.operands[0] is given:
+            form.in_place = True
+            marked.add(key)
+    return marked
