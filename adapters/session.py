@@ -1,22 +1,37 @@
 """onnxruntime's `InferenceSession`, over our runtime."""
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+from mortise.adapters.binding import IOBinding
+from mortise.adapters.opening import (
+    ProviderOptions,
+    Providers,
+    open_session,
+    own_options,
+    requests_of,
+)
 from mortise.adapters.options import DISABLE_FALLBACK, RunOptions, SessionOptions
+from mortise.adapters.origin import Origin
+from mortise.adapters.profiling import Profile
+from mortise.adapters.values import OrtValue
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers import Settings, ValueType, raise_if_cancelled, registry
-from mortise.providers.host import usable_cores
-from mortise.providers.run_state import RunState, current_run
-from mortise.runtime.loading.model import Metadata, load
+from mortise.providers import ValueType, raise_if_cancelled
+from mortise.providers.run_state import amended_run
+from mortise.runtime.feeds import check_names
+from mortise.runtime.loading.model import Metadata
 from mortise.runtime.loading.source import Source
 from mortise.runtime.partitioning.placement import Placement
-from mortise.runtime.selection import Request, create_providers, default_names
-from mortise.runtime.session import Session
+from mortise.runtime.selection import Request
 
-Providers = Sequence[str | Request]
+Feeds = Mapping[str, Any]
+ModelMetadata = Metadata
 
 
 @dataclass(frozen=True)
@@ -28,77 +43,158 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-def get_available_providers() -> list[str]:
-    """The providers that can run here, best first."""
-    return registry.available()
-
-
 class InferenceSession:
     def __init__(
         self,
         path_or_bytes: Source,
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
-        provider_options: Sequence[Mapping[str, object]] | None = None,
+        provider_options: ProviderOptions | None = None,
+        **kwargs: Any,
     ) -> None:
         """Load a model and place its nodes. Kernels are compiled by the first run.
 
         `providers` lists names or `(name, options)` pairs, in order of priority. The two fallback
         providers follow them, unless the config entry `session.disable_cpu_ep_fallback` is "1".
         """
-        self._model_path = (
-            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
-        )
-        self._source = path_or_bytes
-        self._sess_options = sess_options or SessionOptions()
-        self._open(providers, provider_options)
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = os.fspath(path_or_bytes) if is_path else None
+        self._origin = Origin(path_or_bytes)
+        self._sess_options = own_options(sess_options)
+        self._enable_fallback = bool(int(kwargs.get("enable_fallback", True)))
+        self._begin_profile()
+        self._open(path_or_bytes, self._requests(providers, provider_options))
 
-    def _open(
-        self, providers: Providers | None, provider_options: Sequence[Mapping[str, object]] | None
-    ) -> None:
+    def _begin_profile(self) -> None:
         options = self._sess_options
-        if options.intra_op_num_threads < 0:
-            raise InvalidArgument(f"intra_op_num_threads is {options.intra_op_num_threads}")
-        settings = Settings(
-            options.intra_op_num_threads or usable_cores(), options.graph_optimization_level != 0
-        )
-        may_fall_back = options._entries.get(DISABLE_FALLBACK) != "1"
-        requests = _requests(providers, provider_options)
-        created = create_providers(requests, settings, may_fall_back=may_fall_back)
-        self._session = Session(load(self._source), created, may_fall_back=may_fall_back)
-        self._providers = [provider.name for provider in created]
+        self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
+
+    def _requests(
+        self, providers: Providers | None, provider_options: ProviderOptions | None
+    ) -> list[Request]:
+        return requests_of(providers, provider_options)
+
+    def _open(self, source: Source, requests: list[Request]) -> None:
+        with self._span("session_initialization"):
+            self._runtime = open_session(source, self._sess_options, requests)
+        self._runtime.may_hand_on &= self._enable_fallback
+        self._requested = requests
+        self._providers = [provider.name for provider in self._runtime.providers]
 
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
+        input_feed: Feeds,
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them. Several threads may call this at once."""
-        if run_options is None:
-            return self._session.run(output_names, input_feed)
-        token = current_run.set(RunState(cancelled=lambda: run_options.terminate))
-        try:
-            raise_if_cancelled()
-            return self._session.run(output_names, input_feed)
-        finally:
-            current_run.reset(token)
+        if run_options is None and self._profile is None:
+            return self._runtime.run(output_names, input_feed)
+        with self._running(run_options):
+            return self._runtime.run(output_names, input_feed)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        with self._running(run_options):
+            return list(map(OrtValue, self._runtime.run(output_names, input_dict_ort_values)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feeds,
+        callback: Callable[[list[Any], Any, str], object] | None = None,
+        user_data: Any = None,
+        run_options: RunOptions | None = None,
+    ) -> Future[list[Any]]:
+        """Run on another thread, which calls `callback(outputs, user_data, error)`.
+
+        `error` is empty after a success. The future has the same outputs, or the exception.
+        """
+        runtime, feeds = self._runtime, dict(input_feed)
+        check_names(feeds, runtime.inputs, runtime.inputs | runtime.overridable)
+
+        def report(done: Future[list[Any]]) -> None:
+            if callback is not None and not done.cancelled():
+                error = done.exception()
+                problem = "" if error is None else f"{type(error).__name__}: {error}"
+                callback([] if problem else done.result(), user_data, problem)
+
+        def run() -> list[Any]:
+            with self._running(run_options):
+                return runtime.run(output_names, feeds)
+
+        future = _background(os.getpid()).submit(contextvars.copy_context().run, run)
+        future.add_done_callback(report)
+        return future
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if getattr(iobinding, "_session", None) is not self:
+            raise InvalidArgument("the IOBinding was made for another session")
+        with self._running(run_options):
+            iobinding._run()
+
+    def get_working_memory(self, input_feed: Feeds | IOBinding) -> dict[str, int]:
+        """By provider, the bytes that `RunOptions.working_memory` needs for inputs like these.
+
+        It runs the model once, since sizes may depend on data.
+        """
+        needs: dict[str, int] = {}
+        with amended_run(memory_needs=needs):
+            if isinstance(input_feed, IOBinding):
+                self.run_with_iobinding(input_feed)
+            else:
+                self._runtime.run(None, input_feed)
+        return needs
+
+    @contextlib.contextmanager
+    def _running(self, options: RunOptions | None) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if options is not None:
+                memory = getattr(options, "working_memory", {})  # onnxruntime's class has none.
+                able = [p.name for p in self._runtime.providers if p.capabilities.external_memory]
+                for name in memory.keys() - able:
+                    raise InvalidArgument(f"working memory came for {name}; only {able} take any")
+                stack.enter_context(
+                    amended_run(cancelled=lambda: options.terminate, working_memory=memory)
+                )
+                raise_if_cancelled()
+            with self._span("model_run"):
+                yield
+
+    def _span(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._profile.span(name) if self._profile else contextlib.nullcontext()
+
+    def end_profiling(self) -> str:
+        """Write the Chrome trace, and give its path; or '' if the session is not profiling."""
+        path = self._profile.write() if self._profile else ""
+        self._profile = None
+        return path
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profile.start_time_ns if self._profile else 0
 
     def get_placement(self) -> Placement:
         """Which provider runs each node and why, and how values pass between the partitions."""
-        return self._session.placement()
+        return self._runtime.placement()
 
     def get_inputs(self) -> list[NodeArg]:
-        return _arguments(self._session.inputs)
+        return _arguments(self._runtime.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return _arguments(self._session.outputs)
+        return _arguments(self._runtime.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return _arguments(self._session.overridable)
+        return _arguments(self._runtime.overridable)
 
-    def get_modelmeta(self) -> Metadata:
-        return self._session.metadata
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._runtime.metadata
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -108,43 +204,39 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {
-            provider.name: {
-                k: str(value) for k, value in provider.options.items() if value is not None
-            }
-            for provider in self._session.providers
+            provider.name: {k: str(v) for k, v in provider.options.items() if v is not None}
+            for provider in self._runtime.providers
         }
 
     def set_providers(
-        self,
-        providers: Providers | None = None,
-        provider_options: Sequence[Mapping[str, object]] | None = None,
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         """Load the model again, for other providers."""
-        self._open(providers, provider_options)
+        self._open(self._origin.source(), self._requests(providers, provider_options))
+
+    def disable_fallback(self) -> None:
+        """From now on a device's fault is raised, and moves no nodes."""
+        self._enable_fallback = self._runtime.may_hand_on = False
+
+    def enable_fallback(self) -> None:
+        self._enable_fallback = True
+        self._runtime.may_hand_on = self._sess_options._entries.get(DISABLE_FALLBACK) != "1"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model and what was asked for. The receiver places and compiles it for itself."""
+        return {k: v for k, v in vars(self).items() if k not in ("_runtime", "_profile")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin_profile()
+        self._open(self._origin.source(), self._requested)
 
 
 def _arguments(types: Mapping[str, ValueType]) -> list[NodeArg]:
     return [NodeArg(name, str(known), list(known.shape or ())) for name, known in types.items()]
 
 
-def _requests(
-    providers: Providers | None, options: Sequence[Mapping[str, object]] | None
-) -> list[Request]:
-    if isinstance(providers, str):
-        raise InvalidArgument(f"providers come as a list: [{providers!r}]")
-    listed = list(providers or default_names())
-    if options and len(options) != len(listed):
-        raise InvalidArgument(f"{len(options)} provider_options came for {len(listed)} providers")
-    requests: list[Request] = []
-    for entry, own in zip(listed, options or [{}] * len(listed), strict=True):
-        match entry:
-            case str(name):
-                requests.append((name, own))
-            case (str(name), Mapping() as paired) if not options:
-                requests.append((name, paired))
-            case _:
-                raise InvalidArgument(
-                    f"a provider is a name, or without provider_options a (name, options) pair, "
-                    f"not {entry!r}"
-                )
-    return requests
+@cache
+def _background(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix="mortise-run")

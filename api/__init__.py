@@ -1,44 +1,87 @@
-"""Mortise runs ONNX models on kernels generated for the model and the machine."""
+"""Mortise runs ONNX models on kernels generated for the model and the machine.
 
-from mortise.adapters.options import (
-    ExecutionMode,
-    GraphOptimizationLevel,
-    RunOptions,
-    SessionOptions,
-)
-from mortise.adapters.session import InferenceSession, NodeArg, get_available_providers
-from mortise.compiler.errors import (
-    Fail,
-    InvalidArgument,
-    InvalidGraph,
-    InvalidProtobuf,
-    MortiseError,
-    NoSuchFile,
-    Unsupported,
-)
-from mortise.runtime.partitioning.placement import Edge, Partition, PlacedNode, Placement
-from mortise.runtime.selection import ProviderWarning
+Each name is imported when it is first used, so that importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Edge",
-    "ExecutionMode",
-    "Fail",
-    "GraphOptimizationLevel",
-    "InferenceSession",
-    "InvalidArgument",
-    "InvalidGraph",
-    "InvalidProtobuf",
-    "MortiseError",
-    "NoSuchFile",
-    "NodeArg",
-    "Partition",
-    "PlacedNode",
-    "Placement",
-    "ProviderWarning",
-    "RunOptions",
-    "SessionOptions",
-    "Unsupported",
-    "get_available_providers",
-]
+_HOMES = {
+    "adapters.binding": "IOBinding",
+    "adapters.environment": """
+        disable_telemetry_events enable_telemetry_events get_all_providers get_available_providers
+        get_device set_default_logger_severity set_default_logger_verbosity""",
+    "adapters.options": """
+        ExecutionMode ExecutionOrder GraphOptimizationLevel RunOptions SessionOptions""",
+    "adapters.recording": "Recording record",
+    "adapters.session": "InferenceSession ModelMetadata NodeArg",
+    "adapters.standalone": "CompiledModel get_provider",
+    "adapters.takeover": "install uninstall",
+    "adapters.values": "OrtValue",
+    "compiler.errors": """
+        DeviceFault Fail InvalidArgument InvalidGraph InvalidProtobuf MortiseError NoSuchFile
+        Unsupported""",
+    "providers.run_state": "Copy Event",
+    "providers.tensors": "MemoryGroup NotShareable Tensor",
+    "runtime.partitioning.placement": "Edge Partition PlacedNode Placement",
+    "runtime.selection": "ProviderWarning",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+if TYPE_CHECKING:
+    from mortise.adapters.binding import IOBinding as IOBinding
+    from mortise.adapters.environment import disable_telemetry_events as disable_telemetry_events
+    from mortise.adapters.environment import enable_telemetry_events as enable_telemetry_events
+    from mortise.adapters.environment import get_all_providers as get_all_providers
+    from mortise.adapters.environment import get_available_providers as get_available_providers
+    from mortise.adapters.environment import get_device as get_device
+    from mortise.adapters.environment import set_default_logger_severity as set_default_logger_severity
+    from mortise.adapters.environment import set_default_logger_verbosity as set_default_logger_verbosity
+    from mortise.adapters.options import ExecutionMode as ExecutionMode
+    from mortise.adapters.options import ExecutionOrder as ExecutionOrder
+    from mortise.adapters.options import GraphOptimizationLevel as GraphOptimizationLevel
+    from mortise.adapters.options import RunOptions as RunOptions
+    from mortise.adapters.options import SessionOptions as SessionOptions
+    from mortise.adapters.recording import Recording as Recording
+    from mortise.adapters.recording import record as record
+    from mortise.adapters.session import InferenceSession as InferenceSession
+    from mortise.adapters.session import ModelMetadata as ModelMetadata
+    from mortise.adapters.session import NodeArg as NodeArg
+    from mortise.adapters.standalone import CompiledModel as CompiledModel
+    from mortise.adapters.standalone import get_provider as get_provider
+    from mortise.adapters.takeover import install as install
+    from mortise.adapters.takeover import uninstall as uninstall
+    from mortise.adapters.values import OrtValue as OrtValue
+    from mortise.compiler.errors import DeviceFault as DeviceFault
+    from mortise.compiler.errors import Fail as Fail
+    from mortise.compiler.errors import InvalidArgument as InvalidArgument
+    from mortise.compiler.errors import InvalidGraph as InvalidGraph
+    from mortise.compiler.errors import InvalidProtobuf as InvalidProtobuf
+    from mortise.compiler.errors import MortiseError as MortiseError
+    from mortise.compiler.errors import NoSuchFile as NoSuchFile
+    from mortise.compiler.errors import Unsupported as Unsupported
+    from mortise.providers.run_state import Copy as Copy
+    from mortise.providers.run_state import Event as Event
+    from mortise.providers.tensors import MemoryGroup as MemoryGroup
+    from mortise.providers.tensors import NotShareable as NotShareable
+    from mortise.providers.tensors import Tensor as Tensor
+    from mortise.runtime.partitioning.placement import Edge as Edge
+    from mortise.runtime.partitioning.placement import Partition as Partition
+    from mortise.runtime.partitioning.placement import PlacedNode as PlacedNode
+    from mortise.runtime.partitioning.placement import Placement as Placement
+    from mortise.runtime.selection import ProviderWarning as ProviderWarning
+else:
+    __all__ = sorted(_HOME_OF)
+
+    def __getattr__(name):
+        if name == "capi":  # Where callers look for onnxruntime's exceptions, which catch ours.
+            return import_module("onnxruntime.capi")
+        if name not in _HOME_OF:
+            raise AttributeError(f"module 'mortise' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"mortise.{_HOME_OF[name]}"), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

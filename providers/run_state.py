@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from mortise.compiler.errors import Fail
 
@@ -53,6 +54,16 @@ class RunState:
 
 
 current_run: ContextVar[RunState | None] = ContextVar("current_run", default=None)
+
+
+@contextmanager
+def amended_run(**changes: Any) -> Iterator[None]:
+    """Within the block, runs have this state, and otherwise that of any enclosing block."""
+    token = current_run.set(replace(current_run.get() or RunState(), **changes))
+    try:
+        yield
+    finally:
+        current_run.reset(token)
 
 
 def raise_if_cancelled() -> None:

@@ -70,6 +70,8 @@ class Pipeline(Executable):
                 on_device = maker and not (maker.home is step.home is HOST)
                 if maker and on_device and known.dtype is not None and fits_a_handle(known):
                     maker.resident[name] = known.dtype
+        # Control flow may hand a value on under another name, without copying it.
+        self._forwarded = {name for step in steps if not step.provider for name in step.inputs}
         self._has_residents = any(step.resident for step in steps)
         self._constants = {n: w.array() for n, w in graph.constants.items() if n in needed}
         for array in self._constants.values():
@@ -121,9 +123,9 @@ class Pipeline(Executable):
         place = handle_for(target, maker.provider)
         if overlapped:
             given, *others = overlapped
-            is_last_reader = given in maker.finished and not others
+            is_last_reader = given in maker.finished and given not in self._forwarded
             can_update = maker.provider.capabilities.in_place_updates
-            if not (can_update and is_last_reader and coincide(values[given], target)):
+            if others or not (can_update and is_last_reader and coincide(values[given], target)):
                 raise NotShareable(f"its memory overlaps the input {given!r}")
             values[given] = place
         return place

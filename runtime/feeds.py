@@ -12,6 +12,12 @@ from mortise.providers.run_state import record_copy
 from mortise.providers.tensors.bound import require_ready
 
 
+class Wrapped:
+    """The base of an adapter's own type of value, which is fed as its content."""
+
+    content: Any
+
+
 def check_names(
     feeds: Collection[str], required: Mapping[str, ValueType], allowed: Collection[str]
 ) -> None:
@@ -26,10 +32,12 @@ def check_names(
             )
 
 
-def check_target(name: str, target: Tensor, made: ValueType) -> None:
+def check_target(name: str, target: Tensor, made: ValueType, *, now: bool = True) -> None:
+    """Unless it is to be written `now`, the target may still be mapped or lack memory."""
     if made.dtype is None or target.dtype != made.dtype:
         raise InvalidArgument(f"output {name!r} is a {made}, but is bound to {target}")
-    require_ready(target, f"output {name!r}", written=True)
+    if now:
+        require_ready(target, f"output {name!r}", written=True)
 
 
 class InputCheck:
@@ -44,6 +52,8 @@ class InputCheck:
 
     def __call__(self, value: Any) -> Any:
         """The value as the runtime takes it."""
+        if isinstance(value, Wrapped):
+            value = value.content
         if isinstance(value, Tensor) and self.dtype is not None:
             require_ready(value, self._title)
             if value.dtype != self.dtype:
@@ -82,7 +92,7 @@ class InputCheck:
                 return np.array(value, dtype)
             except (ValueError, TypeError, OverflowError) as error:
                 raise self._error(f"cannot become an array ({error})", f"{dtype}") from None
-        if not isinstance(value, np.ndarray | np.generic):
+        if not hasattr(value, "__array__"):
             raise self._error(f"is {_kind_of(value)}", f"a NumPy array of {dtype}")
         array = np.asarray(value)
         is_text = dtype.hasobject and array.dtype.kind in "US"

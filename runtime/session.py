@@ -42,6 +42,8 @@ class Session:
             name: declared if declared.is_known else model.graph.types[name]
             for name, declared in model.outputs.items()
         }
+        self.output_types = {name: model.graph.types[name] for name in model.outputs}
+        """As computed, which may not be as declared."""
         self.may_hand_on = self._may_fall_back = may_fall_back
         """Whether a device's fault moves its nodes to the next provider, or else is raised."""
         self._defaults = model.defaults
@@ -92,7 +94,7 @@ class Session:
         values = [self._checks[name](feeds.get(name)) for name in names or self.inputs]
         self._output_numbers(list(targets))
         for name, target in targets.items():
-            check_target(name, target, self._now.plan.graph.types[name])
+            check_target(name, target, self.output_types[name])
         while True:
             now = self._now
             try:

@@ -1,0 +1,45 @@
+"""Where a session's model came from, so that it can be loaded again, here or elsewhere."""
+
+import os
+from pathlib import Path
+
+import onnx
+from onnx import external_data_helper
+
+from mortise.compiler.errors import Fail
+from mortise.runtime.loading.source import Source
+
+
+class Origin:
+    """Pickled, it carries the model along, unless that is too large for one protobuf."""
+
+    def __init__(self, source: Source) -> None:
+        is_path = isinstance(source, str | os.PathLike)
+        self._source = Path(os.fspath(source)).absolute() if is_path else source  # type: ignore[arg-type]
+        self._stamp = self._current_stamp()
+
+    def source(self) -> Source:
+        if self._current_stamp() != self._stamp:
+            raise Fail(f"the model {str(self._source)!r} has changed or gone since it was loaded")
+        return self._source
+
+    def __reduce__(self) -> tuple[object, ...]:
+        source = self.source()
+        return Origin, (_whole(source) if isinstance(source, Path) else source,)
+
+    def _current_stamp(self) -> tuple[int, int] | None:
+        if not isinstance(self._source, Path) or not os.path.exists(self._source):
+            return None
+        status = self._source.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+def _whole(path: Path) -> bytes | Path:
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    tensors = filter(external_data_helper.uses_external_data, model.graph.initializer)
+    files = {external_data_helper.ExternalDataInfo(tensor).location for tensor in tensors}
+    nbytes = sum((path.parent / name).stat().st_size for name in (path.name, *files))
+    if nbytes >= onnx.checker.MAXIMUM_PROTOBUF:
+        return path
+    onnx.load_external_data_for_model(model, str(path.parent))
+    return model.SerializeToString()
