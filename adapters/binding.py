@@ -136,7 +136,9 @@ class IOBinding:
             if bond.value is not None:
                 targets[name] = bond.value
             elif bond.device is not None:
-                targets[name] = Tensor(runtime.output_types[name].dtype or object, None, bond.device)
+                targets[name] = Tensor(
+                    runtime.output_types[name].dtype or object, None, bond.device
+                )
         feeds = {name: bond.value for name, bond in self._inputs.items()}
         results = runtime.run_bound(list(self._outputs), feeds, targets)
         self._results = dict(zip(self._outputs, results, strict=True))

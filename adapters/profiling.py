@@ -56,7 +56,9 @@ class Profile:
             "flops": event.flops,
             "bytes": event.nbytes,
         }
-        return self._entry("Node", f"{last}_kernel_time", event.start_ns, event.duration_ns, details)
+        return self._entry(
+            "Node", f"{last}_kernel_time", event.start_ns, event.duration_ns, details
+        )
 
     def _entry(
         self, category: str, name: str, start: int, duration: int, details: dict[str, Any]

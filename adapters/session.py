@@ -134,7 +134,9 @@ class InferenceSession:
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
-    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
         if getattr(iobinding, "_session", None) is not self:
             raise InvalidArgument("the IOBinding was made for another session")
         with self._running(run_options):

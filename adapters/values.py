@@ -55,7 +55,9 @@ def tensor_at(
         )
     if not tensor.is_contiguous:
         raise NotShareable(f"{tensor} has gaps; bind it with bind_ortvalue_input or _output")
-    return Tensor._over(tensor.context.share(tensor._memory, tensor._offset, tensor.nbytes), dtype, shape)
+    return Tensor._over(
+        tensor.context.share(tensor._memory, tensor._offset, tensor.nbytes), dtype, shape
+    )
 
 
 class OrtValue(Wrapped):
@@ -95,7 +97,9 @@ class OrtValue(Wrapped):
         device_type: DeviceLike = "cpu",
         device_id: int = 0,
     ) -> OrtValue:
-        return cls(Tensor(dtype_of(element_type), shape, device_of(device_type, device_id)).allocate())
+        return cls(
+            Tensor(dtype_of(element_type), shape, device_of(device_type, device_id)).allocate()
+        )
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:

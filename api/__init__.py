@@ -37,8 +37,12 @@ if TYPE_CHECKING:
     from mortise.adapters.environment import get_all_providers as get_all_providers
     from mortise.adapters.environment import get_available_providers as get_available_providers
     from mortise.adapters.environment import get_device as get_device
-    from mortise.adapters.environment import set_default_logger_severity as set_default_logger_severity
-    from mortise.adapters.environment import set_default_logger_verbosity as set_default_logger_verbosity
+    from mortise.adapters.environment import (
+        set_default_logger_severity as set_default_logger_severity,
+    )
+    from mortise.adapters.environment import (
+        set_default_logger_verbosity as set_default_logger_verbosity,
+    )
     from mortise.adapters.options import ExecutionMode as ExecutionMode
     from mortise.adapters.options import ExecutionOrder as ExecutionOrder
     from mortise.adapters.options import GraphOptimizationLevel as GraphOptimizationLevel

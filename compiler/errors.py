@@ -1,8 +1,19 @@
-"""What Mortise raises. The names are onnxruntime's."""
+"""What Mortise raises. The names are onnxruntime's, and its classes catch these too."""
+
+import sys
+from typing import Self
 
 
 class MortiseError(Exception):
     """The base of every error that Mortise raises on purpose."""
+
+    def __new__(cls, *arguments: object) -> Self:
+        # Whoever names onnxruntime's classes has imported it, and nobody else should have to.
+        theirs = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
+        while theirs is not None and _counterparts:
+            ours, name = _counterparts.popitem()
+            ours.__bases__ += (getattr(theirs, name),)
+        return super().__new__(cls, *arguments)
 
 
 class InvalidArgument(MortiseError, ValueError):
@@ -31,3 +42,15 @@ class Fail(MortiseError, RuntimeError):
 
 class DeviceFault(Fail):
     """The device failed, not the model or its inputs, so another provider may take the nodes."""
+
+
+_counterparts: dict[type[MortiseError], str] = {
+    DeviceFault: "EPFail",
+    Fail: "Fail",
+    InvalidArgument: "InvalidArgument",
+    InvalidGraph: "InvalidGraph",
+    InvalidProtobuf: "InvalidProtobuf",
+    NoSuchFile: "NoSuchFile",
+    Unsupported: "NotImplemented",
+}
+"""The classes of onnxruntime's that have yet to become bases of ours."""

@@ -82,6 +82,12 @@ class ValueType:
             for axis in self.proto.tensor_type.shape.dim
         )
 
+    def with_shape(self, shape: Sequence[Dimension]) -> ValueType:
+        """For a tensor, or an optional one."""
+        if self.element:
+            return ValueType(helper.make_optional_type_proto(self.element.with_shape(shape).proto))
+        return ValueType(helper.make_tensor_type_proto(self.proto.tensor_type.elem_type, shape))
+
     def without_shape(self) -> ValueType:
         return ValueType.parse(str(self)) if self.is_known else self
 

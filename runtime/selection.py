@@ -17,12 +17,19 @@ class ProviderWarning(UserWarning):
     """A provider that was asked for cannot run here, or has failed. The session goes on."""
 
 
+def default_names() -> list[str]:
+    return _preferred_names() or registry.defaults()
+
+
+def _preferred_names() -> list[str]:
+    return os.environ.get("MORTISE_PROVIDERS", "").replace(",", " ").split()
+
+
 def with_defaults(requests: Sequence[Request]) -> list[Request]:
     """`MORTISE_PROVIDERS` goes ahead of any list that was written with onnxruntime in mind."""
     if any(registry.contains(name) and name not in registry.FALLBACKS for name, _ in requests):
         return list(requests)
-    preferred = os.environ.get("MORTISE_PROVIDERS", "").replace(",", " ").split()
-    names = preferred or ([] if requests else registry.defaults())
+    names = _preferred_names() if requests else default_names()
     return [*((name, {}) for name in names), *requests]
 
 

@@ -16,12 +16,14 @@ from mortise.runtime.partitioning.partitioner import Piece
 def give_up(piece: Piece, fault: DeviceFault) -> None:
     """Keep the piece's provider from being offered its nodes again."""
     if piece.provider is not None:
-        for node in piece.graph.nodes:
+        for node in piece.graph.all_nodes():
             piece.provider.given_up[node.outputs] = f"its device failed: {fault}"
 
 
 class Step:
-    def __init__(self, number: int, piece: Piece, executable: Executable, inputs: list[str]) -> None:
+    def __init__(
+        self, number: int, piece: Piece, executable: Executable, inputs: list[str]
+    ) -> None:
         self.number, self.piece, self.executable = number, piece, executable
         self.provider = provider = piece.provider
         self.home = home_of(provider)

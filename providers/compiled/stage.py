@@ -122,7 +122,9 @@ class Stage(Executable):
         for key in variant.detours:
             if (target := bound[key]) is not None:
                 copy_into(target, known[key], str(key))
-                why = f"its memory is that of the input {self.aliases[key]!r}, which is still needed"
+                why = (
+                    f"its memory is that of the input {self.aliases[key]!r}, which is still needed"
+                )
                 record_copy(key, target.nbytes, why)
                 known[key] = target
         return [known[key] for key in self.outputs]

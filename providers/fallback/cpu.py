@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mortise.providers.contract import Executable, Option, Provider, Settings
+from mortise.providers.contract import Capabilities, Executable, Option, Provider, Settings
 from mortise.providers.graph import Graph, Node
 from mortise.providers.value_type import ValueType
 
@@ -13,6 +13,7 @@ class CpuProvider(Provider):
         Option("arena_extend_strategy", "Accepted for programs that pass it; it has no effect."),
         Option("use_arena", "Accepted for programs that pass it; it has no effect."),
     )
+    capabilities = Capabilities(async_execution=True)
     wants_original_graph = True
 
     def __init__(
@@ -36,7 +37,7 @@ class CpuProvider(Provider):
 
         key = node.signature(graph)
         if key not in self._probes:
-            self._probes[key] = probe(node, graph)
+            self._probes[key] = probe(node, graph, self.settings)
         return self._probes[key]
 
     def copy_reason(self, value_type: ValueType) -> str | None:

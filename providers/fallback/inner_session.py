@@ -24,7 +24,7 @@ _INLINE_BYTES = 4096
 """Larger constants are handed over in memory: a serialised model cannot pass 2 GB."""
 
 
-def probe(node: Node, graph: Graph) -> list[ValueType] | str:
+def probe(node: Node, graph: Graph, settings: Settings) -> list[ValueType] | str:
     """The types of the node's outputs, or why onnxruntime refuses it.
 
     Opening the node alone is the only sure way to learn whether there is a kernel.
@@ -34,7 +34,7 @@ def probe(node: Node, graph: Graph) -> list[ValueType] | str:
     small = {name: weight for name, weight in alone.constants.items() if name not in large}
     model = replace(alone, inputs=alone.inputs + large, constants=small).to_onnx()
     try:
-        session = _open(model, _options(Settings(threads=1, optimize=False)))
+        session = _open(model, _options(replace(settings, threads=1, optimize=False)))
         return [ValueType.parse(output.type) for output in session.get_outputs()]
     except Exception as error:  # onnxruntime's errors have no common base.
         return f"onnxruntime refuses it: {_gist(error)}"
@@ -53,6 +53,8 @@ def _options(settings: Settings) -> Any:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Otherwise each finished partition's threads keep spinning on the cores that the next needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    for path in settings.custom_op_libraries:
+        options.register_custom_ops_library(path)
     return options
 
 

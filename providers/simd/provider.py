@@ -47,7 +47,7 @@ class SimdProvider(CompilingProvider):
     ) -> None:
         super().__init__(options, settings)
         self._target = choose_target(self.options["isa"])
-        self._slabs = Slabs()
+        self._slabs = Slabs(self.allocator)
         new_arena = partial(_new_arena, self.allocator)
         self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
 

@@ -39,7 +39,9 @@ class Storage:
         self._elastic = shape is None
         self._allocator: Allocator | None = getattr(device, "allocator", None)
         self._block: Block | None = None
-        self._absence = "has no memory yet; " + ("a run gives it" if self._elastic else "allocate it")
+        self._absence = "has no memory yet; " + (
+            "a run gives it" if self._elastic else "allocate it"
+        )
         self._parent: Self | None = None
         self._coordinates: tuple[int, ...] = ()
         self._mappings: list[TensorMapping] = []

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mortise.providers import Graph, Node, Provider
+from mortise.runtime.accommodation import ask
 from mortise.runtime.control_flow import KINDS
 
 
@@ -27,7 +28,7 @@ def claim(node: Node, graph: Graph, providers: Sequence[Provider]) -> Claim:
         providers = [provider for provider in providers[:1] if provider.wants_original_graph]
     result = Claim()
     for provider in providers:
-        reason = provider.query(node, graph)
+        reason = ask(provider, node, graph)
         if reason is None:
             result.owner = provider
             break

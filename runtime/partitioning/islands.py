@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from mortise.providers import Graph, Node, Provider, registry
+from mortise.runtime.accommodation import ask
 from mortise.runtime.partitioning.claims import Claim
 
 # Sizes are not known yet, so work is judged by operator, in passes over a tensor.
@@ -33,7 +34,7 @@ def hand_back_islands(
         if sea.name == registry.FALLBACKS[-1] or sea.name in claims[island[0]].reasons:
             continue  # The reference evaluator is slower than any hand-over.
         cheap = sum(map(_work, island)) < _transfer_cost(graph, island, (sea, owner))
-        if cheap and all(sea.query(node, graph) is None for node in island):
+        if cheap and all(ask(sea, node, graph) is None for node in island):
             for node in island:
                 claims[node].owner = sea
                 claims[node].reasons[owner.name] = (

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from mortise.providers import Node
+from mortise.runtime.edges import Kind, negotiate
 from mortise.runtime.partitioning.partitioner import Piece, Plan
 
 RUNTIME = "runtime"
@@ -39,7 +39,7 @@ class Edge:
     value: str
     source: int
     target: int
-    kind: Literal["direct", "exported", "copied"]
+    kind: Kind
     reason: str
 
 
@@ -115,8 +115,5 @@ def placement_of(plan: Plan) -> Placement:
     return Placement(partitions, edges, tuple(map(placed, plan.folded)))
 
 
-def _crossing(name: str, source: Piece, target: Piece) -> tuple[Literal["direct", "copied"], str]:
-    for provider in (source.provider, target.provider):
-        if provider and (reason := provider.copy_reason(source.graph.types[name])):
-            return "copied", reason
-    return "direct", "both sides use the same memory"
+def _crossing(name: str, source: Piece, target: Piece) -> tuple[Kind, str]:
+    return negotiate(source.graph.types[name], source.provider, target.provider)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mortise.compiler.dtypes import U8, Array, DType
 from mortise.providers.simd.native.function import CACHE_LINE
+from mortise.providers.tensors import HOST, Allocator
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 32 << 20
@@ -37,12 +38,17 @@ def address_of(array: Array) -> int:
 class Slabs:
     """Lays weights end to end, so that small ones share huge pages and stream in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocator: Allocator | None = None) -> None:
+        self._allocator = allocator
         self._free = allocate(0)
         self._used = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
+        if self._allocator is not None:
+            memory, _ = HOST.read(HOST.allocate(nbytes, self._allocator))
+            memory.fill(0)
+            return memory.view(dtype).reshape(shape)
         if nbytes > len(self._free):
             # A small model stays on small pages.
             small = self._used + nbytes < _HUGE_PAGE // 4
