@@ -16,6 +16,10 @@ from mortise.providers.value_type import ValueType
 def refusal(node: Node, graph: Graph) -> str | None:
     """Why the node cannot be lowered. It asks the same table that `lower` does."""
     lowering = _lowering(node)
+    domain = f" of domain {node.domain}" if node.domain else ""
+    unknown = f"there is no kernel for {node.op_type}{domain} at opset {node.opset}"
+    if lowering is None and node.schema is None:
+        return unknown
     for name in filter(None, node.inputs + node.outputs):
         known = graph.types[name]
         if known.dtype not in (lowering.dtypes if lowering else STORABLE) or (
@@ -24,8 +28,7 @@ def refusal(node: Node, graph: Graph) -> str | None:
             return f"there is no {node.op_type} kernel for {known}"
     inner = _inner_graphs(node, graph)
     if lowering is None and not inner:
-        domain = f" of domain {node.domain}" if node.domain else ""
-        return f"there is no kernel for {node.op_type}{domain} at opset {node.opset}"
+        return unknown
     for part in inner:
         for member in part.nodes:
             if reason := refusal(member, part):

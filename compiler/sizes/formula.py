@@ -16,6 +16,9 @@ from weakref import WeakValueDictionary
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
+_MOST_SHIFTED_FACTORS = 8
+"""A proof by shifting doubles its work with each factor. What is not proved becomes a guard."""
+
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
@@ -76,6 +79,13 @@ class Formula:
     @cached_property
     def depends_on_data(self) -> bool:
         return any(isinstance(atom, Lookup) for atom in all_atoms(self))
+
+    @cached_property
+    def lower_bound(self) -> float:
+        span = span_of(self)
+        if span is None:
+            return -math.inf
+        return span[0] if isinstance(span[0], int) else _floor_of_polynomial(span[0])
 
     @cached_property
     def span(self) -> tuple[Size, Size] | None:
@@ -313,19 +323,24 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def floor_of(size: Size) -> float:
     """A number that the size is never below, whatever the inputs and loop indices."""
-    if isinstance(size, int):
-        return size
-    span = span_of(size)
-    if span is None:
+    return size if isinstance(size, int) else size.lower_bound
+
+
+def _floor_of_polynomial(size: Formula) -> float:
+    if any(atom.floor == -math.inf for atom in size.atoms):
         return -math.inf
-    low = span[0]
-    if isinstance(low, int):
-        return low
-    if any(atom.floor == -math.inf for atom in low.atoms):
+    terms = size.terms
+    if all(atom.floor >= 0 for atom in size.atoms):
+        signs = {factor > 0 for monomial, factor in terms if monomial}
+        if signs == {True}:
+            return sum(factor * math.prod(a.floor for a in atoms) for atoms, factor in terms)
+        if signs == {False}:
+            return -math.inf
+    if max(len(monomial) for monomial, _ in terms) > _MOST_SHIFTED_FACTORS:
         return -math.inf
     # Rewritten over unknowns that start at 0, a polynomial without negative coefficients is
     # least where they all are 0.
-    shifted = terms_of(replace_atoms(low, lambda atom: atom + int(atom.floor)))
+    shifted = terms_of(replace_atoms(size, lambda atom: atom + int(atom.floor)))
     if any(factor < 0 for monomial, factor in shifted if monomial):
         return -math.inf
     return dict(shifted).get((), 0)

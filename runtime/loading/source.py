@@ -8,7 +8,8 @@ from typing import BinaryIO, NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
-from mortise.compiler.errors import InvalidProtobuf, NoSuchFile
+from mortise.compiler.errors import InvalidProtobuf, NoSuchFile, Unsupported
+from mortise.runtime.loading.limits import MOST_NESTING
 from mortise.runtime.loading.wire import parse_model
 
 Source = str | os.PathLike[str] | bytes
@@ -46,8 +47,9 @@ def _parse(file: BinaryIO, what: str, path: Path | None) -> Stored:
         model, payloads = parse_model(file)
         if model.HasField("graph"):
             return Stored(model, payloads, path)
-    except DecodeError:
-        pass
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise Unsupported(f"{what} is nested more than {MOST_NESTING} deep") from None
     file.seek(0)
     start = file.read(200)
     guesses = [guess for prefix, guess in _LOOKALIKES.items() if start.lstrip().startswith(prefix)]

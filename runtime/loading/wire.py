@@ -29,7 +29,25 @@ def parse_model(file: BinaryIO) -> tuple[onnx.ModelProto, list[bytes | None]]:
             payloads.append(None)
             for data_end in _merge_except(tensor, tensor.RAW_DATA_FIELD_NUMBER, file, tensor_end):
                 payloads[-1] = file.read(data_end - file.tell())
+    _mend_text(model)
     return model, payloads
+
+
+def _mend_text(message: Message) -> None:
+    """Names in a local encoding, which onnxruntime accepts, come as bytes. Escape them."""
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for part in [value] if isinstance(value, Message) else value:
+                _mend_text(part)
+        elif field.type == field.TYPE_STRING and not isinstance(value, str):
+            if isinstance(value, bytes):
+                setattr(message, field.name, _text(value))
+            elif bytes in map(type, value):
+                value[:] = list(map(_text, value))
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
 def _merge_except(message: Message, number: int, file: BinaryIO, end: int) -> Iterator[int]:

@@ -8,7 +8,7 @@ import pytest
 import mortise
 
 _MOST_BYTES = 3 << 30
-_MOST_SECONDS = 120
+_MOST_SECONDS = 60
 
 
 class Capped:

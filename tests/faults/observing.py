@@ -2,6 +2,8 @@
 
 import gc
 import os
+import tempfile
+from contextlib import ExitStack
 from unittest import mock
 
 from mortise.compiler import cache
@@ -17,3 +19,29 @@ def sources_compiled(provider, model, feeds, cache_folder):
     ):
         (outputs,) = open_and_run(provider, model, feeds)
     return outputs, [part for call in key_of.call_args_list for part in call.args]
+
+
+def builds_needed(provider, model, feeds, cache_folder, *, full_disk=False):
+    """The outputs, and how many pieces of code were built because the cache lacked them."""
+    gc.collect()
+    built, fetch = [], cache.fetch
+
+    def counting(key, build):
+        return fetch(key, lambda: built.append(key) or build())
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, MORTISE_CACHE_DIR=str(cache_folder)))
+        stack.enter_context(mock.patch.object(cache, "fetch", counting))
+        if full_disk:
+            stack.enter_context(mock.patch("tempfile.mkstemp", _on_full_disk(tempfile.mkstemp)))
+        (outputs,) = open_and_run(provider, model, feeds)
+    return outputs, len(built)
+
+
+def _on_full_disk(mkstemp):
+    def make(*arguments, **keywords):
+        handle, path = mkstemp(*arguments, **keywords)
+        os.close(handle)
+        return os.open("/dev/full", os.O_WRONLY), path
+
+    return make

@@ -99,7 +99,9 @@ def test_external_data_has_to_lie_in_the_models_folder(attempt, tmp_path):
         ("w\0.bin", {}, InvalidGraph, "'w'.*null"),
     ],
 )
-def test_external_data_that_is_missing_or_short(attempt, tmp_path, location, entries, error, message):
+def test_external_data_that_is_missing_or_short(
+    attempt, tmp_path, location, entries, error, message
+):
     WEIGHT.tofile(tmp_path / "w.bin")
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(error, match=message):
@@ -213,11 +215,12 @@ def test_an_impossible_attribute_names_its_node(attempt, node):
         attempt(model, {"x": seeded(1, 2, 3)})
 
 
-def test_text_that_is_not_utf8(attempt):
-    whole = text_model("(float[4] x) => (y) { mid = Relu(x) y = Neg(mid) }").SerializeToString()
-    for word in (b"mid", b"Relu", b"case", b"local"):
-        with pytest.raises(InvalidGraph, match="UTF-8"):
-            attempt(whole.replace(word, b"\xff" * len(word)), X)
+def test_text_that_is_not_utf8_does_no_harm(attempt):
+    whole = text_model("(float[len] x) => (y) { mid = Abs(x) y = Neg(mid) }").SerializeToString()
+    for word in (b"mid", b"len", b"case", b"local"):
+        assert_array_equal(attempt(whole.replace(word, b"\xff" * len(word)), X)[0], -X["x"])
+    with pytest.raises(Unsupported, match=r"no kernel for A\\xffs"):
+        attempt(whole.replace(b"Abs", b"A\xffs"))
 
 
 def test_unsorted_nodes_just_work(attempt):

@@ -1,0 +1,58 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.evaluation import evaluate
+from mortise.compiler.sizes.formula import Symbol
+from mortise.compiler.sizes.guards import Guards
+from tests.compiler.sizes.test_formula import MANY, SYMBOLS, compute, trees
+
+QUESTIONS = {guards.is_equal: int.__eq__, guards.is_less: int.__lt__}
+SIDES = st.sampled_from(SYMBOLS) | trees(*SYMBOLS)
+
+
+@MANY
+@given(
+    st.tuples(*[st.integers(1, 3)] * 3),
+    st.lists(st.tuples(st.sampled_from(list(QUESTIONS)), SIDES, SIDES), max_size=3),
+)
+def test_a_run_passes_the_guards_just_if_all_answers_still_hold(facts, questions):
+    def truths(facts):
+        values = dict(zip(SYMBOLS, facts, strict=True))
+        return [QUESTIONS[ask](compute(a, values), compute(b, values)) for ask, a, b in questions]
+
+    with (recorded := Guards()).active():
+        assert list(map(recorded.add_fact, facts)) == SYMBOLS
+        answers = [ask(compute(a), compute(b)) for ask, a, b in questions]
+    assert answers == truths(facts)
+    match = recorded.matcher()
+    for later in itertools.product(range(1, 5), repeat=3):
+        assert match(later) == (later if truths(later) == answers else None)
+        if match(later):
+            values = dict(zip(SYMBOLS, later, strict=True))
+            assert tuple(evaluate(recorded.simplified(s), values.get) for s in SYMBOLS) == later
+
+
+@given(st.integers(-3, 3), st.integers(-3, 3), st.booleans())
+def test_a_fact_keeps_its_sign_or_if_pinned_its_value(first, later, pinned):
+    recorded = Guards()
+    size = recorded.add_fact(first, pinned=pinned)
+    symbols = recorded.matcher()([later])
+    assert (symbols is not None) == (first == later or (not pinned and first * later > 0))
+    if symbols is not None:
+        assert evaluate(size, lambda _: symbols[0]) == later
+
+
+def test_an_equality_removes_the_later_symbol():
+    with (recorded := Guards()).active():
+        a, b, c = map(recorded.add_fact, (3, 6, 5))
+        assert guards.is_equal(b, 2 * a)
+        assert guards.pin(c) == 5
+        assert recorded.simplified(b * c // a) == 10
+        assert recorded.simplified(a) is Symbol(0)
+        with pytest.raises(InvalidArgument, match="the lengths differ: 3 and 6"):
+            guards.require_equal(a, b, "the lengths")

@@ -1,0 +1,112 @@
+"""Whatever happens to the cache of compiled code only costs time."""
+
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from mortise.compiler import cache
+from tests.faults.capped import Capped
+from tests.faults.observing import builds_needed
+from tests.harness import seeded, text_model
+
+MODEL = text_model("(float[n] x) => (y) { h = Abs(x) y = Max(h, k) }", k=np.float32(0.75))
+FEEDS = {"x": seeded(50)}
+
+
+def run_with_cache(capped, provider, folder, **keywords):
+    (y,), built = capped(builds_needed, provider, MODEL, FEEDS, folder, **keywords)
+    assert_array_equal(y, np.maximum(abs(FEEDS["x"]), 0.75))
+    return built
+
+
+def entries(folder):
+    return list((folder / "kernels").glob("*.bin"))
+
+
+def test_a_damaged_entry_is_rebuilt(capped, provider, tmp_path):
+    assert run_with_cache(capped, provider, tmp_path)
+    assert not run_with_cache(capped, provider, tmp_path)
+    for damage in (
+        lambda code: code[: len(code) // 2],
+        lambda code: code[:-200] + bytes([code[-200] ^ 1]) + code[-199:],
+        lambda code: b"",
+    ):
+        for entry in entries(tmp_path):
+            entry.write_bytes(damage(entry.read_bytes()))
+        assert run_with_cache(capped, provider, tmp_path)
+        assert not run_with_cache(capped, provider, tmp_path)
+
+
+def test_a_cache_that_cannot_be_written(capped, provider, tmp_path):
+    (tmp_path / "file").touch()
+    assert run_with_cache(capped, provider, tmp_path / "file" / "cache")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_leaves_no_partial_entry(capped, provider, tmp_path):
+    assert run_with_cache(capped, provider, tmp_path, full_disk=True)
+    assert (tmp_path / "kernels").is_dir()
+    assert not entries(tmp_path)
+
+
+def test_processes_share_the_cache(capped, provider, tmp_path):
+    other = Capped()
+    try:
+        with ThreadPoolExecutor() as threads:
+            assert sum(
+                threads.map(lambda p: run_with_cache(p, provider, tmp_path), [capped, other])
+            )
+        assert not run_with_cache(other, provider, tmp_path)
+        assert not run_with_cache(capped, provider, tmp_path)
+    finally:
+        other.close()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MORTISE_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def test_the_cache_is_private(folder):
+    umask = os.umask(0)
+    try:
+        cache.fetch("a", lambda: b"code")
+    finally:
+        os.umask(umask)
+    paths = [folder / "kernels", *(folder / "kernels").iterdir()]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o600, 0o600]
+
+
+def test_an_entry_that_another_user_could_have_written_is_not_used(folder, monkeypatch):
+    cache.fetch("a", lambda: b"first")
+    entries(folder)[0].chmod(0o666)
+    assert cache.fetch("a", lambda: b"second") == b"second"
+    assert cache.fetch("a", lambda: b"third") == b"second"
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cache.fetch("a", lambda: b"fourth") == b"fourth"
+
+
+def test_an_entry_is_not_used_under_another_key_nor_waited_for(folder):
+    cache.fetch("a", lambda: b"first")
+    entries(folder)[0].rename(folder / "kernels" / "b.bin")
+    assert cache.fetch("b", lambda: b"second") == b"second"
+    os.mkfifo(folder / "kernels" / "c.bin")
+    assert cache.fetch("c", lambda: b"third") == b"third"
+
+
+def test_the_cache_is_bounded_and_keeps_what_is_in_use(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 1 << 20)
+    cache.fetch("favourite", lambda: b"original")
+    for number in range(200):
+        cache.fetch(str(number), lambda n=number: bytes(n % 7 * 30_000))
+        os.utime(folder / "kernels" / f"{number}.bin", (number, number))
+        if number == 0:
+            os.utime(folder / "kernels" / "favourite.bin", (0, 0))
+        assert cache.fetch("favourite", lambda: b"rebuilt") == b"original"
+        assert sum(entry.stat().st_size for entry in entries(folder)) <= 1 << 20
+    assert sum(entry.stat().st_size for entry in entries(folder)) > 1 << 19
