@@ -44,10 +44,6 @@ class _Entries(dict[str, str]):
         raise Fail(f"the options have no entry {key!r}")
 
 
-def _private(factory: Any) -> Any:
-    return field(default_factory=factory, init=False, repr=False)
-
-
 @dataclass(slots=True, eq=False)
 class SessionOptions:
     intra_op_num_threads: int = 0
@@ -73,11 +69,11 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
 
-    _entries: _Entries = _private(_Entries)
-    _lengths_by_name: dict[str, int] = _private(dict)
-    _lengths_by_denotation: dict[str, int] = _private(dict)
-    _initializers: dict[str, Any] = _private(dict)
-    _libraries: list[str] = _private(list)
+    _entries: _Entries = field(default_factory=_Entries, init=False, repr=False)
+    _lengths_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _lengths_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    _libraries: list[str] = field(default_factory=list, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries.add(key, value)
@@ -118,7 +114,7 @@ class RunOptions:
     logid: str = ""
     only_execute_path_to_fetches: bool = False
 
-    _entries: _Entries = _private(_Entries)
+    _entries: _Entries = field(default_factory=_Entries, init=False, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries.add(key, value)

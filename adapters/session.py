@@ -114,8 +114,9 @@ class InferenceSession:
 
         `error` is empty after a success. The future has the same outputs, or the exception.
         """
-        runtime, feeds = self._runtime, dict(input_feed)
-        check_names(feeds, runtime.inputs, runtime.inputs | runtime.overridable)
+        runtime = self._runtime
+        check_names(input_feed, runtime.inputs, runtime.inputs | runtime.overridable)
+        feeds = dict(input_feed)
 
         def report(done: Future[list[Any]]) -> None:
             if callback is not None and not done.cancelled():

@@ -18,9 +18,12 @@ class Wrapped:
     content: Any
 
 
-def check_names(
-    feeds: Collection[str], required: Mapping[str, ValueType], allowed: Collection[str]
-) -> None:
+def check_names(feeds: object, required: Mapping[str, ValueType], allowed: Collection[str]) -> None:
+    if not isinstance(feeds, Mapping):
+        example = ", ".join(f"{name!r}: ..." for name in required)
+        raise InvalidArgument(
+            f"feeds come as a dict by name, such as {{{example}}}, not as {_kind_of(feeds)}"
+        )
     for name in feeds:
         if name not in allowed:
             raise InvalidArgument(f"input {name!r} was given, but the model wants {list(required)}")

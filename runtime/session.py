@@ -60,7 +60,10 @@ class Session:
         """The shortest way, for arrays that are just what the model wants."""
         values = []
         for name, check in self._required:
-            value = feeds.get(name)
+            try:
+                value = feeds[name]
+            except (LookupError, TypeError):
+                value = None
             if not (
                 type(value) is np.ndarray
                 and value.dtype is check.dtype
@@ -88,7 +91,7 @@ class Session:
         """Feeds may be handles too. An output with a target is written there, and comes as it."""
         numbers = self._output_numbers(output_names or self._output_names)
         names = None
-        if feeds.keys() != self.inputs.keys():
+        if type(feeds) is not dict or feeds.keys() != self.inputs.keys():
             check_names(feeds, self.inputs, self._checks)
             names = tuple(name for name in self._checks if name in feeds or name in self.inputs)
         values = [self._checks[name](feeds.get(name)) for name in names or self.inputs]
