@@ -52,6 +52,10 @@ class Storage:
         return self._shape
 
     @property
+    def ndim(self) -> int:
+        return len(self._known_shape)
+
+    @property
     def device(self) -> str:
         return self.context.name
 
