@@ -38,6 +38,8 @@ class Scatter(Procedure):
     """How an update joins what is there; None replaces it."""
     distinct: bool
     """Whether no two updates share a place, so that their order is free."""
+    in_place: bool = False
+    """Whether the result's memory is the base's, so that only the updates have to be written."""
 
     def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
         base, places, updates = operands

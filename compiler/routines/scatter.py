@@ -15,7 +15,8 @@ from mortise.compiler.sizes.indexing import Shape
 
 def plan_scatter(machine: Machine, step: Step, form: Scatter) -> None:
     base, places, updates = step.operands
-    machine.fill(step.output, base)
+    if not form.in_place:
+        machine.fill(step.output, base)
     last = places.output.position[-1]
     # Lanes need a common place.
     in_rows = form.axis < step.output.rank - 1 and last != 0 and last not in places.body.indices

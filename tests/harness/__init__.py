@@ -1,6 +1,6 @@
 """Builds small models, and runs them the same way on every provider."""
 
-from tests.harness.building import Case, node_case, seeded, text_model
+from tests.harness.building import Case, node_case, seeded, text_model, together
 from tests.harness.running import OUR_PROVIDERS, SIMD, check, open_session, oracle, run
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "run",
     "seeded",
     "text_model",
+    "together",
 ]

@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper, parser
+from onnx import compose, helper, numpy_helper, parser
 
 OPSET = 22
 
@@ -44,8 +44,20 @@ def node_case(op_type, *inputs, constants=(), outputs=1, opset=OPSET, static=Fal
         [onnx.ValueInfoProto(name=name) for name in results],
         [numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in feeds],
     )
-    imports = [helper.make_opsetid("", opset)]
+    versions = {attributes.get("domain", ""): 1, "": opset}
+    imports = [helper.make_opsetid(*pair) for pair in versions.items()]
     return Case(helper.make_model(graph, opset_imports=imports, ir_version=10), feeds)
+
+
+def together(*cases):
+    """Cases of the same opsets as one model, which is built once. Its outputs are theirs in turn."""
+    model, feeds = onnx.ModelProto(), {}
+    model.CopyFrom(cases[0].model)
+    model.graph.Clear()
+    for number, case in enumerate(cases):
+        model.graph.MergeFrom(compose.add_prefix_graph(case.model.graph, f"c{number}_"))
+        feeds |= {f"c{number}_{name}": array for name, array in case.feeds.items()}
+    return Case(model, feeds)
 
 
 def text_model(graph, opset=OPSET, **initializers):
