@@ -16,6 +16,8 @@ class Weight:
         self.dtype = array.dtype
         self.size = array.size
         self.nbytes = array.nbytes
+        self.token = object()
+        """Stands for it in the keys of derived forms, which must not keep it alive."""
         self._source: Array | Callable[[], Array] = array
         self._derived: dict[Hashable, Any] = {}
 

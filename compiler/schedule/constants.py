@@ -17,7 +17,7 @@ def constant_key(step: Step) -> tuple[Weight, object] | None:
     def by_weight(expr: Expr) -> Expr:
         if expr.operation != "load":
             return expr
-        return node("read", expr.dtype, (), expr.sizes, expr.detail.form.weight)
+        return node("read", expr.dtype, (), expr.sizes, expr.detail.form.weight.token)
 
     key = step.output.shape, Rewriter(visit=by_weight)(step.body)
     return max(weights, key=lambda weight: weight.size), key
