@@ -1,15 +1,16 @@
 """`mortise bench`."""
 
-import json
+import itertools
 import statistics
 import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from mortise.cli.shared import inputs, options, timing
-from mortise.cli.shared.display import milliseconds, say, show_table
+from mortise.cli.shared.display import milliseconds, show_json, show_table
 
 
 def bench(
@@ -25,45 +26,63 @@ def bench(
 ) -> None:
     """Time a model. Each --providers makes one session, and the sessions take turns.
 
+    Without any, onnxruntime's CPU provider races the default providers. A --dim may list several
+    sizes, and then every combination is timed.
+
     \b
     Examples:
       mortise bench resnet50.onnx
-      mortise bench resnet50.onnx -p cpu -p simd -t 2
-      mortise bench minilm.onnx -d batch_size=8 -d sequence_length=128 -o isa=avx2
+      mortise bench resnet50.onnx -p simd -p simd,isa=avx2 -p opencl -t 2
+      mortise bench minilm.onnx -d batch_size=1,8 -d sequence_length=16,128
     """
-    requests = dict(options.provider_requests(providers, provider_options))
-    line_ups = [options.provider_names([entry]) for entry in providers or ()] or [list(requests)]
-    results: list[dict[str, Any]] = []
-    contenders = []
-    feeds = None
-    for names in line_ups:
+    line_ups = options.line_ups(providers or options.cpu_and_default(), provider_options)
+    sessions, loads = [], []
+    for requests in line_ups:
         start = time.perf_counter()
-        chosen = [(name, requests[name]) for name in names]
-        session = options.open_session(model, chosen, threads, no_fallback=no_fallback)
-        load = time.perf_counter() - start
-        feeds = inputs.gather_feeds(session, files, dimensions) if feeds is None else feeds
-        call = partial(session.run, None, feeds)
-        first = timing.timed(call)
-        nodes = session.get_placement().node_counts()
-        results.append({"providers": names, "nodes": nodes, "load_s": load, "first_run_s": first})
-        contenders.append(partial(timing.take_turn, call))
-    for result, times in zip(results, timing.alternate(contenders, turns), strict=True):
-        result.update(best_s=min(times), median_s=statistics.median(times), runs=len(times))
+        sessions.append(options.open_session(model, requests, threads, no_fallback=no_fallback))
+        loads.append(time.perf_counter() - start)
+    results: list[dict[str, Any]] = []
+    cases = {x: inputs.gather_feeds(sessions[0], files, x) for x in _combinations(dimensions)}
+    for sizes, feeds in cases.items():
+        firsts = [timing.timed(partial(inputs.first_run, session, feeds)) for session in sessions]
+        calls = [partial(timing.take_turn, partial(s.run, None, feeds)) for s in sessions]
+        times = timing.alternate(calls, turns)
+        results += [
+            {
+                "sizes": sizes,
+                "providers": options.title_of(line_ups[number]),
+                "nodes": session.get_placement().node_counts(),
+                "load_s": loads[number],
+                "first_run_s": firsts[number],
+                "best_s": min(times[number]),
+                "median_s": statistics.median(times[number]),
+                "runs": len(times[number]),
+                "speed": statistics.median(times[0]) / statistics.median(times[number]),
+            }
+            for number, session in enumerate(sessions)
+        ]
     if as_json:
-        say(json.dumps(results, indent=2))
+        show_json(results)
     else:
         _show(results)
 
 
+def _combinations(dimensions: Sequence[str] | None) -> Iterator[tuple[str, ...]]:
+    given = options.assignments(dimensions, "--dim").items()
+    return itertools.product(*([f"{name}={n}" for n in text.split(",")] for name, text in given))
+
+
 def _show(results: list[dict[str, Any]]) -> None:
-    header = ["providers", "nodes", "load ms", "first ms", "best ms", "median ms", "speed"]
+    header = ["sizes", "providers", "nodes", "load ms", "first ms", "best ms", "median ms", "speed"]
     rows = [
         (
-            ",".join(map(options.short_name, result["providers"])),
-            ", ".join(f"{n} {options.short_name(name)}" for name, n in result["nodes"].items()),
+            " ".join(result["sizes"]),
+            result["providers"],
+            options.nodes_by_provider(result["nodes"]),
             *(milliseconds(result[key]) for key in ("load_s", "first_run_s", "best_s", "median_s")),
-            f"{results[0]['median_s'] / result['median_s']:.2f}",
+            f"{result['speed']:.2f}",
         )
         for result in results
     ]
-    show_table(header, rows, labels=2)
+    start = int(len({result["sizes"] for result in results}) == 1)
+    show_table(header[start:], [row[start:] for row in rows], labels=3 - start)

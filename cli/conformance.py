@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mortise.cli.shared import markdown, options
-from mortise.cli.shared.display import say, show_table
+from mortise.cli.shared.display import progress, say, show_table, working
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import registry
 from mortise.providers.host import usable_cores
@@ -58,7 +58,9 @@ def conformance(
         registry.find(name)(chosen)  # A wrong option is one error, not a failure of every case.
     if table is not None:
         table.open("a").close()  # Nor should a wrong path show only after the long run.
-    suite = load_cases()
+    options.only_as_listed()
+    with working("generating the cases"):
+        suite = load_cases()
     operators = operators_of(suite)
     cases = _select(suite, operators, filters or [""])
     results = {
@@ -86,9 +88,6 @@ def _select(
 
 
 def _test(request: Request, cases: Sequence["Case"], jobs: int, timeout: int) -> "Failures":
-    from rich.console import Console
-    from rich.progress import track
-
     from mortise.adapters.conformance.cases import Setup
     from mortise.adapters.conformance.report import Failure
     from mortise.adapters.conformance.workers import run_cases
@@ -96,10 +95,7 @@ def _test(request: Request, cases: Sequence["Case"], jobs: int, timeout: int) ->
     def failures(chosen: Sequence["Case"], *, fallback: bool) -> dict[str, str]:
         outcomes = run_cases(chosen, Setup([request], fallback), jobs, timeout)
         title = f"{options.short_name(request[0])} {'with the fallbacks' if fallback else 'alone'}"
-        console = Console(stderr=True)
-        shown = track(
-            outcomes, title, len(chosen), console=console, disable=not console.is_terminal
-        )
+        shown = progress(outcomes, title, len(chosen))
         return {case.name: why for case, why in zip(chosen, shown, strict=True) if why}
 
     alone = failures(cases, fallback=False)

@@ -1,4 +1,7 @@
-"""Gathers the commands: a module `cli/NAME.py` with a function `NAME` is the command NAME."""
+"""Gathers the commands: a module `cli/NAME.py` with a function `NAME` is the command NAME.
+
+Its `PARSING`, if it has one, is the command's context settings.
+"""
 
 import importlib
 import pkgutil
@@ -30,5 +33,6 @@ def main() -> None:
     for module in pkgutil.iter_modules(cli.__path__):
         if not module.ispkg and module.name != "main":
             source = importlib.import_module(f"{cli.__name__}.{module.name}")
-            app.command()(getattr(source, module.name))
+            parsing = getattr(source, "PARSING", None)
+            app.command(context_settings=parsing)(getattr(source, module.name))
     launch(app, "mortise")

@@ -1,15 +1,15 @@
 """`mortise run`."""
 
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 from mortise.cli.shared import inputs, options
 from mortise.cli.shared.display import say, show_table
+from mortise.cli.shared.values import tensors_in
 from mortise.compiler.dtypes import Array
 
 _SHOWN_VALUES = 4
@@ -37,26 +37,17 @@ def run(
     """
     requests = options.provider_requests(providers, provider_options)
     session = options.open_session(model, requests, threads, no_fallback=no_fallback)
-    results = session.run(None, inputs.gather_feeds(session, files, dimensions))
+    results = inputs.first_run(session, inputs.gather_feeds(session, files, dimensions))
     arrays = {
         name: array
         for output, result in zip(session.get_outputs(), results, strict=True)
-        for name, array in _tensors(output.name, result)
+        for name, array in tensors_in(output.name, result)
     }
     say(f"{session.get_placement()}\n")
     rows = [(name, x.dtype, list(x.shape), _first_values(x)) for name, x in arrays.items()]
     show_table(["output", "type", "shape", "values"], rows, labels=4)
     if save is not None:
         _save(save, arrays)
-
-
-def _tensors(name: str, value: Any) -> Iterator[tuple[str, Array]]:
-    """The items of a sequence or a map count as outputs of their own: `name.0`, `name.1`."""
-    if isinstance(value, list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors(f"{name}.{key}", item)
-    elif value is not None:
-        yield name, np.asarray(value)
 
 
 def _first_values(array: Array) -> str:

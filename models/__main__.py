@@ -80,6 +80,7 @@ def race(
     wanted = _known(names, {**catalog.WORKLOADS, **catalog.RECIPES}, "workload or model")
     (name, own), *_ = options.provider_requests([provider], provider_options)
     ours = Contender(OURS, "mortise", threads or usable_cores(), name, own)
+    options.only_as_listed()
     say(page.machine())
     tables: list[Table] = []
     with (

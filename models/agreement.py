@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from models.catalog import Workload, fetch
 from models.inputs import Feeds
+from mortise.cli.shared.values import relative_distance
 
 Outputs = Sequence[NDArray[Any]]
 
@@ -22,16 +23,10 @@ def distance(found: Outputs, expected: Outputs, by_shape: Sequence[int] = ()) ->
     """The worst output's relative L2 distance; infinite for another shape or type, or a NaN."""
     if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
         return math.inf
-    worst = 0.0
-    for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        # Not `linalg.norm`: a BLAS leaves threads spinning, which would disturb a race.
-        error = math.sqrt(np.square(ours.astype(float) - theirs).sum())
-        size = math.sqrt(np.square(theirs.astype(float)).sum())
-        if not math.isfinite(error) or (error and not size):
-            return math.inf
-        if error and number not in by_shape:
-            worst = max(worst, error / size)
-    return worst
+    if not all(np.isfinite(x).all() for x in found):
+        return math.inf
+    pairs = enumerate(zip(found, expected, strict=True))
+    return max((relative_distance(*pair) for n, pair in pairs if n not in by_shape), default=0.0)
 
 
 @dataclass(frozen=True)

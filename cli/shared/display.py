@@ -1,12 +1,18 @@
 """Everything that the commands print. Names come from models, so nothing is read as markup."""
 
+import json
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 import typer
 
 from mortise.compiler.errors import MortiseError
+
+Item = TypeVar("Item")
 
 
 def printable(text: object) -> str:
@@ -16,6 +22,37 @@ def printable(text: object) -> str:
 
 def say(text: object = "", *, err: bool = False) -> None:
     typer.echo("\n".join(map(printable, str(text).split("\n"))), err=err)
+
+
+def show_json(value: object) -> None:
+    typer.echo(json.dumps(value, indent=2))
+
+
+def working(text: str) -> AbstractContextManager[object]:
+    """A spinner on stderr, if that is a terminal."""
+    from rich.console import Console
+    from rich.text import Text
+
+    return Console(stderr=True).status(Text(printable(text)))
+
+
+def progress(items: Iterable[Item], title: str, count: int) -> Iterable[Item]:
+    """A bar on stderr, if that is a terminal. It is drawn between items, which may be timed."""
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    return track(
+        items,
+        escape(title),
+        count,
+        auto_refresh=False,
+        console=console,
+        transient=True,
+        disable=hidden,
+    )
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> None:
@@ -35,6 +72,19 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], labels: 
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{3 if abs(seconds) < 1e-3 else 2 if abs(seconds) < 0.1 else 0}f}"
+
+
+def byte_count(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+def census(kinds: Iterable[str], most: int = 8) -> str:
+    """Such as "3 Conv, 2 Relu", for the commonest kinds."""
+    counts = Counter(kinds).most_common()
+    rest = sum(count for _, count in counts[most:])
+    return ", ".join([f"{n} {kind}" for kind, n in counts[:most]] + [f"{rest} more"] * bool(rest))
 
 
 def launch(app: typer.Typer, name: str) -> None:

@@ -3,17 +3,19 @@
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from mortise.adapters.session import InferenceSession, NodeArg
-from mortise.cli.shared.display import printable, say
+from mortise.cli.shared.display import printable, say, working
 from mortise.cli.shared.options import assignments
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import ValueType
+
+Feeds = Mapping[str, Array]
 
 InputFiles = Annotated[
     list[str] | None,
@@ -75,7 +77,7 @@ def _read(entry: str, declared: Sequence[NodeArg]) -> dict[str, Array]:
     return {name or names[0]: arrays}
 
 
-def _sizes_in(feeds: Mapping[str, Array], declared: Sequence[NodeArg]) -> dict[str, list[int]]:
+def _sizes_in(feeds: Feeds, declared: Sequence[NodeArg]) -> dict[str, list[int]]:
     """A generated mask should be as long as the sentence that was given."""
     return {
         axis: [size]
@@ -123,3 +125,8 @@ def _generate(argument: NodeArg, shape: Sequence[int], random: np.random.Generat
         return np.ones(shape, dtype)
     except ValueError as error:
         raise InvalidArgument(f"input {argument.name!r} cannot be {list(shape)}: {error}") from None
+
+
+def first_run(session: InferenceSession, feeds: Feeds) -> list[Any]:
+    with working("generating kernels, and running"):
+        return session.run(None, feeds)

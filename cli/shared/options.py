@@ -1,6 +1,7 @@
 """The options that choose a model's providers, and the session that they describe."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 
 from mortise.adapters.options import DISABLE_FALLBACK, SessionOptions
 from mortise.adapters.session import InferenceSession
+from mortise.cli.shared.display import working
 from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.providers import registry
 from mortise.runtime.selection import Request, default_names
@@ -21,7 +23,8 @@ Providers = Annotated[
         "--providers",
         "-p",
         metavar="NAME,...",
-        help="Providers in order of priority, by full or short name: simd, opencl, cpu.",
+        help="Providers in order of priority, by full or short name: simd, opencl, cpu. "
+        "Each may be followed by its options: simd,isa=avx2.",
     ),
 ]
 ProviderOptions = Annotated[
@@ -54,16 +57,6 @@ def full_name(provider: str) -> str:
     raise InvalidArgument(f"there is no provider {provider!r}; known: {known}")
 
 
-def provider_names(listed: Sequence[str] | None) -> list[str]:
-    """Full names for the values of `--providers`; without any, a session's default."""
-    names = [full_name(name.strip()) for entry in listed or () for name in entry.split(",")]
-    for name in names:
-        # A session would warn and go on, and the command would report on another provider.
-        if reason := registry.unavailable_reason(name):
-            raise Unsupported(f"{name} cannot run here: {reason}")
-    return list(dict.fromkeys(names)) or default_names()
-
-
 def assignments(entries: Iterable[str] | None, flag: str) -> dict[str, str]:
     pairs = {}
     for entry in entries or ():
@@ -77,8 +70,52 @@ def assignments(entries: Iterable[str] | None, flag: str) -> dict[str, str]:
 def provider_requests(
     providers: Sequence[str] | None, options: Sequence[str] | None
 ) -> list[Request]:
-    """The providers of `--providers`, each with its share of `--option`."""
-    chosen: dict[str, dict[str, str]] = {name: {} for name in provider_names(providers)}
+    """The providers of `--providers`, or a session's default, each with its options."""
+    (requests,) = line_ups([",".join(providers)] if providers else None, options)
+    return requests
+
+
+def line_ups(providers: Sequence[str] | None, options: Sequence[str] | None) -> list[list[Request]]:
+    """Like `provider_requests`, but each `--providers` is a list of its own."""
+    lists = [_listed(entry) for entry in providers or ()] or [{n: {} for n in default_names()}]
+    shared = _share_out(options, [name for listed in lists for name in listed])
+    return [[(name, shared[name] | own) for name, own in listed.items()] for listed in lists]
+
+
+def cpu_and_default() -> list[str]:
+    """Two values of `--providers`: what the user would have without Mortise, and with it."""
+    return [registry.FALLBACKS[0], ",".join(default_names())]
+
+
+def nodes_by_provider(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {short_name(name)}" for name, count in counts.items()) or "none"
+
+
+def title_of(requests: Sequence[Request]) -> str:
+    """As `--providers` would spell them."""
+    return ",".join(
+        word
+        for name, own in requests
+        for word in (short_name(name), *(f"{key}={value}" for key, value in own.items()))
+    )
+
+
+def _listed(entry: str) -> dict[str, dict[str, str]]:
+    listed: dict[str, dict[str, str]] = {}
+    for word in map(str.strip, entry.split(",")):
+        if "=" in word and listed:
+            listed[next(reversed(listed))] |= assignments([word], "--providers")
+            continue
+        name = full_name(word)
+        # A session would warn and go on, and the command would report on another provider.
+        if reason := registry.unavailable_reason(name):
+            raise Unsupported(f"{name} cannot run here: {reason}")
+        listed[name] = listed.pop(name, {})
+    return listed
+
+
+def _share_out(options: Sequence[str] | None, names: Sequence[str]) -> dict[str, dict[str, str]]:
+    chosen: dict[str, dict[str, str]] = {name: {} for name in names}
     offered = {
         name: [option.name for option in registry.find(name).accepted_options]
         for name in chosen
@@ -96,16 +133,20 @@ def provider_requests(
             raise InvalidArgument(f"no chosen provider has the option {spelled!r}: {known}")
         for name in takers:
             chosen[name][key] = value
-    return list(chosen.items())
+    return chosen
 
 
-def session_options(threads: int = 0, *, no_fallback: bool = False) -> SessionOptions:
-    options = SessionOptions(intra_op_num_threads=threads)
-    options.add_session_config_entry(DISABLE_FALLBACK, str(int(no_fallback)))
-    return options
+def only_as_listed() -> None:
+    """MORTISE_PROVIDERS would go ahead of a list such as `cpu`, which a command means as it is."""
+    os.environ.pop("MORTISE_PROVIDERS", None)
 
 
 def open_session(
     model: Path, requests: Sequence[Request], threads: int = 0, *, no_fallback: bool = False
 ) -> InferenceSession:
-    return InferenceSession(model, session_options(threads, no_fallback=no_fallback), requests)
+    only_as_listed()
+    options = SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry(DISABLE_FALLBACK, str(int(no_fallback)))
+    with working(f"loading {model.name}"):
+        return InferenceSession(model, options, requests)

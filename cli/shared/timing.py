@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
+from mortise.cli.shared.display import progress
+
 TURN_SECONDS = 0.1
 """Short, so that a slow spell of the machine falls on every contender alike."""
 
@@ -33,7 +35,7 @@ def take_turn(call: Callable[[], object]) -> list[float]:
 def alternate(contenders: Sequence[Turn], turns: int) -> list[list[float]]:
     """Every time that each contender took, over that many turns each."""
     times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(turns):
+    for _ in progress(range(turns), "taking turns", turns):
         for contender, own in zip(contenders, times, strict=True):
             time.sleep(PAUSE_SECONDS)
             own += contender()

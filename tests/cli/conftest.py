@@ -4,6 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from mortise.cli.main import main
+from mortise.providers import registry
 
 
 class Finished(NamedTuple):
@@ -24,3 +25,17 @@ def command(monkeypatch, capsys, tmp_path):
         return Finished(stop.value.code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def add_provider():
+    """Registers providers for one test."""
+    added = []
+
+    def add(provider):
+        registry.add(provider)
+        added.append(provider.name)
+
+    yield add
+    for name in added:
+        registry.remove(name)

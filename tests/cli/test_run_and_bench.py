@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+from mortise.providers.simd.native.target import host_targets
 from tests.harness import SIMD, seeded, text_model
 
 A, B = seeded(2, 3), seeded(2, 3, seed=1)
@@ -15,7 +16,7 @@ def _files(command):
     graphs = {
         "add": "(float[rows, 3] a, float[rows, 3] b) => (file) { file = Add(a, b) }",
         "neg": "(int64[?, ?] x) => (y) { y = Neg(x) }",
-        "foreign": "(float[3] x) => (y) { y = com.microsoft.Gelu(x) }",
+        "foreign": "(float[3] x) => (y) { y = Cast<to = 8>(x) }",
         "text": "(string[2] x) => (y) { y = Identity(x) }",
         "mixed": """(float[2, 3] x) => (parts, narrow) {
             parts = SequenceConstruct(x, x)
@@ -107,8 +108,18 @@ def test_a_models_names_stay_text(command):
         ("run add.onnx -p simd,cpu -o cpu.isa=sse", "no chosen provider"),
         ("run add.onnx -p simd -o isa=mmx", "choose from"),
         ("run add.onnx --save absent/out.npz", "absent/out.npz"),
-        ("run foreign.onnx --no-fallback", "Gelu"),
+        ("run foreign.onnx --no-fallback", "Cast"),
+        ("run add.onnx -p simd,isa=mmx", "choose from"),
+        ("run add.onnx -p isa=sse", "no provider 'isa=sse'"),
         ("bench absent.onnx", "absent.onnx"),
+        ("bench add.onnx -d rows=1,x", "a whole number"),
+        ("explain a.npy", "not an ONNX model"),
+        ("explain add.onnx -d row=2", "['rows']"),
+        ("explain add.onnx --html absent/page.html", "absent/page.html"),
+        ("compare absent.onnx", "absent.onnx"),
+        ("profile neg.onnx -i a.npy", "wants int64"),
+        ("exec absent.py", "no script 'absent.py'"),
+        ("exec -m absent.part", "no module 'absent.part'"),
     ],
 )
 def test_an_error_names_its_cause(command, line, cause):
@@ -123,10 +134,27 @@ def test_bench_times_one_session_for_each_list_of_providers(command):
     assert all(0 < result["best_s"] <= result["median_s"] for result in results)
 
 
+def test_bench_times_every_combination_of_sizes_and_options(command):
+    isa = list(host_targets())[-1]
+    line = f"bench add.onnx -p simd -p simd,isa={isa} -d rows=2,7 --turns 1 --json"
+    _, out, err = command(line)
+    assert [(*result["sizes"], result["providers"]) for result in json.loads(out)] == [
+        (f"rows={rows}", title) for rows in (2, 7) for title in ("Simd", f"Simd,isa={isa}")
+    ]
+    assert "generated a: float32 7x3" in err
+
+
+def test_a_listed_provider_is_not_overruled_by_the_environment(command, monkeypatch):
+    monkeypatch.setenv("MORTISE_PROVIDERS", SIMD)
+    assert "partition 0, CPUExecutionProvider" in command("run add.onnx -p cpu").out
+
+
 def test_bench_shows_work_that_a_fallback_did(command):
     assert "1 CPU" in command("bench foreign.onnx -p simd --turns 1").out
 
 
-@pytest.mark.parametrize("name", ["run", "bench", "conformance"])
+@pytest.mark.parametrize(
+    "name", ["run", "bench", "conformance", "providers", "explain", "compare", "profile", "exec"]
+)
 def test_help_has_examples(command, name):
     assert f"  mortise {name} " in command(f"{name} --help").out

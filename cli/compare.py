@@ -1,0 +1,228 @@
+"""`mortise compare`."""
+
+import math
+import tempfile
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import onnx
+import typer
+
+from mortise.adapters.session import InferenceSession
+from mortise.cli.shared import inputs, options
+from mortise.cli.shared.display import printable, say, show_json, show_table
+from mortise.cli.shared.values import relative_distance, tensors_in
+from mortise.compiler.dtypes import Array
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers import Node, registry
+from mortise.runtime.selection import Request
+
+
+@dataclass(frozen=True)
+class _Difference:
+    value: str
+    distance: float
+    parts: bool
+    detail: str
+    """The worst element, or the shapes."""
+
+
+@dataclass(frozen=True)
+class _Parting:
+    node: str
+    op_type: str
+    number: int
+    only_when_fused: bool
+    outputs: list[_Difference]
+    inputs: list[_Difference]
+
+
+def compare(
+    model: options.Model,
+    files: inputs.InputFiles = None,
+    dimensions: inputs.Dimensions = None,
+    providers: options.Providers = None,
+    provider_options: options.ProviderOptions = None,
+    threads: options.Threads = 0,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="In relative L2. Whole numbers have to be equal.")
+    ] = 1e-4,
+    as_json: options.Json = False,
+) -> None:
+    """Run two providers or precisions on the same inputs, and find the first node where they part.
+
+    The first --providers is the reference; if only one comes, that is onnxruntime's CPU provider.
+    The exit status is 1 if the outputs differ.
+
+    \b
+    Examples:
+      mortise compare resnet50.onnx -i image.npy
+      mortise compare resnet50.onnx -p simd -p opencl
+      mortise compare vit.onnx -p simd -p simd,precision=bf16 --tolerance 1e-2
+    """
+    listed = providers or options.cpu_and_default()
+    if len(listed) > 2:
+        raise InvalidArgument(f"--providers came {len(listed)} times, and two can be compared")
+    sides = options.line_ups([registry.FALLBACKS[0], *listed][-2:], provider_options)
+    sessions = [options.open_session(model, side, threads) for side in sides]
+    counts = [session.get_placement().node_counts() for session in sessions]
+    feeds = inputs.gather_feeds(sessions[0], files, dimensions)
+    outputs = _differences(sessions, feeds, tolerance)
+    sessions.clear()
+    differ = any(output.parts for output in outputs)
+    parting = None
+    if differ:
+        with tempfile.TemporaryDirectory() as folder:
+            parting = _Search(model, Path(folder), sides, threads, feeds, tolerance).first_parting()
+    if as_json:
+        report = {
+            "sides": [
+                {"providers": options.title_of(side), "nodes": count}
+                for side, count in zip(sides, counts, strict=True)
+            ],
+            "agree": not differ,
+            "outputs": [asdict(output, dict_factory=_finite) for output in outputs],
+            "first_parting": parting and asdict(parting, dict_factory=_finite),
+        }
+        show_json(report)
+    else:
+        for role, side, count in zip(("reference", "candidate"), sides, counts, strict=True):
+            say(f"{role}: {options.title_of(side)} ({options.nodes_by_provider(count)})")
+        _show("output", outputs)
+        say(f"\nThe outputs {'differ by more than' if differ else 'agree within'} {tolerance:g}.")
+        if parting:
+            _show_parting(parting)
+    raise typer.Exit(int(differ))
+
+
+class _Search:
+    """Looks inside the model, through copies of it that have inner values as their outputs."""
+
+    def __init__(
+        self,
+        model: Path,
+        folder: Path,
+        sides: Sequence[Sequence[Request]],
+        threads: int,
+        feeds: Mapping[str, Array],
+        tolerance: float,
+    ) -> None:
+        self._sides, self._threads, self._feeds, self._tolerance = sides, threads, feeds, tolerance
+        self._path = folder / model.name
+        self._proto = onnx.load(model, "protobuf")
+        # From here on the weights stay in a file of their own, which every copy shares.
+        onnx.save(self._proto, self._path, "protobuf", save_as_external_data=True)
+        self._nodes = [Node(node, opset=0) for node in self._proto.graph.node]
+        self._last_use = {
+            name: number for number, node in enumerate(self._nodes) for name in _read_by(node.proto)
+        } | {output.name: len(self._nodes) for output in self._proto.graph.output}
+
+    def first_parting(self) -> _Parting | None:
+        everything = self._look_at(self._made_by(self._nodes))
+        for number, node in enumerate(self._nodes):
+            if any(x.parts for name in node.outputs for x in everything.get(name, ())):
+                return self._parting(number, everything, fused=False)
+        # Exposing every value kept the nodes from being fused, and the fault went away. A cut
+        # through the graph leaves all that comes before it fused.
+        number = bisect_left(range(len(self._nodes)), True, key=self._parts_after)
+        if number == len(self._nodes):
+            return None
+        return self._parting(number, self._look_at(self._alive_after(number)), fused=True)
+
+    def _parts_after(self, number: int) -> bool:
+        found = self._look_at(self._alive_after(number))
+        return any(x.parts for differences in found.values() for x in differences)
+
+    def _alive_after(self, number: int) -> list[str]:
+        made = self._made_by(self._nodes[: number + 1])
+        return [name for name in made if self._last_use[name] > number]
+
+    def _made_by(self, nodes: Sequence[Node]) -> list[str]:
+        return [name for node in nodes for name in node.outputs if name and name in self._last_use]
+
+    def _look_at(self, names: Sequence[str]) -> dict[str, list[_Difference]]:
+        if not names:
+            return {}
+        graph = self._proto.graph
+        del graph.output[:]
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        self._path.write_bytes(self._proto.SerializeToString())
+        sessions = [options.open_session(self._path, side, self._threads) for side in self._sides]
+        results = zip(names, *(inputs.first_run(s, self._feeds) for s in sessions), strict=True)
+        return {name: _compare(name, a, b, self._tolerance) for name, a, b in results}
+
+    def _parting(
+        self, number: int, found: Mapping[str, list[_Difference]], fused: bool
+    ) -> _Parting:
+        node = self._nodes[number]
+        outputs, operands = (
+            [x for name in dict.fromkeys(names) for x in found.get(name, ())]
+            for names in (node.outputs, node.inputs)
+        )
+        return _Parting(node.name, node.op_type, number, fused, outputs, operands)
+
+
+def _read_by(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and all that its subgraphs read."""
+    graphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    inner = [name for graph in graphs for other in graph.node for name in _read_by(other)]
+    return [*node.input, *inner, *(output.name for graph in graphs for output in graph.output)]
+
+
+def _differences(
+    sessions: Sequence[InferenceSession], feeds: Mapping[str, Array], tolerance: float
+) -> list[_Difference]:
+    names = [output.name for output in sessions[0].get_outputs()]
+    results = zip(names, *(inputs.first_run(session, feeds) for session in sessions), strict=True)
+    return [x for name, a, b in results for x in _compare(name, a, b, tolerance)]
+
+
+def _compare(name: str, reference: Any, candidate: Any, tolerance: float) -> list[_Difference]:
+    expected, found = dict(tensors_in(name, reference)), dict(tensors_in(name, candidate))
+    if expected.keys() != found.keys():
+        return [_Difference(name, math.inf, True, f"{len(found)} tensors, not {len(expected)}")]
+    differences = []
+    for key, wanted in expected.items():
+        distance = relative_distance(found[key], wanted)
+        if "float" in wanted.dtype.name:
+            parts = distance > tolerance
+        else:
+            parts = distance > 0 or not np.array_equal(found[key], wanted)
+        detail = _detail(found[key], wanted) if distance or parts else "equal"
+        differences.append(_Difference(key, distance, parts, detail))
+    return differences
+
+
+def _detail(found: Array, expected: Array) -> str:
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return f"{found.dtype} {list(found.shape)}, not {expected.dtype} {list(expected.shape)}"
+    gaps = np.asarray((found != expected) & ((found == found) | (expected == expected)))
+    if "float" in found.dtype.name:
+        with np.errstate(all="ignore"):
+            gaps = np.where(gaps, np.abs(found.astype(float) - expected.astype(float)), 0)
+    place = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape)))
+    return f"at {list(place)}: {found[place]!s}, not {expected[place]!s}"
+
+
+def _finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {key: None if value == math.inf else value for key, value in pairs}
+
+
+def _show(title: str, differences: Sequence[_Difference]) -> None:
+    say()
+    rows = [(x.value, f"{x.distance:.1e}", x.detail) for x in differences]
+    show_table([title, "distance", "worst element"], rows, labels=3)
+
+
+def _show_parting(parting: _Parting) -> None:
+    node = printable(f"{parting.op_type} {parting.node!r}")
+    fused = ", but only when it is fused with nodes before it" * parting.only_when_fused
+    say(f"They first part at {node}, node {parting.number} of the file{fused}.")
+    _show("its output", parting.outputs)
+    if parting.inputs:
+        _show("its computed input", parting.inputs)

@@ -1,0 +1,19 @@
+"""The account, as one page that needs no other file."""
+
+import json
+from dataclasses import asdict
+from importlib.resources import files
+from string import Template
+
+from mortise.cli.explanation.account import Account
+
+
+def render(account: Account) -> str:
+    """The model's words reach the page only as JSON, which its script shows only as text."""
+    page, style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
+        for kind in ("html", "css", "js")
+    )
+    # Without a "<", nothing in the data can end its element.
+    data = json.dumps(asdict(account), separators=(",", ":")).replace("<", "\\u003c")
+    return Template(page).substitute(style=style, script=script, data=data)

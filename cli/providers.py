@@ -1,0 +1,69 @@
+"""`mortise providers`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from mortise.cli.shared import options
+from mortise.cli.shared.display import say, show_json
+from mortise.providers import Option, registry
+from mortise.runtime.selection import default_names
+
+
+def providers(as_json: options.Json = False) -> None:
+    """List the providers with their devices, options and capabilities, and what is missing.
+
+    \b
+    Examples:
+      mortise providers
+      mortise providers --json
+    """
+    available = registry.available()
+    names = [*available, *(name for name in registry.names() if name not in available)]
+    found = list(map(_describe, names))
+    if as_json:
+        show_json({"default": default_names(), "providers": found})
+        return
+    for facts in found:
+        _show(facts)
+    say(f"A session that names none gets {', '.join(default_names())}, then the fallbacks.")
+
+
+def _describe(name: str) -> dict[str, Any]:
+    if reason := registry.unavailable_reason(name):
+        return {"name": name, "available": False, "reason": reason}
+    provider = registry.find(name)
+    return {
+        "name": name,
+        "available": True,
+        "fallback": name in registry.FALLBACKS,
+        "devices": list(map(asdict, provider.devices())),
+        "capabilities": asdict(provider.capabilities),
+        "options": list(map(_option, provider.accepted_options)),
+    }
+
+
+def _option(option: Option) -> dict[str, Any]:
+    default = None if option.default is None else str(option.default)
+    return {
+        "name": option.name,
+        "description": option.description,
+        "choices": option.choices,
+        "default": default,
+    }
+
+
+def _show(facts: dict[str, Any]) -> None:
+    say(facts["name"] + " (a fallback)" * facts.get("fallback", False))
+    if not facts["available"]:
+        say(f"  cannot run here: {facts['reason']}\n")
+        return
+    for device in facts["devices"]:
+        say(f"  device  {device['id']}: {device['description']}")
+    for label, wanted in (("has    ", True), ("lacks  ", False)):
+        if names := [name for name, has in facts["capabilities"].items() if has == wanted]:
+            say(f"  {label} {', '.join(names).replace('_', ' ')}")
+    for option in facts["options"]:
+        choices = f" = {' | '.join(option['choices'])}" if option["choices"] else ""
+        default = f" The default is {option['default']}." if option["default"] else ""
+        say(f"  option  {option['name']}{choices}: {option['description']}{default}")
+    say()

@@ -1,0 +1,52 @@
+"""Times a session's kernels."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import mortise
+from mortise.cli.shared.display import progress
+from mortise.compiler.dtypes import Array
+from mortise.providers.run_state import Event
+
+Key = tuple[str, str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its work in one run, over all its calls: a loop's body has many."""
+
+    provider: str
+    kernel: str
+    nodes: tuple[str, ...]
+    calls: int
+    seconds: float
+    flops: int
+    nbytes: int
+
+
+def time_kernels(
+    session: mortise.InferenceSession, feeds: Mapping[str, Array], runs: int
+) -> list[Kernel]:
+    """In running order, each with its median time. The session should have run once already."""
+    times: dict[Key, list[int]] = defaultdict(list)
+    latest: dict[Key, list[Event]] = {}
+    for _ in progress(range(runs), "timing the kernels", runs):
+        with mortise.record(kernels=True) as recording:
+            session.run(None, feeds)
+        latest = defaultdict(list)
+        for event in recording.events:
+            latest[event.provider, event.kernel, event.nodes].append(event)
+        for key, events in latest.items():
+            times[key].append(sum(event.duration_ns for event in events))
+    return [
+        Kernel(
+            *key,
+            calls=len(events),
+            seconds=statistics.median(times[key]) / 1e9,
+            flops=sum(event.flops for event in events),
+            nbytes=sum(event.nbytes for event in events),
+        )
+        for key, events in latest.items()
+    ]
