@@ -221,6 +221,16 @@ class _Printer:
         name = "llvm.x86.avx512.mask.scalef.ps.512"
         return self.call(_type(x), name, _typed(x), _typed(power), _typed(x), "i16 -1", "i32 4")
 
+    def _pair_products(self, i: Instruction, total: Value, *factors: Value) -> str:
+        pairs = _vector("bfloat", 2 * total.lanes)
+        a, b = (f"{pairs} {self.temporary(f'bitcast {_typed(x)} to {pairs}')}" for x in factors)
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+        return self.call(_type(total), name, _typed(total), a, b)
+
+    def _hold(self, i: Instruction, *values: Value) -> str:
+        constraints = ",".join([i.detail] * len(values) + ["~{memory}"])
+        return f'call void asm sideeffect "", "{constraints}"({", ".join(map(_typed, values))})'
+
     # Lanes
 
     def _spread(self, i: Instruction, x: Value) -> str:

@@ -14,8 +14,9 @@ layers of all models, and the height can follow the sizes of the run.
 
 from dataclasses import dataclass
 
-from mortise.compiler.dtypes import F32, I64
+from mortise.compiler.dtypes import F32, I64, DType
 from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.kernel.conversions import from_storage, storage_type
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
 
@@ -24,6 +25,8 @@ _MOST_ROWS = 8
 _UNROLL = 4
 _SETUP_COST = 0.3
 """Weighs a tile's loads per multiply-add against the columns that padding wastes."""
+_HALF_VECTOR_COST = 0.7
+"""It takes half a vector's time on cores that split wide vectors, and a whole one's on others."""
 
 
 @dataclass(frozen=True)
@@ -33,70 +36,96 @@ class Tile:
     lanes: int
     indirect: bool = False
     """Whether a table gives the offset of each step along a row; otherwise steps are 1 apart."""
+    ends_in_half: bool = False
+    """Whether the last vector has half the lanes."""
+    weights: DType = F32
+    """The panel's type. Halves are widened as they are loaded."""
+    paired: bool = False
+    """Whether each step is two bfloat16 values, in the panel and in the rows alike."""
 
     @property
     def width(self) -> int:
-        return self.vectors * self.lanes
+        return self.vectors * self.lanes - self.ends_in_half * self.lanes // 2
 
     @property
     def prefetches(self) -> int:
         """Per unrolled pass: enough to fetch a panel of its size during two tiles."""
-        return max(1, _UNROLL * self.width * F32.itemsize // (2 * CACHE_LINE))
+        return -(-_UNROLL * self.width * self.weights.itemsize // (2 * CACHE_LINE))
 
 
-def tile_of(target: Target, vectors: int, *, indirect: bool = False) -> Tile:
+def tile_of(
+    target: Target, vectors: int, *, indirect: bool = False, ends_in_half: bool = False
+) -> Tile:
     # Beside the sums: the panel's vectors, the broadcast, and without FMA, the product.
     spare = vectors + 1 + (target.isa == "sse")
-    return Tile(
-        min((target.registers - spare) // vectors, _MOST_ROWS), vectors, target.lanes, indirect
-    )
+    rows = min((target.registers - spare) // vectors, _MOST_ROWS)
+    return Tile(rows, vectors, target.lanes, indirect, ends_in_half)
 
 
-def choose_tile(target: Target, columns: int, *, indirect: bool = False) -> Tile:
+def choose_tile(
+    target: Target, columns: int, *, indirect: bool = False, halves: bool = False
+) -> Tile:
+    """With `halves`, the width need not be whole vectors, if there is only one panel."""
+
     def cost(tile: Tile) -> float:
-        padded = -(-columns // tile.width) * tile.width
+        vectors = tile.vectors - tile.ends_in_half * (1 - _HALF_VECTOR_COST)
+        padded = -(-columns // tile.width) * vectors
         return padded * (1 + _SETUP_COST * (1 / tile.rows + 1 / tile.vectors))
 
-    widest = 4 if target.registers > 16 else 3
-    return min((tile_of(target, n, indirect=indirect) for n in range(1, widest + 1)), key=cost)
+    counts = range(1, (4 if target.registers > 16 else 3) + 1)
+    tiles = [tile_of(target, n, indirect=indirect) for n in counts]
+    if halves and target.lanes > 4:
+        shorter = (tile_of(target, n, indirect=indirect, ends_in_half=True) for n in counts)
+        tiles += [tile for tile in shorter if tile.width >= columns]
+    return min(tiles, key=cost)
 
 
 def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
     """See `multiply` for the arguments."""
     k = NativeFunction(target)
-    addresses, offsets, panel = (k.pointer_argument(dtype) for dtype in (I64, I64, F32))
+    stored = storage_type(tile.weights)
+    addresses, offsets, panel = (k.pointer_argument(dtype) for dtype in (I64, I64, stored))
     depth, out, pitch = k.integer_argument(), k.pointer_argument(F32), k.integer_argument()
-    resume, ahead, ahead_step = k.integer_argument(), k.pointer_argument(F32), k.integer_argument()
+    resume, ahead = k.integer_argument(), k.pointer_argument(stored)
+    ahead_step = k.integer_argument()
 
-    lanes = tile.lanes
+    lanes = {first: min(tile.lanes, tile.width - first) for first in range(0, tile.width, k.lanes)}
     rows = [k.memory(addresses.load(row), F32) for row in range(height)]
-    places = [(row, vector) for row in range(height) for vector in range(tile.vectors)]
-    sums = {place: k.variable(k.value(0, F32, lanes)) for place in places}
+    places = [(row, first) for row in range(height) for first in lanes]
+    sums = {(row, first): k.variable(k.value(0, F32, lanes[first])) for row, first in places}
     with k.when(resume > 0):
-        for row, vector in places:
-            sums[row, vector].value = out.load(pitch * row + vector * lanes, lanes)
+        for row, first in places:
+            sums[row, first].value = out.load(pitch * row + first, lanes[first])
 
-    def step(first: Value, extra: int) -> None:
-        packed = panel.at(first * tile.width).at(extra * tile.width)
-        columns = [packed.load(vector * lanes, lanes) for vector in range(tile.vectors)]
-        offset, shift = (offsets.at(first).load(extra), 0) if tile.indirect else (first, extra)
+    def step(number: Value, extra: int) -> None:
+        packed = panel.at(number * tile.width).at(extra * tile.width)
+        columns = {
+            first: from_storage(packed.load(first, count), tile.weights)
+            for first, count in lanes.items()
+        }
+        offset, shift = (offsets.at(number).load(extra), 0) if tile.indirect else (number, extra)
         for row in range(height):
-            left = rows[row].at(offset).load(shift).spread(lanes)
-            for vector, right in enumerate(columns):
-                sums[row, vector].value = left.multiply_add(right, sums[row, vector].value)
+            whole = rows[row].at(offset).load(shift).spread(lanes[0])
+            for first, right in columns.items():
+                left = whole if right.lanes == whole.lanes else whole.shuffle(range(right.lanes))
+                total = sums[row, first]
+                add = k.add_pair_products if tile.paired else Value.multiply_add
+                total.value = add(left, right, total.value)
+            if tile.vectors > 1:  # A lone multiply-add can do the broadcast itself.
+                k.hold(whole, *columns.values(), *(sums[row, first].value for first in lanes))
 
     bulk = depth // _UNROLL * _UNROLL
     fetched = k.variable(0)
-    with k.loop(0, bulk, _UNROLL) as first:
+    with k.loop(0, bulk, _UNROLL) as number:
         for extra in range(_UNROLL):
-            step(first, extra)
+            step(number, extra)
             for _ in range(extra, tile.prefetches, _UNROLL):
                 k.prefetch(ahead.at(fetched.value), level=2)
                 fetched.value += ahead_step
-    with k.loop(bulk, depth) as first:
-        step(first, 0)
-    for row, vector in places:
-        out.store(pitch * row + vector * lanes, sums[row, vector].value)
+    with k.loop(bulk, depth) as number:
+        step(number, 0)
+    for row, first in places:
+        out.store(pitch * row + first, sums[row, first].value)
     return k
 
 
@@ -118,7 +147,7 @@ def multiply(
     """Multiply `height` rows, at `addresses`, by a panel, into rows of `out`, `pitch` apart.
 
     `functions` holds a tile's functions by height. With `resume`, the sums go on from what `out`
-    holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` floats at a time.
+    holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` elements at a time.
     """
     function = functions.load(height - 1)
     offsets, ahead = offsets or addresses, ahead or out
@@ -127,3 +156,9 @@ def multiply(
 
 def prefetches_in(tile: Tile, depth: Int) -> Int:
     return depth // _UNROLL * tile.prefetches
+
+
+def prefetch_step(k: NativeFunction, tile: Tile, passes: Int, depth: Int) -> Int:
+    """The `ahead_step` that spreads the fetch of the next panel over all passes over this one."""
+    count = k.greatest(passes * prefetches_in(tile, depth), 1)
+    return k.least((depth * tile.width + count - 1) // count, CACHE_LINE // tile.weights.itemsize)

@@ -45,6 +45,17 @@ class NativeFunction(Kernel):
     def prefetch(self, memory: Memory, level: int) -> None:
         self.do("prefetch", memory, detail=level)
 
+    def hold(self, *values: Value) -> None:
+        """Have the values in registers here, and let no load move across this point.
+
+        Left to itself, LLVM may move all of an unrolled loop's loads to its top, and spill them.
+        """
+        self.do("hold", *values, detail={"avx512": "v", "neon": "w"}.get(self.target.isa, "x"))
+
+    def add_pair_products(self, a: Value, b: Value, total: Value) -> Value:
+        """Like `multiply_add`, where each lane of `a` and `b` holds two bfloat16 values."""
+        return self.compute("pair_products", total.dtype, total.lanes, total, a, b)
+
     def atomic_load(self, word: Memory) -> Value:
         return self.compute("atomic_load", I64, 1, word)
 

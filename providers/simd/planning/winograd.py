@@ -1,0 +1,82 @@
+"""Chooses the transforms for a convolution, and transforms its weights."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mortise.compiler.dtypes import F32, Array
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Size, maximum, product
+from mortise.providers.simd.kernels.patches import Axis
+from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
+
+DIRECT = Transform(1, 1)
+
+_MOST_POINTS_IN_A_PLANE = 6
+"""Along each axis. The two axes' errors multiply: 8 by 8 points would come near 1e-4."""
+_CYCLES_PER_AXIS = 4
+"""To transform one vector along one axis, with its trip through scratch."""
+_CYCLES_PER_WEIGHT = 0.7
+"""For a weight to come from main memory, where that of a whole model lies."""
+_LEAST_GAIN = 1.15
+"""Below this, the time saved is not worth the memory and the longer compilation."""
+
+
+def cycles(axes: Sequence[Axis], batch: Size, channels: int, filters: int, lanes: int) -> Size:
+    """A model of the time for one group."""
+    transformed = sum(axis.transform != DIRECT for axis in axes)
+    points = math.prod(axis.transform.points for axis in axes)
+    pieces = math.prod(axis.pieces for axis in axes)
+    vectors = math.ceil(filters / lanes)
+    moved = (pieces * math.ceil(channels / lanes) + vectors) * _CYCLES_PER_AXIS * transformed
+    patches = batch * product(axis.patches for axis in axes)
+    fetching = int(points * pieces * channels * filters * _CYCLES_PER_WEIGHT)
+    multiplying = patches * (points * pieces * channels * vectors)
+    return maximum(multiplying, fetching) + patches * (points * moved)
+
+
+def choose_transforms(
+    axes: Sequence[Axis], channels: int, filters: int, lanes: int
+) -> tuple[Axis, ...] | None:
+    """The axes with the transforms that pay best for one image, if any do."""
+
+    def cost(choice: Sequence[Axis]) -> int:
+        return estimate(cycles(choice, 1, channels, filters, lanes))
+
+    def is_accurate(choice: Sequence[Axis]) -> bool:
+        points = [axis.transform.points for axis in choice if axis.transform != DIRECT]
+        return len(points) < 2 or (len(points) == 2 and max(points) <= _MOST_POINTS_IN_A_PLANE)
+
+    choices = itertools.product(*([axis] for axis in axes[:-2]), *map(_candidates, axes[-2:]))
+    best = min(filter(is_accurate, choices), key=cost)
+    return best if cost(best) * _LEAST_GAIN < cost(axes) else None
+
+
+def _candidates(axis: Axis) -> list[Axis]:
+    length = axis.pieces
+    if axis.window.stride > 1:
+        return [axis]
+    even_pieces = {math.ceil(length / count) for count in range(1, length)}
+    return [axis] + [
+        replace(axis, transform=Transform(outputs, taps))
+        for taps in sorted(even_pieces)
+        for outputs in range(2, MOST_POINTS - taps + 2)
+    ]
+
+
+def transformed_weights(weights: Array, axes: Sequence[Axis]) -> Array:
+    """From `[groups, *window, channels, filters]` to `[groups, points, depth, filters]`."""
+    matrix = np.ones((1, 1, 1))
+    for axis in axes:
+        # For each point and piece, the share of each of the window's taps.
+        single = axis.transform.filter_matrix()
+        own = np.einsum("pt,qr->pqrt", single, np.eye(axis.pieces))
+        own = own.reshape(len(single), axis.pieces, -1)[..., : estimate(axis.window.length)]
+        matrix = np.kron(matrix, own)
+    points, _, taps = matrix.shape
+    groups, filters = weights.shape[0], weights.shape[-1]
+    result: Array = matrix.reshape(-1, taps).astype(F32) @ weights.reshape(groups, taps, -1)
+    return result.reshape(groups, points, -1, filters)
