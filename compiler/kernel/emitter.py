@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from mortise.compiler.dtypes import F32, I64, INTEGERS, working_type
+from mortise.compiler.dtypes import F32, HALVES, I64, INTEGERS, working_type
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel import vector_math
@@ -47,7 +48,7 @@ class Emitter:
     results: Mapping[int, Value] = field(default_factory=dict)
     known: dict[Expr | Formula, Value] = field(default_factory=dict)
 
-    def at(self, indices: Mapping[Size, Int]) -> Emitter:
+    def at(self, indices: Mapping[Any, Int]) -> Emitter:
         """The emitter for other values of some indices."""
         known = {key: value for key, value in self.known.items() if key.indices.isdisjoint(indices)}
         return replace(self, indices={**self.indices, **indices}, known=known)
@@ -77,6 +78,11 @@ class Emitter:
         if expr not in self.known:
             self.known[expr] = self._compute(expr)
         return self.known[expr]
+
+    def assign(self, target: Expr, expr: Expr) -> None:
+        if expr.operation == "cast" and expr.dtype in HALVES and expr.operands[0].dtype == F32:
+            expr = expr.operands[0]  # Storing rounds it anyway.
+        self.store(target, self.value(expr))
 
     def store(self, target: Expr, value: Value) -> None:
         """Write to the place that `target` reads."""

@@ -3,9 +3,11 @@
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Mapping
 from functools import partial
 
+from mortise.compiler.sizes.formula import total
 from mortise.providers.compiled.program import Program, Recipe
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
@@ -14,8 +16,10 @@ from mortise.providers.simd.native.function import CACHE_LINE
 from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
 from mortise.providers.simd.native.target import BASELINES, choose_target, host_targets
+from mortise.providers.simd.planning.plan import Choices
 from mortise.providers.simd.planning.planner import plan_launches
 from mortise.providers.simd.program import SimdProgram
+from mortise.providers.simd.shortcuts import WithShortcuts
 from mortise.providers.tensors import HOST, Allocator, Block
 
 
@@ -23,6 +27,12 @@ class SimdProvider(CompilingProvider):
     name = "SimdExecutionProvider"
     accepted_options = (
         Option("isa", "The instruction set; by default the CPU's best.", choices=tuple(BASELINES)),
+        Option(
+            "precision",
+            "With bf16, products with weights multiply in bfloat16.",
+            default="fp32",
+            choices=("fp32", "bf16"),
+        ),
         ALLOCATOR,
     )
 
@@ -47,20 +57,31 @@ class SimdProvider(CompilingProvider):
     ) -> None:
         super().__init__(options, settings)
         self._target = choose_target(self.options["isa"])
+        self._bfloat16 = self.options["precision"] == "bf16"
+        if self._bfloat16 and "avx512bf16" not in self._target.features:
+            self._bfloat16 = False
+            lacking = (
+                f"precision=bf16 needs AVX512-BF16, which {self._target.isa} on this CPU lacks"
+            )
+            warnings.warn(f"{lacking}; computing in fp32", stacklevel=2)
         self._slabs = Slabs(self.allocator)
         new_arena = partial(_new_arena, self.allocator)
         self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
 
     def build(self, recipe: Recipe) -> Program:
-        launches = plan_launches(
-            recipe.outputs,
-            self._target,
-            self._slabs,
-            fusion=self.settings.optimize,
-            pitches=recipe.output_pitches,
+        return self._build(recipe, shortcuts=self.settings.optimize)
+
+    def _build(self, recipe: Recipe, *, shortcuts: bool) -> Program:
+        choices = Choices(self.settings.optimize, shortcuts, self._bfloat16)
+        plan = plan_launches(
+            recipe.outputs, self._target, self._slabs, choices, recipe.output_pitches
         )
         threads = min(self.settings.threads, MOST_THREADS)
-        return SimdProgram(launches, recipe, self._target, threads, self._workspace)
+        program = SimdProgram(plan.launches, recipe, self._target, threads, self._workspace)
+        if not plan.savings:
+            return program
+        direct = partial(self._build, recipe, shortcuts=False)
+        return WithShortcuts(program, direct, recipe.symbols, total(plan.savings))
 
 
 def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:

@@ -10,6 +10,7 @@ from mortise.compiler.sizes.evaluation import evaluator
 from mortise.compiler.sizes.formula import Size, Symbol
 from mortise.providers.compiled.program import Program
 from mortise.providers.compiled.stage import compiling
+from mortise.providers.run_state import current_run
 from mortise.providers.tensors import Tensor
 
 _TOLERATED_LOSS = 200_000
@@ -34,6 +35,7 @@ class WithShortcuts:
         self.direct: Program | None = None
         self._build_direct = build_direct
         self._context = copy_context()
+        self._context.run(current_run.set, None)
         self._savings = lru_cache(1)(evaluator(symbols, [[savings]]))
 
     def run(

@@ -9,6 +9,7 @@ window, so there is no im2col buffer. One row makes it a GEMV, through the tile 
                 multiply; after the last slice, apply the epilogue and store
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,12 +17,13 @@ from mortise.compiler.dtypes import F32, I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, round_up
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, total
 from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.prefetching import prefetch_columns, streams
 from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
-from mortise.providers.simd.kernels.tile import Tile, multiply, prefetches_in
-from mortise.providers.simd.native.function import CACHE_LINE
+from mortise.providers.simd.kernels.tile import Tile, multiply, prefetch_step, prefetches_in
 
 _SLICE_FLOATS = 48 * 1024
 """A slice of a panel and the one being prefetched have to share L2 with the rows."""
@@ -34,30 +36,40 @@ _UNITS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
+class Columns:
+    """One right operand, and what becomes of its product. Q, K and V are three of one GEMM."""
+
+    index: Index
+    panels_slot: int
+    """As `[batch, panel, step, tile.width]`."""
+    body: Expr
+    target: Expr
+
+
+@dataclass(frozen=True)
 class Gemm:
     tile: Tile
     batch: Index
     row: Index
-    column: Index
     step: Index
     """Runs along the sum."""
     left: Expr
     """The read of a row's first element."""
     step_offset: Size
     """From there to the element at `step`."""
-    panels_slot: int
-    """The right operand, as `[batch, panel, step, tile.width]`."""
     functions_slot: int
-    body: Expr
-    target: Expr
+    parts: tuple[Columns, ...]
+
+    def _panels_of(self, part: Columns) -> Size:
+        return ceil_div(part.index.extent, self.tile.width)
 
     @property
     def _panels(self) -> Size:
-        return ceil_div(self.column.extent, self.tile.width)
+        return total(map(self._panels_of, self.parts))
 
     @property
     def _resident(self) -> bool:
-        floats = self.step.extent * self.column.extent
+        floats = self.step.extent * total(part.index.extent for part in self.parts)
         return isinstance(floats, int) and floats <= _RESIDENT_FLOATS
 
     @cached_property
@@ -85,80 +97,116 @@ class Gemm:
     def unit_cost(self) -> Size:
         # A panel takes as long to arrive from memory as a full tile takes to use it.
         rows = maximum(minimum(self._block_rows, self.row.extent), self.tile.rows)
-        return rows * self.tile.vectors * (self.step.extent + cost_of(self.body))
+        return rows * self.tile.vectors * (self.step.extent + cost_of(self.parts[0].body))
 
     def emit(self, k: Task) -> None:
-        tile, width = self.tile, self.tile.width
-        rows, depth, panels = map(k.size, (self.row.extent, self.step.extent, self._panels))
-        block_rows, slice_depth = k.size(self._block_rows), k.size(self._slice)
-        sliced = self._slice != self.step.extent
-        sums = k.scratch(F32, (self._block_rows if sliced else tile.rows) * width)
-        addresses = k.scratch(I64, tile.rows)
-        offsets = self._offset_table(k) if tile.indirect else None
-        functions = k.buffer(self.functions_slot, I64)
-
+        offsets = self._offset_table(k) if self.tile.indirect else None
         with k.loop(k.first, k.last) as unit:
-            rest, panel = split(unit, panels)
+            rest, panel = split(unit, k.size(self._panels))
             batch, block = split(rest, k.size(self._blocks))
-            at = Emitter(k).at({self.batch: batch})
-            first_row = block * block_rows
-            last_row = k.least(first_row + block_rows, rows)
-            matrix = k.buffer(self.panels_slot, F32).at(batch * panels * depth * width)
-            with k.loop(0, depth, slice_depth) as start:
-                length = k.least(slice_depth, depth - start) if sliced else depth
-                position = (panel * depth + start) * width
-                following = position + length * width
-                ahead = matrix.at(where(following < panels * depth * width, following, 0))
-                ahead_step = self._prefetch_step(k, last_row - first_row, length)
-                fetched = k.variable(0)
-                with k.loop(first_row, last_row, tile.rows) as row:
-                    height = k.least(tile.rows, last_row - row)
-                    self._find_rows(k, at, row, 0 if tile.indirect else start, addresses)
-                    out = sums.at((row - first_row) * width) if sliced else sums
-                    multiply(
-                        *(k, functions, height, addresses, matrix.at(position), length, out, width),
-                        offsets=offsets and offsets.at(start),
-                        resume=start,
-                        ahead=out if self._resident else ahead.at(fetched.value),
-                        ahead_step=ahead_step,
-                    )
-                    fetched.value += ahead_step * prefetches_in(tile, length)
-                    with k.when(start + length >= depth):
-                        self._finish(k, at, row, height, panel * width, out)
+            first = block * k.size(self._block_rows)
+            last = k.least(first + k.size(self._block_rows), k.size(self.row.extent))
+            self._block(k, batch, first, last, panel, offsets)
+
+    def _block(
+        self, k: Task, batch: Value, first: Int, last: Int, panel: Int, offsets: Memory | None
+    ) -> None:
+        tile, width = self.tile, self.tile.width
+        depth, slice_depth = k.size(self.step.extent), k.size(self._slice)
+        sliced = self._slice != self.step.extent
+        sums = k.scratch(F32, (self._block_rows if sliced else tile.rows) * width + k.lanes)
+        addresses = k.scratch(I64, tile.rows)
+        functions = k.buffer(self.functions_slot, I64)
+        at = Emitter(k).at({self.batch: batch})
+        weights = self._panel(k, batch, panel)
+        following = self._panel(k, batch, k.value(panel + 1) % k.size(self._panels))
+        with k.loop(0, depth, slice_depth) as start:
+            length = k.least(slice_depth, depth - start) if sliced else depth
+            ends = start + length >= depth
+            onward = k.address(weights.at((start + length) * width))
+            ahead = k.memory(where(ends, k.address(following), onward), weights.dtype)
+            step = prefetch_step(k, tile, (last - first + tile.rows - 1) // tile.rows, length)
+            fetched = k.variable(0)
+            with k.loop(first, last, tile.rows) as row:
+                height = k.least(tile.rows, last - row)
+                self._find_rows(k, at, row, 0 if tile.indirect else start, addresses)
+                with k.when(ends):
+                    for part, own in self._parts_holding(k, panel):
+                        self._prefetch(k, at, part, row, height, own)
+                out = sums.at((row - first) * width) if sliced else sums
+                if self._resident:  # The rows are what has to come from afar.
+                    ahead = k.memory(addresses.load(tile.rows - 1), F32).at(depth)
+                    step = 0 if tile.indirect else tile.row_prefetch_step
+                multiply(
+                    *(k, functions, height, addresses, weights.at(start * width), length),
+                    *(out, width),
+                    offsets=offsets and offsets.at(start),
+                    resume=start,
+                    ahead=ahead if self._resident else ahead.at(fetched.value),
+                    ahead_step=step,
+                )
+                fetched.value += step * prefetches_in(tile, length)
+                with k.when(ends):
+                    for part, own in self._parts_holding(k, panel):
+                        self._finish(k, at, part, row, height, own, out)
+
+    def _parts_holding(self, k: Task, panel: Int) -> Iterator[tuple[Columns, Int]]:
+        """Each part, inside a branch that is taken if it has the panel, and its number there."""
+        if len(self.parts) == 1:
+            yield self.parts[0], panel
+            return
+        for part in self.parts:
+            own, count = k.value(panel), k.size(self._panels_of(part))
+            with k.when((own >= 0) & (own < count)):
+                yield part, own
+            panel = panel - count
+
+    def _panel(self, k: Task, batch: Value, panel: Int) -> Memory:
+        dtype, address = storage_type(self.tile.weights), k.variable(0)
+        for part, own in self._parts_holding(k, panel):
+            number = batch * k.size(self._panels_of(part)) + own
+            offset = number * k.size(self.step.extent * self.tile.width)
+            address.value = k.address(k.buffer(part.panels_slot, dtype).at(offset))
+        return k.memory(address.value, dtype)
 
     def _offset_table(self, k: Task) -> Memory:
-        table = k.scratch(I64, round_up(self.step.extent, k.lanes))
-        with k.loop(0, k.size(self.step.extent)) as step:
+        table = k.scratch(I64, self.step.extent)
+        with k.once_for(0), k.loop(0, k.size(self.step.extent)) as step:
             table.store(step, Emitter(k).at({self.step: step}).size(self.step_offset))
         return table
 
-    def _prefetch_step(self, k: Task, rows: Int, length: Int) -> Int:
-        """Spreads the fetch of the next slice evenly over the block's tiles."""
-        if self._resident:
-            return 0
-        tiles = (rows + self.tile.rows - 1) // self.tile.rows
-        count = k.greatest(tiles * prefetches_in(self.tile, length), 1)
-        return k.least((length * self.tile.width + count - 1) // count, CACHE_LINE // F32.itemsize)
-
     def _find_rows(self, k: Task, at: Emitter, first: Value, start: Int, addresses: Memory) -> None:
-        left = k.buffer(self.left.detail, F32).at(start)
+        left = k.buffer(self.left.detail, F32).at(start).viewed(storage_type(self.left.dtype))
         for number in range(self.tile.rows):
             row = k.least(first + number, k.size(self.row.extent) - 1)
             offset = at.at({self.row: row}).size(self.left.sizes[0])
             addresses.store(number, k.address(left.at(offset)))
 
-    def _finish(
-        self, k: Task, at: Emitter, first: Value, height: Int, column: Int, sums: Memory
+    def _prefetch(
+        self, k: Task, at: Emitter, part: Columns, first: Value, height: Int, panel: Int
     ) -> None:
-        width, columns = self.tile.width, self.column.extent
-        count = k.least(width, k.size(columns) - column) if columns % width != 0 else width
+        """What the epilogue reads and writes arrives while the tile multiplies."""
+        accesses = streams([part.body, part.target], self.row, part.index)
+        with k.loop(first, first + height) as row:
+            here = at.at({self.row: row, part.index: panel * self.tile.width})
+            prefetch_columns(k, here, accesses, self.tile.width)
+
+    def _finish(
+        self,
+        k: Task,
+        at: Emitter,
+        part: Columns,
+        first: Value,
+        height: Int,
+        panel: Int,
+        sums: Memory,
+    ) -> None:
         with k.loop(0, height) as number:
-            row = sums.at(number * width)
+            row = sums.at(number * self.tile.width)
 
             def store(vector: Emitter, done: Int) -> None:
-                vector = vector.given(0, row.load(done, k.lanes))
-                vector.store(self.target, vector.value(self.body))
+                vector.given(0, row.load(done, k.lanes, vector.mask)).assign(part.target, part.body)
 
-            ragged = columns % k.lanes != 0
-            at_row = at.at({self.row: first + number})
-            k.each_vector(at_row, self.column, column, count, store, ragged=ragged)
+            k.each_column(
+                at.at({self.row: first + number}), part.index, panel, self.tile.width, store
+            )

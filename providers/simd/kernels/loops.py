@@ -127,10 +127,10 @@ class _Passes:
             row = row.given(number, self._reduce(row, reduction, keep))
             self.kept.update(keep)
         if nest.target.indices.isdisjoint(nest.inner):
-            row.store(nest.target, row.value(nest.body))
+            row.assign(nest.target, nest.body)
             return
         row.hoist(nest.body, nest.inner)
-        self._sweep(row, lambda at, _: at.store(nest.target, at.value(nest.body)))
+        self._sweep(row, lambda at, _: at.assign(nest.target, nest.body))
 
     def _worth_keeping(self, body: Expr, later: Sequence[Expr]) -> dict[Expr, Memory]:
         """Scratch rows for the largest costly parts of `body` that later passes need again."""

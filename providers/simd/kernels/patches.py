@@ -220,7 +220,7 @@ class _Workspace:
                     place = {axis.source: n for axis, n in self._moved(sources, steps).items()}
                     value = k.variable(k.value(0, F32, k.lanes))
                     with k.when(_inside(k, place)):
-                        value.value = at.at({**place}).value(spec.element)  # type: ignore[dict-item]
+                        value.value = at.at(place).value(spec.element)
                     return value.value
 
                 def store(steps: Sequence[Int], value: Value) -> None:
@@ -271,8 +271,7 @@ class _Workspace:
                 with k.when(_inside(k, {a.output: place[a.output] for a in self.transformed})):
                     if spec.check is not None:
                         self.poison.value = value.multiply_add(0, self.poison.value)
-                    here = at.at({**place}).given(0, value)  # type: ignore[dict-item]
-                    here.store(spec.target, here.value(spec.body))
+                    at.at(place).given(0, value).assign(spec.target, spec.body)
 
             self._separably(load, Transform.gather, store)
 

@@ -1,6 +1,7 @@
 """What all Simd kernels have in common: their calling convention, and loops over vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
 from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Size, Symbol, round_up
+from mortise.compiler.sizes.formula import Index, Size, Symbol, round_up
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
 
@@ -43,7 +44,7 @@ class Task(NativeFunction):
     """`(values, parameters, first, last, scratch)`: computes the units from `first` to `last`.
 
     Parameter n is `values[parameters[n]]`, so a run fills in each distinct value only once.
-    Scratch memory belongs to the calling thread until the call returns.
+    Scratch memory belongs to the calling thread until the launch ends.
     """
 
     def __init__(self, target: Target) -> None:
@@ -54,7 +55,7 @@ class Task(NativeFunction):
         self.last = self.integer_argument()
         self._scratch = self.pointer_argument(U8)
         self.parameters: dict[Parameter, Value] = {}
-        self.scratch_bytes: Size = 0
+        self.scratch_bytes: Size = CACHE_LINE
 
     def _parameter(self, parameter: Parameter) -> Value:
         if parameter not in self.parameters:
@@ -77,6 +78,30 @@ class Task(NativeFunction):
         self.scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
         with self.at_entry():
             return self._scratch.at(start).viewed(dtype)
+
+    @contextmanager
+    def once_for(self, key: Int) -> Iterator[None]:
+        """A block that fills scratch, skipped if this thread last ran it for the same key."""
+        last = self._scratch.viewed(I64)
+        with self.when(last.load().differs(key)):
+            last.store(0, key)
+            yield
+
+    def each_column(
+        self,
+        emitter: Emitter,
+        column: Index,
+        panel: Int,
+        width: int,
+        body: Callable[[Emitter, Int], None],
+        *,
+        unroll: bool = True,
+    ) -> None:
+        """`each_vector` over those columns of a panel that exist."""
+        columns, first = column.extent, panel * width
+        count = width if columns % width == 0 else self.least(width, self.size(columns) - first)
+        ragged = columns % self.lanes != 0
+        self.each_vector(emitter, column, first, count, body, ragged=ragged, unroll=unroll)
 
     def each_vector(
         self,

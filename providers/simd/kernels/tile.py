@@ -52,12 +52,18 @@ class Tile:
         """Per unrolled pass: enough to fetch a panel of its size during two tiles."""
         return -(-_UNROLL * self.width * self.weights.itemsize // (2 * CACHE_LINE))
 
+    @property
+    def row_prefetch_step(self) -> int:
+        """The `ahead_step` that fetches as much as the rows hold."""
+        nbytes = _UNROLL * self.rows * F32.itemsize // self.prefetches
+        return min(nbytes, CACHE_LINE) // self.weights.itemsize
+
 
 def tile_of(
     target: Target, vectors: int, *, indirect: bool = False, ends_in_half: bool = False
 ) -> Tile:
-    # Beside the sums: the panel's vectors, the broadcast, and without FMA, the product.
-    spare = vectors + 1 + (target.isa == "sse")
+    # Beside the sums: the panel's vectors, the broadcast, and without FMA, the products.
+    spare = vectors + 1 + vectors * (target.isa == "sse")
     rows = min((target.registers - spare) // vectors, _MOST_ROWS)
     return Tile(rows, vectors, target.lanes, indirect, ends_in_half)
 

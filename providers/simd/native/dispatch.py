@@ -128,6 +128,7 @@ class _Thread(NativeFunction):
                 wait_for_earlier_tasks()
                 if deadline is not None:
                     note_time(number)
+                self.memory(scratch).store(0, -1)  # What scratch holds is another launch's.
                 taken = self.variable(0)
                 with self.loop(0, seats) as distance:
                     owner = (distance + seat) % seats

@@ -1,25 +1,24 @@
 """Plans convolutions. Their results lie channels last, so that lanes run along the channels."""
 
+from mortise.compiler.dtypes import BF16
 from mortise.compiler.ir.anchors import Conv, window_sources
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
-from mortise.compiler.schedule.layout import Binding, typical_stride
+from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, nonnegative, product
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.depthwise import Depthwise
+from mortise.providers.simd.planning.channels import channels_last, lies_channels_last
 from mortise.providers.simd.planning.packing import pack_panels
+from mortise.providers.simd.planning.patches import PatchPlanner
 from mortise.providers.simd.planning.plan import Plan
-from mortise.providers.simd.planning.products import plan_gemm
+from mortise.providers.simd.planning.products import Product, plan_gemm
 
 _FEW_CHANNELS = 8
 """Up to this many, a window's planes stay in L1 in any layout, and transposing is not worth it."""
 _LONGEST_DEPTHWISE_WINDOW = 64
 """The depthwise kernel unrolls the window's last axis."""
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    return 0, *range(2, rank), 1
 
 
 def plan_convolution(plan: Plan, step: Step, conv: Conv) -> None:
@@ -30,15 +29,6 @@ def plan_convolution(plan: Plan, step: Step, conv: Conv) -> None:
         _plan_depthwise(plan, step, conv)
     else:
         _plan_dense(plan, step, conv)
-
-
-def lies_channels_last(plan: Plan, x: Step) -> bool:
-    """Whether `x` is a view of memory whose channels are neighbours."""
-    channel = x.output.position[1]
-    if x.body.operation != "load":
-        return False
-    offset = plan.layout.offset(x.body.detail, x.body.sizes)
-    return not isinstance(channel, Index) or typical_stride(offset, channel) == 1
 
 
 def _plan_dense(plan: Plan, step: Step, conv: Conv) -> None:
@@ -60,17 +50,23 @@ def _plan_dense(plan: Plan, step: Step, conv: Conv) -> None:
             return padded.at((row[0], group[0] * channels + depth[-1], *moved))
 
         return plan_gemm(
-            *(plan, step, matrix, 1, (batch, *lengths), left),
+            *(plan, [Product(step, matrix)], 1, (batch, *lengths), left),
             position=lambda group, row, column: (row[0], group[0] * per_group + column, *row[1:]),
         )
 
-    few = estimate(x.output.shape[1]) <= _FEW_CHANNELS
+    in_pairs = x.output.dtype == BF16
+    few = estimate(x.output.shape[1]) <= _FEW_CHANNELS and not in_pairs
+    patches = None if few or in_pairs else PatchPlanner.of(plan, step, conv, matrix)
+    if patches and patches.plan_transformed():
+        return
     disjoint = all(nonnegative(w.stride - w.reach) for w in conv.windows)
     unpadded = all(before == 0 for before in befores) and all(
         (disjoint and n == (have - w.reach) // w.stride + 1) or nonnegative(have - need)
         for n, w, have, need in zip(lengths, conv.windows, x.output.shape[2:], reached, strict=True)
     )
     if unpadded and (few or lies_channels_last(plan, x)) and attempt(x):
+        return
+    if patches and patches.plan_gathered():
         return
 
     # Writing the padding out costs a fraction of one tap, and frees the tile from all tests.

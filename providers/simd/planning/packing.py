@@ -1,14 +1,14 @@
 """Right-hand operands as panels: packed once if they are constant, else by a launch."""
 
 import math
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import numpy as np
 
-from mortise.compiler.dtypes import F32, Array
-from mortise.compiler.ir.interpreter import interpret, static_shape
+from mortise.compiler.dtypes import BF16, F32, HALVES, Array, DType
+from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Expr, at_least, when
-from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
@@ -18,11 +18,19 @@ from mortise.compiler.weights import Weight
 from mortise.providers.simd.planning.plan import Plan
 
 
+def narrowed(matrix: Step) -> Step:
+    """A constant that is only widened from 16 bits, before that. Any other step as it is."""
+    body = matrix.body
+    if body.operation == "cast" and body.operands[0].dtype in HALVES and constant_key(matrix):
+        return matrix.rearranged(matrix.output.shape, lambda _: body.operands[0])
+    return matrix
+
+
 def pack_panels(plan: Plan, matrix: Step, batch_rank: int, width: int) -> Buffer:
     """From `[*batch, *depth, columns]` to `[*batch, panel, *depth, width]`, padded with zeros."""
     if constant := constant_key(matrix):
         weight, key = constant
-        make = partial(_pack_now, plan, matrix.output, batch_rank, width, weight)
+        make = partial(_pack_and_release, plan, matrix, batch_rank, width, weight)
         return weight.derived(("panels", key, batch_rank, width), make)
     *leading, columns = matrix.output.shape
 
@@ -36,16 +44,48 @@ def pack_panels(plan: Plan, matrix: Step, batch_rank: int, width: int) -> Buffer
     return plan.layout.place(packed).buffer
 
 
-def _pack_now(plan: Plan, matrix: Tensor, batch_rank: int, width: int, weight: Weight) -> Buffer:
-    values = interpret([matrix])[0]
-    shape = static_shape(matrix.shape)
-    batch, depth = shape[:batch_rank], shape[batch_rank:-1]
-    packed = plan.slabs.zeros((*batch, math.ceil(shape[-1] / width), *depth, width), F32)
-    panels = np.moveaxis(packed, batch_rank, 0)
-    for number, panel in enumerate(panels):
+def pack_derived(
+    plan: Plan,
+    matrix: Step,
+    batch_rank: int,
+    width: int,
+    name: Hashable,
+    derive: Callable[[Array], Array],
+) -> Buffer:
+    """Panels of `derive(matrix)`, for a constant matrix. `name` stands for the function."""
+    constant = constant_key(matrix)
+    assert constant is not None
+
+    def make() -> Buffer:
+        with np.errstate(all="ignore"):
+            values = derive(interpret([matrix.output])[0])
+        return PreparedBuffer(_pack(plan, values, batch_rank, width))
+
+    return constant[0].derived((name, constant[1], batch_rank, width), make)
+
+
+def bfloat16_pairs(matrix: Array) -> Array:
+    """Each two steps of the depth in one 32-bit word."""
+    steps = matrix.astype(BF16).view(np.uint16).astype(np.uint32)
+    pairs: Array = steps[..., 0::2, :] | steps[..., 1::2, :] << 16
+    return pairs.view(F32)
+
+
+def _pack(plan: Plan, values: Array, batch_rank: int, width: int) -> Array:
+    batch, depth = values.shape[:batch_rank], values.shape[batch_rank:-1]
+    dtype: DType = values.dtype
+    packed = plan.slabs.zeros((*batch, math.ceil(values.shape[-1] / width), *depth, width), dtype)
+    for number, panel in enumerate(np.moveaxis(packed, batch_rank, 0)):
         columns = values[..., number * width : (number + 1) * width]
         panel[..., : columns.shape[-1]] = columns
+    return packed
 
+
+def _pack_and_release(
+    plan: Plan, matrix: Step, batch_rank: int, width: int, weight: Weight
+) -> Buffer:
+    values = interpret([matrix.output])[0]
+    packed = _pack(plan, values, batch_rank, width)
     order = [int(axis) for axis in np.argsort([-stride for stride in values.strides])]
     rearranged_only = (
         values.nbytes == weight.nbytes
@@ -54,7 +94,8 @@ def _pack_now(plan: Plan, matrix: Tensor, batch_rank: int, width: int, weight: W
         and np.may_share_memory(values, weight.array())
     )
     if rearranged_only:
-        weight.release(partial(_unpack, panels, shape[-1], order, weight.shape))
+        panels = np.moveaxis(packed, batch_rank, 0)
+        weight.release(partial(_unpack, panels, values.shape[-1], order, weight.shape))
     return PreparedBuffer(packed)
 
 

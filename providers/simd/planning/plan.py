@@ -30,12 +30,29 @@ class Launch:
     flops: Size = 0
 
 
+@dataclass(frozen=True)
+class Choices:
+    """What the planner may do, beyond the plainest kernels."""
+
+    fusion: bool
+    shortcuts: bool
+    bfloat16: bool
+
+
 class Plan:
     def __init__(
-        self, fused: Fused, target: Target, slabs: Slabs, pitches: Sequence[Shape | None] = ()
+        self,
+        fused: Fused,
+        target: Target,
+        slabs: Slabs,
+        choices: Choices,
+        pitches: Sequence[Shape | None] = (),
     ) -> None:
         self.target = target
         self.slabs = slabs
+        self.choices = choices
+        self.savings: list[Size] = []
+        """The cycles that each shortcut gains: at the smallest sizes it may lose some."""
         self.layout = Layout(fused, pitches)
         self.launches: list[Launch] = []
 

@@ -7,12 +7,14 @@ from mortise.compiler.ir.tensor import Procedure, Tensor
 from mortise.compiler.routines import plan_procedure
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
+from mortise.compiler.schedule.siblings import group_siblings
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.convolutions import plan_convolution
-from mortise.providers.simd.planning.plan import Launch, Plan
-from mortise.providers.simd.planning.products import plan_attention, plan_matmul
+from mortise.providers.simd.planning.plan import Choices, Plan
+from mortise.providers.simd.planning.precision import multiply_in_bfloat16
+from mortise.providers.simd.planning.products import plan_attention, plan_matmuls
 from mortise.providers.simd.planning.routines import machine_of
 
 
@@ -20,20 +22,21 @@ def plan_launches(
     outputs: Sequence[Tensor],
     target: Target,
     slabs: Slabs,
-    *,
-    fusion: bool,
+    choices: Choices,
     pitches: Sequence[Shape | None] = (),
-) -> list[Launch]:
-    if fusion:
+) -> Plan:
+    if choices.fusion:
         recognise_attention(outputs)
-    fused = fuse(outputs, enabled=fusion)
-    plan = Plan(fused, target, slabs, pitches)
-    for step in fused.steps:
+    if choices.bfloat16:
+        multiply_in_bfloat16(outputs)
+    fused = fuse(outputs, enabled=choices.fusion)
+    plan = Plan(fused, target, slabs, choices, pitches)
+    for step, *siblings in group_siblings(fused.steps):
         match step.anchor:
             case None:
                 plan.compute(step)
             case MatMul():
-                plan_matmul(plan, step)
+                plan_matmuls(plan, [step, *siblings])
             case Conv() as conv:
                 plan_convolution(plan, step, conv)
             case Attention() as attention:
@@ -42,4 +45,4 @@ def plan_launches(
                 plan_procedure(machine_of(plan), step)
             case other:
                 raise TypeError(f"no kernel for {type(other).__name__}")
-    return plan.launches
+    return plan

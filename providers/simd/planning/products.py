@@ -1,8 +1,11 @@
 """Plans matrix products and attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from mortise.compiler.dtypes import F32
+from mortise.compiler.dtypes import BF16
 from mortise.compiler.ir import anchors
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.schedule.layout import Binding
@@ -11,9 +14,14 @@ from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, has_lookups, indices_of, product, total
 from mortise.compiler.sizes.indexing import Shape, unflatten
 from mortise.providers.simd.kernels.attention import Attention
-from mortise.providers.simd.kernels.gemm import Gemm
+from mortise.providers.simd.kernels.gemm import Columns, Gemm
 from mortise.providers.simd.kernels.tile import choose_tile, tile_of
-from mortise.providers.simd.planning.packing import pack_panels
+from mortise.providers.simd.planning.packing import (
+    bfloat16_pairs,
+    narrowed,
+    pack_derived,
+    pack_panels,
+)
 from mortise.providers.simd.planning.plan import Plan
 
 _SCORE_VECTORS = 2
@@ -22,44 +30,65 @@ _SCORE_VECTORS = 2
 Placement = Callable[[Shape, Shape, Size], Shape]
 
 
+class Product(NamedTuple):
+    step: Step
+    right: Step
+    """As `[*batch, *depth, columns]`."""
+
+
 def plan_gemm(
     plan: Plan,
-    step: Step,
-    right: Step,
+    products: Sequence[Product],
     batch_rank: int,
     row_shape: Shape,
     left: Callable[[Shape, Shape, Shape], Expr],
     position: Placement,
 ) -> bool:
-    """Launch `step` as a product with `right`, which is `[*batch, *depth, columns]`.
+    """Launch products that share their left factor, which `left(batch, row, depth)` gives.
 
-    `left(batch, row, depth)` gives the other factor, and `position(batch, row, column)` the place
-    in the output. Does nothing, and says so, unless `left` can be read where it lies.
+    `position(batch, row, column)` is the place in an output. Does nothing, and says so, unless
+    `left` can be read where it lies.
     """
-    batch_shape, depth_shape = right.output.shape[:batch_rank], right.output.shape[batch_rank:-1]
-    columns = right.output.shape[-1]
-    extents = product(batch_shape), product(row_shape), columns, product(depth_shape)
-    batch, row, column, depth = (Index(number, extent) for number, extent in enumerate(extents))
+    leading = products[0].right.output.shape[:-1]
+    batch_shape, depth_shape = leading[:batch_rank], leading[batch_rank:]
+    extents = product(batch_shape), product(row_shape), product(depth_shape)
+    batch, row, depth = (Index(number, extent) for number, extent in enumerate(extents))
     outer = unflatten(batch, batch_shape), unflatten(row, row_shape)
     element = left(*outer, unflatten(depth, depth_shape))
     if element.operation != "load":
         return False
     along = _part_along(plan.layout.offset(element.detail, element.sizes), depth)
-    if along is None:
+    contiguous, paired = along == depth or depth.extent == 1, element.dtype == BF16
+    if along is None or (paired and not contiguous):
         return False
-    contiguous = along == depth or depth.extent == 1
-    tile = choose_tile(plan.target, estimate(columns), indirect=not contiguous)
-    panels = pack_panels(plan, right, batch_rank, tile.width)
-    at = position(*outer, column)
+    widths = [right.output.shape[-1] for _, right in products]
+    halves = isinstance(widths[0], int) and len(widths) == 1
+    tile = choose_tile(plan.target, estimate(widths[0]), indirect=not contiguous, halves=halves)
+    rights = [narrowed(right) for _, right in products]
+    if paired:
+        tile, depth = replace(tile, paired=True), Index(2, depth.extent // 2)
+        pack = partial(pack_derived, name="pairs", derive=bfloat16_pairs)
+        panels = [pack(plan, right, batch_rank, tile.width) for right in rights]
+    else:
+        if len({right.output.dtype for right in rights}) > 1:
+            rights = [right for _, right in products]
+        tile = replace(tile, weights=rights[0].output.dtype)
+        panels = [pack_panels(plan, right, batch_rank, tile.width) for right in rights]
 
     def describe(bind: Binding) -> Gemm:
         read = bind(element)
-        first = bind.read(bind.buffers[read.detail], F32, read.sizes[0] - along)
-        slots = bind.slot(panels), bind.slot(plan.tile_functions(tile))
-        epilogue = bind(step.at(at)), bind.element(step.output, at)
-        return Gemm(tile, batch, row, column, depth, first, along, *slots, *epilogue)
+        first = bind.read(bind.buffers[read.detail], read.dtype, read.sizes[0] - along)
+        parts = []
+        for (step, _), packed, width in zip(products, panels, widths, strict=True):
+            column = Index(3, width)
+            at = position(*outer, column)
+            epilogue = bind(step.at(at)), bind.element(step.output, at)
+            parts.append(Columns(column, bind.slot(packed), *epilogue))
+        functions = bind.slot(plan.tile_functions(tile))
+        return Gemm(tile, batch, row, depth, first, along, functions, tuple(parts))
 
-    plan.launch(describe, step.origins, 2 * product(extents))
+    origins = [name for step, _ in products for name in step.origins]
+    plan.launch(describe, origins, 2 * product(extents) * total(widths))
     return True
 
 
@@ -72,10 +101,10 @@ def _part_along(offset: Size, index: Index) -> Size | None:
     return part if indices_of(part) <= {index} and not has_lookups(part) else None
 
 
-def plan_matmul(plan: Plan, step: Step) -> None:
-    left, right = step.operands
-    shape = step.output.shape
-    plan.layout.place(step.output)
+def plan_matmuls(plan: Plan, steps: Sequence[Step]) -> None:
+    """Launch one product, or as one GEMM the siblings that `schedule.siblings` found."""
+    left, right = steps[0].operands
+    shape = steps[0].output.shape
     # Leading axes that the right side does not depend on are just more rows.
     axes = range(len(shape) - 1)
     batch_axes = [axis for axis in axes[:-1] if right.output.position[axis] in right.body.indices]
@@ -85,14 +114,19 @@ def plan_matmul(plan: Plan, step: Step) -> None:
         at = dict(zip(batch_axes + row_axes, batch + row, strict=True))
         return tuple(at[axis] for axis in axes)
 
-    matrix = right.rearranged(
-        (*(shape[axis] for axis in batch_axes), *right.output.shape[-2:]),
-        lambda at: right.at((*leading(at[:-2], (0,) * len(row_axes))[:-1], *at[-2:])),
-    )
+    def matrix_of(operand: Step) -> Step:
+        return operand.rearranged(
+            (*(shape[axis] for axis in batch_axes), *operand.output.shape[-2:]),
+            lambda at: operand.at((*leading(at[:-2], (0,) * len(row_axes))[:-1], *at[-2:])),
+        )
+
+    products = [Product(step, matrix_of(step.operands[1])) for step in steps]
+    for step in steps:
+        plan.layout.place(step.output)
 
     def attempt(element: Callable[[Shape], Expr]) -> bool:
         return plan_gemm(
-            *(plan, step, matrix, len(batch_axes), tuple(shape[axis] for axis in row_axes)),
+            *(plan, products, len(batch_axes), tuple(shape[axis] for axis in row_axes)),
             left=lambda batch, row, depth: element((*leading(batch, row), *depth)),
             position=lambda batch, row, column: (*leading(batch, row), column),
         )

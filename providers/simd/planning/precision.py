@@ -1,0 +1,38 @@
+"""`precision=bf16`: products with constant weights multiply in bfloat16, and sum in float32."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.dtypes import BF16, F32
+from mortise.compiler.ir.anchors import Conv, MatMul
+from mortise.compiler.ir.tensor import Constant, Tensor, ancestry
+from mortise.compiler.sizes.formula import Lookup, Symbol, all_atoms
+
+
+def multiply_in_bfloat16(outputs: Sequence[Tensor]) -> None:
+    """Narrow the left operands, in place. Fusion then has their producers store 16 bits.
+
+    Wider windows stay as they are: Winograd gains as much there, and loses no precision.
+    """
+    narrow: dict[Tensor, Tensor] = {}
+    for tensor in ancestry(outputs):
+        form = tensor.form
+        if type(form) is not MatMul and type(form) is not Conv:
+            continue
+        left, right = form.operands
+        pointwise = isinstance(form, MatMul) or all(length == 1 for length in right.shape[2:])
+        depth = left.shape[-1] if isinstance(form, MatMul) else right.shape[1]
+        if left.dtype == F32 and pointwise and depth % 2 == 0 and _is_weight(right):
+            form.operands = narrow.setdefault(left, left.cast(BF16)), right
+
+
+def _is_weight(right: Tensor) -> bool:
+    """Whether it is a view of a constant, and one that does not change with the input's sizes."""
+    element = right[right.position]
+    if element.operation != "load" or not isinstance(element.detail.form, Constant):
+        return False
+    moving = [index.extent for index in element.indices]
+    return not any(
+        isinstance(atom, Symbol | Lookup)
+        for size in (*element.sizes, *moving, *right.shape[-2:])
+        for atom in all_atoms(size)
+    )
