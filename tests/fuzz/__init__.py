@@ -1,0 +1,1 @@
+"""Mutates small models. Each has to give the right answer, or an error that names the cause."""

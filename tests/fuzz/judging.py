@@ -1,0 +1,95 @@
+"""Runs a mutant, and judges the result by onnxruntime's and `onnx.reference`'s.
+
+| verdict | meaning |
+|---|---|
+| refused | one of our errors |
+| right | the answer of either judge |
+| unjudged | an answer, where neither judge has one |
+| disputed | not the answer of one judge, while the other has none or a third |
+| fault | a crash, a foreign error, or an answer other than the one that the judges share |
+"""
+
+import warnings
+
+import numpy as np
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+import mortise
+from tests.harness import open_session, oracle
+from tests.harness.guard_pages import guarded
+from tests.harness.trials import FAULT
+
+_TOLERANCES = {"float16": 5e-3, "bfloat16": 4e-2}
+_MOST_JUDGED_ELEMENTS = 1 << 20
+
+
+def describe(case):
+    def array(x):
+        return f"{x.dtype}{x.tolist() if x.size <= 4 and x.size else list(x.shape)}"
+
+    def node(n):
+        given = [f"{a.name}={helper.get_attribute_value(a)}" for a in n.attribute if not a.g.node]
+        return f"{','.join(n.output)} = {n.op_type}({', '.join([*n.input, *given])})"
+
+    graph = case.model.graph
+    values = [f"{name}: {array(x)}" for name, x in case.feeds.items()]
+    values += [f"{x.name}: constant {list(x.dims)}" for x in graph.initializer]
+    return "; ".join(
+        [f"opset {case.model.opset_import[0].version}", *map(node, graph.node), *values]
+    )
+
+
+def _agree(found, wanted):
+    if isinstance(found, list) or isinstance(wanted, list):
+        return (
+            type(found) is type(wanted)
+            and len(found) == len(wanted)
+            and all(map(_agree, found, wanted))
+        )
+    found, wanted = np.asarray(found), np.asarray(wanted)
+    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+        return False
+    if "float" not in found.dtype.name:
+        return np.array_equal(found, wanted)
+    tolerance = _TOLERANCES.get(found.dtype.name, 1e-4)
+    found, wanted = found.astype(float), wanted.astype(float)
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+    return np.allclose(found, wanted, tolerance, tolerance * min(scale, 100), equal_nan=True)
+
+
+def _reference(case):
+    return ReferenceEvaluator(case.model).run(None, case.feeds)
+
+
+def _opinion(judge, case):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return judge(case)
+    except Exception:
+        return None
+
+
+def trial(provider, case, if_killed, *, at_end):
+    name = describe(case)
+    if_killed(FAULT, name)
+    feeds = {key: guarded(x, at_end=at_end) for key, x in case.feeds.items()}
+    try:
+        found = open_session(provider, case.model, threads=1).run(None, feeds)
+    except mortise.MortiseError as error:
+        return "refused", f"{name}\n    {error}"
+    except Exception as error:
+        error.add_note(name)
+        raise
+    if_killed("unjudged", name)  # The judges have crashes of their own.
+    if any(getattr(x, "size", 0) > _MOST_JUDGED_ELEMENTS for x in found):
+        return "unjudged", name
+    opinions = []
+    for judge in (oracle, _reference):
+        if (opinion := _opinion(judge, case)) is not None:
+            if _agree(found, opinion):
+                return "right", name
+            opinions.append(opinion)
+    if not opinions:
+        return "unjudged", name
+    return FAULT if len(opinions) == 2 and _agree(*opinions) else "disputed", name
