@@ -23,7 +23,10 @@ def _work(node: Node) -> int:
 
 
 def hand_back_islands(
-    graph: Graph, waves: Sequence[Sequence[Node]], claims: Mapping[Node, Claim]
+    graph: Graph,
+    waves: Sequence[Sequence[Node]],
+    claims: Mapping[Node, Claim],
+    providers: Sequence[Provider],
 ) -> bool:
     """Give each slight partition to the one provider that surrounds it. True if any moved."""
     moved = False
@@ -31,16 +34,18 @@ def hand_back_islands(
         sea, owner, beyond = (claims[wave[0]].owner for wave in (before, island, after))
         if sea is None or owner is None or sea is not beyond or sea is owner:
             continue
-        if sea.name == registry.FALLBACKS[-1] or sea.name in claims[island[0]].reasons:
+        if sea.name == registry.FALLBACKS[-1] or providers.index(sea) < providers.index(owner):
             continue  # The reference evaluator is slower than any hand-over.
         cheap = sum(map(_work, island)) < _transfer_cost(graph, island, (sea, owner))
         if cheap and all(ask(sea, node, graph) is None for node in island):
+            reason = (
+                f"it lies in an island of {len(island)} light nodes, and moving their data to "
+                f"and from {sea.name} would cost more than they gain"
+            )
             for node in island:
                 claims[node].owner = sea
-                claims[node].reasons[owner.name] = (
-                    f"it lies in an island of {len(island)} light nodes, and moving their data to "
-                    f"and from {sea.name} would cost more than they gain"
-                )
+                for passed_over in providers[: providers.index(sea)]:
+                    claims[node].reasons.setdefault(passed_over.name, reason)
             moved = True
     return moved
 

@@ -83,7 +83,7 @@ def _plan(graph: Graph, providers: Sequence[Provider], may_fall_back: bool) -> P
         return group_in_waves(graph.nodes, [claims[node].owner or node for node in graph.nodes])
 
     waves = grouped()
-    if may_fall_back and hand_back_islands(graph, waves, claims):
+    if may_fall_back and hand_back_islands(graph, waves, claims, providers):
         waves = grouped()
     pieces = []
     for wave, outputs in zip(waves, _shared_outputs(waves, graph.outputs), strict=True):

@@ -46,7 +46,10 @@ def test_a_provider_that_cannot_run_here_says_why():
     try:
         with pytest.warns(UserWarning, match="its card is not plugged in"):
             assert providers_for(["Absent"]) == FALLBACKS
-        with pytest.warns(UserWarning, match="Absent"), pytest.raises(Unsupported, match="its card"):
+        with (
+            pytest.warns(UserWarning, match="Absent"),
+            pytest.raises(Unsupported, match="its card"),
+        ):
             open_session("Absent", MODEL)
     finally:
         registry.remove("Absent")

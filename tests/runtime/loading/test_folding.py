@@ -10,7 +10,9 @@ def folded(session):
 
 def test_a_chain_of_constants_is_computed_while_loading():
     w, x = seeded(3, 2), seeded(2, 3)
-    model = text_model("(float[2, 3] x) => (y, k) { t = Transpose(w) k = Neg(t) y = Add(x, k) }", w=w)
+    model = text_model(
+        "(float[2, 3] x) => (y, k) { t = Transpose(w) k = Neg(t) y = Add(x, k) }", w=w
+    )
     session = open_session(SIMD, model)
     assert folded(session) == ["t", "k"]
     assert session.get_placement().node_counts() == {SIMD: 1}

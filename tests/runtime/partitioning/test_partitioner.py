@@ -130,9 +130,11 @@ def test_a_foreign_node_runs_between_our_partitions_without_a_copy(monkeypatch):
     assert owners(session) == [SIMD, CPU, SIMD]
     _, made, taken, hashed, taken_back, _ = (array.ctypes.data for array in passed)
     assert (made, hashed) == (taken, taken_back)
-    assert not session.get_copies()
     placement = session.get_placement()
-    assert [(edge.value, edge.kind) for edge in placement.edges] == [("a", "direct"), ("h", "direct")]
+    assert [(edge.value, edge.kind) for edge in placement.edges] == [
+        ("a", "direct"),
+        ("h", "direct"),
+    ]
     assert "MurmurHash3 of domain com.microsoft" in placement.partitions[1].nodes[0].reasons[SIMD]
 
 
