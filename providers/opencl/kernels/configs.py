@@ -35,7 +35,7 @@ class Teams:
 
     @property
     def local_bytes(self) -> int:
-        return 0 if self.team == 1 else 2 * 8 * self.group
+        return 0 if self.team == 1 else 2 * 4 * 8 * self.group
 
     @property
     def limits(self) -> dict[str, int]:

@@ -59,9 +59,12 @@ class Group(Kernel):
         self._sizes: dict[Parameter, Value] = {}
         self._memories: dict[tuple[int, DType], Memory] = {}
         self.member = self.compute("work_item", self.index_type, 1, detail="get_local_id")
-        # Unlike `get_group_id`, this counts the offset of a long launch's later slices.
-        everyone = self.compute("work_item", U64, 1, detail="get_global_id")
-        self.number = (everyone // size).cast(self.index_type)
+        own, skipped = (
+            self.compute("work_item", U64, 1, detail=name)
+            for name in ("get_group_id", "get_global_offset")
+        )
+        self.number = (own + skipped // size).cast(self.index_type)
+        """Among the launch's groups, which a long launch enqueues in several slices."""
 
     def _place(self, parameter: Parameter) -> int:
         return self.parameters.setdefault(parameter, len(self.parameters))

@@ -20,7 +20,7 @@ from mortise.compiler.sizes.formula import (
     total,
     varies,
 )
-from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.indexing import Shape, dense_strides
 
 
 class DeviceLayout(Layout):
@@ -39,6 +39,12 @@ class DeviceLayout(Layout):
         self._wants_half = half and self._in_halves and tensor.dtype == F32
         self.place(tensor, order)
         self._wants_half = False
+
+    def hold(self, tensor: Tensor, buffer: Buffer, *, half: bool) -> None:
+        """Place a tensor, row-major, in a buffer that has its values already."""
+        self._views[tensor] = View(buffer, dense_strides(tensor.shape))
+        if half:
+            self.half_buffers.add(buffer)
 
     def is_half(self, tensor: Tensor) -> bool:
         return self.place(tensor).buffer in self.half_buffers

@@ -3,17 +3,25 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mortise.compiler.ir.anchors import Attention, Conv, MatMul
 from mortise.compiler.ir.tensor import Anchor, Map, Procedure, Tensor, ancestry
 from mortise.compiler.routines import Machine, Routine, plan_procedure
+from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.opencl.kernels.routines import Items
+from mortise.providers.opencl.planning.convolutions import plan_convolution
 from mortise.providers.opencl.planning.plan import Plan, Site
+from mortise.providers.opencl.planning.products import plan_attention, plan_matmul
 from mortise.providers.opencl.planning.weights import Uploads
 
-_PLANNERS: dict[type, Callable[[Plan, Step, Any], None]] = {}
+_PLANNERS: dict[type, Callable[[Plan, Step, Any], None]] = {
+    MatMul: plan_matmul,
+    Conv: plan_convolution,
+    Attention: plan_attention,
+}
 _ROUTINE_TEAM = 128
 
 
@@ -25,6 +33,8 @@ def plan_sites(
     pitches: Sequence[Shape | None] = (),
 ) -> list[Site]:
     _expand_other_anchors(outputs)
+    if fusion:
+        recognise_attention(outputs)
     fused = fuse(outputs, enabled=fusion)
     plan = Plan(fused, uploads, pitches)
     for step in fused.steps:

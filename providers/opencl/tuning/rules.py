@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mortise.compiler.sizes.formula import Size, floor_of
 from mortise.providers.opencl.driver.devices import DeviceInfo
+from mortise.providers.opencl.kernels import attention
 from mortise.providers.opencl.kernels.configs import Config, Strip, Teams, Tile
 
 
@@ -40,7 +41,8 @@ class Rule:
 
 
 def fits(operation: str, config: Config, device: DeviceInfo) -> bool:
-    nbytes = config.local_bytes
+    is_attention = operation == "attention" and isinstance(config, Tile)
+    nbytes = attention.local_bytes(config) if is_attention else config.local_bytes
     return config.group <= device.largest_group and nbytes <= device.local_bytes
 
 

@@ -1,0 +1,188 @@
+"""Attention in one kernel. The scores never leave the work-group.
+
+for each tile of queries (a work-group), and each tile of keys in turn
+    scores = f(queries @ keys)                      a tiled product, in registers
+    raise each row's maximum, and shrink what has been summed so far to match
+    weights = exp(scores - maximum)                 through local memory
+    sums += weights @ values                        a second tiled product
+result = sums / the total of the weights
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from mortise.compiler.dtypes import F32
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.kernel.emitter import Emitter, operate
+from mortise.compiler.routines.team import digits
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import Tile
+from mortise.providers.opencl.kernels.group import LANES, Group
+from mortise.providers.opencl.kernels.tiles import Panel, Shared, Sums, lane, sweep
+
+_WIDEST = 128
+"""Wider values are shared among work-groups, which each compute the scores again."""
+_MOST_ITEM_COLUMNS = 8
+
+
+def local_bytes(tile: Tile) -> int:
+    along = tile.columns // tile.item_columns
+    widest = max(along, min(_WIDEST, along * _MOST_ITEM_COLUMNS))
+    weights, values = tile.columns * (tile.rows + LANES), tile.depth * (widest + LANES)
+    return tile.local_bytes + 4 * (weights + values + tile.rows * along)
+
+
+@dataclass(frozen=True)
+class Attention:
+    tile: Tile
+    """Of queries by keys."""
+    head: Index
+    query: Index
+    key: Index
+    feature: Index
+    column: Index
+    queries: Expr
+    keys: Expr
+    values: Expr
+    scores: Expr
+    nan_is_zero: bool
+    body: Expr
+    target: Expr
+
+    @property
+    def group_size(self) -> int:
+        return self.tile.group
+
+    @property
+    def _output_tile(self) -> Tile:
+        """The same work-items, over the queries and the values' columns."""
+        along = self.tile.columns // self.tile.item_columns
+        wanted = ceil_div(min(estimate(self.column.extent), _WIDEST), along)
+        assert isinstance(wanted, int)
+        each = min(1 << (wanted - 1).bit_length(), _MOST_ITEM_COLUMNS)
+        depth = min(self.tile.depth, self.tile.columns)
+        return replace(self.tile, columns=along * each, item_columns=each, depth=depth)
+
+    @property
+    def _grid(self) -> tuple[Size, ...]:
+        across = ceil_div(self.column.extent, self._output_tile.columns)
+        return self.head.extent, ceil_div(self.query.extent, self.tile.rows), across
+
+    @property
+    def groups(self) -> Size:
+        return product(self._grid)
+
+    @property
+    def group_cost(self) -> Size:
+        each = self.feature.extent + self._output_tile.columns + 30
+        return self.tile.rows * self.key.extent * each
+
+    def emit(self, k: Group) -> None:
+        tile, wide = self.tile, self._output_tile
+        head, down, along = digits(k.number, [k.size(count) for count in self._grid])
+        corner = down * tile.rows, along * wide.columns
+        emitter = Emitter(k).at({self.head: head})
+        queries = Panel(
+            k, self.queries, self.query, self.feature, tile.rows, tile.depth, tile.group
+        )
+        keys = Panel(k, self.keys, self.key, self.feature, tile.columns, tile.depth, tile.group)
+        values = Panel(k, self.values, self.column, self.key, wide.columns, wide.depth, tile.group)
+        queries.move(emitter, corner[0])
+        values.move(emitter, corner[1])
+        weights = Shared.new(k, F32, tile.columns, tile.rows)
+        sums = Sums(k, wide)
+        softmax = _RunningSoftmax(k, sums)
+        key_count = k.size(self.key.extent)
+
+        with k.loop(0, key_count, tile.columns) as first:
+            keys.move(emitter, first)
+            products = Sums(k, tile)
+            sweep(
+                *(k, (queries, keys), (0, k.size(ceil_div(self.feature.extent, tile.depth)))),
+                locate=lambda chunk: ({}, chunk * tile.depth),
+                consume=lambda _: products.add(queries.shared, keys.shared),
+            )
+            self._score(k, emitter, products, corner[0], first)
+            softmax.absorb(products, weights)
+            left = k.least(key_count - first, tile.columns)
+            sweep(
+                *(k, (values,), (0, (left + (wide.depth - 1)) // wide.depth)),
+                locate=lambda chunk: ({}, first + chunk * wide.depth),
+                consume=lambda chunk: sums.add(weights.after(chunk * wide.depth), values.shared),
+            )
+
+        softmax.normalise(self.nan_is_zero)
+        with sums.results(emitter, self.query, self.column, corner) as (at, total):
+            at.store(self.target, at.given(0, total).value(self.body))
+
+    def _score(self, k: Group, emitter: Emitter, products: Sums, top: Int, left: Int) -> None:
+        """Turn the products into scores, in place. Keys past the end get no weight."""
+        last_query, key_count = k.size(self.query.extent - 1), k.size(self.key.extent)
+        lanes = products.lanes
+        for number, totals in enumerate(products.rows):
+            row = emitter.at({self.query: k.least(top + products.row(number), last_query)})
+            for vector, total in enumerate(totals):
+                first, raw = left + products.column(vector), total.value
+                total.value = -math.inf
+                with k.below(first, key_count):
+                    whole = self.key.extent % lanes == 0
+                    mask = None if whole else k.first_lanes(key_count - first, lanes)
+                    at = row.vector(self.key, first, lanes, mask)
+                    score = at.given(0, raw).value(self.scores)
+                    total.value = score if mask is None else where(mask, score, -math.inf)
+
+
+class _RunningSoftmax:
+    """For each of a work-item's rows: the greatest score so far, and its own weights' total."""
+
+    def __init__(self, k: Group, sums: Sums) -> None:
+        self.k, self.sums = k, sums
+        self.maxima = [k.variable(k.value(-math.inf, F32)) for _ in sums.rows]
+        self.totals = [k.variable(k.value(0, F32)) for _ in sums.rows]
+        self.exchange: Memory = k.local(F32, sums.tile.rows * sums.along)
+
+    def _across_rows(self, own: Sequence[Value], combine: str) -> list[Value]:
+        """Each value combined with those of the other work-items that share its row."""
+        k, sums = self.k, self.sums
+        lines = [self.exchange.at(sums.row(number) * sums.along) for number in range(len(own))]
+        for line, value in zip(lines, own, strict=True):
+            line.store(sums.x, value)
+        k.barrier()
+        lanes = min(LANES, sums.along)
+        combined = [k.variable(line.load(0, lanes)) for line in lines]
+        with k.unrolled(sums.along // lanes - 1) as number:
+            for line, total in zip(lines, combined, strict=True):
+                total.value = total.value.call(combine, line.load((number + 1) * lanes, lanes))
+        return [total.value.across(combine) for total in combined]
+
+    def absorb(self, scores: Sums, weights: Shared) -> None:
+        rows = [[total.value for total in totals] for totals in scores.rows]
+        own = [reduce(Value.maximum, vectors).across("maximum") for vectors in rows]
+        for number, greatest in enumerate(self._across_rows(own, "maximum")):
+            maximum, total = self.maxima[number], self.totals[number]
+            before, now = maximum.value, maximum.value.maximum(greatest)
+            maximum.value = now
+            # While a row is wholly masked its weights are 0, not exp(-inf + inf).
+            shift = where(now.equals(-math.inf), 0, now)
+            shrink = operate("exp", before - shift)
+            total.value = total.value * shrink
+            for summed in self.sums.rows[number]:
+                summed.value = summed.value * shrink
+            for vector, score in enumerate(rows[number]):
+                weight = operate("exp", score - shift)
+                total.value = total.value + weight.across("add")
+                first = scores.column(vector) * weights.pitch + scores.row(number)
+                for step in range(weight.lanes):
+                    weights.memory.store(first + step * weights.pitch, lane(weight, step))
+
+    def normalise(self, nan_is_zero: bool) -> None:
+        totals = self._across_rows([total.value for total in self.totals], "add")
+        for total, vectors in zip(totals, self.sums.rows, strict=True):
+            for summed in vectors:
+                result = summed.value * (1 / total)
+                summed.value = where(total > 0, result, 0) if nan_is_zero else result

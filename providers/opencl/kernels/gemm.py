@@ -1,0 +1,89 @@
+"""Matrix products, and convolutions as products whose left side is never written out."""
+
+from dataclasses import dataclass
+
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.kernel.builder import Int, Value
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.routines.team import digits
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import Tile
+from mortise.providers.opencl.kernels.group import Group
+from mortise.providers.opencl.kernels.tiles import Panel, Sums, sweep
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The sum runs over `tap` and `depth`. A convolution's taps are kept apart from its channels,
+    so that a panel's offsets need no division."""
+
+    batch: Index
+    row: Index
+    column: Index
+    tap: Index
+    depth: Index
+
+    def split(self, count: int) -> Index:
+        return Index(5, count)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    tile: Tile
+    axes: Axes
+    left: Expr
+    right: Expr
+    body: Expr
+    target: Expr
+
+    @property
+    def group_size(self) -> int:
+        return self.tile.group
+
+    @property
+    def _grid(self) -> tuple[Size, ...]:
+        tile, axes = self.tile, self.axes
+        tiles = ceil_div(axes.row.extent, tile.rows), ceil_div(axes.column.extent, tile.columns)
+        return tile.splits, axes.batch.extent, *tiles
+
+    @property
+    def groups(self) -> Size:
+        return product(self._grid)
+
+    @property
+    def _chunks_per_tap(self) -> Size:
+        return ceil_div(self.axes.depth.extent, self.tile.depth)
+
+    @property
+    def _chunks_per_split(self) -> Size:
+        return ceil_div(self.axes.tap.extent * self._chunks_per_tap, self.tile.splits)
+
+    @property
+    def group_cost(self) -> Size:
+        return self.tile.rows * self.tile.columns * self.tile.depth * self._chunks_per_split
+
+    def emit(self, k: Group) -> None:
+        tile, axes = self.tile, self.axes
+        split, batch, down, along = digits(k.number, [k.size(count) for count in self._grid])
+        corner = down * tile.rows, along * tile.columns
+        emitter = Emitter(k).at({axes.split(tile.splits): split, axes.batch: batch})
+        left = Panel(k, self.left, axes.row, axes.depth, tile.rows, tile.depth, tile.group)
+        right = Panel(k, self.right, axes.column, axes.depth, tile.columns, tile.depth, tile.group)
+        left.move(emitter, corner[0])
+        right.move(emitter, corner[1])
+        sums = Sums(k, tile, self.left.dtype)
+
+        def locate(chunk: Value) -> tuple[dict[Size, Int], Int]:
+            if axes.tap.extent == 1:
+                return {axes.tap: 0}, chunk * tile.depth
+            tap, within = digits(chunk, (0, k.size(self._chunks_per_tap)))
+            return {axes.tap: tap}, within * tile.depth
+
+        first: Int = 0
+        end = k.size(axes.tap.extent * self._chunks_per_tap)
+        if tile.splits > 1:
+            first = split * k.size(self._chunks_per_split)
+            end = k.least(first + k.size(self._chunks_per_split), end)
+        sweep(k, (left, right), (first, end), locate, lambda _: sums.add(left.shared, right.shared))
+        with sums.results(emitter, axes.row, axes.column, corner) as (at, total):
+            at.store(self.target, at.given(0, total).value(self.body))

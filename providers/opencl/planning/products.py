@@ -1,0 +1,167 @@
+"""Plans matrix products and attention."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mortise.compiler.ir import anchors, scalar
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.routines.machine import origins_of
+from mortise.compiler.schedule.layout import ArenaBuffer, Binding
+from mortise.compiler.schedule.loops import LoopNest
+from mortise.compiler.schedule.steps import Reduction, Step
+from mortise.compiler.sizes.formula import Index, Size, minimum, product
+from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.providers.opencl.kernels.attention import Attention
+from mortise.providers.opencl.kernels.configs import MOST_PARTIAL_SUMS, Config, Teams, Tile
+from mortise.providers.opencl.kernels.gemm import Axes, Gemm
+from mortise.providers.opencl.kernels.group import reads_of, step_along
+from mortise.providers.opencl.kernels.loops import Loops
+from mortise.providers.opencl.planning.operands import operand
+from mortise.providers.opencl.planning.plan import Launch, Plan, loops_of
+
+_FINISHING_GROUP = 64
+"""A split product has few outputs, so small groups spread them best."""
+
+
+def axes_of(*shapes: Shape) -> tuple[Axes, list[Shape]]:
+    """One index for each group of axes, in the order of `Axes`, and the position in each group."""
+    indices = [Index(number, product(shape)) for number, shape in enumerate(shapes)]
+    return Axes(*indices), list(map(unflatten, indices, shapes))
+
+
+@dataclass(frozen=True)
+class Product:
+    """`step` at `position`, with its anchor the sum of `left * right`."""
+
+    plan: Plan
+    step: Step
+    axes: Axes
+    left: Expr
+    right: Expr
+    position: Shape
+
+    def add(self) -> None:
+        axes = self.axes
+        reads = reads_of(Binding(self.plan.layout)(self.right))
+        strided = bool(reads) and step_along(reads[0], axes.column) < step_along(
+            reads[0], axes.depth
+        )
+        length = axes.tap.extent * axes.depth.extent
+        self.plan.add(
+            *("product", self.launches, origins_of(self.step), 2 * self._outputs * length),
+            rows=axes.row.extent,
+            columns=axes.column.extent,
+            length=length,
+            outputs=self._outputs,
+            strided=int(strided),
+        )
+
+    @property
+    def _outer(self) -> tuple[Index, ...]:
+        return self.axes.batch, self.axes.row, self.axes.column
+
+    @property
+    def _outputs(self) -> Size:
+        return product(index.extent for index in self._outer)
+
+    def _epilogue(self, bind: Binding) -> tuple[Expr, Expr]:
+        return bind(self.step.at(self.position)), bind.element(self.step.output, self.position)
+
+    def _sum(
+        self, inner: tuple[Index, ...], term: Callable[[Binding], Expr], teams: Teams
+    ) -> Launch:
+        def describe(bind: Binding) -> Loops:
+            sums = (Reduction("add", term(bind)),)
+            nest = LoopNest(self._outer, inner, sums, *self._epilogue(bind))
+            return loops_of(nest.normalised(), teams)
+
+        return self.plan.launch(describe)
+
+    def _tiled(self, tile: Tile, epilogue: Callable[[Binding], tuple[Expr, Expr]]) -> Launch:
+        return self.plan.launch(
+            lambda bind: Gemm(tile, self.axes, bind(self.left), bind(self.right), *epilogue(bind))
+        )
+
+    def launches(self, config: Config) -> list[Launch]:
+        axes, dtype = self.axes, self.left.dtype
+        if isinstance(config, Teams):  # With a row or two, nothing is worth sharing.
+            inner = axes.tap, axes.depth
+            return [self._sum(inner, lambda bind: bind(self.left * self.right), config)]
+        assert isinstance(config, Tile)
+        if config.splits == 1:
+            return [self._tiled(config, self._epilogue)]
+        # Partial sums meet in a second launch, in a fixed order, which atomic adds would not keep.
+        split = axes.split(config.splits)
+        count = minimum(config.splits * self._outputs, MOST_PARTIAL_SUMS)
+        scratch, indices = ArenaBuffer(dtype.itemsize * count), (split, *self._outer)
+        offset = flatten(indices, dense_strides([index.extent for index in indices]))
+
+        def partial(bind: Binding) -> Expr:
+            return bind.read(scratch, dtype, offset)
+
+        teams = Teams(min(_FINISHING_GROUP, config.group))
+        return [
+            self._tiled(config, lambda bind: (scalar.result(0, dtype, indices), partial(bind))),
+            self._sum((split,), partial, teams),
+        ]
+
+
+def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul) -> None:
+    shape = step.output.shape
+    plan.layout.store(step.output, None, half=True)
+    # Leading axes that the right side does not depend on are just more rows.
+    right = step.operands[1]
+    leading = range(len(shape) - 1)
+    batch_axes = [n for n in leading[:-1] if right.output.position[n] in right.body.indices]
+    row_axes = [axis for axis in leading if axis not in batch_axes]
+    batch_shape, row_shape = (tuple(shape[n] for n in group) for group in (batch_axes, row_axes))
+
+    def merged(batch: Shape, row: Shape) -> Shape:
+        at = dict(zip(batch_axes + row_axes, batch + row, strict=True))
+        return tuple(at[axis] for axis in leading)
+
+    matrix = right.rearranged(
+        (*batch_shape, *right.output.shape[-2:]),
+        lambda at: right.at((*merged(at[:-2], (0,) * len(row_axes))[:-1], *at[-2:])),
+    )
+    left, right = operand(plan, step.operands[0]), operand(plan, matrix)
+    axes, (batch, row, column, _, depth) = axes_of(
+        batch_shape, row_shape, shape[-1:], (), left.output.shape[-1:]
+    )
+    at = merged(batch, row)
+    factors = left.at((*at, *depth)), right.at((*batch, *depth, *column))
+    Product(plan, step, axes, *factors, (*at, *column)).add()
+
+
+def plan_attention(plan: Plan, step: Step, form: anchors.Attention) -> None:
+    queries, keys, values = (operand(plan, x) for x in step.operands[:3])
+    *heads, query_count, columns = step.output.shape
+    # Models put the heads side by side next; in this order that moves nothing.
+    plan.layout.store(step.output, (0, 2, 1, 3) if step.output.rank == 4 else None, half=True)
+    extents = product(heads), query_count, *reversed(keys.output.shape[-2:]), columns
+    head, query, key, feature, column = (Index(n, extent) for n, extent in enumerate(extents))
+    at = unflatten(head, heads)
+
+    def describe(bind: Binding, tile: Config) -> Attention:
+        assert isinstance(tile, Tile)
+        return Attention(
+            *(tile, head, query, key, feature, column),
+            queries=bind(queries.at((*at, query, feature))),
+            keys=bind(keys.at((*at, feature, key))),
+            values=bind(values.at((*at, key, column))),
+            scores=bind(step.operands[3].at((*at, query, key))),
+            nan_is_zero=form.nan_is_zero,
+            body=bind(step.at((*at, query, column))),
+            target=bind.element(step.output, (*at, query, column)),
+        )
+
+    plan.add(
+        "attention",
+        lambda tile: [plan.launch(lambda bind: describe(bind, tile))],
+        origins_of(step),
+        2 * head.extent * query_count * key.extent * (feature.extent + columns),
+        heads=head.extent,
+        rows=query_count,
+        length=key.extent,
+        columns=columns,
+    )
