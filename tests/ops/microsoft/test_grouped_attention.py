@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+from tests.harness import SIMD, check, node_case, oracle, run, seeded
+from tests.ops.checking import check_each, refused
+
+HEADS, SHARED, FEATURES = 4, 2, 16
+ANGLES = seeded(32, FEATURES // 2)
+
+
+def grouped(lengths, tokens, room, *optional, packed=False, total=None, rotary=False, **attributes):
+    """A step after which the sequences have these lengths. The past is zero where it is unused."""
+    batch = len(lengths)
+    qkv = [
+        seeded(batch, tokens, n * FEATURES, seed=i) for i, n in enumerate([HEADS, SHARED, SHARED])
+    ]
+    used = np.arange(room)[:, None] < np.reshape(lengths, (-1, 1, 1, 1)) - tokens
+    return node_case(
+        "GroupQueryAttention",
+        *([np.concatenate(qkv, 2), None, None] if packed else qkv),
+        *(seeded(batch, SHARED, room, FEATURES, seed=n) * used for n in range(2)),
+        *(np.int32(lengths) - 1, np.int32(total or max(lengths))),
+        *((np.cos(ANGLES), np.sin(ANGLES)) if rotary else (None, None)),
+        *optional,
+        **{"outputs": 3, "num_heads": HEADS, "kv_num_heads": SHARED, **attributes},
+        domain="com.microsoft",
+        do_rotary=rotary,
+    )
+
+
+@pytest.mark.parametrize(
+    ("lengths", "tokens", "room"),
+    [([5, 5], 5, 0), ([7, 4], 1, 6), ([9], 3, 20)],
+    ids=["prompt", "growing cache", "cache with room"],
+)
+def test_a_step_follows_onnxruntime(provider, lengths, tokens, room):
+    check(provider, grouped(lengths, tokens, room, packed=True, rotary=True))
+
+
+def test_each_option_follows_onnxruntime():
+    check_each(
+        SIMD,
+        grouped([9], 3, 6, local_window_size=4),
+        grouped([9], 3, 6, causal=0, scale=0.1, softcap=1.5),
+        grouped([6], 6, 0, smooth_softmax=1),
+        grouped([7, 4], 1, 6, None, seeded(2, 1, 1, 7), seeded(HEADS)),
+        grouped([7, 4], 1, 6, [[11], [2]], rotary=True, rotary_interleaved=1),
+        grouped([3], 3, 0, [[4, 9, 1]], rotary=True),
+    )
+
+
+def test_queries_and_keys_are_normalised_before_they_turn():
+    gains = seeded(FEATURES), seeded(FEATURES, seed=1)
+    plain = grouped([7], 2, 5, rotary=True)
+    for name, gain in zip(("x0", "x1"), gains, strict=True):
+        x = plain.feeds[name].reshape(1, 2, -1, FEATURES)
+        x = x / np.sqrt(np.mean(x * x, 3, keepdims=True) + 0.1) * gain
+        plain.feeds[name] = x.reshape(1, 2, -1)
+    case = grouped([7], 2, 5, *[None] * 5, *gains, rotary=True, qk_norm_epsilon=0.1)
+    check(SIMD, case, *oracle(plain))
+
+
+def test_a_padded_chunk_gives_what_its_valid_rows_alone_would():
+    padded = grouped([6], 4, 10, *[None] * 7, np.int32([2]), total=10, rotary=True)
+    short = grouped([6], 2, 10, rotary=True)
+    short.feeds.update({name: padded.feeds[name][:, :2] for name in ("x0", "x1", "x2")})
+    padded.feeds.update({name: short.feeds[name] for name in ("x3", "x4")})
+    y, *cache = run(SIMD, padded)
+    for found, wanted in zip((y[:, :2], *cache), oracle(short), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_what_lies_in_the_spare_room_does_not_reach_the_result(provider):
+    case = grouped([7, 4], 1, 12, packed=True, rotary=True)
+    expected = oracle(case)[0]
+    for name in ("x3", "x4"):
+        case.feeds[name][case.feeds[name] == 0] = np.nan
+    np.testing.assert_allclose(run(provider, case)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (grouped([9], 1, 8, total=8), "seqlens_k does not agree"),
+        (grouped([9], 1, 3), "seqlens_k does not agree"),
+        (grouped([0], 1, 3, total=4), "seqlens_k does not agree"),
+        (grouped([2], 5, 0), "total_sequence_length is only 2"),
+        (grouped([40], 1, 39, rotary=True), "out of range for (cos|sin)_cache"),
+    ],
+)
+def test_lengths_that_do_not_fit_are_errors(case, message):
+    refused(case, message)
