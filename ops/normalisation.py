@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from mortise.compiler.dtypes import F32
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import precomputed
@@ -19,6 +20,7 @@ from mortise.ops.arguments import (
     require_rank,
     widened,
 )
+from mortise.ops.foreign import foreign_op
 from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op
 
@@ -66,13 +68,13 @@ def layer_norm(
     return [affine(y, scale, bias).cast(x.dtype), *stashed]
 
 
-@op("SimplifiedLayerNormalization", outputs=2)  # onnxruntime's own, though in ONNX's domain.
+@foreign_op("SimplifiedLayerNormalization", (1, F32), domain="")  # onnxruntime's, despite that.
 @op("RMSNormalization")
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
     y, factor = root_mean_scaled(widened(x), axes_from(axis, x), epsilon)
-    return [affine(y, scale).cast(scale.dtype), factor.cast(dtype_of(stash_type))]
+    return [affine(y, scale).cast(scale.dtype), factor.cast(F32)]
 
 
 @op("InstanceNormalization")

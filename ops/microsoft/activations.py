@@ -6,7 +6,7 @@ from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.ops.activations import gelu, swish
 from mortise.ops.arguments import require_rank, require_shape, widened
-from mortise.ops.microsoft.table import microsoft_op
+from mortise.ops.foreign import foreign_op
 
 
 def biased(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -18,23 +18,23 @@ def biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return widened(x) + widened(bias)
 
 
-@microsoft_op("Gelu")
-@microsoft_op("BiasGelu")
+@foreign_op("Gelu")
+@foreign_op("BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(biased(x, bias)).cast(x.dtype)
 
 
-@microsoft_op("FastGelu")
+@foreign_op("FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(biased(x, bias), approximate="tanh").cast(x.dtype)
 
 
-@microsoft_op("QuickGelu")
+@foreign_op("QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return swish(x, alpha=alpha)
 
 
-@microsoft_op("BiasSplitGelu")
+@foreign_op("BiasSplitGelu")
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     y = biased(x, bias)
     if not guards.is_equal(y.shape[-1] % 2, 0):

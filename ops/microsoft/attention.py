@@ -22,9 +22,9 @@ from mortise.ops.arguments import (
     widened,
 )
 from mortise.ops.attention import cached
+from mortise.ops.foreign import foreign_op
 from mortise.ops.gathers import rows_of
 from mortise.ops.microsoft.activations import biased
-from mortise.ops.microsoft.table import microsoft_op
 from mortise.ops.rotary import rotated
 
 _FILTER = -10000.0
@@ -78,9 +78,7 @@ def _attended(
     return heads.join_heads(heads.attend(q, k, v, scale or None, mask))
 
 
-@microsoft_op(
-    "Attention", outputs=2, choices={"do_rotary": (0,), "past_present_share_buffer": (0,)}
-)
+@foreign_op("Attention", (0, 0), choices={"do_rotary": (0,), "past_present_share_buffer": (0,)})
 def projected_attention(
     x: Tensor,
     weights: Tensor,
@@ -130,7 +128,7 @@ def _unpacked(x: Tensor, count: int, what: str) -> list[Tensor]:
     ]
 
 
-@microsoft_op("MultiHeadAttention", outputs=3)
+@foreign_op("MultiHeadAttention", (0, 0, 0))
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None = None,
@@ -173,7 +171,7 @@ def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleav
     return rotated(x, *angles, interleaved)
 
 
-@microsoft_op("RotaryEmbedding", choices={"is_packed_batching": (0,)})
+@foreign_op("RotaryEmbedding", choices={"is_packed_batching": (0,)})
 def rotary_embedding(
     x: Tensor,
     position_ids: Tensor,

@@ -26,8 +26,8 @@ from mortise.ops.arguments import (
     size_of,
     widened,
 )
+from mortise.ops.foreign import foreign_op
 from mortise.ops.microsoft.attention import pieces_of, rotated_at
-from mortise.ops.microsoft.table import microsoft_op
 from mortise.ops.normalisation import affine, root_mean_scaled
 
 _PLAIN = {
@@ -36,7 +36,7 @@ _PLAIN = {
 }
 
 
-@microsoft_op("GroupQueryAttention", dtypes=FLOATS | {I32, I64}, outputs=3, choices=_PLAIN)
+@foreign_op("GroupQueryAttention", (0, 0, 0), dtypes=FLOATS | {I32, I64}, choices=_PLAIN)
 def group_query_attention(
     query: Tensor,
     key: Tensor | None = None,

@@ -6,9 +6,9 @@ from mortise.compiler.ir.movement import broadcast_to, reduce
 from mortise.compiler.ir.procedures import count_up
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
+from mortise.ops.foreign import foreign_op
 from mortise.ops.gathers import rows_of
 from mortise.ops.microsoft.activations import biased
-from mortise.ops.microsoft.table import microsoft_op
 from mortise.ops.normalisation import affine, root_mean_scaled, standardised
 
 _EPSILON = 1e-12
@@ -19,7 +19,7 @@ def _joined(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return biased(x, bias) + widened(broadcast_one_way(skip, x.shape, "the skip"))
 
 
-@microsoft_op("SkipLayerNormalization", outputs=4)
+@foreign_op("SkipLayerNormalization", (0, F32, F32, 0))
 def skip_layer_norm(
     x: Tensor,
     skip: Tensor,
@@ -35,7 +35,7 @@ def skip_layer_norm(
     return [y, mean.cast(F32), factor.cast(F32), joined.cast(x.dtype)]
 
 
-@microsoft_op("SkipSimplifiedLayerNormalization", outputs=4)
+@foreign_op("SkipSimplifiedLayerNormalization", (0, F32, F32, 0))
 def skip_rms_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = _EPSILON
 ) -> list[Tensor]:
@@ -45,7 +45,7 @@ def skip_rms_norm(
     return [y, full(factor.shape, 0, F32), factor.cast(F32), joined.cast(x.dtype)]
 
 
-@microsoft_op("EmbedLayerNormalization", outputs=3)
+@foreign_op("EmbedLayerNormalization", (2, I32, 2))
 def embed_layer_norm(
     ids: Tensor,
     segment_ids: Tensor | None = None,

@@ -4,8 +4,8 @@ from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.movement import swap_last_axes, transpose
 from mortise.compiler.ir.tensor import Tensor
 from mortise.ops.arguments import require_rank, widened
+from mortise.ops.foreign import foreign_op
 from mortise.ops.microsoft.activations import fast_gelu
-from mortise.ops.microsoft.table import microsoft_op
 
 
 def _arranged(x: Tensor, transposed: int, rows_first: int, what: str) -> Tensor:
@@ -15,8 +15,8 @@ def _arranged(x: Tensor, transposed: int, rows_first: int, what: str) -> Tensor:
     return widened(swap_last_axes(x) if transposed and x.rank > 1 else x)
 
 
-@microsoft_op("FusedMatMul")
-@microsoft_op("TransposeMatMul")
+@foreign_op("FusedMatMul")
+@foreign_op("TransposeMatMul")
 def fused_matmul(
     a: Tensor,
     b: Tensor,
@@ -31,6 +31,6 @@ def fused_matmul(
     return (y if alpha == 1 else y * alpha).cast(a.dtype)
 
 
-@microsoft_op("GemmFastGelu")
+@foreign_op("GemmFastGelu")
 def matmul_fast_gelu(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     return fast_gelu(matmul(widened(x), widened(weights)), bias).cast(x.dtype)

@@ -1,13 +1,16 @@
 """The base of providers that generate code from the loop IR."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
+from mortise.ops.foreign import output_types
 from mortise.providers.compiled.program import Program, Recipe
 from mortise.providers.compiled.stage import Stage
 from mortise.providers.contract import Capabilities, Executable, Option, Provider
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import refusal
+from mortise.providers.value_type import ValueType
 
 
 def _allocator(value: Any) -> Any:
@@ -34,6 +37,11 @@ class CompilingProvider(Provider):
 
     def query(self, node: Node, graph: Graph) -> str | None:
         return refusal(node, graph)
+
+    def output_types(self, node: Node, graph: Graph) -> Mapping[str, ValueType]:
+        inputs = [graph.types[name].dtype if name else None for name in node.inputs]
+        found = zip(node.outputs, output_types(node.domain, node.op_type, inputs), strict=False)
+        return {name: ValueType.tensor(dtype) for name, dtype in found if dtype is not None}
 
     def compile(self, graph: Graph) -> Executable:
         return Stage(self, graph.with_inner_values(), graph.nodes, graph.inputs, graph.outputs)

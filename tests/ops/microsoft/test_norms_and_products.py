@@ -62,7 +62,7 @@ def embedded(ids, *optional, segments=True):
     kinds = (np.int32([[0, 0, 1], [1, 0, 1]]), seeded(2, 20)) if segments else (None, None)
     tables = seeded(11, 20), seeded(6, 20), kinds[1]
     inputs = np.int32(ids), kinds[0], *tables, GAMMA, BETA, *optional
-    return microsoft("EmbedLayerNormalization", *inputs, outputs=3)
+    return microsoft("EmbedLayerNormalization", *inputs, outputs=3, static=True)
 
 
 def test_embed_layer_norm(provider):
