@@ -1,0 +1,1 @@
+"""Random small graphs, whose values NumPy computes as they are built."""

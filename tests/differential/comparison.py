@@ -1,0 +1,92 @@
+"""Builds the graph for a seed, and holds each way of running it to NumPy's values."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from mortise.providers.simd.native.target import host_targets
+from tests.differential import anchors, basics
+from tests.differential.graph import RUNS, Graph, fixed
+from tests.harness import OUR_PROVIDERS, SIMD, open_session
+from tests.harness.guard_pages import guarded
+
+_TOLERANCE = 1e-4
+_SIDES = (1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 28)
+
+
+class Setup(NamedTuple):
+    provider: str
+    isa: str | None = None
+    fusion: bool = True
+
+    @property
+    def name(self):
+        parts = (
+            self.provider.removesuffix("ExecutionProvider"),
+            self.isa,
+            not self.fusion and "unfused",
+        )
+        return "-".join(filter(None, parts)).lower()
+
+
+SETUPS = {
+    setup.name: setup
+    for setup in (
+        *(Setup(provider, fusion=fusion) for provider in OUR_PROVIDERS for fusion in (True, False)),
+        *(Setup(SIMD, isa) for isa in list(host_targets())[1:]),
+    )
+}
+
+
+def _start(g):
+    """The first value, and the steps that suit it."""
+    batch, kind = g.length((1, 1, 1, 2, 3)), g.random.randrange(3)
+    if kind == 0:
+        sides = [g.length(_SIDES) for _ in range(g.random.choice((1, 2, 2, 2, 2, 3)))]
+        lengths, steps = (
+            [batch, fixed(g.random.choice(anchors.CHANNELS)), *sides],
+            anchors.IMAGE_STEPS,
+        )
+    elif kind == 1:
+        lengths = [batch] * g.random.randint(0, 2) + [g.length(), g.length(varies=0.2)]
+        steps = anchors.TOKEN_STEPS
+    else:
+        lengths, steps = [g.length() for _ in range(g.random.randint(0, 4))], {anchors.matmul: 2}
+    g.values.append(g.data(lengths, constant=0))
+    return basics.STEPS | steps
+
+
+def random_graph(seed):
+    """The graph and its outputs: all that nothing uses, and a few more."""
+    g, steps = Graph(random.Random(seed)), None
+    while steps is None:
+        steps = g.attempt(_start)
+    tips = g.values[:]
+    for _ in range(g.random.randint(2, 7)):
+        result = None
+        while result is None:
+            (step,) = g.random.choices([*steps], [*steps.values()])
+            result = g.attempt(step, tips[-1] if g.chance(0.75) else g.random.choice(tips))
+        tips.append(result)
+    used = {name for node in g.nodes for name in node.input}
+    return g, [x for x in g.values[1:] if x.name not in used or g.chance(0.07)]
+
+
+def compare(seed, setup):
+    g, outputs = random_graph(seed)
+    provider = setup.provider, {"isa": setup.isa} if setup.isa else {}
+    session = open_session(provider, g.model(outputs), fusion=setup.fusion, threads=1 + seed % 3)
+    for run in range(RUNS):
+        feeds = {name: guarded(x, at_end=run != 1) for name, x in g.feeds(run).items()}
+        results = session.run(None, feeds)
+        for found, again, output in zip(results, session.run(None, feeds), outputs, strict=True):
+            wanted, where = output.arrays[run], f"{setup.name}, {output.name} in run {run}"
+            assert (found.dtype, found.shape) == (output.dtype, wanted.shape), where
+            assert found.tobytes() == again.tobytes(), f"{where} does not repeat"
+            if output.is_exact:
+                np.testing.assert_array_equal(found, wanted, where)
+            else:
+                np.testing.assert_allclose(
+                    found, wanted, 0, _TOLERANCE * output.magnitude, False, where
+                )
