@@ -158,7 +158,9 @@ def _operate(operation: str, dtype: DType, operands: Sequence[Expr]) -> Expr:
     """An operation, simplified only in ways that keep every bit of the result."""
     first, last = operands[0], operands[-1]
     if operation in ("select", "when"):
-        if first.is_constant or operands[1] is last:
+        if operands[1] is last:
+            return last
+        if first.is_constant:
             return operands[1] if first.detail else last
     elif all(operand.is_constant for operand in operands):
         arrays = [np.array(x.detail, working_type(x.dtype)) for x in operands]
