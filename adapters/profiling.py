@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mortise.compiler.errors import Fail
-from mortise.providers.run_state import Event, amended_run, current_run
+from mortise.providers.run_state import AmendedRun, Event, current_run
 
 _MOST_EVENTS = 1_000_000
 """A server that is left profiling must not fill its memory."""
@@ -29,7 +29,7 @@ class Profile:
         """Note the time that the block takes, and the kernels that run in it."""
         events: list[Event] = []
         outer, start = current_run.get(), time.perf_counter_ns()
-        with amended_run(events=events):
+        with AmendedRun(events=events):
             yield
         end = time.perf_counter_ns()
         if outer is not None and outer.events is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from mortise.providers.run_state import Copy, Event, amended_run
+from mortise.providers.run_state import AmendedRun, Copy, Event
 from mortise.runtime.partitioning.placement import Edge
 
 
@@ -27,5 +27,5 @@ class Recording:
 def record(*, kernels: bool = False) -> Iterator[Recording]:
     """Count the copies of the runs that this thread starts; with `kernels`, time those too."""
     recording = Recording()
-    with amended_run(copies=recording.copies, events=recording.events if kernels else None):
+    with AmendedRun(copies=recording.copies, events=recording.events if kernels else None):
         yield recording

@@ -3,11 +3,11 @@
 import contextlib
 import contextvars
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from mortise.adapters.binding import IOBinding
 from mortise.adapters.opening import (
@@ -23,13 +23,14 @@ from mortise.adapters.profiling import Profile
 from mortise.adapters.values import OrtValue
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import ValueType, raise_if_cancelled
-from mortise.providers.run_state import amended_run
+from mortise.providers.run_state import AmendedRun
 from mortise.runtime.feeds import check_names
 from mortise.runtime.loading.model import Metadata
 from mortise.runtime.loading.source import Source
 from mortise.runtime.partitioning.placement import Placement
 from mortise.runtime.selection import Request
 
+T = TypeVar("T")
 Feeds = Mapping[str, Any]
 ModelMetadata = Metadata
 
@@ -75,7 +76,8 @@ class InferenceSession:
         return requests_of(providers, provider_options)
 
     def _open(self, source: Source, requests: list[Request]) -> None:
-        with self._span("session_initialization"):
+        profile = self._profile
+        with profile.span("session_initialization") if profile else contextlib.nullcontext():
             self._runtime = open_session(source, self._sess_options, requests)
         self._runtime.may_hand_on &= self._enable_fallback
         self._requested = requests
@@ -90,8 +92,7 @@ class InferenceSession:
         """The named outputs, or all of them. Several threads may call this at once."""
         if run_options is None and self._profile is None:
             return self._runtime.run(output_names, input_feed)
-        with self._running(run_options):
-            return self._runtime.run(output_names, input_feed)
+        return self._call(run_options, self._runtime.run, output_names, input_feed)
 
     def run_with_ort_values(
         self,
@@ -99,8 +100,8 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        with self._running(run_options):
-            return list(map(OrtValue, self._runtime.run(output_names, input_dict_ort_values)))
+        outputs = self._call(run_options, self._runtime.run, output_names, input_dict_ort_values)
+        return list(map(OrtValue, outputs))
 
     def run_async(
         self,
@@ -124,11 +125,8 @@ class InferenceSession:
                 problem = "" if error is None else f"{type(error).__name__}: {error}"
                 callback([] if problem else done.result(), user_data, problem)
 
-        def run() -> list[Any]:
-            with self._running(run_options):
-                return runtime.run(output_names, feeds)
-
-        future = _background(os.getpid()).submit(contextvars.copy_context().run, run)
+        call = partial(self._call, run_options, runtime.run, output_names, feeds)
+        future = _background(os.getpid()).submit(contextvars.copy_context().run, call)
         future.add_done_callback(report)
         return future
 
@@ -140,8 +138,7 @@ class InferenceSession:
     ) -> None:
         if getattr(iobinding, "_session", None) is not self:
             raise InvalidArgument("the IOBinding was made for another session")
-        with self._running(run_options):
-            iobinding._run()
+        self._call(run_options, iobinding._run)
 
     def get_working_memory(self, input_feed: Feeds | IOBinding) -> dict[str, int]:
         """By provider, the bytes that `RunOptions.working_memory` needs for inputs like these.
@@ -149,30 +146,27 @@ class InferenceSession:
         It runs the model once, since sizes may depend on data.
         """
         needs: dict[str, int] = {}
-        with amended_run(memory_needs=needs):
+        with AmendedRun(memory_needs=needs):
             if isinstance(input_feed, IOBinding):
                 self.run_with_iobinding(input_feed)
             else:
                 self._runtime.run(None, input_feed)
         return needs
 
-    @contextlib.contextmanager
-    def _running(self, options: RunOptions | None) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if options is not None:
-                memory = getattr(options, "working_memory", {})  # onnxruntime's class has none.
-                able = [p.name for p in self._runtime.providers if p.capabilities.external_memory]
-                for name in memory.keys() - able:
-                    raise InvalidArgument(f"working memory came for {name}; only {able} take any")
-                stack.enter_context(
-                    amended_run(cancelled=lambda: options.terminate, working_memory=memory)
-                )
-                raise_if_cancelled()
-            with self._span("model_run"):
-                yield
-
-    def _span(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return self._profile.span(name) if self._profile else contextlib.nullcontext()
+    def _call(self, options: RunOptions | None, run: Callable[..., T], *arguments: Any) -> T:
+        if options is None:
+            if self._profile is None:
+                return run(*arguments)
+            with self._profile.span("model_run"):
+                return run(*arguments)
+        memory = getattr(options, "working_memory", {})  # onnxruntime's own class has none.
+        for name in memory:
+            able = [p.name for p in self._runtime.providers if p.capabilities.external_memory]
+            if name not in able:
+                raise InvalidArgument(f"working memory came for {name}; only {able} take any")
+        with AmendedRun(cancelled=lambda: options.terminate, working_memory=memory):
+            raise_if_cancelled()
+            return self._call(None, run, *arguments)
 
     def end_profiling(self) -> str:
         """Write the Chrome trace, and give its path; or '' if the session is not profiling."""

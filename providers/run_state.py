@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mortise.compiler.errors import Fail
@@ -43,7 +42,8 @@ class Event:
 
 @dataclass(slots=True)
 class RunState:
-    copies: list[Copy] = field(default_factory=list)
+    copies: list[Copy] | None = None
+    """If present, the run's copies are being counted."""
     cancelled: Callable[[], bool] | None = None
     working_memory: Mapping[str, Tensor] | None = None
     """The caller's, by provider."""
@@ -52,18 +52,26 @@ class RunState:
     events: list[Event] | None = None
     """If present, the run is being profiled."""
 
+    @property
+    def is_observed(self) -> bool:
+        return self.copies is not None or self.events is not None
+
 
 current_run: ContextVar[RunState | None] = ContextVar("current_run", default=None)
 
 
-@contextmanager
-def amended_run(**changes: Any) -> Iterator[None]:
+class AmendedRun:
     """Within the block, runs have this state, and otherwise that of any enclosing block."""
-    token = current_run.set(replace(current_run.get() or RunState(), **changes))
-    try:
-        yield
-    finally:
-        current_run.reset(token)
+
+    def __init__(self, **changes: Any) -> None:
+        outer = current_run.get()
+        self._state = RunState(**changes) if outer is None else replace(outer, **changes)
+
+    def __enter__(self) -> None:
+        self._token = current_run.set(self._state)
+
+    def __exit__(self, *exception: object) -> None:
+        current_run.reset(self._token)
 
 
 def raise_if_cancelled() -> None:
@@ -75,5 +83,5 @@ def raise_if_cancelled() -> None:
 
 def record_copy(value: object, nbytes: int, reason: str) -> None:
     run = current_run.get()
-    if run is not None and nbytes:
+    if run is not None and run.copies is not None and nbytes:
         run.copies.append(Copy(str(value), nbytes, reason))

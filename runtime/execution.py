@@ -72,6 +72,7 @@ class Pipeline(Executable):
                     maker.resident[name] = known.dtype
         # Control flow may hand a value on under another name, without copying it.
         self._forwarded = {name for step in steps if not step.provider for name in step.inputs}
+        self._devices = {step.home for step in steps} - {HOST}
         self._has_residents = any(step.resident for step in steps)
         self._constants = {n: w.array() for n, w in graph.constants.items() if n in needed}
         for array in self._constants.values():
@@ -82,7 +83,7 @@ class Pipeline(Executable):
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         only = self._only
-        if only is None or current_run.get() is not None:
+        if only is None or ((state := current_run.get()) and state.is_observed):
             return self._walk(self._values(inputs), {}, handles=self._has_residents)
         try:
             return only.executable.run(inputs)
@@ -103,7 +104,7 @@ class Pipeline(Executable):
                 if (maker := self._makers.get(name)) and maker.takes_handles:
                     places[name] = Tensor(target.dtype, None, maker.provider)
         results = self._walk(values, places, handles=True)
-        for home in {step.home for step in self._steps}:
+        for home in self._devices:
             home.finish()
         if detours:  # Last of all, since they may overwrite inputs.
             computed = dict(zip(self._outputs, results, strict=True))
@@ -138,12 +139,12 @@ class Pipeline(Executable):
     ) -> list[Any]:
         state = current_run.get()
         for step in self._steps:
-            if state is None:
-                results = step.run(values, places, handles=handles)
-            else:
-                raise_if_cancelled()
+            raise_if_cancelled()
+            if state and state.is_observed:
                 run = partial(step.run, values, places, handles=handles)
                 results = step.observe(state, values, run)
+            else:
+                results = step.run(values, places, handles=handles)
             values.update(zip(step.outputs, results, strict=True))
             for name in step.finished:
                 del values[name]

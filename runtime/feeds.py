@@ -61,9 +61,11 @@ class InputCheck:
             require_ready(value, self._title)
             if value.dtype != self.dtype:
                 raise self._error(f"is {value}", str(self.dtype))
-            self._check_shape(value.shape or ())
-            return value
-        return self._convert(value, self._declared)
+        elif type(value) is not np.ndarray or value.dtype is not self.dtype:
+            return self._convert(value, self._declared)
+        if value.shape != self.last_shape:
+            self._check_shape(value.shape)
+        return value
 
     def allows(self, shape: tuple[int, ...]) -> bool:
         # Exporters declare a scalar where they mean that they do not know.
@@ -108,7 +110,7 @@ class InputCheck:
         return (array.astype(str) if is_text else array).astype(dtype, copy=False)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
-        if shape != self.last_shape and not self.allows(shape):
+        if not self.allows(shape):
             axes = ", ".join("?" if n is None else str(n) for n in self._declared.shape or ())
             raise self._error(f"has the shape {list(shape)}", f"[{axes}]")
 

@@ -1,50 +1,62 @@
 """Finds the bound outputs that share memory with a run's inputs, or with each other."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any
 
 import numpy as np
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import Tensor
-from mortise.providers.tensors.bound import Extent, extent_of, overlap
+from mortise.providers.tensors.bound import extent_of, overlap
 
-
-class _Entry(NamedTuple):
-    extent: Extent
-    is_output: bool
-    name: str
-    value: Any
+_HAS_MEMORY = (Tensor, np.ndarray)
 
 
 def overlapping_inputs(
     inputs: Mapping[str, Any], targets: Mapping[str, Tensor]
 ) -> dict[str, list[str]]:
     """For each output that overlaps inputs, their names. Outputs that overlap are refused."""
-    entries = [(extent_of(x), True, name, x) for name, x in targets.items() if x.is_allocated]
-    if len(set(map(id, targets.values()))) < len(targets):
-        twice = [n for n, x in targets.items() if sum(x is y for y in targets.values()) > 1]
-        raise _clash(twice[0], twice[1])
-    if not entries:
+    values: dict[int, Any] = {}
+    written: dict[int, str] = {}
+    read: dict[int, list[str]] = {}
+    for name, target in targets.items():
+        if written.setdefault(id(target), name) != name:
+            raise _clash(written[id(target)], name)
+        if target.is_allocated:
+            values[id(target)] = target
+    if not values:
         return {}
     for name, value in inputs.items():
-        for x in value if isinstance(value, list) else (value,):
-            if isinstance(x, Tensor | np.ndarray):
-                entries.append((extent_of(x), False, name, x))
-    found: dict[str, list[str]] = {}
-    # A decoder binds a hundred tensors, which is too many to compare in pairs on every token.
-    reaching: list[_Entry] = []
-    for entry in map(_Entry._make, sorted(entries, key=lambda entry: entry[0])):
-        space, start, _ = entry.extent
-        reaching = [e for e in reaching if e.extent[2] > start and e.extent[0] == space]
-        for other in reaching:
-            if (entry.is_output or other.is_output) and overlap(entry.value, other.value):
-                if entry.is_output and other.is_output:
-                    raise _clash(other.name, entry.name)
-                output, given = (entry, other) if entry.is_output else (other, entry)
-                found.setdefault(output.name, []).append(given.name)
-        reaching.append(entry)
+        for x in value if type(value) is list else (value,):
+            if isinstance(x, _HAS_MEMORY):
+                values[id(x)] = x
+                read.setdefault(id(x), []).append(name)
+    found = {name: read[key].copy() for key, name in written.items() if key in read}
+    for a, b in _neighbours(list(values.values())):
+        if (id(a) in written or id(b) in written) and overlap(a, b):
+            if id(a) in written and id(b) in written:
+                raise _clash(written[id(a)], written[id(b)])
+            output, given = (a, b) if id(a) in written else (b, a)
+            found.setdefault(written[id(output)], []).extend(read[id(given)])
     return found
+
+
+def _neighbours(values: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """The pairs whose extents meet. A decoder binds too many tensors to try them all."""
+    reaching: list[Any] = []
+    reach = (-math.inf, 0)
+    for (space, start, end), number in sorted(
+        zip(map(extent_of, values), range(len(values)), strict=True)
+    ):
+        if (space, start) >= reach:
+            reaching = [values[number]]
+            reach = space, end
+        else:
+            yield from product(reaching, [values[number]])
+            reaching.append(values[number])
+            reach = max(reach, (space, end))
 
 
 def _clash(first: str, second: str) -> InvalidArgument:

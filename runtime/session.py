@@ -95,7 +95,6 @@ class Session:
             check_names(feeds, self.inputs, self._checks)
             names = tuple(name for name in self._checks if name in feeds or name in self.inputs)
         values = [self._checks[name](feeds.get(name)) for name in names or self.inputs]
-        self._output_numbers(list(targets))
         for name, target in targets.items():
             check_target(name, target, self.output_types[name])
         while True:

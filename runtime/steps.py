@@ -57,7 +57,7 @@ class Step:
         self, state: RunState, values: Mapping[str, Any], run: Callable[[], Sequence[Any]]
     ) -> Sequence[Any]:
         """Run, and add to the record whatever the provider does not report itself."""
-        copies, events = len(state.copies), len(state.events or ())
+        copies, events = len(state.copies or ()), len(state.events or ())
         start = time.perf_counter_ns()
         results = run()
         duration = time.perf_counter_ns() - start
@@ -70,7 +70,8 @@ class Step:
             for name, value in zip(self.inputs + self.outputs, crossing, strict=True):
                 if reason := provider.copy_reason(graph.types[name]):
                     record_copy(name, _nbytes(value), reason)
-        state.copies[copies:] = [replace(c, partition=self.number) for c in state.copies[copies:]]
+        if made := state.copies:
+            made[copies:] = [replace(copy, partition=self.number) for copy in made[copies:]]
         return results
 
 

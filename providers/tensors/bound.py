@@ -6,12 +6,9 @@ from numpy.lib.array_utils import byte_bounds
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.run_state import record_copy
-from mortise.providers.tensors.context import Block, Context, NotShareable
+from mortise.providers.tensors.context import Block, Context, Extent, NotShareable
 from mortise.providers.tensors.host import Loan
 from mortise.providers.tensors.tensor import Tensor
-
-Extent = tuple[int, int, int]
-"""An address space, as in `Block.origin`, and where a value begins and ends in it."""
 
 _NOT_NULL = 4096
 
@@ -107,9 +104,12 @@ def note_user(tensor: Tensor, user: object) -> None:
 
 
 def extent_of(value: Tensor | Array) -> Extent:
+    """From the first element to the last, or perhaps beyond."""
     if not isinstance(value, Tensor):
         return (0, *byte_bounds(value))
-    space, start = value._memory.origin
+    if value._block is not None:
+        return value._block.extent
+    space, start, _ = value._memory.extent
     start += value._offset
     return space, start, start + value._span
 
@@ -117,14 +117,14 @@ def extent_of(value: Tensor | Array) -> Extent:
 def coincide(value: Tensor | Array, tensor: Tensor) -> bool:
     """Whether each element of the one is that same element of the other."""
     return value is tensor or (
-        (extent_of(value), value.shape, value.dtype, value.strides)
-        == (extent_of(tensor), tensor.shape, tensor.dtype, tensor.strides)
+        (extent_of(value)[:2], value.shape, value.dtype, value.strides)
+        == (extent_of(tensor)[:2], tensor.shape, tensor.dtype, tensor.strides)
     )
 
 
 def overlap(a: Tensor | Array, b: Tensor | Array) -> bool:
     """Whether two values, in the same space, share any element's memory."""
-    return a is b or np.shares_memory(_outline(a), _outline(b))
+    return np.shares_memory(_outline(a), _outline(b))
 
 
 def _outline(value: Tensor | Array) -> Array:

@@ -16,6 +16,9 @@ HOST_KIND = "host"
 ALIGNMENT = 512
 """Of all that we allocate. OpenCL devices ask for up to this much before they share host memory."""
 
+Extent = tuple[int, int, int]
+"""An address space, of which the host's is 0, and where some memory begins and ends in it."""
+
 
 class NotShareable(InvalidArgument):
     """The memory cannot be used where it lies. The message says why."""
@@ -69,11 +72,11 @@ class Block:
         return self.start
 
     @cached_property
-    def origin(self) -> tuple[int, int]:
-        """Its address space, of which the host's is 0, and where it begins there."""
-        if self.host is not None:
-            return 0, int(self.host.__array_interface__["data"][0])
-        return hash(self.handle), self.start
+    def extent(self) -> Extent:
+        if self.host is None:
+            return hash(self.handle), self.start, self.start + self.nbytes
+        address = int(self.host.__array_interface__["data"][0])
+        return 0, address, address + self.nbytes
 
 
 class Context(ABC):
