@@ -102,8 +102,9 @@ class Frame:
             self._has_complained = False
         return sized
 
-    def enqueue(self, queue: cl.CommandQueue) -> None:
+    def enqueue(self) -> None:
         """Enqueue all launches. Only a run of over a tenth of a second waits on the way."""
+        queue = self.table.context.queue
         sized = self._send(queue)
         if self._batches is None:
             self._batches = self._cut(sized.work)
@@ -120,14 +121,21 @@ class Frame:
             launch(queue, *arguments)
         self._fetch_complaint(queue)
 
-    def enqueue_timed(self, queue: cl.CommandQueue) -> list[tuple[Entry, int, int]]:
-        """Run on a profiling queue: each launch with its start and end, by the device's clock."""
-        events = []
-        for work in self._send(queue).work:
-            slices = [one for batch in self._cut([work]) for one in batch]
-            events.append((work.entry, [cl.enqueue_nd_range_kernel(queue, *s) for s in slices]))
-        self._fetch_complaint(queue)
-        queue.finish()
+    def run_timed(self) -> list[tuple[Entry, int, int]]:
+        """Run to the end, and give each launch's start and end by the device's clock."""
+        self.table.context.queue.finish()
+        queue, events = self.table.context.profiling_queue, []
+        try:
+            for work in self._send(queue).work:
+                own = []
+                for batch in self._cut([work]):
+                    own += [cl.enqueue_nd_range_kernel(queue, *arguments) for arguments in batch]
+                    own[-1].wait()
+                    raise_if_cancelled()
+                events.append((work.entry, own))
+            self._fetch_complaint(queue)
+        finally:
+            queue.finish()
         return [(entry, own[0].profile.start, own[-1].profile.end) for entry, own in events]
 
     def _fetch_complaint(self, queue: cl.CommandQueue) -> None:

@@ -64,6 +64,8 @@ def _import_buffer(buffer: Any, context: OpenCLContext, start: int, nbytes: int)
     if buffer.flags & cl.mem_flags.WRITE_ONLY:
         raise NotShareable("the buffer is write-only, and kernels may read what they have written")
     writable = not buffer.flags & cl.mem_flags.READ_ONLY
+    if (parent := buffer.associated_memobject) is not None:  # So that overlaps can be seen.
+        buffer, start = parent, start + buffer.offset
     return Block(context, nbytes, None, buffer, start, writable=writable)
 
 

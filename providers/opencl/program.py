@@ -25,6 +25,7 @@ from mortise.providers.opencl.driver.staging import Staging, StagingPool
 from mortise.providers.opencl.frame import Frame
 from mortise.providers.opencl.planning.plan import Site
 from mortise.providers.opencl.planning.weights import Uploads
+from mortise.providers.opencl.profiler import events_of
 from mortise.providers.opencl.table import Table, Variant
 from mortise.providers.opencl.tuning.rules import Rule
 from mortise.providers.run_state import current_run, record_copy
@@ -57,7 +58,7 @@ class _Lease:
 class OpenCLProgram:
     def __init__(self, sites: Sequence[Site], recipe: Recipe, resources: Resources) -> None:
         self._resources, self._context = resources, resources.uploads.context
-        self._symbols = recipe.symbols
+        self._recipe = recipe
         self._input_names, self._output_names = recipe.input_names, recipe.output_names
         self._dtypes = [tensor.dtype for tensor in recipe.outputs]
         self.sites = [(site, _variants(site, resources.rules_for(site))) for site in sites]
@@ -81,16 +82,14 @@ class OpenCLProgram:
                     self._operands.append((number, len(recipe.inputs) + own))
                 case layout.ArenaBuffer():
                     self._tenants.append((number, self._memory.bay_of[buffer]))
-                case layout.WeightBuffer(weight):
-                    self._constants.append((number, resources.uploads.whole(weight)))
-                case layout.PreparedBuffer(block):
-                    self._constants.append((number, block))
+            if (block := resources.uploads.block_of(buffer)) is not None:
+                self._constants.append((number, block))
         self._used = {operand for _, operand in self._operands}
         self._borrowed = [number for number, _ in self._operands + self._tenants]
 
     @cached_property
     def _general(self) -> Table:
-        return Table(self._context, self.sites, self._symbols, general=True)
+        return Table(self._context, self.sites, self._recipe.symbols, general=True)
 
     def _lease(self, table: Table, symbols: tuple[int, ...]) -> _Lease:
         idle = self._idle.setdefault(table, [])
@@ -115,7 +114,7 @@ class OpenCLProgram:
         self, symbols: tuple[int, ...], inputs: Sequence[Any], targets: Sequence[Tensor | None]
     ) -> list[Any]:
         resources, queue = self._resources, self._context.queue
-        transfers = _Transfers(resources)
+        transfers, state = _Transfers(resources), current_run.get()
         with driver_call("run its kernels"):
             try:
                 blocks = [
@@ -128,10 +127,14 @@ class OpenCLProgram:
                 blocks += map(transfers.output, shapes, self._dtypes, targets, self._output_names)
                 aligned = not any(block and block.start % VECTOR_BYTES for block in blocks)
                 lease = self._lease(self._usual if aligned else self._general, symbols)
-                arena = resources.workspace.lease(lease.bays[0], current_run.get())
+                arena = resources.workspace.lease(lease.bays[0], state)
                 frame = lease.frame
                 self._bind(lease, arena, blocks)
-                frame.enqueue(queue)
+                if state is None or state.events is None:
+                    frame.enqueue()
+                else:
+                    times = frame.run_timed()
+                    state.events += events_of(resources.provider, times, self._recipe, symbols)
                 transfers.fetch()
                 queue.finish()
             except BaseException:

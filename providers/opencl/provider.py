@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -18,8 +19,8 @@ from mortise.providers.opencl.driver.staging import StagingPool
 from mortise.providers.opencl.planning.planner import plan_sites
 from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.program import OpenCLProgram, Resources
-from mortise.providers.opencl.tuning.heuristics import default_rules
-from mortise.providers.opencl.tuning.rules import ladder
+from mortise.providers.opencl.tuning.files import MODES
+from mortise.providers.opencl.tuning.tuner import Tuner, TuningProgram
 from mortise.providers.tensors import Allocator, Block
 from mortise.providers.value_type import ValueType
 
@@ -33,11 +34,18 @@ def _device(value: Any) -> OpenCLContext:
     return adopt_queue(value) if isinstance(value, cl.CommandQueue) else open_device(str(value))
 
 
+def _path(value: Any) -> Path:
+    return Path(str(value)).resolve()
+
+
 class OpenCLProvider(CompilingProvider):
     name = "OpenCLExecutionProvider"
     accepted_options = (
         Option("device", "gpu:N, cpu:N or a pyopencl queue; by default the best.", parse=_device),
         Option("precision", "fp16 stores in 16 bits.", "fp32", choices=("fp32", "fp16")),
+        Option("tuning", "How hard to search for the fastest kernels.", "off", choices=MODES),
+        Option("tuning_file", "Where the tuner's results are kept.", parse=_path),
+        Option("heuristics_file", "Rules that go before the built-in ones.", parse=_path),
         ALLOCATOR,
     )
     context: OpenCLContext
@@ -62,14 +70,16 @@ class OpenCLProvider(CompilingProvider):
         super().__init__(options, settings)
         self.context = context = self.options["device"] or open_device(None)
         info = context.info
-        rules = default_rules(info)
+        uploads = Uploads(context, self.allocator, self.options["precision"] == "fp16")
+        choices = (self.options[name] for name in ("tuning", "tuning_file", "heuristics_file"))
+        self._tuner = Tuner(uploads, *choices)
         new_arena = partial(_new_arena, context, self.allocator)
         self._resources = Resources(
             self.name,
-            Uploads(context, self.allocator, self.options["precision"] == "fp16"),
+            uploads,
             Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT),
             StagingPool(context),
-            lambda site: ladder(rules, site.operation, site.problem, info),
+            self._tuner.rules_for,
         )
 
     def query(self, node: Node, graph: Graph) -> str | None:
@@ -91,7 +101,10 @@ class OpenCLProvider(CompilingProvider):
             fusion=self.settings.optimize,
             pitches=recipe.output_pitches,
         )
-        return OpenCLProgram(sites, recipe, self._resources)
+        build = partial(OpenCLProgram, sites, recipe, self._resources)
+        if self._tuner.mode == "off" or any(recipe.output_pitches):
+            return build()
+        return TuningProgram(self._tuner, sites, recipe, build)
 
 
 def _new_arena(context: OpenCLContext, allocator: Allocator | None, nbytes: int) -> Block:

@@ -79,7 +79,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Strip:
-    """A depthwise convolution: a work-item computes neighbouring pixels, which share their loads."""
+    """A depthwise convolution: a work-item computes neighbouring pixels from shared loads."""
 
     kernel: ClassVar[str] = "strip"
 

@@ -167,6 +167,6 @@ def step_along(read: Expr, index: Index) -> float:
 
 
 def has_vectors(reads: Sequence[Expr], index: Index) -> bool:
-    """Whether an index falls into whole vectors, which the reads find in one piece or in one place."""
+    """Whether an index falls into whole vectors, which each read finds in one piece or place."""
     strides = {stride_along(read.sizes[0], index) for read in reads}
     return index.extent % LANES == 0 and 1 in strides and strides <= {0, 1}

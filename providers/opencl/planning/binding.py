@@ -14,6 +14,7 @@ from mortise.compiler.sizes.formula import (
     Quotient,
     Remainder,
     Size,
+    has_lookups,
     nonnegative,
     product,
     terms_of,
@@ -61,6 +62,8 @@ class DeviceBinding(Binding):
     def __init__(self, layout: DeviceLayout) -> None:
         super().__init__(layout)
         self.reach: set[Size] = set()
+        self.dtypes: dict[int, DType] = {}
+        self.looks_up = False
         self._half_buffers = layout.half_buffers
 
     @property
@@ -69,6 +72,8 @@ class DeviceBinding(Binding):
 
     def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Expr:
         self._bound(offset)
+        self.dtypes[self.slot(buffer)] = dtype
+        self.looks_up |= has_lookups(offset)
         return super().read(buffer, dtype, offset)
 
     def _visit(self, expr: Expr) -> Expr:

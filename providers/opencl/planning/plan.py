@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mortise.compiler.dtypes import F32
+from mortise.compiler.dtypes import F32, DType
 from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer
 from mortise.compiler.schedule.loops import LoopNest, loop_nest
@@ -25,6 +25,9 @@ class Launch:
     complaints: list[str]
     reach: frozenset[Size]
     """Bounds on the integers that the kernel computes."""
+    dtypes: Mapping[int, DType]
+    looks_up: bool
+    """Whether data decides where it reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +95,10 @@ class Plan:
 
 
 def bind_launch(kernel: Description, bind: DeviceBinding) -> Launch:
-    return Launch(kernel, bind.buffers, bind.halves, bind.complaints, frozenset(bind.reach))
+    return Launch(
+        *(kernel, bind.buffers, bind.halves, bind.complaints),
+        *(frozenset(bind.reach), bind.dtypes, bind.looks_up),
+    )
 
 
 def loops_of(nest: LoopNest, config: Config) -> Loops:

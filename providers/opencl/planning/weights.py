@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from mortise.compiler.dtypes import Array
+from mortise.compiler.schedule.layout import Buffer, PreparedBuffer, WeightBuffer
 from mortise.compiler.weights import Weight
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.tensors import Allocator, Block
@@ -28,5 +29,8 @@ class Uploads:
 
         return weight.derived((self.context, id(self.allocator), key), upload)
 
-    def whole(self, weight: Weight) -> Block:
-        return self.of(weight, None, weight.array)
+    def block_of(self, buffer: Buffer) -> Block | None:
+        """Where a buffer lies, if it is a constant."""
+        if isinstance(buffer, WeightBuffer):
+            return self.of(buffer.weight, None, buffer.weight.array)
+        return buffer.memory if isinstance(buffer, PreparedBuffer) else None

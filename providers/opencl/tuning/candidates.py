@@ -1,0 +1,93 @@
+"""The variants that each mode of the tuner tries."""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+from mortise.providers.opencl.driver.devices import DeviceInfo
+from mortise.providers.opencl.kernels.configs import Config, Strip, Teams, Tile
+from mortise.providers.opencl.tuning.rules import fits
+
+_GROUPS = {"rapid": (64, 256), "normal": (64, 128, 256), "exhaustive": (32, 64, 128, 256, 512)}
+_TEAMS = {
+    "rapid": (1, 32, 256),
+    "normal": (1, 8, 32, 64, 256),
+    "exhaustive": (1, 4, 8, 16, 32, 64, 128, 256, 512),
+}
+_PIXELS = {"rapid": (1, 4), "normal": (1, 2, 4), "exhaustive": (1, 2, 4, 8)}
+_SIDES = {
+    "rapid": ((32, 4), (64, 4), (128, 8)),
+    "normal": ((1, 1), (16, 2), (32, 4), (64, 4), (64, 8), (128, 8)),
+    "exhaustive": (
+        (1, 1),
+        (16, 1),
+        (16, 2),
+        (32, 2),
+        (32, 4),
+        (64, 4),
+        (64, 8),
+        (128, 4),
+        (128, 8),
+    ),
+}
+"""A tile's side, and a work-item's part of it."""
+_DEPTHS = {"rapid": (16,), "normal": (16,), "exhaustive": (8, 16, 32)}
+_SPLITS = {"rapid": (1, 4), "normal": (1, 4, 16), "exhaustive": (1, 2, 4, 8, 16)}
+
+_MOST_HELD = 32
+_FEW_ROWS = 8
+"""Beyond this many, a product cannot do without tiles."""
+_SHORTEST_SPLIT = 64
+_TILES_PER_UNIT = 4
+"""With this many tiles for each compute unit, splitting only adds work."""
+
+
+def candidates(
+    mode: str, operation: str, problem: Mapping[str, int], device: DeviceInfo
+) -> list[Config]:
+    return [
+        config
+        for config in dict.fromkeys(_all(mode, operation, problem, device))
+        if fits(operation, config, device)
+        and all(problem.get(name, 0) <= most for name, most in config.limits.items())
+    ]
+
+
+def _all(
+    mode: str, operation: str, problem: Mapping[str, int], device: DeviceInfo
+) -> Iterator[Config]:
+    if operation == "map":
+        yield from map(Teams, _GROUPS[mode])
+    elif operation == "depthwise":
+        yield from (Strip(*numbers) for numbers in product(_GROUPS[mode], _PIXELS[mode]))
+    elif operation == "reduction":
+        yield from _teams(mode, problem["length"], holding=problem["passes"] > 1)
+    elif operation == "attention":
+        yield from _tiles(mode, problem["rows"], problem["length"], 1)
+    else:
+        if min(problem["rows"], problem["columns"]) <= _FEW_ROWS:
+            yield from _teams(mode, problem["length"], holding=False)
+        for splits in _SPLITS[mode]:
+            for tile in _tiles(mode, problem["rows"], problem["columns"], splits):
+                enough = _TILES_PER_UNIT * device.compute_units * tile.rows * tile.columns
+                long = problem["length"] >= splits * _SHORTEST_SPLIT
+                if splits == 1 or (long and problem["outputs"] < enough):
+                    yield tile
+
+
+def _teams(mode: str, length: int, *, holding: bool) -> Iterator[Teams]:
+    for group, team in product(_GROUPS[mode], _TEAMS[mode]):
+        if team <= min(group, length):
+            held = max(2, 1 << ((length - 1) // team).bit_length())
+            yield Teams(group, team, held if holding and held <= _MOST_HELD else 1)
+
+
+def _tiles(mode: str, rows: int, columns: int, splits: int) -> Iterator[Tile]:
+    """Those that the problem fills at least half way, and whose groups are of a sensible size."""
+    groups = _GROUPS[mode]
+    for down, along, depth in product(_SIDES[mode], _SIDES[mode], _DEPTHS[mode]):
+        tile = Tile(down[0], along[0], depth, down[1], along[1], splits)
+        filled = tile.rows <= max(2 * rows, 32) and tile.columns <= max(2 * columns, 32)
+        square = mode != "rapid" or down == along
+        single = tile.columns == 1 or (tile.rows == 1 and rows > _FEW_ROWS)
+        if filled and square and not single and min(groups) <= tile.group <= max(groups):
+            yield tile

@@ -1,0 +1,126 @@
+"""Runs one site's variants on random data, to check and to time them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mortise.compiler.dtypes import BOOL, F16, FLOATS, U8, Array, DType
+from mortise.compiler.errors import DeviceFault
+from mortise.compiler.schedule.layout import Buffer
+from mortise.compiler.sizes.evaluation import evaluator
+from mortise.providers.compiled.program import Recipe
+from mortise.providers.compiled.traffic import bytes_in
+from mortise.providers.opencl.driver.devices import driver_call
+from mortise.providers.opencl.frame import Frame
+from mortise.providers.opencl.kernels.configs import Config
+from mortise.providers.opencl.planning.plan import Launch, Site
+from mortise.providers.opencl.planning.weights import Uploads
+from mortise.providers.opencl.table import Table, Variant
+from mortise.providers.opencl.tuning.rules import Rule
+from mortise.providers.tensors import Block
+from mortise.providers.tensors.host import bytes_of
+
+_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-10}
+"""By a float's bytes, and relative to the largest value: variants add in different orders."""
+_MOST_REPEATS = 5
+_HOPELESS = 2
+"""A variant that takes this many times the best so far is not timed again."""
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Trials:
+    """The first variant that is tried sets the results that all others have to give."""
+
+    def __init__(
+        self, site: Site, recipe: Recipe, symbols: Sequence[int], uploads: Uploads
+    ) -> None:
+        self._site, self._recipe, self._symbols, self._uploads = site, recipe, symbols, uploads
+        self._context = uploads.context
+        self._random = np.random.default_rng(0)
+        self._blocks: dict[Buffer, Block] = {}
+        self._before: dict[Buffer, Array] = {}
+        self._expected: dict[Buffer, Array] | None = None
+        self._best = math.inf
+
+    def time(self, config: Config) -> float:
+        """In nanoseconds. May raise `WrongResult`, or `DeviceFault` if the device refuses it."""
+        with driver_call("try a kernel"):
+            frame = self._frame(config)
+            for buffer in self._expected or ():
+                self._context.write(self._blocks[buffer], bytes_of(self._before[buffer]))
+            self._run(frame)
+            self._check(frame.table.buffers)
+            best = self._run(frame)
+            for _ in range(_MOST_REPEATS - 1 if best < _HOPELESS * self._best else 0):
+                best = min(best, self._run(frame))
+        self._best = min(self._best, best)
+        return best
+
+    def _frame(self, config: Config) -> Frame:
+        site, launches = self._site, self._site.launches(config)
+        variants = [Variant(Rule(site.operation, config), launches)]
+        table = Table(self._context, [(site, variants)], self._recipe.symbols)
+        sized = table.sized(self._symbols)
+        if sized is None:
+            raise DeviceFault("the problem is too large to be tuned")
+        frame = Frame(table)
+        frame.resize(sized)
+        for number, buffer in enumerate(table.buffers):
+            if buffer not in self._blocks:
+                constant = self._uploads.block_of(buffer)
+                self._blocks[buffer] = constant or self._filled(buffer, _type_in(buffer, launches))
+            frame.bind(number, self._blocks[buffer].handle, self._blocks[buffer].start)
+        return frame
+
+    def _filled(self, buffer: Buffer, dtype: DType) -> Block:
+        sizes = evaluator(self._recipe.symbols, [[bytes_in(buffer, self._recipe)]])
+        count = sizes(*self._symbols)[0][0] // dtype.itemsize
+        if dtype in FLOATS:
+            values = self._random.standard_normal(count, np.float32).astype(dtype)
+        else:
+            values = self._random.integers(0, 2 if dtype == BOOL else 8, count, U8).astype(dtype)
+        block = self._context.allocate(values.nbytes)
+        self._context.write(block, bytes_of(values))
+        self._before[buffer] = values
+        return block
+
+    def _run(self, frame: Frame) -> float:
+        return sum(end - start for _, start, end in frame.run_timed())
+
+    def _now(self, buffer: Buffer) -> Array:
+        memory, wait = self._context.read(self._blocks[buffer])
+        wait()
+        return memory.view(self._before[buffer].dtype).copy()
+
+    def _check(self, touched: Sequence[Buffer]) -> None:
+        if self._expected is None:
+            after = {buffer: self._now(buffer) for buffer in self._before}
+            self._expected = {
+                buffer: values
+                for buffer, values in after.items()
+                if values.tobytes() != self._before[buffer].tobytes()
+            }
+            return
+        for buffer, expected in self._expected.items():
+            if buffer in touched and not _agree(self._now(buffer), expected):
+                raise WrongResult
+        for buffer in self._before.keys() - self._expected.keys() - set(touched):
+            del self._before[buffer], self._blocks[buffer]  # An earlier variant's scratch.
+
+
+def _type_in(buffer: Buffer, launches: Sequence[Launch]) -> DType:
+    launch = next(launch for launch in launches if buffer in launch.buffers)
+    slot = launch.buffers.index(buffer)
+    return F16 if slot in launch.halves else launch.dtypes[slot]
+
+
+def _agree(found: Array, expected: Array) -> bool:
+    ours, theirs = found.astype(float), expected.astype(float)
+    if expected.dtype not in FLOATS:  # A sum that is rounded to an integer may land on either side.
+        return bool((abs(ours - theirs) <= 1).all() and (ours != theirs).mean() < 0.01)
+    scale = abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    return np.allclose(ours, theirs, 0, _TOLERANCE[expected.itemsize] * scale, equal_nan=True)

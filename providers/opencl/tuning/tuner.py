@@ -1,0 +1,130 @@
+"""Keeps a session's rules, and if asked to, measures better ones for the sizes that runs bring."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mortise.compiler.errors import DeviceFault
+from mortise.compiler.sizes.evaluation import evaluator
+from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.stage import compiling
+from mortise.providers.opencl.kernels.configs import Config
+from mortise.providers.opencl.planning.plan import Site
+from mortise.providers.opencl.planning.weights import Uploads
+from mortise.providers.opencl.tuning.candidates import candidates
+from mortise.providers.opencl.tuning.files import MODES, Result, TuningFile, read_heuristics
+from mortise.providers.opencl.tuning.heuristics import default_rules
+from mortise.providers.opencl.tuning.rules import OPERATIONS, Range, Rule, ladder
+from mortise.providers.opencl.tuning.trials import Trials, WrongResult
+from mortise.providers.run_state import raise_if_cancelled
+from mortise.providers.tensors import Tensor
+
+_WORTH_SWITCHING = 1.03
+"""A smaller gain over the heuristics may be noise."""
+
+
+class Tuner:
+    def __init__(
+        self, uploads: Uploads, mode: str, tuning_file: Path | None, heuristics_file: Path | None
+    ) -> None:
+        self.mode = mode
+        self._uploads, self._device = uploads, uploads.context.info
+        own = [] if heuristics_file is None else read_heuristics(heuristics_file, self._device)
+        self._heuristics = own + default_rules(self._device)
+        self._results: list[Result] = []
+        self._file = None
+        if tuning_file is not None:
+            precision = "fp16" if uploads.in_halves else "fp32"
+            self._file = TuningFile(tuning_file, self._device, precision)
+            if mode == "off" or tuning_file.exists():
+                self._results = self._file.read()
+
+    def rules_for(self, site: Site) -> list[Rule]:
+        rules = [*(result.rule for result in self._results), *self._heuristics]
+        return ladder(rules, site.operation, site.problem, self._device)
+
+    def tune(self, sites: Sequence[Site], recipe: Recipe, symbols: Sequence[int]) -> None:
+        """Measure each problem that has no result yet from a search as thorough as ours."""
+        tunable = [site for site in sites if site.operation in OPERATIONS]
+        problems = evaluator(recipe.symbols, [list(s.problem.values()) for s in tunable])(*symbols)
+        pending: dict[object, tuple[Site, dict[str, int]]] = {}
+        for site, values in zip(tunable, problems, strict=True):
+            problem = dict(zip(site.problem, values, strict=True))
+            if not self._is_tuned(site.operation, problem):
+                pending.setdefault((site.operation, values), (site, problem))
+        for number, (site, problem) in enumerate(pending.values(), 1):
+            sizes = " ".join(f"{name}={size}" for name, size in problem.items())
+            _show(f"tuning {number}/{len(pending)}: {site.operation} {sizes}: ")
+            _show(
+                self._tune_site(site, problem, Trials(site, recipe, symbols, self._uploads)) + "\n"
+            )
+
+    def _is_tuned(self, operation: str, problem: Mapping[str, int]) -> bool:
+        return any(
+            rule.operation == operation and rule.covers(problem)
+            for rule, mode in self._results
+            if MODES.index(mode) >= MODES.index(self.mode)
+        )
+
+    def _tune_site(self, site: Site, problem: Mapping[str, int], trials: Trials) -> str:
+        usual = ladder(self._heuristics, site.operation, problem, self._device)[0].use
+        if any(launch.looks_up for launch in site.launches(usual)):
+            return "skipped, since its positions come from data"
+        before = trials.time(usual)
+        times: dict[Config, float] = {usual: before / _WORTH_SWITCHING}
+        refused = wrong = 0
+        for config in candidates(self.mode, site.operation, problem, self._device):
+            raise_if_cancelled()
+            try:
+                times[config] = times.get(config) or trials.time(config)
+            except DeviceFault:
+                refused += 1
+            except WrongResult:
+                wrong += 1
+        best = min(times, key=times.__getitem__)
+        when = {
+            name: (size, size) if isinstance(site.problem[name], int) else _bucket(size)
+            for name, size in problem.items()
+        }
+        result = Result(Rule(site.operation, best, when), self.mode)
+        self._results = [result, *self._results]
+        if self._file is not None:
+            self._file.add(result)
+        after = before if best == usual else times[best]
+        notes = f", {refused} refused" * bool(refused) + f", {wrong} wrong" * bool(wrong)
+        return f"{before / 1e3:.1f} to {after / 1e3:.1f} us, best of {len(times)}{notes}"
+
+
+def _bucket(size: int) -> Range:
+    """A size that changes from run to run shares its result with those up to a power of two."""
+    top = 1 << (size - 1).bit_length()
+    return top // 2 + 1, top
+
+
+def _show(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
+
+
+class TuningProgram:
+    """Tunes before each run with new sizes, and builds the stage again if that changed a choice."""
+
+    def __init__(
+        self, tuner: Tuner, sites: Sequence[Site], recipe: Recipe, build: Callable[[], Program]
+    ) -> None:
+        self._tuner, self._sites, self._recipe, self._build = tuner, sites, recipe, build
+        self._symbols: tuple[int, ...] | None = None
+        self._built: tuple[list[list[Rule]], Program] | None = None
+
+    def run(
+        self, symbols: tuple[int, ...], inputs: Sequence[Any], targets: Sequence[Tensor | None]
+    ) -> list[Any]:
+        with compiling:
+            if self._built is None or symbols != self._symbols:
+                self._tuner.tune(self._sites, self._recipe, symbols)
+                rules = list(map(self._tuner.rules_for, self._sites))
+                if self._built is None or rules != self._built[0]:
+                    self._built = rules, self._build()
+                self._symbols = symbols
+            program = self._built[1]
+        return program.run(symbols, inputs, targets)
