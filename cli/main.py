@@ -28,11 +28,15 @@ def _root(
     """Run ONNX models on kernels generated for the model and this machine."""
 
 
-def main() -> None:
+def application() -> typer.Typer:
     app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False)
     for module in pkgutil.iter_modules(cli.__path__):
         if not module.ispkg and module.name != "main":
             source = importlib.import_module(f"{cli.__name__}.{module.name}")
             parsing = getattr(source, "PARSING", None)
             app.command(context_settings=parsing)(getattr(source, module.name))
-    launch(app, "mortise")
+    return app
+
+
+def main() -> None:
+    launch(application(), "mortise")

@@ -48,14 +48,14 @@ def operators_of(cases: Sequence[Case]) -> dict[str, str]:
     return {name: last.get(name.partition("_expanded")[0], own) for name, own in last.items()}
 
 
-def run_case(case: Case, setup: Setup) -> None:
+def run_case(case: Case, setup: Setup, backend: type[Backend] = Backend) -> None:
     """Raises unless the case passes, within the suite's own tolerances."""
     options = SessionOptions()
     options.add_session_config_entry(DISABLE_FALLBACK, str(int(not setup.fallback)))
     keywords = {case.name: {"providers": setup.providers, "sess_options": options}}
     # `BackendTest` would generate the whole suite again, in each worker and after each crash.
     with mock.patch.object(runner, "load_model_tests", lambda kind: [case] * (kind == case.kind)):
-        tests = BackendTest(Backend, test_kwargs=keywords).tests
+        tests = BackendTest(backend, test_kwargs=keywords).tests
     # A light model's data is written to ONNX_MODELS, where two workers would race for it.
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ONNX_MODELS=folder):
         tests(f"{case.name}_cpu").debug()

@@ -110,7 +110,7 @@ function showReasons() {
   byId("reasons").append(account.reasons.length ? paged(account.reasons, make("div", ""), (x) => make(
     "details", "",
     make("summary", "", chip(x.left_out_by), ` left ${counted(x.nodes.length, "node")} to `,
-      chip(x.run_by), ` ${x.reason}`),
+      chip(x.run_by), `: ${x.reason}`),
     table(["operator", "node", "#partition"], x.nodes,
       (node) => [node.op_type, node.name, link(homes.get(label(node)).number)]),
   )) : "No provider left out a node.");
