@@ -199,7 +199,15 @@ def tabulate(shape: Iterable[Size], element: Callable[[Shape], Expr]) -> Tensor:
     shape = settled(shape)
     # An empty tensor has a type but no positions; lengths of 1 keep the formulas well defined.
     body = element(loop_indices([length or 1 for length in shape]))
-    return full(shape, 0, body.dtype) if 0 in shape else Tensor(shape, body.dtype, Map(body))
+    return full(shape, 0, body.dtype) if 0 in shape else _mapped(shape, body)
+
+
+def _mapped(shape: Shape, body: Expr) -> Tensor:
+    """A view that moves nothing is its source: fusion could not store one apart from the other."""
+    if body.operation == "load" and (body.detail.shape, body.sizes) == (shape, loop_indices(shape)):
+        source: Tensor = body.detail
+        return source
+    return Tensor(shape, body.dtype, Map(body))
 
 
 def identity_of(combine: str, dtype: DType) -> Number:
@@ -222,7 +230,9 @@ def fold(
     if 0 in shape or 0 in extents:
         return full(shape, identity_of(combine, body.dtype), body.dtype)
     indices = tuple(index for index in inner if isinstance(index, Index))
-    return Tensor(shape, body.dtype, Reduce(body, combine, indices) if indices else Map(body))
+    if not indices:
+        return _mapped(shape, body)
+    return Tensor(shape, body.dtype, Reduce(body, combine, indices))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
