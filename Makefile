@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q
 SOURCE := adapters cli compiler ops providers runtime
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
-	test-packages lint install models benchmark conformance
+	test-packages test-soak lint install models benchmark conformance
 
 demo: $(VENV)/.base
 	$(BIN)/python -m models.demo
@@ -30,6 +30,9 @@ test-oclgrind: $(VENV)/.dev
 
 test-browser: $(VENV)/.dev
 	$(PYTEST) -m browser
+
+test-soak: $(VENV)/.dev
+	$(PYTEST) -n 2 -m soak
 
 test-packages: $(VENV)/.packages
 	$(PYTEST) -m packages

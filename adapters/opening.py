@@ -35,7 +35,8 @@ def own_options(given: Any) -> SessionOptions:
         if name.startswith("_"):
             setattr(options, name, copy.copy(getattr(twin, name, default)))
         else:
-            setattr(options, name, type(default)(getattr(given, name)))
+            value = getattr(given, name)
+            setattr(options, name, type(default)(getattr(value, "value", value)))
     for key in (DISABLE_FALLBACK, PROTECTED_CONTENT):
         with contextlib.suppress(RuntimeError):
             options.add_session_config_entry(key, given.get_session_config_entry(key))

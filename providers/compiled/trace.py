@@ -14,6 +14,7 @@ from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.guards import Guards, describe, is_equal
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
+from mortise.providers.run_state import raise_if_cancelled
 
 _MOST_ATTEMPTS = 4
 RUN_NUMBER = -1
@@ -114,6 +115,7 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Con
             answers.setdefault(key.node, {})[key.request] = tensor
     pending = list(reversed(nodes))
     while pending:
+        raise_if_cancelled()
         node = pending.pop()
         is_branching = (node.domain, node.op_type) == ("", "If")
         needs = node.inputs if is_branching else node.needs

@@ -154,7 +154,8 @@ def test_options_have_onnxruntimes_defaults(ort):
         theirs, options = getattr(onnxruntime, name)(), getattr(ort, name)()
         for key in dir(theirs):
             if not key.startswith("_") and not callable(expected := getattr(theirs, key)):
-                assert getattr(options, key) == getattr(expected, "value", expected)
+                found = getattr(options, key)
+                assert getattr(found, "value", found) == getattr(expected, "value", expected)
         with pytest.raises(AttributeError):
             options.misspelt = 1
     for name in ("GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"):
@@ -205,7 +206,7 @@ def test_a_value_shares_its_arrays_memory(ort, session):
     assert (value.data_ptr(), value.tensor_size_in_bytes()) == (x.ctypes.data, 24)
     assert (value.shape(), value.data_type(), value.element_type()) == ([2, 3], "tensor(float)", 1)
     assert (value.device_name(), value.is_tensor(), value.has_value()) == ("cpu", True, True)
-    assert not (value.is_sparse_tensor() or value.is_tensor_sequence())
+    assert (value.is_sparse_tensor(), value.is_tensor_sequence()) == (False, False)
     value.update_inplace(2 * X)
     assert_array_equal(x, 2 * X)
     assert ort.OrtValue.from_dlpack(x).data_ptr() == x.ctypes.data

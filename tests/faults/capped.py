@@ -14,7 +14,8 @@ _MOST_SECONDS = 60
 class Capped:
     """`capped(function, *arguments)` gives what the function returns, or raises what it raises."""
 
-    def __init__(self):
+    def __init__(self, seconds=_MOST_SECONDS):
+        self._seconds = seconds
         self._process = None
 
     def __call__(self, function, *arguments, **keywords):
@@ -26,7 +27,7 @@ class Capped:
             theirs.close()
         self._pipe.send((function, arguments, keywords))
         try:
-            if not self._pipe.poll(_MOST_SECONDS):
+            if not self._pipe.poll(self._seconds):
                 raise EOFError
             succeeded, outcome = self._pipe.recv()
         except EOFError:
