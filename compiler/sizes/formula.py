@@ -13,6 +13,8 @@ from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
 from weakref import WeakValueDictionary
 
+from mortise.compiler.memo import memoised
+
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
@@ -29,9 +31,11 @@ class Formula:
     order: int
     """A sort key that is the same in every process, so that generated source is too."""
 
+    @memoised
     def __add__(self, other: Size) -> Size:
         return self if other == 0 else _polynomial((*self.terms, *terms_of(other)))
 
+    @memoised
     def __mul__(self, other: Size) -> Size:
         if other == 1:
             return self
@@ -47,6 +51,7 @@ class Formula:
     def __neg__(self) -> Size:
         return self * -1
 
+    @memoised
     def __sub__(self, other: Size) -> Size:
         return self + -other
 
@@ -351,23 +356,27 @@ def nonnegative(size: Size) -> bool:
     return floor_of(size) >= 0
 
 
+@memoised
 def within(size: Size, extent: Size) -> bool:
     """True if `0 <= size < extent` can be proved."""
     return nonnegative(size) and nonnegative(extent - 1 - size)
 
 
+@memoised
 def minimum(a: Size, b: Size) -> Size:
     if nonnegative(b - a):
         return a
     return b if nonnegative(a - b) else Least(*sorted((a, b), key=order_of))
 
 
+@memoised
 def maximum(a: Size, b: Size) -> Size:
     if nonnegative(a - b):
         return a
     return b if nonnegative(b - a) else Greatest(*sorted((a, b), key=order_of))
 
 
+@memoised
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
@@ -376,6 +385,7 @@ def round_up(size: Size, multiple: Size) -> Size:
     return ceil_div(size, multiple) * multiple
 
 
+@memoised
 def split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
     """`(whole, rest)` with `size == whole * divisor + rest`, by taking the terms that divide."""
     if size == divisor:
@@ -399,6 +409,7 @@ def split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
     return _polynomial(whole), _polynomial(rest)
 
 
+@memoised
 def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(dividend, int) and isinstance(divisor, int):
         return divmod(dividend, divisor)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.formula import (
     OPERATIONS,
     Atom,
@@ -38,6 +39,11 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
 
 
 def flatten(position: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return _flatten(tuple(position), tuple(strides))
+
+
+@memoised
+def _flatten(position: Shape, strides: Shape) -> Size:
     return rejoin(total(index * stride for index, stride in zip(position, strides, strict=True)))
 
 
@@ -53,6 +59,7 @@ def unflatten(offset: Size, shape: Sequence[Size]) -> Shape:
     return tuple(position)
 
 
+@memoised
 def rejoin(size: Size) -> Size:
     """Undo `unflatten` where that is simpler: `x // n * n + x % n` becomes `x`."""
     atoms = list(all_atoms(size))
@@ -62,6 +69,7 @@ def rejoin(size: Size) -> Size:
     return expanded if len(list(all_atoms(expanded))) < len(atoms) else size
 
 
+@memoised
 def _without_remainders(size: Size) -> Size:
     def expand(atom: Atom) -> Size:
         if type(atom) not in OPERATIONS or not atom.indices:
@@ -72,6 +80,7 @@ def _without_remainders(size: Size) -> Size:
     return replace_atoms(size, expand)
 
 
+@memoised
 def stride_along(offset: Size, index: Index) -> Size | None:
     """How far `offset` moves for each step of `index`; None if the steps are not all alike."""
     if index not in indices_of(offset):

@@ -16,6 +16,7 @@ import numpy as np
 
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.memo import compilation
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, Recipe
 from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Pitches, trace
@@ -151,7 +152,7 @@ class Stage(Executable):
     def _compile(
         self, sources: _Sources, shapes: list[tuple[int, ...]]
     ) -> tuple[_Variant, tuple[int, ...]]:
-        with compiling:
+        with compiling, compilation():
             found = self._find(sources, shapes)  # Another thread may just have compiled it.
             if found is None:
                 self.variants = [_Variant(self, sources), *self.variants[: MOST_VARIANTS - 1]]

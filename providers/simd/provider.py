@@ -60,10 +60,8 @@ class SimdProvider(CompilingProvider):
         self._bfloat16 = self.options["precision"] == "bf16"
         if self._bfloat16 and "avx512bf16" not in self._target.features:
             self._bfloat16 = False
-            lacking = (
-                f"precision=bf16 needs AVX512-BF16, which {self._target.isa} on this CPU lacks"
-            )
-            warnings.warn(f"{lacking}; computing in fp32", stacklevel=2)
+            lack = "precision=bf16 needs the avx512 instruction set with its BF16 extension"
+            warnings.warn(f"{lack}; computing in fp32", stacklevel=2)
         self._slabs = Slabs(self.allocator)
         new_arena = partial(_new_arena, self.allocator)
         self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.memo import compilation
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.compiler.sizes.formula import Size, Symbol
 from mortise.providers.compiled.program import Program
@@ -47,6 +48,6 @@ class WithShortcuts:
             except InvalidArgument:
                 pass  # If the inputs are at fault, the direct kernels say so too.
         if self.direct is None:
-            with compiling:
+            with compiling, compilation():
                 self.direct = self.direct or self._context.run(self._build_direct)
         return self.direct.run(symbols, inputs, targets)

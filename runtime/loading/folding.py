@@ -9,6 +9,7 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.contents import Contents
 from mortise.compiler.ir.interpreter import interpret, largest_grid
 from mortise.compiler.ir.tensor import Constant, from_weight
+from mortise.compiler.memo import compilation
 from mortise.compiler.sizes.guards import Guards
 from mortise.providers import Graph, Node, Weight, lowering
 from mortise.runtime.loading.graphs import needed_nodes
@@ -20,6 +21,7 @@ _MOST_NEW_ELEMENTS = 1 << 22
 """The same for the interpreter's working arrays, which hold every term of a sum at once."""
 
 
+@compilation()
 def fold_constants(graph: Graph) -> tuple[Graph, list[Node]]:
     """The graph that is left, and the nodes that are gone from it.
 

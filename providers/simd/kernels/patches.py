@@ -164,7 +164,7 @@ class _Workspace:
         self.point_pitch = -(-(spec.depth + overrun) // lanes) * lanes
         # Rows a power of two apart would share cache sets.
         self.factor_pitch = spec.points * self.point_pitch | lanes
-        self.product_width = spec.tile.vectors * lanes
+        self.product_width = -(-spec.tile.width // lanes) * lanes
         self.product_pitch = spec.points * self.product_width | lanes
         self.factors = k.scratch(F32, rows * self.factor_pitch)
         self.products = k.scratch(F32, rows * self.product_pitch)

@@ -12,7 +12,7 @@ Tiles are functions of their own, one for each height, so that they are compiled
 layers of all models, and the height can follow the sizes of the run.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mortise.compiler.dtypes import F32, I64, DType
 from mortise.compiler.kernel.builder import Int, Memory, Value
@@ -25,8 +25,6 @@ _MOST_ROWS = 8
 _UNROLL = 4
 _SETUP_COST = 0.3
 """Weighs a tile's loads per multiply-add against the columns that padding wastes."""
-_HALF_VECTOR_COST = 0.7
-"""It takes half a vector's time on cores that split wide vectors, and a whole one's on others."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,6 @@ class Tile:
     lanes: int
     indirect: bool = False
     """Whether a table gives the offset of each step along a row; otherwise steps are 1 apart."""
-    ends_in_half: bool = False
-    """Whether the last vector has half the lanes."""
     weights: DType = F32
     """The panel's type. Halves are widened as they are loaded."""
     paired: bool = False
@@ -45,7 +41,7 @@ class Tile:
 
     @property
     def width(self) -> int:
-        return self.vectors * self.lanes - self.ends_in_half * self.lanes // 2
+        return self.vectors * self.lanes
 
     @property
     def prefetches(self) -> int:
@@ -59,30 +55,27 @@ class Tile:
         return min(nbytes, CACHE_LINE) // self.weights.itemsize
 
 
-def tile_of(
-    target: Target, vectors: int, *, indirect: bool = False, ends_in_half: bool = False
-) -> Tile:
+def tile_of(target: Target, vectors: int, *, indirect: bool = False) -> Tile:
     # Beside the sums: the panel's vectors, the broadcast, and without FMA, the products.
     spare = vectors + 1 + vectors * (target.isa == "sse")
     rows = min((target.registers - spare) // vectors, _MOST_ROWS)
-    return Tile(rows, vectors, target.lanes, indirect, ends_in_half)
+    return Tile(rows, vectors, target.lanes, indirect)
 
 
 def choose_tile(
     target: Target, columns: int, *, indirect: bool = False, halves: bool = False
 ) -> Tile:
-    """With `halves`, the width need not be whole vectors, if there is only one panel."""
+    """With `halves`, a lone panel may be made of half vectors, where those take half the time."""
 
     def cost(tile: Tile) -> float:
-        vectors = tile.vectors - tile.ends_in_half * (1 - _HALF_VECTOR_COST)
-        padded = -(-columns // tile.width) * vectors
+        padded = -(-columns // tile.width) * tile.width
         return padded * (1 + _SETUP_COST * (1 / tile.rows + 1 / tile.vectors))
 
     counts = range(1, (4 if target.registers > 16 else 3) + 1)
     tiles = [tile_of(target, n, indirect=indirect) for n in counts]
-    if halves and target.lanes > 4:
-        shorter = (tile_of(target, n, indirect=indirect, ends_in_half=True) for n in counts)
-        tiles += [tile for tile in shorter if tile.width >= columns]
+    if halves and target.splits_vectors:
+        narrow = [replace(tile, lanes=target.lanes // 2) for tile in tiles]
+        tiles += [tile for tile in narrow if tile.width >= columns]
     return min(tiles, key=cost)
 
 
@@ -95,30 +88,25 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
     resume, ahead = k.integer_argument(), k.pointer_argument(stored)
     ahead_step = k.integer_argument()
 
-    lanes = {first: min(tile.lanes, tile.width - first) for first in range(0, tile.width, k.lanes)}
+    lanes, firsts = tile.lanes, range(0, tile.width, tile.lanes)
     rows = [k.memory(addresses.load(row), F32) for row in range(height)]
-    places = [(row, first) for row in range(height) for first in lanes]
-    sums = {(row, first): k.variable(k.value(0, F32, lanes[first])) for row, first in places}
+    places = [(row, first) for row in range(height) for first in firsts]
+    sums = {place: k.variable(k.value(0, F32, lanes)) for place in places}
     with k.when(resume > 0):
         for row, first in places:
-            sums[row, first].value = out.load(pitch * row + first, lanes[first])
+            sums[row, first].value = out.load(pitch * row + first, lanes)
+    add = k.add_pair_products if tile.paired else Value.multiply_add
 
     def step(number: Value, extra: int) -> None:
         packed = panel.at(number * tile.width).at(extra * tile.width)
-        columns = {
-            first: from_storage(packed.load(first, count), tile.weights)
-            for first, count in lanes.items()
-        }
+        columns = [from_storage(packed.load(first, lanes), tile.weights) for first in firsts]
         offset, shift = (offsets.at(number).load(extra), 0) if tile.indirect else (number, extra)
         for row in range(height):
-            whole = rows[row].at(offset).load(shift).spread(lanes[0])
-            for first, right in columns.items():
-                left = whole if right.lanes == whole.lanes else whole.shuffle(range(right.lanes))
-                total = sums[row, first]
-                add = k.add_pair_products if tile.paired else Value.multiply_add
-                total.value = add(left, right, total.value)
+            left = rows[row].at(offset).load(shift).spread(lanes)
+            for first, right in zip(firsts, columns, strict=True):
+                sums[row, first].value = add(left, right, sums[row, first].value)
             if tile.vectors > 1:  # A lone multiply-add can do the broadcast itself.
-                k.hold(whole, *columns.values(), *(sums[row, first].value for first in lanes))
+                k.hold(left, *columns, *(sums[row, first].value for first in firsts))
 
     bulk = depth // _UNROLL * _UNROLL
     fetched = k.variable(0)

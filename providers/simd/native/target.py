@@ -1,7 +1,7 @@
 """The instruction sets that code can be generated for, and which of them this CPU has."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from mortise.compiler.errors import InvalidArgument
@@ -15,6 +15,8 @@ class Target:
     registers: int
     cpu: str
     features: frozenset[str]
+    splits_vectors: bool = False
+    """Whether the core runs a vector as two halves, one after the other."""
 
     @property
     def is_x86(self) -> bool:
@@ -51,7 +53,8 @@ def host_targets() -> dict[str, Target]:
     present = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
     targets = {isa: target for isa, target in BASELINES.items() if target.features <= present}
     best = next(iter(targets.values()))
-    targets[best.isa] = Target(best.isa, best.lanes, best.registers, best.cpu, present)
+    splits = best.isa == "avx512" and llvm.get_host_cpu_name() == "znver4"
+    targets[best.isa] = replace(best, features=present, splits_vectors=splits)
     return targets
 
 

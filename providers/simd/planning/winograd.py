@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from mortise.compiler.dtypes import F32, Array
+from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Size, maximum, product
 from mortise.providers.simd.kernels.patches import Axis
@@ -38,8 +39,9 @@ def cycles(axes: Sequence[Axis], batch: Size, channels: int, filters: int, lanes
     return maximum(multiplying, fetching) + patches * (points * moved)
 
 
+@memoised
 def choose_transforms(
-    axes: Sequence[Axis], channels: int, filters: int, lanes: int
+    axes: tuple[Axis, ...], channels: int, filters: int, lanes: int
 ) -> tuple[Axis, ...] | None:
     """The axes with the transforms that pay best for one image, if any do."""
 
