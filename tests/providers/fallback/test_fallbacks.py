@@ -37,7 +37,8 @@ def test_types_that_numpy_lacks_pass_in_and_out(fallback, dtype):
 def test_strings_and_maps_pass_round_our_kernels():
     model = text_model(
         """(string[n] words) => (y) {
-            codes = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "b"], values_floats = [1.0, 2.0]>(words)
+            codes = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "b"],
+                                            values_floats = [1.0, 2.0]>(words)
             row = Unsqueeze(codes, zero)
             scores = MatMul(row, w)
             y = ai.onnx.ml.ZipMap<classlabels_strings = ["sum", "first"]>(scores)

@@ -1,0 +1,56 @@
+"""A group of nodes that onnxruntime has fused into one, compiled by our provider."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mortise.adapters.plugin.abi import Pointer, get_all
+from mortise.adapters.plugin.graphs import GraphReader, name_of
+from mortise.adapters.plugin.values import Output, copy_out, input_of
+from mortise.compiler.dtypes import DType
+from mortise.providers import Provider, Tensor, Weight
+from mortise.providers.fallback.inner_session import is_shareable
+from mortise.runtime.execution import compile_plan
+from mortise.runtime.partitioning.partitioner import partition
+
+_WORTH_A_HANDLE = 1 << 16
+"""In bytes. Copying a smaller output takes less time than arranging to write it in place."""
+
+
+class FusedNode:
+    def __init__(self, provider: Provider, source: Pointer, fused: Pointer) -> None:
+        graph = GraphReader(source).graph
+        inputs, outputs = (
+            list(map(name_of, get_all(f"Node_Get{side}", fused))) for side in ("Inputs", "Outputs")
+        )
+        # onnxruntime frees its own once this is compiled.
+        constants = {name: Weight(np.array(w.array())) for name, w in graph.constants.items()}
+        graph = replace(graph, outputs=outputs, constants=constants)
+        self._pipeline = compile_plan(partition(graph, [provider], may_fall_back=False), {})
+        self._inputs = list(map(inputs.index, graph.inputs))
+        dtypes = (graph.types[name].dtype for name in outputs)
+        self._large: dict[int, DType] = {
+            number: dtype
+            for number, dtype in enumerate(dtypes)
+            if dtype is not None and is_shareable(dtype)
+        }
+        """The outputs that were large in the last run, and so are likely to be again."""
+        self._shareable = dict(self._large)
+        self._count = len(outputs)
+
+    def compute(self, context: Pointer) -> None:
+        inputs = [input_of(context, number) for number in self._inputs]
+        if large := self._large:
+            targets = {number: Output(context, number, dtype) for number, dtype in large.items()}
+            results = self._pipeline.run_bound(inputs, list(map(targets.get, range(self._count))))
+        else:
+            results = self._pipeline.run(inputs)
+        large = {}
+        for number, result in enumerate(results):
+            if not isinstance(result, Tensor):
+                copy_out(context, number, result)
+            elif not targets[number].is_in_place:
+                copy_out(context, number, result.numpy())
+            if result.nbytes >= _WORTH_A_HANDLE and number in self._shareable:
+                large[number] = result.dtype
+        self._large = large

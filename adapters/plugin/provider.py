@@ -1,0 +1,109 @@
+"""One of our providers in one of onnxruntime's sessions: its `OrtEp`."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from mortise.adapters.plugin import abi
+from mortise.adapters.plugin.abi import Pointer, api, check, ffi, forever, get, text
+from mortise.adapters.plugin.fused import FusedNode
+from mortise.adapters.plugin.graphs import GraphReader
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers import Node, Provider, Settings
+from mortise.runtime.accommodation import ask
+from mortise.runtime.partitioning.waves import group_in_waves
+
+_THREADS = "intra_op_num_threads"
+"""An option of every provider here, since a plugin is not told the session's own."""
+_INFO = 1
+
+_alive: dict[Pointer, Any] = forever({})
+"""By the address of its structure, each object that onnxruntime has not released yet."""
+
+
+def create(kind: type[Provider], session_options: Pointer, logger: Pointer) -> Pointer:
+    options = _options(kind.name, session_options)
+    threads = options.pop(_THREADS, "0")
+    if not threads.isdecimal():
+        raise InvalidArgument(f"{kind.name} cannot take {_THREADS}={threads!r}")
+    provider = kind(options, Settings(threads=int(threads)) if int(threads) else Settings())
+    struct = ffi.new("Ep *", _EP)
+    _alive[struct] = _Ep(provider, logger)
+    return struct
+
+
+def release(struct: Pointer, _pop: Callable[..., Any] = _alive.pop) -> None:
+    """It uses no global, because Python clears those before it frees the last sessions."""
+    _pop(struct, None)
+
+
+def _options(name: str, session_options: Pointer) -> dict[str, str]:
+    entries = get("GetSessionOptionsConfigEntries", "void *", session_options)
+    keys, values, count = ffi.new("char ***"), ffi.new("char ***"), ffi.new("size_t *")
+    api["GetKeyValuePairs"](entries, keys, values, count)
+    found = {text(keys[0][number]): text(values[0][number]) for number in range(count[0])}
+    api["ReleaseKeyValuePairs"](entries)
+    prefix = f"ep.{name.lower()}."
+    return {
+        key.removeprefix(prefix): value for key, value in found.items() if key.startswith(prefix)
+    }
+
+
+class _Ep:
+    def __init__(self, provider: Provider, logger: Pointer) -> None:
+        self.name = ffi.new("char[]", provider.name.encode())
+        self._provider, self._logger = provider, logger
+
+    def claim(self, source: Pointer, support: Pointer) -> None:
+        reader = GraphReader(source)
+        graph = reader.graph
+        reasons = {n: reader.withheld.get(n) or ask(self._provider, n, graph) for n in graph.nodes}
+        fusion = ffi.new("FusionOptions *", [abi.STRUCT_VERSION, True])
+        # onnxruntime ignores a group if a path between its members leads through another node.
+        for wave in group_in_waves(graph.nodes, [reason is None for reason in reasons.values()]):
+            if reasons[wave[0]] is None:
+                members = [reader.pointers[node] for node in wave]
+                check(api["EpGraphSupportInfo_AddNodesToFuse"](support, members, len(wave), fusion))
+        self._explain(reasons)
+
+    def _explain(self, reasons: dict[Node, str | None]) -> None:
+        groups = defaultdict(list)
+        for node, reason in reasons.items():
+            groups[reason].append(node)
+        lines = [f"takes {len(groups.pop(None, ()))} of {len(reasons)} nodes"]
+        lines += [f"left out {len(n)}, such as {n[0]}: {reason}" for reason, n in groups.items()]
+        for line in lines:
+            message = f"{self._provider.name} {line}".encode(errors="backslashreplace")
+            check(api["Logger_LogMessage"](self._logger, _INFO, message, b"mortise", 0, b"claim"))
+
+    def compile(self, graphs: Pointer, fused: Pointer, count: int, infos: Pointer) -> None:
+        nodes = [
+            FusedNode(self._provider, graphs[number], fused[number]) for number in range(count)
+        ]
+        for number, node in enumerate(nodes):
+            infos[number] = struct = ffi.new("ComputeInfo *", _COMPUTE_INFO)
+            _alive[struct] = node
+
+
+def _release_all(_: Pointer, infos: Pointer, count: int, _release: Any = release) -> None:
+    for info in infos[0:count]:
+        _release(info)
+
+
+def _create_state(info: Pointer, _: Pointer, state: Pointer) -> None:
+    state[0] = info
+
+
+_EP = abi.methods(
+    "Ep",
+    GetName=lambda ep: _alive[ep].name,
+    GetCapability=lambda ep, graph, support: _alive[ep].claim(graph, support),
+    Compile=lambda ep, *arguments: _alive[ep].compile(*arguments[:-1]),
+    ReleaseNodeComputeInfos=_release_all,
+)
+_COMPUTE_INFO = abi.methods(
+    "ComputeInfo",
+    CreateState=_create_state,
+    Compute=lambda info, _, context: _alive[info].compute(context),
+    ReleaseState=lambda *_: None,
+)

@@ -1,0 +1,241 @@
+import gc
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+
+import mortise
+from mortise.adapters import plugin
+from mortise.adapters.plugin import fused
+from mortise.compiler.errors import Unsupported
+from mortise.providers import Executable, Option, Provider, registry
+from tests.harness import SIMD, Case, oracle, seeded, text_model
+
+NEGATING = "(float[n] x) => (float[n] y) { y = Neg(x) }"
+
+
+def run_and_watch(session, feeds):
+    """The outputs, the providers whose kernels ran, and the operators that they ran."""
+    with mortise.record(kernels=True) as recording:
+        outputs = session.run(None, feeds)
+    operators = {node.split()[0] for event in recording.events for node in event.nodes}
+    return outputs, {event.provider for event in recording.events}, operators
+
+
+def test_our_kernels_run_inside_onnxruntime_at_any_size(stock, provider):
+    model = text_model(
+        """(float[n, 3, 9, 9] x, float[8] unused) => (float[n, 8] y, int64[n] best) {
+            c = Conv<auto_pad = "SAME_UPPER", strides = [2, 1]>(x, w)
+            r = LeakyRelu<alpha = 0.25>(c)
+            y = ReduceMax<keepdims = 0>(r, axes)
+            best = ArgMax<axis = 1, keepdims = 0>(y)
+        }""",
+        w=seeded(8, 3, 3, 3),
+        axes=[2, 3],
+    )
+    session = stock(provider, model)
+    assert provider in plugin.get_ep_names()
+    assert session.get_providers()[0] == provider
+    gc.collect()
+    for batch in (2, 5, 0, 3000, 3000, 4):
+        feeds = {"x": seeded(batch, 3, 9, 9), "unused": seeded(8)}
+        (y, best), ran, operators = run_and_watch(session, feeds)
+        assert_allclose(y, oracle(Case(model, feeds))[0], 1e-4, 1e-5, strict=True)
+        assert_array_equal(best, y.argmax(1))
+        assert not batch or (ran == {provider} and "Conv" in operators)
+
+
+def test_onnxruntime_keeps_the_rest_and_its_log_says_why(stock, capfd):
+    model = text_model(
+        """(int32[n] x, string[n] s) => (int32[n] y, string[n] t) {
+            a = Add(x, x)
+            h = com.microsoft.MurmurHash3<positive = 0>(a)
+            y = Sub(h, a)
+            t = Identity(s)
+        }"""
+    )
+    feeds = {"x": np.arange(2, dtype=np.int32), "s": np.array(["a", "b"], object)}
+    outputs, _, operators = run_and_watch(stock(SIMD, model, fallback=True, log_level=1), feeds)
+    assert_array_equal(outputs, oracle(Case(model, feeds)))
+    assert operators == {"Add", "Sub"}
+    log = capfd.readouterr().err
+    assert f"{SIMD} takes 2 of 4 nodes" in log
+    assert "MurmurHash3 'h': there is no kernel" in log
+
+
+def test_bodies_run_on_our_kernels_under_onnxruntimes_control_flow(stock):
+    model = text_model(
+        """(int64 trips, float[2] x) => (float[2] y) {
+            h = Abs(x)
+            r = Loop(trips, , x) <body = step (int64 i, bool c, float[2] a) => (bool c, float[2] b) {
+                s = Mul(a, h)
+                b = Add(s, k)
+            }>
+            y = Sub(r, h)
+        }""",
+        k=np.float32([1, 2]),
+    )
+    feeds = {"trips": np.array(3), "x": np.float32([2, -3])}
+    (y,), _, operators = run_and_watch(stock(SIMD, model, fallback=True), feeds)
+    assert_array_equal(y, [21, -58])
+    assert {"Abs", "Add", "Sub"} <= operators
+
+
+def test_every_kind_of_attribute_and_packed_weights(stock):
+    model = text_model(
+        """(float[3, 1, 2] x) => (float[3, 1, 1, 2] y, int8[a, b, c] filled) {
+            w = DequantizeLinear(packed, scale)
+            y = RNN<hidden_size = 2, activations = ["LeakyRelu"], activation_alpha = [0.5]>(x, w, r)
+            shape = Shape(x)
+            some = NonZero(x)
+            size = Shape(some)
+            longer = Concat<axis = 0>(size, one)
+            filled = ConstantOfShape<value = int8[1] {7}>(longer)
+        }""",
+        packed=np.array([[[1, -2], [-7, 3]]]).astype(ml_dtypes.int4),
+        scale=np.float32(0.5),
+        r=seeded(1, 2, 2),
+        one=[1],
+    )
+    case = Case(model, {"x": seeded(3, 1, 2)})
+    for found, wanted in zip(stock(SIMD, model).run(None, case.feeds), oracle(case), strict=True):
+        assert_allclose(found, wanted, 1e-5, strict=True)
+
+
+def test_an_initializer_can_be_overridden(stock):
+    model = text_model("(float[1] x, float[1] w) => (float[1] y) { y = Sub(x, w) }", w=seeded(1))
+    session, x = stock(SIMD, model), np.float32([5])
+    assert session.run(None, {"x": x}) == [x - seeded(1)]
+    assert session.run(None, {"x": x, "w": x}) == [0]
+
+
+def test_large_tensors_are_not_copied(stock, monkeypatch):
+    seen, input_of = [], fused.input_of
+    monkeypatch.setattr(fused, "input_of", lambda *a: seen.append(input_of(*a)) or seen[-1])
+    monkeypatch.delattr(fused, "copy_out")
+    session = stock(SIMD, text_model(NEGATING))
+    for length in (100_000, 200_000):
+        x = seeded(length)
+        with mortise.record() as recording:
+            assert_array_equal(session.run(None, {"x": x})[0], -x)
+        assert seen[-1].ctypes.data == x.ctypes.data
+        assert not recording.copies
+
+
+def test_an_error_arrives_as_onnxruntimes_and_the_session_goes_on(stock):
+    model = text_model("(int64[1] i) => (float[1] y) { y = Gather(w, i) }", w=np.float32([4, 5]))
+    session = stock(SIMD, model)
+    with pytest.raises(InvalidArgument, match="Gather 'y'"):
+        session.run(None, {"i": np.array([2])})
+    assert session.run(None, {"i": np.array([1])}) == [5]
+
+
+def test_a_wrong_option_is_named(stock):
+    with pytest.raises(Exception, match=f"{SIMD} cannot take isa='z80'"):
+        stock(SIMD, text_model(NEGATING), {"isa": "z80"})
+
+
+def test_threads_share_a_session(stock):
+    session = stock(SIMD, text_model(NEGATING))
+    inputs = [seeded(length) for length in (3, 50_000, 70, 20_000)] * 25
+    with ThreadPoolExecutor(4) as threads:
+        for x, (y,) in zip(
+            inputs, threads.map(lambda x: session.run(None, {"x": x}), inputs), strict=True
+        ):
+            assert_array_equal(y, -x)
+
+
+class Scaling(Executable):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def run(self, inputs):
+        if not self.factor:
+            raise ZeroDivisionError("nothing to scale by")
+        return [inputs[0] * self.factor]
+
+
+class Stranger(Provider):
+    name = "StrangerExecutionProvider"
+    accepted_options = (Option("factor", "What Neg multiplies by.", -1, parse=int),)
+    made = weakref.WeakSet()
+
+    def query(self, node, graph):
+        return None if node.op_type == "Neg" else "it only negates"
+
+    def compile(self, graph):
+        self.made.add(self)
+        return Scaling(self.options["factor"])
+
+
+def test_any_registered_provider_is_offered_with_its_options_and_is_freed(library, stock):
+    registry.add(Stranger)
+    onnxruntime.register_execution_provider_library(Stranger.name, library)
+    try:
+        options = {"factor": "3", "intra_op_num_threads": "5"}
+        session, x = stock(Stranger.name, text_model(NEGATING), options), seeded(50_000)
+        for _ in range(2):
+            assert_array_equal(session.run(None, {"x": x})[0], 3 * x)
+        assert [made.settings.threads for made in Stranger.made] == [5]
+        with pytest.raises(Fail, match="ZeroDivisionError: nothing to scale by"):
+            stock(Stranger.name, text_model(NEGATING), {"factor": "0"}).run(None, {"x": x})
+        del session
+        gc.collect()
+        assert not Stranger.made
+    finally:
+        onnxruntime.unregister_execution_provider_library(Stranger.name)
+        registry.remove(Stranger.name)
+
+
+LIFE_OF_A_PROCESS = """
+import contextlib, signal, sys, time, numpy as np, onnxruntime
+try:
+    onnxruntime.register_execution_provider_library("early", sys.argv[1])
+except Exception as error:
+    print("get_library_path" in str(error))
+
+from mortise.adapters import plugin
+onnxruntime.register_execution_provider_library("mortise", plugin.get_library_path())
+session = onnxruntime.InferenceSession(sys.stdin.buffer.read(), providers=["SimdExecutionProvider"])
+print(session.run(None, {"shape": np.array([2, 3])})[0])
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+try:
+    with contextlib.suppress(Exception):
+        session.run(None, {"shape": np.array([500_000, 1_000_000])})
+    time.sleep(60)
+except KeyboardInterrupt:
+    print("interrupted")
+print(session.run(None, {"shape": np.array([4, 3])})[0])
+sys.kept_to_the_very_end = session
+"""
+
+
+def test_ctrl_c_and_an_exit_with_a_live_session(library):
+    model = text_model(
+        """(int64[2] shape) => (float y) {
+            ones = ConstantOfShape<value = float[1] {1}>(shape)
+            rows = ReduceSum(ones, one)
+            y = ReduceSum<keepdims = 0>(rows)
+        }""",
+        one=[1],
+    )
+    command = [sys.executable, "-c", LIFE_OF_A_PROCESS, library]
+    done = subprocess.run(command, input=model.SerializeToString(), capture_output=True, timeout=90)
+    assert done.stdout.split() == [b"True", b"6.0", b"interrupted", b"12.0"], done.stderr
+    assert done.returncode == 0
+    assert len(done.stderr.splitlines()) == 1, done.stderr  # onnxruntime logs the failed run.
+
+
+def test_without_the_library_only_this_route_says_what_it_needs(monkeypatch):
+    monkeypatch.setattr(plugin, "find_spec", lambda name: None)
+    with pytest.raises(Unsupported, match="no C compiler"):
+        plugin.get_library_path()
