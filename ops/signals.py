@@ -24,6 +24,7 @@ from mortise.ops.arguments import (
 from mortise.ops.table import op
 
 _TYPES = FLOATS | {I32, I64}
+_FAR_BELOW_ROUNDING = 2.0**-60
 
 
 def _positive(value: Tensor | Size, what: str) -> Size:
@@ -137,7 +138,15 @@ def stft(
 
     spectrum = _transformed((batch, frames), length, frame)
     shape = batch, frames, length // 2 + 1 if onesided else length, 2
-    return tabulate(shape, lambda at: spectrum(at[:2], *at[2:]).cast(signal.dtype))
+
+    def element(at: Shape) -> Expr:
+        # PyTorch exports a phase as atan(imaginary / real), which works only because rounding
+        # seldom leaves a bin of a constant frame exactly 0. Our sums do cancel, so leave a trace.
+        trace = abs(spectrum(at[:2], 0, 0)) * _FAR_BELOW_ROUNDING
+        value = spectrum(at[:2], *at[2:])
+        return where(value.equals(0) & at_least(0, at[3]), trace, value).cast(signal.dtype)
+
+    return tabulate(shape, element)
 
 
 def _cosine_window(size: Tensor, weights: Sequence[float], periodic: int, code: int) -> Tensor:

@@ -81,3 +81,9 @@ def test_windows_follow_numpy(provider, name, function):
 
 def test_mel_weights(provider):
     check(provider, node_case("MelWeightMatrix", 20, 400, 16000, np.float32(20), np.float32(7600)))
+
+
+def test_every_bin_of_a_constant_frame_has_a_phase(provider):
+    (y,) = run(provider, node_case("STFT", np.full((1, 20, 1), 0.25, np.float32), 5, None, 20))
+    assert np.isfinite(y[..., 1] / y[..., 0]).all()
+    np.testing.assert_allclose(as_complex(y), [[[5] + [0] * 10]], atol=1e-6)
