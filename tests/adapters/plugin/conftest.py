@@ -17,9 +17,8 @@ def library():
 def stock(library):
     """Opens a model in onnxruntime's own session, with the plugin registered."""
 
-    def open_session(provider, model, options=None, *, fallback=False, log_level=2):
+    def open_session(provider, model, options=None, *, fallback=False):
         settings = onnxruntime.SessionOptions()
-        settings.log_severity_level = log_level
         settings.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not fallback)))
         source = model.SerializeToString() if hasattr(model, "graph") else model
         listed = [(provider, options or {})]

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import mortise
+from models import catalog
+from models.agreement import expectation
 from mortise.adapters import plugin
 from mortise.adapters.plugin import fused
 from mortise.compiler.errors import Unsupported
@@ -52,6 +54,17 @@ def test_our_kernels_run_inside_onnxruntime_at_any_size(stock, provider):
         assert not batch or (ran == {provider} and "Conv" in operators)
 
 
+@pytest.mark.catalog
+@pytest.mark.parametrize("name", catalog.WORKLOADS)
+def test_the_catalogs_models_agree(stock, name):
+    workload = catalog.WORKLOADS[name]
+    session = stock(SIMD, catalog.fetch(workload.model), fallback=name == "silero-vad")
+    outputs, ran, _ = run_and_watch(session, workload.feeds())
+    expected = expectation(workload)
+    assert ran == {SIMD}
+    assert expected.distance(outputs) <= expected.limit
+
+
 def test_onnxruntime_keeps_the_rest_and_its_log_says_why(stock, capfd):
     model = text_model(
         """(int32[n] x, string[n] s) => (int32[n] y, string[n] t) {
@@ -62,7 +75,11 @@ def test_onnxruntime_keeps_the_rest_and_its_log_says_why(stock, capfd):
         }"""
     )
     feeds = {"x": np.arange(2, dtype=np.int32), "s": np.array(["a", "b"], object)}
-    outputs, _, operators = run_and_watch(stock(SIMD, model, fallback=True, log_level=1), feeds)
+    onnxruntime.set_default_logger_severity(1)
+    try:
+        outputs, _, operators = run_and_watch(stock(SIMD, model, fallback=True), feeds)
+    finally:
+        onnxruntime.set_default_logger_severity(2)
     assert_array_equal(outputs, oracle(Case(model, feeds)))
     assert operators == {"Add", "Sub"}
     log = capfd.readouterr().err
