@@ -6,8 +6,8 @@ from typing import Any
 from mortise.compiler.dtypes import DType
 from mortise.ops.table import Function, op
 
-OutputType = DType | int
-"""A type, or the number of the input that has it."""
+OutputType = DType | int | tuple[int, DType]
+"""A type, the number of the input that has it, or an optional input and the type without it."""
 
 _types: dict[tuple[str, str], Sequence[OutputType]] = {}
 
@@ -22,4 +22,10 @@ def foreign_op(
 
 def output_types(domain: str, name: str, inputs: Sequence[DType | None]) -> list[DType | None]:
     given = dict(enumerate(inputs))
-    return [given.get(x) if isinstance(x, int) else x for x in _types.get((domain, name), ())]
+
+    def resolve(wanted: OutputType) -> DType | None:
+        if isinstance(wanted, tuple):
+            return wanted[1] if given.get(wanted[0]) is None else given[wanted[0]]
+        return given.get(wanted) if isinstance(wanted, int) else wanted
+
+    return list(map(resolve, _types.get((domain, name), ())))

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
-from mortise.compiler.dtypes import F32, FLOATS, I32, U8, DType, highest, is_integer, lowest
+from mortise.compiler.dtypes import F32, FLOATS, I32, U8, DType, highest, is_integer
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.codes import decode, encode, parameter, rounded
 from mortise.compiler.ir.movement import reduce, replaced, reshape
-from mortise.compiler.ir.scalar import Expr
-from mortise.compiler.ir.tensor import Tensor, elementwise, full, tabulate
+from mortise.compiler.ir.scalar import Expr, size_value
+from mortise.compiler.ir.tensor import Tensor, elementwise, fold, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import ceil_div
+from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import axis_of, dtype_of, widened
 from mortise.ops.casts import converted
 from mortise.ops.table import op
@@ -41,26 +43,24 @@ class Granularity(NamedTuple):
         return tabulate(x.shape, lambda at: values[replaced(at, axis, at[axis] // self.block_size)])
 
 
-def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
+def centred(codes: Tensor, zero_point: Tensor) -> Tensor:
     """The codes less their zero point, exactly: as int32, or as float32 if they are floats."""
     dtype = I32 if is_integer(codes.dtype) else F32
-    if zero_point is None:
-        return codes.cast(dtype)
     return elementwise(lambda code, zero: code.cast(dtype) - zero.cast(dtype), codes, zero_point)
+
+
+def zero_for(codes: Tensor, zero_point: Tensor | None) -> Tensor:
+    return full((), 0, codes.dtype) if zero_point is None else zero_point
 
 
 def coded(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
     """The nearest codes, of the zero point's type, for real numbers divided by their scale."""
-    dtype = zero_point.dtype
+    if is_integer(zero_point.dtype):
+        return rounded(steps, zero_point)
 
     def element(value: Expr, zero: Expr) -> Expr:
         zero = zero.cast(value.dtype)
-        if not is_integer(dtype):
-            return converted(where(zero.equals(0), value, value + zero), dtype, saturate)
-        # Ties go to even before the zero point is added, which may be odd.
-        return (
-            (value.call("rint") + zero).maximum(lowest(dtype)).minimum(highest(dtype)).cast(dtype)
-        )
+        return converted(where(zero.equals(0), value, value + zero), zero_point.dtype, saturate)
 
     return elementwise(element, steps, zero_point)
 
@@ -86,11 +86,14 @@ def quantise(
         zero_point = full((), 0, dtype_of(output_dtype) if output_dtype else U8)
     spread = Granularity(axis, block_size).spread
     working = dtype_of(precision) if precision else scale.dtype
-    steps = _quotient(x, spread(scale, x, "the scale"), working if working in FLOATS else F32)
-    return coded(steps, spread(zero_point, x, "the zero point"), saturate)
+    scale, zero_point = spread(scale, x, "the scale"), spread(zero_point, x, "the zero point")
+    if working in FLOATS - {F32} or not is_integer(zero_point.dtype):
+        steps = _quotient(x, scale, working if working in FLOATS else F32)
+        return coded(steps, zero_point, saturate)
+    return encode(x.cast(F32), scale.cast(F32), zero_point)
 
 
-@op("DequantizeLinear")
+@op("DequantizeLinear", folds=False)
 def dequantise(
     x: Tensor,
     scale: Tensor,
@@ -101,15 +104,38 @@ def dequantise(
     output_dtype: int = 0,
 ) -> Tensor:
     spread = Granularity(axis, block_size).spread
-    steps = centred(x, None if zero_point is None else spread(zero_point, x, "the zero point"))
-    y = steps.cast(F32) * spread(scale, x, "the scale").cast(F32)
-    return y.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
+    zero_point = spread(zero_for(x, zero_point), x, "the zero point")
+    y = decode(x, spread(scale, x, "the scale"), zero_point)
+    y = y.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
+    # Constant matrices and filters stay codes, for the integer kernels. A bias need not.
+    return parameter(y) if y.rank <= 1 else y
+
+
+def _reach(x: Tensor) -> Tensor:
+    """How far `x` reaches above zero and below it, as a vector of two.
+
+    Floats that are not negative are ordered as their bits are, and integers compare in one
+    instruction. Rows come first, so that threads can share the work.
+    """
+
+    def bits(at: Shape, inner: Shape) -> Expr:
+        return x[*at[:-1], *inner].bitcast(I32) ^ (size_value(at[-1]).cast(I32) << 31)
+
+    rows = fold("maximum", (*x.shape[:-1], 2), x.shape[-1:], bits)
+    return reduce("maximum", rows, range(rows.rank - 1), keep=False)
 
 
 @op("DynamicQuantizeLinear", outputs=3)
 def quantise_by_range(x: Tensor) -> list[Tensor]:
-    least = reduce("minimum", x, range(x.rank), keep=False).minimum(0)
-    most = reduce("maximum", x, range(x.rank), keep=False).maximum(0)
-    scale = where(most.equals(least), 1, (most - least) / highest(U8))
-    zero_point = coded(-least / scale, full((), 0, U8))
-    return [coded(x / scale, zero_point), scale, zero_point]
+    reach = _reach(x)
+
+    def unit(_: Shape = ()) -> Expr:
+        span = side(0) + side(1)
+        return where(span.equals(0), 1, span / highest(U8))
+
+    def side(number: int) -> Expr:
+        return reach[number,].maximum(0).bitcast(F32)
+
+    scale = tabulate((), unit)
+    zero_point = rounded(tabulate((), lambda _: side(1) / unit()), full((), 0, U8))
+    return [rounded(x / scale, zero_point), scale, zero_point]

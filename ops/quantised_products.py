@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.anchors import convolve, matmul
+from mortise.compiler.ir.anchors import matmul
+from mortise.compiler.ir.codes import BYTES, parameter
 from mortise.compiler.ir.movement import reshape
+from mortise.compiler.ir.quantised import integer_convolve, integer_matmul
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import broadcast_one_way, require_rank, scalar_of
-from mortise.ops.quantisation import Granularity, centred, coded
+from mortise.ops.quantisation import Granularity, centred, coded, zero_for
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, slide
 
@@ -33,11 +35,14 @@ def multiply_codes(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     """Every quantised matrix product passes through here."""
-    if a_zero_point is not None:
-        a_zero_point = _per_line(a_zero_point, a, -1, "the zero point of A")
-    if b_zero_point is not None:
-        b_zero_point = _per_line(b_zero_point, b, -2, "the zero point of B")
-    return matmul(centred(a, a_zero_point), centred(b, b_zero_point))
+    a_zero = _per_line(zero_for(a, a_zero_point), a, -1, "the zero point of A")
+    b_zero = _per_line(zero_for(b, b_zero_point), b, -2, "the zero point of B")
+    plain = matmul(centred(a, a_zero), centred(b, b_zero))
+    if a.dtype not in BYTES or b.dtype not in BYTES:
+        return plain
+    left = a if a.rank > 1 else reshape(a, (1, *a.shape))
+    right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
+    return reshape(integer_matmul(left, a_zero, right, b_zero), plain.shape)
 
 
 def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
@@ -67,7 +72,8 @@ def quantised_matmul(
 
 
 def requantised(sums: Tensor, unit: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return coded(sums.cast(F32) * (unit / scalar_of(scale).cast(F32)), scalar_of(zero_point))
+    factor = parameter(unit / scalar_of(scale).cast(F32))
+    return coded(sums.cast(F32) * factor, scalar_of(zero_point))
 
 
 @op("ConvInteger", choices=AUTO_PAD)
@@ -87,12 +93,10 @@ def convolve_codes(
     """Every quantised convolution passes through here. Padding stands for the zero point."""
     require_rank(x, "the input", 3)
     require_rank(w, "the filters", x.rank, x.rank)
-    if x_zero_point is not None:
-        x_zero_point = scalar_of(x_zero_point)
-    if w_zero_point is not None:
-        w_zero_point = Granularity(axis=0).spread(w_zero_point, w, "the filters' zero point")
+    x_zero = scalar_of(zero_for(x, x_zero_point))
+    w_zero = Granularity(axis=0).spread(zero_for(w, w_zero_point), w, "the filters' zero point")
     windows, lengths, _ = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    return convolve(centred(x, x_zero_point), centred(w, w_zero_point), windows, lengths, group)
+    return integer_convolve(x, x_zero, w, w_zero, windows, lengths, group)
 
 
 @op("QLinearConv", choices=AUTO_PAD)

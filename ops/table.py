@@ -30,7 +30,7 @@ class Lowering:
     dtypes: Collection[DType]
     most_outputs: int
     choices: Mapping[str, Collection[object]]
-    random: bool
+    folds: bool
 
     @cached_property
     def _parameters(self) -> Mapping[str, Parameter]:
@@ -88,16 +88,18 @@ def op(
     outputs: int = 1,
     choices: Mapping[str, Collection[object]] | None = None,
     random: bool = False,
+    folds: bool = True,
 ) -> Callable[[Function], Function]:
     """Register a lowering for the opsets from `since` until the operator's next lowering.
 
     `dtypes` are those that its inputs and outputs may have, and `choices` lists the supported
     values of attributes. It has to work for every shape that the operator allows. A `random`
-    operator is never computed ahead of a run.
+    operator is never computed ahead of a run, and one without `folds` is not computed when the
+    model is loaded: the compiler has better uses for its inputs.
     """
 
     def register(function: Function) -> Function:
-        lowering = Lowering(function, since, dtypes, outputs, choices or {}, random)
+        lowering = Lowering(function, since, dtypes, outputs, choices or {}, folds and not random)
         _table[domain, name].append(lowering)
         return function
 

@@ -39,7 +39,7 @@ def refusal(node: Node, graph: Graph) -> str | None:
 
 def is_foldable(node: Node, graph: Graph) -> bool:
     """Whether the node can be computed ahead of any run, once its inputs are known."""
-    return refusal(node, graph) is None and not any(x.random for x in _lowerings(node, graph))
+    return refusal(node, graph) is None and all(x.folds for x in _lowerings(node, graph))
 
 
 def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:

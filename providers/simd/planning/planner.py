@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from mortise.compiler.ir.anchors import Attention, Conv, MatMul
+from mortise.compiler.ir.quantised import BlockMatMul, ByteConv, ByteMatMul
 from mortise.compiler.ir.tensor import Procedure, Tensor
 from mortise.compiler.routines import plan_procedure
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
+from mortise.compiler.schedule.quantised import recognise_quantised
 from mortise.compiler.schedule.siblings import group_siblings
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.native.memory import Slabs
@@ -15,6 +17,7 @@ from mortise.providers.simd.planning.convolutions import plan_convolution
 from mortise.providers.simd.planning.plan import Choices, Plan
 from mortise.providers.simd.planning.precision import multiply_in_bfloat16
 from mortise.providers.simd.planning.products import plan_attention, plan_matmuls
+from mortise.providers.simd.planning.quantised import plan_quantised
 from mortise.providers.simd.planning.routines import machine_of
 
 
@@ -26,6 +29,7 @@ def plan_launches(
     pitches: Sequence[Shape | None] = (),
 ) -> Plan:
     if choices.fusion:
+        recognise_quantised(outputs)
         recognise_attention(outputs)
     if choices.bfloat16:
         multiply_in_bfloat16(outputs)
@@ -41,6 +45,8 @@ def plan_launches(
                 plan_convolution(plan, step, conv)
             case Attention() as attention:
                 plan_attention(plan, step, attention)
+            case ByteMatMul() | ByteConv() | BlockMatMul() as form:
+                plan_quantised(plan, step, form)
             case Procedure():
                 plan_procedure(machine_of(plan), step)
             case other:

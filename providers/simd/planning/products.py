@@ -57,7 +57,7 @@ def plan_gemm(
     element = left(*outer, unflatten(depth, depth_shape))
     if element.operation != "load":
         return False
-    along = _part_along(plan.layout.offset(element.detail, element.sizes), depth)
+    along = part_along(plan.layout.offset(element.detail, element.sizes), depth)
     contiguous, paired = along == depth or depth.extent == 1, element.dtype == BF16
     if along is None or (paired and not contiguous):
         return False
@@ -92,7 +92,7 @@ def plan_gemm(
     return True
 
 
-def _part_along(offset: Size, index: Index) -> Size | None:
+def part_along(offset: Size, index: Index) -> Size | None:
     """The terms that depend on `index`, if they depend on no other index and on no data."""
     if isinstance(offset, int):
         return 0
@@ -101,34 +101,42 @@ def _part_along(offset: Size, index: Index) -> Size | None:
     return part if indices_of(part) <= {index} and not has_lookups(part) else None
 
 
-def plan_matmuls(plan: Plan, steps: Sequence[Step]) -> None:
-    """Launch one product, or as one GEMM the siblings that `schedule.siblings` found."""
-    left, right = steps[0].operands
-    shape = steps[0].output.shape
-    # Leading axes that the right side does not depend on are just more rows.
-    axes = range(len(shape) - 1)
-    batch_axes = [axis for axis in axes[:-1] if right.output.position[axis] in right.body.indices]
-    row_axes = [axis for axis in axes if axis not in batch_axes]
+class MatrixAxes(NamedTuple):
+    """The axes of a product but the last. Those that the right side does not depend on are rows."""
 
-    def leading(batch: Shape, row: Shape) -> Shape:
-        at = dict(zip(batch_axes + row_axes, batch + row, strict=True))
-        return tuple(at[axis] for axis in axes)
+    batch: list[int]
+    rows: list[int]
 
-    def matrix_of(operand: Step) -> Step:
-        return operand.rearranged(
-            (*(shape[axis] for axis in batch_axes), *operand.output.shape[-2:]),
-            lambda at: operand.at((*leading(at[:-2], (0,) * len(row_axes))[:-1], *at[-2:])),
+    @classmethod
+    def of(cls, step: Step) -> "MatrixAxes":
+        right, axes = step.operands[1], range(step.output.rank - 1)
+        batch = [axis for axis in axes[:-1] if right.output.position[axis] in right.body.indices]
+        return cls(batch, [axis for axis in axes if axis not in batch])
+
+    def leading(self, batch: Shape, row: Shape) -> Shape:
+        at = dict(zip(self.batch + self.rows, batch + row, strict=True))
+        return tuple(at[axis] for axis in sorted(at))
+
+    def matrix(self, right: Step) -> Step:
+        shape, first_row = right.output.shape, (0,) * len(self.rows)
+        return right.rearranged(
+            (*(shape[axis] for axis in self.batch), *shape[-2:]),
+            lambda at: right.at((*self.leading(at[:-2], first_row)[:-1], *at[-2:])),
         )
 
-    products = [Product(step, matrix_of(step.operands[1])) for step in steps]
+
+def plan_matmuls(plan: Plan, steps: Sequence[Step]) -> None:
+    """Launch one product, or as one GEMM the siblings that `schedule.siblings` found."""
+    left, shape, axes = steps[0].operands[0], steps[0].output.shape, MatrixAxes.of(steps[0])
+    products = [Product(step, axes.matrix(step.operands[1])) for step in steps]
     for step in steps:
         plan.layout.place(step.output)
 
     def attempt(element: Callable[[Shape], Expr]) -> bool:
         return plan_gemm(
-            *(plan, products, len(batch_axes), tuple(shape[axis] for axis in row_axes)),
-            left=lambda batch, row, depth: element((*leading(batch, row), *depth)),
-            position=lambda batch, row, column: (*leading(batch, row), column),
+            *(plan, products, len(axes.batch), tuple(shape[axis] for axis in axes.rows)),
+            left=lambda batch, row, depth: element((*axes.leading(batch, row), *depth)),
+            position=lambda batch, row, column: (*axes.leading(batch, row), column),
         )
 
     if not attempt(left.at):

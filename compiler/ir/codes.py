@@ -1,0 +1,141 @@
+"""Quantised codes, and the maps between them and real numbers.
+
+Kernels multiply unsigned bytes by signed ones, so computed codes are stored unsigned. Signed codes
+are a map over those, which whoever reads them takes off again.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mortise.compiler.dtypes import F32, I8, I32, U8, Array, highest, is_integer, lowest
+from mortise.compiler.ir import scalar
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.interpreter import interpret, is_static
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.tensor import Map, Tensor, broadcast_position, elementwise, from_array
+from mortise.compiler.sizes.indexing import Shape
+
+BYTES = (U8, I8)
+
+_SIGN = 0x80
+_ROUNDER = 1.5 * 2**23
+"""The last place of this float is 1, so adding it rounds a small number into the low bits."""
+
+
+@dataclass(eq=False)
+class Decoded(Map):
+    """`(codes - zero) * scale` in float32. The three broadcast against each other."""
+
+    codes: Tensor
+    zero: Tensor
+    scale: Tensor
+
+
+@dataclass(eq=False)
+class Encoded(Map):
+    """The unsigned bytes nearest to `real / scale + zero`. The three broadcast."""
+
+    real: Tensor
+    zero: Tensor
+    scale: Tensor
+
+
+def element_of(part: Tensor, whole: Tensor, position: Shape) -> Expr:
+    """The element of `part` that broadcasts to a position in `whole`."""
+    return part[broadcast_position(position, whole.shape, part.shape)]
+
+
+def definition(expr: Expr) -> Expr:
+    """For a load from a map, what the map computes there."""
+    if expr.operation != "load" or not isinstance(expr.detail.form, Map):
+        return expr
+    return scalar.substitute(expr.detail.form.body, expr.detail.position, expr.sizes)
+
+
+def _signed(byte: Expr) -> Expr:
+    return (byte ^ _SIGN).bitcast(I8)
+
+
+def _unsigned(byte: Expr) -> Expr:
+    match definition(byte):
+        case Expr(operation="bitcast", operands=(Expr(operation="xor", operands=(source, mask)),)):
+            if mask is scalar.constant(_SIGN, U8):
+                return source
+    return byte.bitcast(U8) ^ _SIGN
+
+
+def as_unsigned(x: Tensor) -> Tensor:
+    """Bytes as uint8. Signed ones go up by 128."""
+    return x if x.dtype == U8 else elementwise(_unsigned, x)
+
+
+def as_signed(x: Tensor) -> Tensor:
+    """Bytes as int8. Unsigned ones go down by 128."""
+    return x if x.dtype == I8 else elementwise(_signed, x)
+
+
+def known_value(x: Tensor) -> Array | None:
+    """The elements, if they are the same in every run."""
+    return interpret([x])[0] if is_static(x) else None
+
+
+def is_zero(x: Tensor) -> bool:
+    value = known_value(x)
+    return value is not None and not value.any()
+
+
+def parameter(x: Tensor) -> Tensor:
+    """`x`, computed now if it can be. Even a single number is read from memory, not written into
+    the code, so that layers which differ only in their scales share a kernel."""
+    value = known_value(x)
+    if value is None or x.size == 0:
+        return x
+    if x.size != 1:
+        return from_array(np.array(value, order="C"))
+    number = from_array(np.array(value).reshape(()))
+    return Tensor(x.shape, x.dtype, Map(scalar.node("load", x.dtype, detail=number)))
+
+
+def rounded(steps: Tensor, zero: Tensor) -> Tensor:
+    """The nearest integer codes, of the zero point's type, for real numbers over their scale."""
+    dtype = zero.dtype
+    if dtype == I8:
+        return as_signed(rounded(steps, as_unsigned(zero)))
+    if steps.dtype != F32 or dtype.itemsize > 2:
+        moved = steps.call("rint") + zero.cast(steps.dtype)
+        return moved.maximum(lowest(dtype)).minimum(highest(dtype)).cast(dtype)
+
+    def element(value: Expr, offset: Expr) -> Expr:
+        low, high = (limit(dtype) - offset.cast(F32) for limit in (lowest, highest))
+        value = where(value < low, low, value)
+        value = where(value > high, high, value)
+        # Ties go to even before the zero point is added, which may be odd.
+        return ((value + _ROUNDER).bitcast(I32) + offset.cast(I32)).cast(dtype)
+
+    return elementwise(element, steps, zero if is_zero(zero) else parameter(zero))
+
+
+def encode(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """From float32 to integer codes of the zero point's type."""
+    if zero.dtype == I8:
+        return as_signed(encode(real, scale, as_unsigned(zero)))
+    codes = rounded(real / scale, zero)
+    if zero.dtype == U8 and isinstance(codes.form, Map) and not codes.is_view:
+        codes.form = Encoded(codes.form.body, real, zero, scale)
+    return codes
+
+
+def decode(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """From codes of any type to float32."""
+    if codes.dtype == zero.dtype == I8 and (unsigned := as_unsigned(codes)).is_view:
+        codes, zero = unsigned, as_unsigned(zero)
+    exact = I32 if is_integer(codes.dtype) and is_integer(zero.dtype) else F32
+
+    def element(code: Expr, unit: Expr, offset: Expr) -> Expr:
+        return (code.cast(exact) - offset.cast(exact)).cast(F32) * unit.cast(F32)
+
+    real = elementwise(element, codes, scale, zero)
+    if exact == I32 and isinstance(real.form, Map) and not real.is_view:
+        real.form = Decoded(real.form.body, codes, zero, scale)
+    return real

@@ -1,0 +1,1 @@
+"""Kernels for quantised models: exact products of bytes, and weights unpacked in registers."""

@@ -1,0 +1,132 @@
+"""Products and convolutions of bytes. A step of the sum is a *word* of four.
+
+                   panel: for each step, a word of each column
+                 +-------------------------+
+            step | b0 b1 b2 b3 | b0 b1 ... |
+                 +-------------------------+
+row  a0 a1 a2 a3 |     sum     |    sum    |     a row's word is broadcast from where it lies
+"""
+
+from dataclasses import dataclass
+
+from mortise.compiler.dtypes import I32, I64, U8, DType
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.kernel.builder import Memory, Value
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.sizes.formula import Index, Size
+from mortise.providers.simd.kernels.quantised.dots import WORD, Dots
+from mortise.providers.simd.kernels.quantised.product import Place, Product, Tile
+from mortise.providers.simd.kernels.task import Task
+from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
+from mortise.providers.simd.native.target import Target
+
+_MOST_ROWS = 8
+"""Each row needs a general register for its address."""
+_UNROLL = 2
+_SETUP_COST = 0.3
+"""Weighs a tile's loads per product against the columns that padding wastes."""
+
+
+def choose_tile(target: Target, columns: int) -> Tile:
+    dots = Dots(target)
+
+    def tile_of(vectors: int) -> Tile:
+        # Beside the sums: both operands, and where they come in parts, a product.
+        spare = (vectors + 1) * dots.parts + dots.parts - 1
+        rows = (target.registers - spare) // vectors - bool(dots.bias)
+        return Tile(min(rows, _MOST_ROWS), vectors, target.lanes)
+
+    def cost(tile: Tile) -> float:
+        padded = -(-columns // tile.width) * tile.width
+        return padded * (1 + _SETUP_COST * (1 / tile.rows + 1 / tile.vectors))
+
+    return min(map(tile_of, range(1, 5 if target.registers > 16 else 3)), key=cost)
+
+
+def tile_function(target: Target, tile: Tile, indirect: bool, height: int) -> NativeFunction:
+    """`(addresses, offsets, panel, steps, out, ahead)`. An `indirect` tile finds each word of a
+    row through `offsets`. For each step, one line from `ahead` on is prefetched."""
+    k, dots, lanes = NativeFunction(target), Dots(target), tile.lanes
+    addresses, offsets, panel = (k.pointer_argument(dtype) for dtype in (I64, I64, I32))
+    steps, out, ahead = k.integer_argument(), k.pointer_argument(I32), k.pointer_argument(U8)
+    rows = [k.memory(addresses.load(row), U8) for row in range(height)]
+    zero = k.value(0, I32, lanes)
+    # What a row of zeros sums to is what the bias of the instruction adds to every row.
+    count = height + bool(dots.bias)
+    sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(count)]
+
+    def step(first: Value, extra: int) -> None:
+        packed = panel.at(first * tile.width).at(extra * tile.width)
+        columns = [dots.signed(packed.load(n * lanes, lanes)) for n in range(tile.vectors)]
+        k.prefetch(ahead.at(first * CACHE_LINE).at(extra * CACHE_LINE), level=2)
+        offset, shift = (offsets.at(first).load(extra), 0) if indirect else (first * WORD, extra)
+        for number, totals in enumerate(sums):
+            word = rows[number].at(offset).viewed(I32).load(shift) if number < height else zero
+            left = dots.unsigned(word.spread(lanes))
+            for total, right in zip(totals, columns, strict=True):
+                total.value = dots.add(total.value, left, right)
+            k.hold(*(total.value for total in totals))
+
+    bulk = steps // _UNROLL * _UNROLL
+    with k.loop(0, bulk, _UNROLL) as first:
+        for extra in range(_UNROLL):
+            step(first, extra)
+    with k.loop(bulk, steps) as first:
+        step(first, 0)
+    for row in range(height):
+        for vector, total in enumerate(sums[row]):
+            value = total.value - sums[-1][vector].value if dots.bias else total.value
+            out.store(row * tile.width + vector * lanes, value)
+    return k
+
+
+@dataclass(frozen=True)
+class ByteGemm(Product):
+    step: Index
+    left: Expr
+    """The read of a row's first element: a byte, or a whole word."""
+    step_offset: Size | None
+    """From there to the word at `step`, unless the words are neighbours."""
+    panels_slot: int
+    """The right operand, as words: `[batch, panel, step, tile.width]`."""
+    functions_slot: int
+    """The tile functions, by height."""
+
+    @property
+    def sum_type(self) -> DType:
+        return I32
+
+    @property
+    def panel_bytes(self) -> Size:
+        return self.step.extent * self.tile.width * WORD
+
+    @property
+    def sum_cost(self) -> Size:
+        return self.step.extent
+
+    def prepare(self, k: Task) -> tuple[Memory, ...]:
+        addresses = k.scratch(I64, self.tile.rows)
+        if self.step_offset is None:
+            return addresses, addresses
+        offsets = k.scratch(I64, self.step.extent)
+        with k.loop(0, k.size(self.step.extent)) as step:
+            offset = Emitter(k).at({self.step: step}).size(self.step_offset)
+            offsets.store(step, offset * self.left.dtype.itemsize)
+        return addresses, offsets
+
+    def multiply(
+        self, k: Task, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
+    ) -> None:
+        addresses, offsets = prepared
+        left = k.buffer(self.left.detail, self.left.dtype)
+        for number in range(self.tile.rows):  # Those past the last row are never followed.
+            offset = at.at({self.row: place.row + number}).size(self.left.sizes[0])
+            addresses.store(number, k.address(left.at(offset)))
+        steps, nbytes = k.size(self.step.extent), k.size(self.panel_bytes)
+        panel = ahead = k.buffer(self.panels_slot, U8).at(place.panel * nbytes)
+        if not self.is_resident:  # The first tiles fetch the next panel, a share each.
+            fetched = place.rows_done // self.tile.rows * steps * CACHE_LINE
+            ahead = panel.at(where(fetched < nbytes, fetched + nbytes, 0))
+        function = k.buffer(self.functions_slot, I64).load(place.height - 1)
+        k.call(function, addresses, offsets, panel, steps, out, ahead)

@@ -1,0 +1,166 @@
+"""What the quantised products share: how their work is cut up, and their epilogue.
+
+    unit = (batch, block of rows, panel)
+        for each chunk of the block
+            for each tile of the chunk: multiply over the whole depth, into scratch
+            for each row of the chunk: apply the epilogue and store
+
+Packed codes are so small that a whole panel stays in L2, and the depth needs no slices. A sum is
+short too, next to its epilogue, so what that reads for each column is loaded once for a chunk.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from mortise.compiler.dtypes import DType
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum
+from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
+
+_CHUNK_TILES = 6
+"""A chunk's sums and its rows share L1."""
+_RESIDENT_BYTES = 256 * 1024
+"""Weights up to this size stay in L2 whole, so that a block can be one chunk."""
+_LONG_BLOCK_TILES = 48
+"""More tiles for each fetch of a panel, against more rows in L2."""
+_UNITS_PER_THREAD = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+class Place(NamedTuple):
+    """Where a tile lies."""
+
+    panel: Int
+    """Counted through all batches."""
+    row: Value
+    height: Int
+    rows_done: Value
+    """How many rows have already used the panel."""
+
+
+@dataclass(frozen=True)
+class Product:
+    tile: Tile
+    batch: Index
+    row: Index
+    column: Index
+    body: Expr
+    target: Expr
+
+    @property
+    def sum_type(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def panel_bytes(self) -> Size:
+        raise NotImplementedError
+
+    @property
+    def sum_cost(self) -> Size:
+        """The cycles for one vector of sums."""
+        raise NotImplementedError
+
+    def prepare(self, k: Task) -> tuple[Memory, ...]:
+        """Whatever `multiply` needs that is made once for a task."""
+        return ()
+
+    def multiply(
+        self, k: Task, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
+    ) -> None:
+        raise NotImplementedError
+
+    @property
+    def panels(self) -> Size:
+        return ceil_div(self.column.extent, self.tile.width)
+
+    @property
+    def is_resident(self) -> bool:
+        nbytes = self.panel_bytes * self.panels
+        return isinstance(nbytes, int) and nbytes <= _RESIDENT_BYTES
+
+    @cached_property
+    def _block_rows(self) -> Size:
+        tiles = ceil_div(self.row.extent, self.tile.rows)
+        longest = _CHUNK_TILES if self.is_resident else _LONG_BLOCK_TILES
+        units = minimum(THREADS - 1, 1) * THREADS * _UNITS_PER_THREAD
+        blocks = maximum(ceil_div(tiles, longest), ceil_div(units, self.panels * self.batch.extent))
+        return ceil_div(tiles, blocks) * self.tile.rows
+
+    @property
+    def _blocks(self) -> Size:
+        return ceil_div(self.row.extent, self._block_rows)
+
+    @property
+    def units(self) -> Size:
+        return self.batch.extent * self._blocks * self.panels
+
+    @property
+    def unit_cost(self) -> Size:
+        vectors = minimum(self._block_rows, self.row.extent) * self.tile.vectors
+        # A core draws about eight bytes a cycle from memory.
+        return maximum(vectors * (self.sum_cost + cost_of(self.body)), self.panel_bytes // 8)
+
+    def emit(self, k: Task) -> None:
+        tile, chunk = self.tile, _CHUNK_TILES * self.tile.rows
+        sums = k.scratch(self.sum_type, chunk * tile.width)
+        prepared = self.prepare(k)
+        with k.loop(k.first, k.last) as unit:
+            rest, panel = split(unit, k.size(self.panels))
+            batch, block = split(rest, k.size(self._blocks))
+            at = Emitter(k).at({self.batch: batch})
+            first = block * k.size(self._block_rows)
+            last = k.least(first + k.size(self._block_rows), k.size(self.row.extent))
+            with k.loop(first, last, chunk) as start:
+                stop = k.least(start + chunk, last)
+                with k.loop(start, stop, tile.rows) as row:
+                    height = k.least(tile.rows, stop - row)
+                    place = Place(batch * k.size(self.panels) + panel, row, height, row - first)
+                    self.multiply(k, at, place, sums.at((row - start) * tile.width), prepared)
+                self._finish(k, at, start, stop, panel * tile.width, sums)
+
+    def _finish(
+        self, k: Task, at: Emitter, start: Value, stop: Int, column: Int, sums: Memory
+    ) -> None:
+        width, columns, lanes = self.tile.width, self.column.extent, k.lanes
+
+        def store(*vectors: tuple[Emitter, Int]) -> None:
+            if self.row.extent != 1:
+                for vector, _ in vectors:
+                    vector.hoist(self.body, [self.row])
+            with k.loop(start, stop) as row:
+                for vector, done in vectors:
+                    total = sums.at((row - start) * width).load(done, lanes)
+                    place = vector.at({self.row: row}).given(0, total)
+                    place.store(self.target, place.value(self.body))
+
+        def store_columns(count: int) -> None:
+            vectors = []
+            for done in range(0, count, lanes):
+                mask = k.first_lanes(count - done, lanes) if count - done < lanes else None
+                vectors.append((at.vector(self.column, column + done, lanes, mask), done))
+            store(*vectors)
+
+        if not isinstance(columns, int):
+            count = k.least(width, k.size(columns) - column)
+            k.each_vector(at, self.column, column, count, lambda *vector: store(vector))
+        elif columns <= width or columns % width == 0:
+            store_columns(min(columns, width))
+        else:
+            with k.when(k.value(column) + width <= columns):
+                store_columns(width)
+            with k.otherwise():
+                store_columns(columns % width)
