@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +18,25 @@ _RAPIDOCR = "rapidocr==3.10.0"
 _MINILM = recipes.download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+
+def _copy_of(name: str) -> recipes.Recipe:
+    def recipe(target: Path) -> None:
+        shutil.copyfile(fetch(name), target)
+
+    return recipe
+
+
+def _calibration_images() -> list[Feeds]:
+    """Like the image that the models are measured on, which is the first and is left out."""
+    ((name, batch),) = inputs.images(9).items()
+    return [{name: image[None]} for image in batch[1:]]
+
+
 RECIPES: dict[str, recipes.Recipe] = {
     "resnet50": recipes.image_classifier("microsoft/resnet-50"),
     "mobilenetv2": recipes.seeded_mobilenet_v2,
+    "resnet50-int8": recipes.quantised(_copy_of("resnet50"), _calibration_images),
+    "mobilenetv2-int8": recipes.quantised(_copy_of("mobilenetv2"), _calibration_images),
     "vit": recipes.image_classifier("google/vit-base-patch16-224"),
     "minilm": _MINILM,
     "minilm-optimised": recipes.optimised_bert(_MINILM, heads=12, hidden=384),
@@ -90,6 +107,10 @@ WORKLOADS = {
     "distilbert": Workload("distilbert", lambda: inputs.tokens(1, 128, segments=False)),
     "minilm-int8": Workload(
         "minilm-int8", lambda: inputs.tokens(1, 128), fp32_twin="minilm", group="int8"
+    ),
+    "resnet50-int8": Workload("resnet50-int8", inputs.images, fp32_twin="resnet50", group="int8"),
+    "mobilenetv2-int8": Workload(
+        "mobilenetv2-int8", inputs.images, fp32_twin="mobilenetv2", group="int8"
     ),
     "minilm-optimised": Workload("minilm-optimised", lambda: inputs.tokens(8, 128), group="other"),
     "smollm2": Workload("smollm2", lambda: inputs.smollm2_prompt(128), group="decoder"),

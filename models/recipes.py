@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,27 @@ def decoder(repository: str, precision: str) -> Recipe:
             quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
             subprocess.run([*builder, "--extra_options", "hf_token=false"], check=True, env=quiet)
             onnx.save(onnx.load(Path(folder) / "model.onnx"), target)
+
+    return recipe
+
+
+def quantised(original: Recipe, samples: Callable[[], Iterable[dict[str, Any]]]) -> Recipe:
+    """In QDQ form, with uint8 activations and int8 weights: what onnxruntime runs best on x86."""
+
+    def recipe(target: Path) -> None:
+        from onnxruntime import quantization
+
+        class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+            feeds = iter(samples())
+
+            def get_next(self) -> dict[str, Any] | None:
+                return next(self.feeds, None)
+
+        original(target)
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            target, target, Reader(), per_channel=True, activation_type=unsigned
+        )
 
     return recipe
 
