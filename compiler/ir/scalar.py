@@ -25,7 +25,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mortise.compiler.dtypes import BOOL, I64, DType, Number, representable, working_type
-from mortise.compiler.ir.arithmetic import Arithmetic, operand_type, result_type, where
+from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.arithmetic import (
+    LIBRARY_FUNCTIONS,
+    Arithmetic,
+    operand_type,
+    result_type,
+    where,
+)
 from mortise.compiler.ir.numerics import compute
 from mortise.compiler.sizes.formula import (
     OPERATIONS,
@@ -44,6 +51,13 @@ from mortise.compiler.sizes.indexing import rejoin
 
 _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 
+_FOR_FLOATS = LIBRARY_FUNCTIONS | {"sqrt", "floor", "ceil", "rint", "trunc"}
+_UNDEFINED = {
+    "f": frozenset({"and", "or", "xor", "shift_left", "shift_right"}),
+    **dict.fromkeys("iub", _FOR_FLOATS),
+}
+"""By the kind of type. No machine has code for these, and LLVM would end the process."""
+
 
 class Expr(Arithmetic):
     operation: str
@@ -55,6 +69,8 @@ class Expr(Arithmetic):
 
     def apply(self, operation: str, *operands: Any, dtype: DType | None = None) -> Expr:
         common = operand_type(operation, operands)
+        if operation in _UNDEFINED[working_type(common).kind]:
+            raise InvalidArgument(f"{operation} is not defined for {common}")
         values = [x if isinstance(x, Expr) else constant(x, common) for x in operands]
         return _operate(operation, result_type(operation, common, dtype), values)
 

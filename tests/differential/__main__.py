@@ -5,8 +5,9 @@ import sys
 
 from onnx import printer
 
-from tests.differential.comparison import SETUPS, compare, random_graph
+from tests.differential.comparison import compare, random_graph
 from tests.harness import trials
+from tests.harness.setups import SETUPS
 
 _SECONDS = 120
 

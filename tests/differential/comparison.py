@@ -1,42 +1,15 @@
 """Builds the graph for a seed, and holds each way of running it to NumPy's values."""
 
 import random
-from typing import NamedTuple
 
 import numpy as np
 
-from mortise.providers.simd.native.target import host_targets
 from tests.differential import anchors, basics
 from tests.differential.graph import RUNS, Graph, fixed
-from tests.harness import OUR_PROVIDERS, SIMD, open_session
-from tests.harness.guard_pages import guarded
+from tests.harness.guard_pages import run_guarded
 
 _TOLERANCE = 1e-4
 _SIDES = (1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 28)
-
-
-class Setup(NamedTuple):
-    provider: str
-    isa: str | None = None
-    fusion: bool = True
-
-    @property
-    def name(self):
-        parts = (
-            self.provider.removesuffix("ExecutionProvider"),
-            self.isa,
-            not self.fusion and "unfused",
-        )
-        return "-".join(filter(None, parts)).lower()
-
-
-SETUPS = {
-    setup.name: setup
-    for setup in (
-        *(Setup(provider, fusion=fusion) for provider in OUR_PROVIDERS for fusion in (True, False)),
-        *(Setup(SIMD, isa) for isa in list(host_targets())[1:]),
-    )
-}
 
 
 def _start(g):
@@ -75,15 +48,12 @@ def random_graph(seed):
 
 def compare(seed, setup):
     g, outputs = random_graph(seed)
-    provider = setup.provider, {"isa": setup.isa} if setup.isa else {}
-    session = open_session(provider, g.model(outputs), fusion=setup.fusion, threads=1 + seed % 3)
+    session = setup.open(g.model(outputs), threads=1 + seed % 3)
     for run in range(RUNS):
-        feeds = {name: guarded(x, at_end=run != 1) for name, x in g.feeds(run).items()}
-        results = session.run(None, feeds)
-        for found, again, output in zip(results, session.run(None, feeds), outputs, strict=True):
+        results = run_guarded(session, g.feeds(run), at_end=run != 1)
+        for found, output in zip(results, outputs, strict=True):
             wanted, where = output.arrays[run], f"{setup.name}, {output.name} in run {run}"
             assert (found.dtype, found.shape) == (output.dtype, wanted.shape), where
-            assert found.tobytes() == again.tobytes(), f"{where} does not repeat"
             if output.is_exact:
                 np.testing.assert_array_equal(found, wanted, where)
             else:

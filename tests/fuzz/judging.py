@@ -2,7 +2,7 @@
 
 | verdict | meaning |
 |---|---|
-| refused | one of our errors |
+| refused | one of our errors, or a `MemoryError` |
 | right | the answer of either judge |
 | unjudged | an answer, where neither judge has one |
 | disputed | not the answer of one judge, while the other has none or a third |
@@ -26,7 +26,7 @@ _MOST_JUDGED_ELEMENTS = 1 << 20
 
 def describe(case):
     def array(x):
-        return f"{x.dtype}{x.tolist() if x.size <= 4 and x.size else list(x.shape)}"
+        return f"{x.dtype}{list(x.shape)}" + (f"={x.ravel()}" if 0 < x.size <= 4 else "")
 
     def node(n):
         given = [f"{a.name}={helper.get_attribute_value(a)}" for a in n.attribute if not a.g.node]
@@ -76,7 +76,7 @@ def trial(provider, case, if_killed, *, at_end):
     feeds = {key: guarded(x, at_end=at_end) for key, x in case.feeds.items()}
     try:
         found = open_session(provider, case.model, threads=1).run(None, feeds)
-    except mortise.MortiseError as error:
+    except (mortise.MortiseError, MemoryError) as error:
         return "refused", f"{name}\n    {error}"
     except Exception as error:
         error.add_note(name)

@@ -110,7 +110,9 @@ def _images():
     yield node_case("GridSample", IMAGE, seeded(1, 2, 3, 2))
     yield node_case("AffineGrid", seeded(1, 2, 3), [1, 1, 3, 4])
     yield node_case("RoiAlign", IMAGE, BOXES, [0, 0], output_height=2, output_width=2)
-    yield node_case("MaxRoiPool", IMAGE, np.float32([[0, 0, 0, 3, 3]]), pooled_shape=[2, 2])
+    yield node_case(
+        "MaxRoiPool", IMAGE, np.float32([[0, 0, 0, 3, 3]]), pooled_shape=[2, 2], opset=21
+    )
     yield node_case("DeformConv", IMAGE, seeded(1, 4, 2, 2), seeded(1, 8, 4, 5))
 
 

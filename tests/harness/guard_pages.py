@@ -21,3 +21,19 @@ def guarded(values, *, at_end=True, writable=False):
     assert _protect(memory.ctypes.data, memory.nbytes, 0) == 0
     assert _protect(memory.ctypes.data + page, room, access) == 0
     return array
+
+
+def run_guarded(session, feeds, *, at_end=True):
+    """The outputs of a run on guarded inputs, which a second run repeats into guarded outputs."""
+    feeds = {name: guarded(x, at_end=at_end) for name, x in feeds.items()}
+    results = session.run(None, feeds)
+    targets = [guarded(np.zeros_like(x), at_end=at_end, writable=True) for x in results]
+    binding = session.io_binding()
+    for name, x in feeds.items():
+        binding.bind_cpu_input(name, x)
+    for output, x in zip(session.get_outputs(), targets, strict=True):
+        binding.bind_output(output.name, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
+    session.run_with_iobinding(binding)
+    for output, first, second in zip(session.get_outputs(), results, targets, strict=True):
+        assert first.tobytes() == second.tobytes(), f"{output.name} does not repeat"
+    return results
