@@ -101,7 +101,8 @@ class _Fusion:
         chain, accepted, pending = [anchor], 1, set(self.users[anchor])
         while pending and chain[-1] not in self.stored and len(chain) < _LONGEST_CHAIN:
             user = min(pending, key=rank.__getitem__)
-            if not isinstance(user.form, Map) or user.shape != anchor.shape:
+            # Whoever reads a view reads its source, which therefore has to be stored.
+            if not isinstance(user.form, Map) or user.shape != anchor.shape or user.is_view:
                 break
             shifted = any(x.sizes != user.position for x in user.form.loads if x.detail in chain)
             if shifted or user in self.anchor_of or _has_result(user.form):
