@@ -5,6 +5,7 @@ from typing import Any
 
 from mortise.cli.shared import options
 from mortise.cli.shared.display import say, show_json
+from mortise.compiler.errors import Unsupported
 from mortise.providers import Option, registry
 from mortise.runtime.selection import default_names
 
@@ -20,12 +21,27 @@ def providers(as_json: options.Json = False) -> None:
     available = registry.available()
     names = [*available, *(name for name in registry.names() if name not in available)]
     found = list(map(_describe, names))
+    plugin = _plugin()
     if as_json:
-        show_json({"default": default_names(), "providers": found})
+        show_json({"default": default_names(), "providers": found, "plugin": plugin})
         return
     for facts in found:
         _show(facts)
     say(f"A session that names none gets {', '.join(default_names())}, then the fallbacks.")
+    if plugin["available"]:
+        say(f"Stock onnxruntime can load {', '.join(plugin['providers'])} as plugins.")
+    else:
+        say(plugin["reason"])
+
+
+def _plugin() -> dict[str, Any]:
+    from mortise.adapters import plugin
+
+    try:
+        plugin.get_library_path()
+    except Unsupported as error:
+        return {"available": False, "reason": str(error)}
+    return {"available": True, "providers": plugin.get_ep_names()}
 
 
 def _describe(name: str) -> dict[str, Any]:
