@@ -21,9 +21,9 @@ from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, total
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.prefetching import prefetch_columns, streams
+from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
-from mortise.providers.simd.kernels.tile import Tile, multiply, prefetch_step, prefetches_in
+from mortise.providers.simd.kernels.tile import NextPanel, Tile, multiply
 
 _SLICE_FLOATS = 48 * 1024
 """A slice of a panel and the one being prefetched have to share L2 with the rows."""
@@ -120,32 +120,39 @@ class Gemm:
         at = Emitter(k).at({self.batch: batch})
         weights = self._panel(k, batch, panel)
         following = self._panel(k, batch, k.value(panel + 1) % k.size(self._panels))
+        streams = {p: Streams([p.body, p.target], [self.row], p.index, width) for p in self.parts}
+        lines = tile.rows * max(stream.total for stream in streams.values())
         with k.loop(0, depth, slice_depth) as start:
             length = k.least(slice_depth, depth - start) if sliced else depth
             ends = start + length >= depth
             onward = k.address(weights.at((start + length) * width))
             ahead = k.memory(where(ends, k.address(following), onward), weights.dtype)
-            step = prefetch_step(k, tile, (last - first + tile.rows - 1) // tile.rows, length)
-            fetched = k.variable(0)
+            passes = (last - first + tile.rows - 1) // tile.rows
+            next_panel = NextPanel(k, tile, ahead, length, passes)
             with k.loop(first, last, tile.rows) as row:
                 height = k.least(tile.rows, last - row)
                 self._find_rows(k, at, row, 0 if tile.indirect else start, addresses)
+                wishes = Wishlist(k, lines)
                 with k.when(ends):
                     for part, own in self._parts_holding(k, panel):
-                        self._prefetch(k, at, part, row, height, own)
-                out = sums.at((row - first) * width) if sliced else sums
-                if self._resident:  # The rows are what has to come from afar.
+                        with k.loop(row, row + height) as each:
+                            here = at.at({self.row: each, part.index: own * width})
+                            wishes.add(here, streams[part])
+                if self._resident:  # The next rows are what has to come from afar.
                     ahead = k.memory(addresses.load(tile.rows - 1), F32).at(depth)
-                    step = 0 if tile.indirect else tile.row_prefetch_step
+                    step: Int = 0 if tile.indirect else tile.row_prefetch_step
+                else:
+                    ahead, step = next_panel.advance(), next_panel.step
+                out = sums.at((row - first) * width) if sliced else sums
                 multiply(
                     *(k, functions, height, addresses, weights.at(start * width), length),
                     *(out, width),
                     offsets=offsets and offsets.at(start),
                     resume=start,
-                    ahead=ahead if self._resident else ahead.at(fetched.value),
+                    ahead=ahead,
                     ahead_step=step,
+                    wishes=wishes.take(),
                 )
-                fetched.value += step * prefetches_in(tile, length)
                 with k.when(ends):
                     for part, own in self._parts_holding(k, panel):
                         self._finish(k, at, part, row, height, own, out)
@@ -181,15 +188,6 @@ class Gemm:
             row = k.least(first + number, k.size(self.row.extent) - 1)
             offset = at.at({self.row: row}).size(self.left.sizes[0])
             addresses.store(number, k.address(left.at(offset)))
-
-    def _prefetch(
-        self, k: Task, at: Emitter, part: Columns, first: Value, height: Int, panel: Int
-    ) -> None:
-        """What the epilogue reads and writes arrives while the tile multiplies."""
-        accesses = streams([part.body, part.target], self.row, part.index)
-        with k.loop(first, first + height) as row:
-            here = at.at({self.row: row, part.index: panel * self.tile.width})
-            prefetch_columns(k, here, accesses, self.tile.width)
 
     def _finish(
         self,

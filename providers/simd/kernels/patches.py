@@ -16,7 +16,7 @@ channels in `depth`. So do the pieces of a filter that is too long for one trans
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,8 +29,9 @@ from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, product
 from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
-from mortise.providers.simd.kernels.tile import Tile, multiply, prefetch_step, prefetches_in
+from mortise.providers.simd.kernels.tile import NextPanel, Tile, multiply
 from mortise.providers.simd.kernels.toom_cook import Transform
 
 RESIDENT_FLOATS = 96 * 1024
@@ -144,7 +145,7 @@ class Patches:
             count = (block + 1) * patches // blocks - first
             with k.once_for(rest), k.loop(0, count) as row:
                 work.gather(at, first + row, work.factors.at(row * work.factor_pitch))
-            work.multiply(group, panel, count)
+            work.multiply(group, panel, count, work.wish(at, first, count, panel))
             with k.loop(0, count) as row:
                 work.finish(at, first + row, panel, work.products.at(row * work.product_pitch))
         if self.check is not None:
@@ -200,9 +201,8 @@ class _Workspace:
         k = self.k
         number: Int = 0
         sources = {}
-        with ExitStack() as loops:
-            for axis in self.spec.axes:
-                piece = loops.enter_context(k.loop(0, axis.pieces)) if axis.pieces > 1 else 0
+        with k.loops([axis.pieces for axis in self.spec.axes]) as pieces:
+            for axis, piece in zip(self.spec.axes, pieces, strict=True):
                 number = number * axis.pieces + piece
                 window, tap = axis.window, piece * axis.transform.taps
                 start = corner[axis] * window.stride - k.size(window.before)
@@ -231,7 +231,39 @@ class _Workspace:
 
             k.each_vector(image, spec.channel, 0, channels, vector, unroll=False)
 
-    def multiply(self, group: Int, panel: Int, count: Value) -> None:
+    def wish(self, at: Emitter, first: Value, count: Value, panel: Int) -> Wishlist | None:
+        """What this unit's epilogue touches, and its share of the next block's input."""
+        k, spec, width = self.k, self.spec, self.spec.tile.width
+        if not spec._resident:
+            return None  # The weights need the bandwidth, and the rest is little beside them.
+        assert isinstance(spec.channel.extent, int)
+        outputs, sources = zip(*((axis.output, axis.source) for axis in spec.axes), strict=True)
+        leaving = Streams([spec.body, spec.target], outputs, spec.column, width)
+        coming = Streams([spec.element], sources, spec.channel, spec.channel.extent)
+        box = [axis.transform.outputs for axis in spec.axes]
+        strides = [min(axis.window.stride, axis.pieces) for axis in spec.axes]
+        each = math.prod(box) * (leaving.total + coming.total * math.prod(strides))
+        wishes = Wishlist(k, spec._longest_block * each)
+        with k.loop(first, first + count) as patch:
+            image, corner = self._corner(at, patch)
+            with k.loops([axis.transform.outputs for axis in self.transformed]) as steps:
+                place = {axis.output: n for axis, n in self._moved(corner, steps).items()}
+                wishes.add(image.at({**place, spec.column: panel * width}), leaving)
+        with k.loop(first + count + panel, first + 2 * count, spec._panels) as patch:
+            image, corner = self._corner(at, patch)
+            with k.loops([axis.transform.outputs for axis in self.transformed]) as steps:
+                with k.loops(strides) as back:
+                    # The last inputs of each window: its neighbours have read the others.
+                    place = {
+                        axis.source: n * axis.window.stride + k.size(_last_tap(axis.window)) - b
+                        for (axis, n), b in zip(
+                            self._moved(corner, steps).items(), back, strict=True
+                        )
+                    }
+                    wishes.add(image.at({**place, spec.channel: 0}), coming)
+        return wishes
+
+    def multiply(self, group: Int, panel: Int, count: Value, wishes: Wishlist | None) -> None:
         k, spec, tile = self.k, self.spec, self.spec.tile
         size = spec.depth * tile.width
         whole = spec._panels * spec.points * size
@@ -240,22 +272,24 @@ class _Workspace:
         # Tiles of even height: one of a single row would wait for its weights.
         passes = (count + (tile.rows - 1)) // tile.rows
         height = (count + passes - 1) // passes
-        step = 0 if spec._resident else prefetch_step(k, tile, passes, spec.depth)
+        calls = k.variable(passes * spec.points)
         with k.loop(0, spec.points) as point:
             with k.loop(0, count) as row:
                 factors = self.factors.at(row * self.factor_pitch + point * self.point_pitch)
                 self.addresses.store(row, k.address(factors))
             position = (point + panel * spec.points) * size
-            ahead = k.variable(where(position + size < whole, position + size, 0))
+            following = weights.at(where(position + size < whole, position + size, 0))
+            next_panel = NextPanel(k, tile, following, spec.depth, passes)
             with k.loop(0, count, height) as row:
                 out = self.products.at(row * self.product_pitch + point * self.product_width)
                 multiply(
                     *(k, functions, k.least(height, count - row), self.addresses.at(row)),
                     *(weights.at(position), spec.depth, out, self.product_pitch),
-                    ahead=out if spec._resident else weights.at(ahead.value),
-                    ahead_step=step,
+                    ahead=out if wishes else next_panel.advance(),
+                    ahead_step=0 if wishes else next_panel.step,
+                    wishes=wishes and wishes.take(calls.value),
                 )
-                ahead.value += step * prefetches_in(tile, spec.depth)
+                calls.value -= 1
 
     def finish(self, at: Emitter, patch: Value, panel: Int, products: Memory) -> None:
         k, spec = self.k, self.spec
@@ -301,6 +335,10 @@ class _Workspace:
                     line = apply(down, [kept.load(n * lanes, lanes) for n in range(down.points)])
                     for n, value in enumerate(line):
                         store([n, column], value)
+
+
+def _last_tap(window: Window) -> Size:
+    return window.reach - 1 - window.before
 
 
 def _inside(k: Task, place: dict[Index, Value]) -> Value:

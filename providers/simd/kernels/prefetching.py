@@ -1,8 +1,15 @@
-"""Software prefetches for accesses that come in bursts, which hardware prefetchers do not cover."""
+"""Fetches what a kernel's other stages will touch, while its tiles multiply.
 
+Those stages come in bursts, which hardware prefetchers do not bridge. Prefetching in a burst
+would only stall as well, so the lines go on a list, from which a tile takes one in each step.
+"""
+
+import math
 from collections.abc import Sequence
 
+from mortise.compiler.dtypes import I64
 from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.kernel.builder import Int, Memory
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.formula import Index, has_lookups
@@ -10,22 +17,44 @@ from mortise.compiler.sizes.indexing import stride_along
 from mortise.providers.simd.kernels.task import Task
 from mortise.providers.simd.native.function import CACHE_LINE
 
-
-def streams(exprs: Sequence[Expr], row: Index, column: Index) -> list[Expr]:
-    """The reads that meet new memory in every row, and go through it column by column."""
-    return [
-        expr
-        for expr in walk(*exprs)
-        if expr.operation == "read"
-        and row in expr.indices
-        and not has_lookups(expr.sizes[0])
-        and stride_along(expr.sizes[0], column) == 1
-    ]
+_MOST_LINES_OF_A_READ = 16
+"""Within a longer stretch, the hardware catches on by itself."""
 
 
-def prefetch_columns(k: Task, at: Emitter, reads: Sequence[Expr], count: int) -> None:
-    """Fetch `count` elements of each read, from where `at` stands."""
-    for read in reads:
-        first = k.buffer(read.detail, storage_type(read.dtype)).at(at.size(read.sizes[0]))
-        for offset in range(0, count, CACHE_LINE // read.dtype.itemsize):
-            k.prefetch(first.at(offset), level=1)
+class Streams:
+    """The reads that meet new memory as any of `moving` moves, each `count` long along `index`."""
+
+    def __init__(
+        self, exprs: Sequence[Expr], moving: Sequence[Index], index: Index, count: int
+    ) -> None:
+        self.lines = {
+            expr: min(math.ceil(count * expr.dtype.itemsize / CACHE_LINE), _MOST_LINES_OF_A_READ)
+            for expr in walk(*exprs)
+            if expr.operation == "read"
+            and not expr.indices.isdisjoint(moving)
+            and not has_lookups(expr.sizes[0])
+            and stride_along(expr.sizes[0], index) == 1
+        }
+        self.total = sum(self.lines.values())
+
+
+class Wishlist:
+    def __init__(self, k: Task, capacity: int) -> None:
+        self._k = k
+        self._addresses = k.scratch(I64, capacity + _MOST_LINES_OF_A_READ)
+        self._added, self._taken = k.variable(0), k.variable(0)
+
+    def add(self, at: Emitter, streams: Streams) -> None:
+        k = self._k
+        for read, lines in streams.lines.items():
+            first = k.buffer(read.detail, storage_type(read.dtype)).at(at.size(read.sizes[0]))
+            spaced = k.lane_numbers(1 << (lines - 1).bit_length(), I64) * CACHE_LINE
+            self._addresses.store(self._added.value, spaced + k.address(first))
+            self._added.value += lines
+
+    def take(self, calls: Int = 1) -> tuple[Memory, Int]:
+        """The share of what is left for one of so many tiles."""
+        first = self._taken.value
+        count = (self._added.value - first) // calls
+        self._taken.value = first + count
+        return self._addresses.at(first), count

@@ -1,7 +1,7 @@
 """What all Simd kernels have in common: their calling convention, and loops over vectors."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -86,6 +86,11 @@ class Task(NativeFunction):
         with self.when(last.load().differs(key)):
             last.store(0, key)
             yield
+
+    @contextmanager
+    def loops(self, counts: Sequence[int]) -> Iterator[list[Int]]:
+        with ExitStack() as nest:
+            yield [nest.enter_context(self.loop(0, n)) if n > 1 else 0 for n in counts]
 
     def each_column(
         self,

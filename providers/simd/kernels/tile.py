@@ -75,7 +75,7 @@ def choose_tile(
     tiles = [tile_of(target, n, indirect=indirect) for n in counts]
     if halves and target.splits_vectors:
         narrow = [replace(tile, lanes=target.lanes // 2) for tile in tiles]
-        tiles += [tile for tile in narrow if tile.width >= columns]
+        tiles += [tile for tile in narrow if tile.width >= columns and tile.vectors % 2]
     return min(tiles, key=cost)
 
 
@@ -87,6 +87,7 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
     depth, out, pitch = k.integer_argument(), k.pointer_argument(F32), k.integer_argument()
     resume, ahead = k.integer_argument(), k.pointer_argument(stored)
     ahead_step = k.integer_argument()
+    wishes, wish_count = k.pointer_argument(I64), k.integer_argument()
 
     lanes, firsts = tile.lanes, range(0, tile.width, tile.lanes)
     rows = [k.memory(addresses.load(row), F32) for row in range(height)]
@@ -108,16 +109,24 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
             if tile.vectors > 1:  # A lone multiply-add can do the broadcast itself.
                 k.hold(left, *columns, *(sums[row, first].value for first in firsts))
 
-    bulk = depth // _UNROLL * _UNROLL
+    with k.loop(depth, wish_count) as number:
+        k.prefetch(k.memory(wishes.load(number)), level=2)
+    single = depth - (depth - wish_count).maximum(0) // _UNROLL * _UNROLL
     fetched = k.variable(0)
-    with k.loop(0, bulk, _UNROLL) as number:
+
+    def fetch_ahead(extra: int) -> None:
+        for _ in range(extra, tile.prefetches, _UNROLL):
+            k.prefetch(ahead.at(fetched.value), level=2)
+            fetched.value += ahead_step
+
+    with k.loop(0, single) as number:
+        k.prefetch(k.memory(wishes.load(number)), level=2)
+        step(number, 0)
+        fetch_ahead(0)
+    with k.loop(single, depth, _UNROLL) as number:
         for extra in range(_UNROLL):
             step(number, extra)
-            for _ in range(extra, tile.prefetches, _UNROLL):
-                k.prefetch(ahead.at(fetched.value), level=2)
-                fetched.value += ahead_step
-    with k.loop(bulk, depth) as number:
-        step(number, 0)
+            fetch_ahead(extra)
     for row, first in places:
         out.store(pitch * row + first, sums[row, first].value)
     return k
@@ -137,22 +146,38 @@ def multiply(
     resume: Int = 0,
     ahead: Memory | None = None,
     ahead_step: Int = 0,
+    wishes: tuple[Memory, Int] | None = None,
 ) -> None:
     """Multiply `height` rows, at `addresses`, by a panel, into rows of `out`, `pitch` apart.
 
     `functions` holds a tile's functions by height. With `resume`, the sums go on from what `out`
-    holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` elements at a time.
+    holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` elements at a time,
+    and so are the lines in `wishes`: a list of addresses, with three more words behind it, and a count.
     """
     function = functions.load(height - 1)
     offsets, ahead = offsets or addresses, ahead or out
-    k.call(function, addresses, offsets, panel, depth, out, pitch, resume, ahead, ahead_step)
+    fetching = ahead, ahead_step, *(wishes or (out, 0))
+    k.call(function, addresses, offsets, panel, depth, out, pitch, resume, *fetching)
 
 
 def prefetches_in(tile: Tile, depth: Int) -> Int:
     return depth // _UNROLL * tile.prefetches
 
 
-def prefetch_step(k: NativeFunction, tile: Tile, passes: Int, depth: Int) -> Int:
-    """The `ahead_step` that spreads the fetch of the next panel over all passes over this one."""
-    count = k.greatest(passes * prefetches_in(tile, depth), 1)
-    return k.least((depth * tile.width + count - 1) // count, CACHE_LINE // tile.weights.itemsize)
+class NextPanel:
+    """Spreads the fetch of `depth` steps of a panel over all passes over the current one."""
+
+    def __init__(
+        self, k: NativeFunction, tile: Tile, panel: Memory, depth: Int, passes: Int
+    ) -> None:
+        self._panel, self._fetched = panel, k.variable(0)
+        self._each = prefetches_in(tile, depth)
+        count = k.greatest(passes * self._each, 1)
+        line = CACHE_LINE // tile.weights.itemsize
+        self.step = k.least((depth * tile.width + count - 1) // count, line)
+
+    def advance(self) -> Memory:
+        """`ahead` for the next pass."""
+        start = self._fetched.value
+        self._fetched.value = start + self.step * self._each
+        return self._panel.at(start)
