@@ -9,8 +9,7 @@ import pytest
 import mortise
 from mortise.providers import Capabilities, Executable, Provider, registry
 from mortise.providers.tensors.bound import fit
-
-SIMD, OPENCL = "SimdExecutionProvider", "OpenCLExecutionProvider"
+from tests.harness.running import OPENCL, SIMD
 
 
 class Place:

@@ -1,10 +1,16 @@
+import re
+
 import numpy as np
 import onnxruntime
 
 import mortise
+from tests.harness.guard_bytes import Guards
 
 SIMD = "SimdExecutionProvider"
-OUR_PROVIDERS = [SIMD]
+OPENCL = "OpenCLExecutionProvider"
+OUR_PROVIDERS = [SIMD, OPENCL]
+
+_RANDOM = re.compile(rb"Random|Bernoulli|Multinomial|Dropout")
 
 
 def open_session(providers, model, *, fallback=False, fusion=True, threads=2):
@@ -20,8 +26,46 @@ def open_session(providers, model, *, fallback=False, fusion=True, threads=2):
 
 
 def run(provider, case, **settings):
-    """The outputs from the provider's own kernels."""
-    return open_session(provider, case.model, **settings).run(None, case.feeds)
+    """The outputs from the provider's own kernels, which have to stay within their tensors."""
+    return run_each(provider, case.model, case.feeds, **settings)[0]
+
+
+def run_each(provider, model, *runs, **settings):
+    """The same for several sets of feeds, in one session."""
+    name, options = provider if isinstance(provider, tuple) else (provider, {})
+    if name not in OUR_PROVIDERS:
+        session = open_session(provider, model, **settings)
+        return [session.run(None, feeds) for feeds in runs]
+    device = options.get("device", "cpu" if name == SIMD else "opencl")
+    guards, results = Guards(device), []
+    session = open_session((name, {"allocator": guards, **options}), model, **settings)
+    repeats_itself = not _RANDOM.search(b"".join(n.SerializeToString() for n in model.graph.node))
+    for feeds in runs:
+        results.append(session.run(None, feeds))
+        if all(map(_is_numbers, (*feeds.values(), *results[-1]))):
+            again = _run_guarded(session, guards, feeds, results[-1])
+            for first, second in zip(results[-1], again, strict=True):
+                same = first.tobytes() == second.tobytes()
+                assert same or not repeats_itself, "the result depends on where the tensors lie"
+        guards.check()
+    return results
+
+
+def _is_numbers(value):
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "OUS" and value.dtype.isnative
+
+
+def _run_guarded(session, guards, feeds, like):
+    binding, inputs = session.io_binding(), {name: guards.tensor(x) for name, x in feeds.items()}
+    outputs = list(map(guards.empty, like))
+    for name, tensor in inputs.items():
+        binding.bind_ortvalue_input(name, tensor)
+    for declared, tensor in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_ortvalue_output(declared.name, tensor)
+    session.run_with_iobinding(binding)
+    for name, tensor in inputs.items():
+        assert tensor.numpy(copy=True).tobytes() == feeds[name].tobytes(), f"{name} was changed"
+    return [tensor.numpy(copy=True) for tensor in outputs]
 
 
 def oracle(case):

@@ -1,0 +1,142 @@
+"""The variants that GPUs get, whatever the device. These also run under Oclgrind."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mortise
+from mortise.providers.opencl.kernels.configs import Strip, Teams, Tile
+from mortise.providers.opencl.tuning.heuristics import FLAT, LARGE, MEDIUM, NARROW, SMALL
+from tests.harness import OPENCL, Case, node_case, oracle, run_each, seeded, text_model
+
+
+def agree(request, model, *runs, kernels, tolerance=1e-4):
+    """Compare each run with onnxruntime's, and see that it launched these kinds of kernel."""
+    with mortise.record(kernels=True) as recording:
+        results = run_each(request, model, *runs)
+    for feeds, outputs in zip(runs, results, strict=True):
+        for found, wanted in zip(outputs, oracle(Case(model, feeds)), strict=True):
+            assert_allclose(found, wanted, tolerance, tolerance)
+    assert {event.kernel for event in recording.events} == set(kernels.split())
+
+
+def name_of(config):
+    return "-".join(map(str, vars(config).values()))
+
+
+@pytest.mark.parametrize("tile", [LARGE, NARROW, FLAT, Tile(32, 32, 8, 4, 4, 4)], ids=name_of)
+def test_a_tile_with_vector_loads_a_prologue_and_an_epilogue(forced, tile):
+    model = text_model(
+        "(float[n, 36] x) => (y) { r = Relu(x)  p = MatMul(r, w)  s = Add(p, b)  y = Tanh(s) }",
+        w=seeded(36, 132) / 6,
+        b=seeded(132),
+    )
+    runs = [{"x": seeded(rows, 36)} for rows in (1, tile.rows + 1)]
+    agree(forced(product=tile), model, *runs, kernels="Gemm" + " Loops" * (tile.splits > 1))
+
+
+@pytest.mark.parametrize(
+    "config", [MEDIUM, Tile(16, 16, 4, 1, 2, 8), Teams(64, 8), Teams(64)], ids=name_of
+)
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_product_of_any_sizes(forced, config, transposed):
+    def case(rows, length, columns):
+        a, b = seeded(rows, length), seeded(length, columns, seed=1)
+        operands = (a.T.copy(), b.T.copy()) if transposed else (a, b)
+        return node_case("Gemm", *operands, transA=transposed, transB=transposed)
+
+    cases = [case(*sizes) for sizes in ((2, 2, 2), (1, 1, 1), (5, 37, 67), (65, 17, 3))]
+    kernels = "Loops" if isinstance(config, Teams) else "Gemm" + " Loops" * (config.splits > 1)
+    agree(forced(product=config), cases[0].model, *(c.feeds for c in cases), kernels=kernels)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_team_multiplies_one_row_a_vector_at_a_time(forced, transposed):
+    weights = seeded(*(72, 68)[:: 1 - 2 * transposed])
+    case = node_case("Gemm", seeded(1, 72), weights, constants=[1], transB=transposed, static=True)
+    agree(forced(product=Teams(64, 8)), case.model, case.feeds, kernels="Loops")
+
+
+def test_an_infinity_in_one_row_reaches_no_other(forced):
+    a, b = seeded(3, 5), np.ones((5, 2), np.float32)
+    a[1, 4] = np.inf
+    case = node_case("MatMul", a, b)
+    agree(forced(product=SMALL), case.model, case.feeds, kernels="Gemm")
+
+
+@pytest.mark.parametrize("strip", [Strip(64, 1), Strip(64, 4)], ids=name_of)
+def test_convolutions_of_every_kind(forced, strip):
+    model = text_model(
+        """(float[n, 3, h, w] x) => (y) {
+            a = Conv<strides=[2, 1], pads=[1, 2, 1, 0]>(x, few, bias)  r = Relu(a)
+            b = Conv<group=12, strides=[1, 2], dilations=[1, 2], pads=[1, 2, 1, 2]>(r, each)
+            c = Conv<dilations=[2, 1], pads=[2, 1, 2, 1]>(b, dense)
+            y = Conv<group=2>(c, halves) }""",
+        few=seeded(12, 3, 3, 3) / 5,
+        bias=seeded(12),
+        each=seeded(12, 1, 3, 3) / 3,
+        dense=seeded(20, 12, 3, 3) / 10,
+        halves=seeded(6, 10, 1, 1) / 3,
+    )
+    runs = [{"x": seeded(*shape)} for shape in ((2, 3, 5, 9), (1, 3, 3, 3))]
+    request = forced(product=SMALL if strip.pixels > 1 else Tile(16, 16, 8, 2, 2), depthwise=strip)
+    agree(request, model, *runs, kernels="Gemm Depthwise")
+
+
+@pytest.mark.parametrize("teams", [Teams(64, 8, 8), Teams(64, 64), Teams(32, 2)], ids=name_of)
+def test_teams_reduce_rows_that_lie_either_way(forced, teams):
+    model = text_model("""(float[a, b, c] x) => (last, middle, top) {
+        last = Softmax(x)  middle = LogSoftmax<axis=1>(x)  top = ArgMax<axis=2>(x) }""")
+    runs = [{"x": seeded(*shape)} for shape in ((2, 3, 5), (1, 9, 64), (1, 67, 2))]
+    agree(forced(reduction=teams), model, *runs, kernels="Loops")
+
+
+def test_a_norm_holds_its_row_in_vectors(forced):
+    model = text_model(
+        "(float[n, 72] x) => (y) { s = Add(x, b)  y = LayerNormalization(s, g, b) }",
+        g=seeded(72),
+        b=seeded(72, seed=1),
+    )
+    agree(forced(reduction=Teams(64, 8, 16)), model, {"x": seeded(11, 72) + 30}, kernels="Loops")
+
+
+ATTENTION = text_model(
+    """(float[1, 2, n, 20] q, float[1, 2, m, 20] k, float[1, 2, m, 24] v, float[n, m] mask) => (y) {
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  p = MatMul(q, t)  s = Mul(p, scale)
+        masked = Add(s, mask)  weights = Softmax(masked)  y = MatMul(weights, v) }""",
+    scale=np.float32(0.3),
+)
+
+
+@pytest.mark.parametrize("tile", [MEDIUM, Tile(1, 64, 16, 1, 1), Tile(8, 8, 16, 2, 2)], ids=name_of)
+def test_attention_over_several_tiles_of_keys(forced, tile):
+    def feeds(queries, keys):
+        mask = seeded(queries, keys) * 3
+        mask[0, :-1] = mask[1:2] = -np.inf  # One row has a single key, and the next has none.
+        sources = {"q": (queries, 20), "k": (keys, 20), "v": (keys, 24)}
+        return {name: seeded(1, 2, *shape) for name, shape in sources.items()} | {"mask": mask}
+
+    runs = feeds(tile.rows + 2, tile.columns + 3), feeds(3, 2)
+    agree(forced(attention=tile), ATTENTION, *runs, kernels="Attention")
+
+
+def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
+    model = text_model(
+        """(float[n, 4100] x) => (y, z) {
+            p = MatMul(x, w)  y = MatMul(p, eye)  s = Softmax(p)  z = MatMul(s, eye) }""",
+        w=np.full((4100, 8), 1 + 2**-12, np.float32),
+        eye=np.eye(8, dtype=np.float32),
+    )
+    x = np.ones((3, 4100), np.float32) * np.float32([[1], [1 + 2**-13], [1e3]])
+    request = forced(product=Tile(4, 8, 64, 1, 4), options={"precision": "fp16"})
+    y, z = run_each(request, model, {"x": x})[0]
+    # The weight rounds to 1; a sum of halves would stall at 2048; and the largest stays finite.
+    assert_array_equal(y[:, 0], [4100, 4100, 65504])
+    assert_array_equal(z, 1 / 8)
+
+
+def test_an_index_out_of_range_names_the_first_node_that_has_one():
+    model = text_model("""(float[n] x, int64[m] i) => (y) {
+        first = Gather(x, i)  s = Softmax(first)  y = Gather(s, i) }""")
+    with pytest.raises(mortise.InvalidArgument, match="Gather 'first'"):
+        run_each(OPENCL, model, {"x": seeded(3), "i": np.arange(100)})
