@@ -1,13 +1,16 @@
 """Memory between guard bytes, which show a stray write, and make a stray read a NaN."""
 
+import os
+
 import numpy as np
 
 import mortise
 from mortise.providers.tensors import HOST
 from mortise.providers.tensors.devices import context_of
 
-GUARD = 512
-"""As much as any device's alignment, so that what lies between stays aligned."""
+GUARD = 0 if "OCLGRIND_DATA_RACES" in os.environ else 512
+"""Enough to keep what lies between aligned. Oclgrind checks every access, and guards would only
+hide an overrun from it."""
 _POISON = 0xFF
 
 
@@ -34,7 +37,9 @@ class Guards:
 
     def allocate(self, nbytes, alignment):
         block = self._block(nbytes)
-        return block.host if self.context is HOST else block.handle.get_sub_region(GUARD, nbytes)
+        if self.context is HOST:
+            return block.host
+        return block.handle.get_sub_region(GUARD, nbytes) if GUARD else block.handle
 
     def free(self, memory):
         pass
@@ -43,6 +48,11 @@ class Guards:
         for whole in self._blocks:
             memory, wait = self.context.read(whole)
             wait()
-            for side, guard in (("before", memory[:GUARD]), ("after", memory[-GUARD:])):
+            for side, guard in (("before", memory[:GUARD]), ("after", memory[len(memory) - GUARD :])):
                 size = whole.nbytes - 2 * GUARD
                 assert (guard == _POISON).all(), f"a kernel wrote {side} a tensor of {size} bytes"
+
+
+def each_bay_apart(workspace, bays):
+    """In the place of `Workspace.arrange`, so that intermediate tensors get guards too."""
+    return list(bays), [(number, 0) for number in range(len(bays))]

@@ -1,10 +1,12 @@
 import re
+from unittest import mock
 
 import numpy as np
 import onnxruntime
 
 import mortise
-from tests.harness.guard_bytes import Guards
+from mortise.providers.compiled.workspace import Workspace
+from tests.harness.guard_bytes import Guards, each_bay_apart
 
 SIMD = "SimdExecutionProvider"
 OPENCL = "OpenCLExecutionProvider"
@@ -30,6 +32,7 @@ def run(provider, case, **settings):
     return run_each(provider, case.model, case.feeds, **settings)[0]
 
 
+@mock.patch.object(Workspace, "arrange", each_bay_apart)
 def run_each(provider, model, *runs, **settings):
     """The same for several sets of feeds, in one session."""
     name, options = provider if isinstance(provider, tuple) else (provider, {})

@@ -19,10 +19,9 @@ SUITES = [
 SABOTAGE = """
 import contextlib
 from mortise.providers.opencl.kernels.group import Group
-from tests.harness import OPENCL, node_case, open_session, seeded
+from tests.harness import OPENCL, node_case, run, seeded
 {}
-case = node_case("MatMul", seeded(5, 37), seeded(37, 40), static=True)
-open_session(OPENCL, case.model).run(None, case.feeds)
+run(OPENCL, node_case("MatMul", seeded(5, 37), seeded(37, 40), static=True))
 """
 
 
@@ -50,7 +49,7 @@ def test_kernels_have_no_races_and_stay_in_bounds(tmp_path, suite):
     ("damage", "report"),
     [
         ("Group.barrier = lambda *_: None", "data race"),
-        ("Group.below = lambda *_, **__: contextlib.nullcontext()", "Invalid write"),
+        ("Group.below = lambda *_, **__: contextlib.nullcontext()", "Invalid "),
     ],
 )
 def test_a_damaged_kernel_is_reported(tmp_path, damage, report):
