@@ -7,6 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from mortise.compiler.dtypes import I32, I64
+from mortise.providers.opencl.driver.exiting import end_if_exiting
 from mortise.providers.opencl.driver.staging import Staging
 from mortise.providers.opencl.table import COST_UNIT, Entry, Sized, Table, Work
 from mortise.providers.run_state import raise_if_cancelled
@@ -117,6 +118,7 @@ class Frame:
                 earlier.wait()
             earlier = event
             raise_if_cancelled()
+            end_if_exiting()
         for arguments in self._batches[-1]:
             launch(queue, *arguments)
         self._fetch_complaint(queue)

@@ -29,7 +29,7 @@ ENDLESS = {
     "rows": text_model(
         """(float[n, n] x) => (y) {
             column = Reshape(x, tall)  row = Reshape(x, wide)
-            pairs = Mul(column, row)  y = ReduceMax(pairs, across) }""",
+            pairs = Mul(column, row)  waves = Sin(pairs)  y = ReduceMax(waves, across) }""",
         tall=[-1, 1],
         wide=[1, -1],
         across=[1],
@@ -41,7 +41,7 @@ ENDLESS = {
     ),
 }
 """Each takes no time for a side of 2, and minutes for a side of `LONG_SIDE`."""
-LONG_SIDE = {"products": 4096, "rows": 2048, "loop": 256}
+LONG_SIDE = {"products": 4096, "rows": 720, "loop": 256}
 
 
 def is_right(session, x):

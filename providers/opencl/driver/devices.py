@@ -11,6 +11,7 @@ from functools import cache
 import pyopencl as cl
 
 from mortise.compiler.errors import DeviceFault, InvalidArgument
+from mortise.providers.opencl.driver.exiting import ExitGuard
 
 _NO_DRIVER = (
     "no OpenCL driver was found; install your GPU's (such as nvidia-opencl-icd, intel-opencl-icd "
@@ -75,7 +76,8 @@ def driver_call(what: str) -> Iterator[None]:
     """Reports the driver's errors as the device's fault."""
     require_own_process()
     try:
-        yield
+        with ExitGuard():
+            yield
     except cl.Error as error:
         raise DeviceFault(f"OpenCL could not {what}: {error}") from error
 

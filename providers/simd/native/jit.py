@@ -1,7 +1,7 @@
 """From a function's instructions to machine code in this process, through the disk cache."""
 
 import itertools
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,6 +16,9 @@ from mortise.providers.simd.native.target import Target
 _RECIPE = "1"
 """Part of the cache key: change it with the passes in `_optimised`."""
 
+_LIBRARIES_PER_ENGINE = 64
+"""An engine keeps some 7 KB for each library that it ever had, so engines are retired."""
+
 _library_numbers = itertools.count()
 
 
@@ -24,8 +27,9 @@ class Code:
 
     def __init__(self, image: bytes) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        name = f"mortise{next(_library_numbers)}"
-        self._library = builder.export_symbol(ENTRY).link(_engine(), name)
+        number = next(_library_numbers)
+        engine = _engine(number // _LIBRARIES_PER_ENGINE)
+        self._library = builder.export_symbol(ENTRY).link(engine, f"mortise{number}")
         self.address: int = self._library[ENTRY]
 
 
@@ -72,8 +76,9 @@ def _machine(target: Target) -> Any:
     )
 
 
-@cache
-def _engine() -> Any:
+@lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    """An engine lives on for as long as any of its libraries does."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(suppress_errors=True)
@@ -81,12 +86,16 @@ def _engine() -> Any:
 
 def _optimised(source: str, target: Target) -> Any:
     machine = _machine(target)
-    module = llvm.parse_assembly(source)
+    module = llvm.parse_assembly(source, llvm.create_context())  # The global one only grows.
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # Kernels are vectorised and unrolled by hand.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite's own `close` reaches a base class that frees nothing, and 60 KB would be lost.
+    llvm.newpassmanagers.NewPassManager._dispose(manager)
+    manager.detach()
     return module
