@@ -149,7 +149,7 @@ def _clamped(position: Expr) -> Expr:
     return position.maximum(-_FURTHEST).minimum(_FURTHEST).cast(I32)
 
 
-def weights_of(scores: Tensor, precision: DType | None = None) -> Tensor:
+def weights_of(scores: Tensor, precision: DType = F32) -> Tensor:
     """The softmax over keys. It never runs in less than float32."""
     return softmax(scores.cast(F64) if precision == F64 else scores, [3])
 

@@ -1,11 +1,9 @@
 """Rotary position embeddings."""
 
-from collections.abc import Callable
-
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import concatenate, narrow
-from mortise.compiler.ir.scalar import Expr, at_least
+from mortise.compiler.ir.scalar import Expr, at_least, when
+from mortise.compiler.ir.sharing import shared
 from mortise.compiler.ir.tensor import Tensor, broadcast_position, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size
@@ -18,7 +16,7 @@ from mortise.ops.table import op
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Turn pairs of each head's first features by angles that are `[batch, tokens, pairs]`."""
-    batch, count, tokens, features = x.shape
+    batch, _, tokens, features = x.shape
     pairs = cos.shape[-1]
     if guards.is_less(features, 2 * pairs):
         raise InvalidArgument(
@@ -27,26 +25,33 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     angles = batch, tokens, pairs
     require_shape(sin, cos.shape, "the table of sines")
     broadcast_one_way(cos, angles, "the table of cosines")
-    wide, cos, sin = widened(x), widened(cos), widened(sin)
+    wide = widened(x)
 
-    def turned(at: Shape, pair: Size, own: Size, other: Size, is_second: Expr) -> Expr:
-        angle = broadcast_position((at[0], at[2], pair), angles, cos.shape)
-        across = wide[*at[:3], other] * sin[angle]
-        return wide[*at[:3], own] * cos[angle] + where(is_second, across, -across)
+    def is_second(feature: Size) -> Expr:
+        return at_least(feature % 2, 1) if interleaved else at_least(feature, pairs)
 
-    def piece(length: Size, element: Callable[[Shape, Size], Expr]) -> Tensor:
-        shape = batch, count, tokens, length
-        return tabulate(shape, lambda at: element(at, at[3]).cast(x.dtype))
+    def by_feature(table: Tensor, first_sign: int) -> Tensor:
+        def element(at: Shape) -> Expr:
+            value = table[*at[:-1], at[-1] // 2 if interleaved else at[-1] % pairs].cast(wide.dtype)
+            return where(is_second(at[-1]), value, value * first_sign)
 
-    def neighbours(at: Shape, i: Size) -> Expr:
-        return turned(at, i // 2, i, i // 2 * 2 + (i + 1) % 2, at_least(i % 2, 1))
+        return shared(tabulate((*table.shape[:-1], 2 * pairs), element))
 
-    def half(second: int) -> Tensor:
-        own, other, is_second = second * pairs, (1 - second) * pairs, at_least(second, 1)
-        return piece(pairs, lambda at, i: turned(at, i, own + i, other + i, is_second))
+    if pairs == 0:
+        return x
+    # With an entry for each feature, every read runs along the features, and the whole turn is one
+    # map, which fuses into whatever uses it.
+    cos, sin = by_feature(cos, 1), by_feature(sin, -1)
+    apart = 1 if interleaved else pairs
 
-    pieces = [piece(2 * pairs, neighbours)] if interleaved else [half(0), half(1)]
-    return concatenate([*pieces, narrow(x, 3, 2 * pairs, features - 2 * pairs)], 3)
+    def turned(at: Shape) -> Expr:
+        *head, i = at
+        angle = (*broadcast_position((at[0], at[2]), angles[:2], cos.shape[:-1]), i)
+        partner = when(is_second(i), wide[*head, i - apart], wide[*head, i + apart])
+        value = (wide[at] * cos[angle] + partner * sin[angle]).cast(x.dtype)
+        return value if features == 2 * pairs else when(at_least(i, 2 * pairs), x[at], value)
+
+    return tabulate(x.shape, turned)
 
 
 @op("RotaryEmbedding")

@@ -8,6 +8,7 @@ from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
 from mortise.compiler.ir.procedures import count_up
+from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, total
@@ -167,8 +168,10 @@ def multi_head_attention(
 
 def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Turn each token's heads by the tables' row for its position."""
-    angles = rows_of(cos, positions, "cos_cache"), rows_of(sin, positions, "sin_cache")
-    return rotated(x, *angles, interleaved)
+    with on_behalf_of("a rotary embedding"):
+        angles = rows_of(cos, positions, "cos_cache"), rows_of(sin, positions, "sin_cache")
+    cos, sin = map(shared, angles)
+    return rotated(x, cos, sin, interleaved)
 
 
 @foreign_op("RotaryEmbedding", choices={"is_packed_batching": (0,)})

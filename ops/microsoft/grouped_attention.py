@@ -13,6 +13,7 @@ from mortise.compiler.ir.movement import (
 )
 from mortise.compiler.ir.procedures import scatter
 from mortise.compiler.ir.scalar import Expr, checked, size_value
+from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, minimum
@@ -90,7 +91,7 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise InvalidArgument("do_rotary needs cos_cache and sin_cache")
-        positions = span.positions(position_ids)
+        positions = shared(span.positions(position_ids))
         q, k = (rotated_at(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
     keys, values = (
         span.appended(past_key, k, "past_key"),
@@ -107,7 +108,8 @@ def group_query_attention(
     mask.hides_rows = False  # Each query sees its own key.
     if head_sink is None and smooth_softmax == 1:
         head_sink = full([num_heads], 0, q.dtype)
-    k, v = narrow(keys, 2, 0, longest), span.without_unwritten(narrow(values, 2, 0, longest))
+    k, v = (heads.shared_heads(narrow(x, 2, 0, longest), num_heads) for x in (keys, values))
+    v = span.without_unwritten(v)  # Before the heads are shared, this would be stored.
     if head_sink is None:
         y = heads.attend(q, k, v, scale or None, mask, softcap)
     else:
@@ -117,17 +119,17 @@ def group_query_attention(
 
 
 def _split(
-    query: Tensor, key: Tensor | None, value: Tensor | None, count: int, shared: int
+    query: Tensor, key: Tensor | None, value: Tensor | None, count: int, kv_count: int
 ) -> list[Tensor]:
     require_rank(query, "the query", 3, 3)
     if key is None or value is None:
-        features = query.shape[2] // max(count + 2 * shared, 1)
-        widths = [n * features for n in (count, shared, shared)]
+        features = query.shape[2] // max(count + 2 * kv_count, 1)
+        widths = [n * features for n in (count, kv_count, kv_count)]
         query, key, value = pieces_of(query, widths, "the packed query")
-    given = (query, count, "Q"), (key, shared, "K"), (value, shared, "V")
+    given = (query, count, "Q"), (key, kv_count, "K"), (value, kv_count, "V")
     q, k, v = (heads.split_heads(*arguments) for arguments in given)
     for x, what in ((k, "K"), (v, "V")):
-        require_shape(x, replaced(q.shape, 1, shared), what)
+        require_shape(x, replaced(q.shape, 1, kv_count), what)
     return [q, k, v]
 
 
@@ -160,7 +162,8 @@ class _Span:
         self._batch, self._tokens, self._longest = batch, tokens, longest
         self._is_chunked = counts is not None
         last = reshape(lasts, [batch])
-        message = complaint("seqlens_k does not agree with total_sequence_length and the past")
+        with on_behalf_of("GroupQueryAttention"):
+            message = complaint("seqlens_k does not agree with total_sequence_length and the past")
         if past is not None:
             require_rank(past, "past_key", 4, 4)
         self._room = 0 if past is None else past.shape[2]
@@ -174,7 +177,7 @@ class _Span:
             count = checked(reshape(counts, [batch])[at], tokens + 1, message)
             return checked(end(at) - count, self._room + 1, message)
 
-        self.starts, self.ends = tabulate([batch], start), tabulate([batch], end)
+        self.starts, self.ends = shared(tabulate([batch], start)), shared(tabulate([batch], end))
 
     def _place(self, sequence: Size, token: Size, otherwise: int) -> Expr:
         place = self.starts[sequence,] + size_value(token)
