@@ -61,7 +61,7 @@ def _explain_sessions() -> None:
 
     def explaining(session: mortise.InferenceSession, *args: Any, **kwargs: Any) -> None:
         create(session, *args, **kwargs)
-        say(f"mortise: {session._model_path or 'a model in memory'}", err=True)
+        say(f"mortise: {session._model_path or 'a model in memory'!s}", err=True)
         say(session.get_placement(), err=True)
 
     mortise.InferenceSession.__init__ = explaining  # type: ignore[method-assign, assignment]

@@ -3,6 +3,7 @@
 import math
 import statistics
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -49,11 +50,11 @@ def seeded_resnet50() -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _seeded(shape: list[int], random: np.random.Generator) -> NDArray[np.float32]:
+def _seeded(shape: Sequence[int], random: np.random.Generator) -> NDArray[np.float32]:
     """Vectors are positive, since variances are among them; filters keep the signal's size."""
     if len(shape) == 1:
         return random.uniform(0.5, 1, shape).astype(np.float32)
-    return random.standard_normal(shape, np.float32) * math.prod(shape[1:]) ** -0.5
+    return random.standard_normal(shape, np.float32) / np.float32(math.sqrt(math.prod(shape[1:])))
 
 
 def main() -> None:

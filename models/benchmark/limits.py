@@ -1,7 +1,7 @@
 """The ends of the scale: the smallest run, the largest product, and ten times the work."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from mortise.providers.simd.peak import multiply_add_peak
 _PRODUCT_SIZE = 2048
 _LAYERS = 100
 _CALLS_IN_A_TURN = 20
-_BATCHES = {
+_BATCHES: dict[str, Callable[[int], Feeds]] = {
     "resnet50": inputs.images,
     "mobilenetv2": inputs.images,
     "minilm-8x128": lambda batch: inputs.tokens(batch, 128),

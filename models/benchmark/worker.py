@@ -5,7 +5,7 @@ import multiprocessing
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -39,7 +39,7 @@ class Worker:
         **kwargs: Arguments.kwargs,
     ) -> Future[Result]:
         """Call a function on the open model."""
-        return self._process.submit(_apply, function, *args, **kwargs)
+        return self._process.submit(partial(_apply, function, *args, **kwargs))
 
     def close_model(self) -> None:
         self._process.submit(_close).result()
