@@ -75,7 +75,7 @@ class _Fusion:
             for source in tensor.form.sources():
                 self.users[source].add(tensor)
         self.anchor_of: dict[Tensor, Tensor] = {}
-        self.statistics: set[Tensor] = set()
+        self.statistics: dict[Tensor, Size] = {}  # With the number of terms behind each element.
         self.normalised: set[Tensor] = set()
         # For each use: how many times it is evaluated, and how long a chain leads to it.
         self.uses: dict[Tensor, dict[_Use, tuple[int, int]]] = defaultdict(dict)
@@ -118,11 +118,14 @@ class _Fusion:
     def _classify(self, tensor: Tensor) -> None:
         """Note the maps that have to stay in line with a reduction for it to be fused."""
         if isinstance(tensor.form, Reduce):
-            self.statistics.add(tensor)
+            self.statistics[tensor] = product(index.extent for index in tensor.form.inner)
         elif isinstance(tensor.form, Map) and tensor not in self.anchor_of:
             for source in tensor.form.sources():
                 if source in self.statistics:
-                    (self.statistics if source.size == tensor.size else self.normalised).add(tensor)
+                    if tensor.size == source.size:
+                        self.statistics[tensor] = self.statistics[source]
+                    elif tensor.size == source.size * self.statistics[source]:
+                        self.normalised.add(tensor)
                 elif (
                     source in self.normalised
                     and self.users[source] == {tensor}
