@@ -6,7 +6,7 @@ from mortise.compiler.dtypes import BOOL, FLOATS, I64, U64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import replaced, reshape
 from mortise.compiler.ir.procedures import scatter
-from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position, when
+from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, product
@@ -120,17 +120,15 @@ def tensor_scatter(
     if 0 in update.shape:
         return past
 
-    def element(at: Shape) -> Expr:
+    def place(at: Shape) -> Expr:
         if mode == "linear":
             message = complaint("a write index leaves no room for the update")
-            number = size_value(at[axis]) - checked(starts[at[:1]], room - count + 1, message)
-        else:
-            length = size_value(room)
-            number = (size_value(at[axis] + room) - starts[at[:1]] % length) % length
-        new = update[replaced(at, axis, trusted_position(number, count))]
-        return when((number >= 0) & (number < size_value(count)), new, past[at])
+            return checked(starts[at[:1]], room - count + 1, message) + size_value(at[axis])
+        length = size_value(room)
+        return (starts[at[:1]] % length + size_value(at[axis] + room)) % length
 
-    return tabulate(past.shape, element)
+    # As a scatter, it runs in place when the cache is bound as both input and output.
+    return scatter(past, tabulate(update.shape, place), update, axis, distinct=True)
 
 
 @op("MaxUnpool")

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from mortise.providers.compiled import stage
 from tests.harness import OUR_PROVIDERS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -18,3 +19,11 @@ settings.load_profile("quick")
 def provider(request):
     """Each provider that generates its own kernels."""
     return request.param
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that grows by one whenever a stage is lowered for new inputs."""
+    seen, trace = [], stage.trace
+    monkeypatch.setattr(stage, "trace", lambda *given: seen.append(None) or trace(*given))
+    return seen

@@ -22,8 +22,8 @@ def small_decoder():
         f"""
         qkv{n} = MatMul(x{n}, projection{n})
         mixed{n}, "present.{n}.key", "present.{n}.value" = com.microsoft.GroupQueryAttention
-            <num_heads = 2, kv_num_heads = 1, do_rotary = 1> (
-            qkv{n}, , , "past_key_values.{n}.key", "past_key_values.{n}.value", last, total, cos, sin)
+            <num_heads = 2, kv_num_heads = 1, do_rotary = 1> (qkv{n}, , ,
+            "past_key_values.{n}.key", "past_key_values.{n}.value", last, total, cos, sin)
         x{n + 1} = com.microsoft.SkipSimplifiedLayerNormalization(mixed{n}, x{n}, gain)"""
         for n in range(LAYERS)
     )
@@ -39,8 +39,12 @@ def small_decoder():
     return text_model(
         graph,
         **{f"projection{n}": seeded(width, 4 * FEATURES, seed=n) / 4 for n in range(LAYERS)},
-        **{"embedding": seeded(WORDS, width), "head": seeded(width, WORDS), "gain": seeded(width)},
-        **{"cos": np.cos(angles), "sin": np.sin(angles), "one": [1]},
+        embedding=seeded(WORDS, width),
+        head=seeded(width, WORDS),
+        gain=seeded(width),
+        cos=np.cos(angles),
+        sin=np.sin(angles),
+        one=[1],
     )
 
 
@@ -88,12 +92,10 @@ def test_a_shared_cache_compiles_once_and_is_never_copied(place, compilations, e
 
 def test_a_step_in_place_does_no_work_on_the_unused_part_of_the_cache():
     session = open_session(SIMD, small_decoder())
-    with mortise.record(kernels=True) as in_place:
-        next(greedy_tokens(session, PROMPT, 64, FEATURES))
-    with mortise.record(kernels=True) as growing:
-        next(with_growing_cache(session, PROMPT, FEATURES))
-    assert len(growing.events) - len(in_place.events) == 2 * LAYERS  # A copy of each cache.
-    assert [event.kernel for event in in_place.events].count("Attention") == LAYERS
+    with mortise.record(kernels=True) as recording:
+        next(greedy_tokens(session, PROMPT, 4096, FEATURES))
+    # Each layer appends to two caches and attends to them; a copy would be one kernel more.
+    assert sum(event.nbytes >= 4096 * FEATURES * 4 for event in recording.events) == 3 * LAYERS
 
 
 @pytest.mark.catalog
