@@ -166,7 +166,7 @@ class _Printer:
             case "bitcast":
                 return f"as_{_type(result.dtype)}({{0}})"
             case "multiply_add":
-                return "{0} * {1} + {2}"
+                return f"({unsigned})" * (not is_float) + "{0} * {1} + {2}"
             case "divide_unsigned":
                 return f"({unsigned}){{0}} / ({unsigned}){{1}}"
             case "negate":

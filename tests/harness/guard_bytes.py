@@ -48,11 +48,14 @@ class Guards:
         for whole in self._blocks:
             memory, wait = self.context.read(whole)
             wait()
-            for side, guard in (("before", memory[:GUARD]), ("after", memory[len(memory) - GUARD :])):
+            for side, guard in (
+                ("before", memory[:GUARD]),
+                ("after", memory[len(memory) - GUARD :]),
+            ):
                 size = whole.nbytes - 2 * GUARD
                 assert (guard == _POISON).all(), f"a kernel wrote {side} a tensor of {size} bytes"
 
 
 def each_bay_apart(workspace, bays):
-    """In the place of `Workspace.arrange`, so that intermediate tensors get guards too."""
+    """Stands in for `Workspace.arrange`, so that intermediate tensors get guards too."""
     return list(bays), [(number, 0) for number in range(len(bays))]

@@ -10,6 +10,7 @@ from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
 from mortise.providers.opencl.kernels.configs import Tile
 from mortise.providers.opencl.kernels.group import Group
 from mortise.providers.opencl.kernels.tiles import Panel, Sums, sweep
+from mortise.providers.opencl.kernels.words import sum_type
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Gemm:
         right = Panel(k, self.right, axes.column, axes.depth, tile.columns, tile.depth, tile.group)
         left.move(emitter, corner[0])
         right.move(emitter, corner[1])
-        sums = Sums(k, tile, self.left.dtype)
+        sums = Sums(k, tile, sum_type(self.left.dtype))
 
         def locate(chunk: Value) -> tuple[dict[Size, Int], Int]:
             if axes.tap.extent == 1:

@@ -25,8 +25,7 @@ from mortise.compiler.routines.team import digits
 from mortise.compiler.sizes.formula import Index, Size, all_atoms, has_lookups
 from mortise.providers.opencl.kernels.configs import Tile
 from mortise.providers.opencl.kernels.group import LANES, Group, has_vectors, reads_of, step_along
-
-MultiplyAdd = Callable[[Value, Value, Value], Value]
+from mortise.providers.opencl.kernels.words import terms_of
 
 
 class Shared(NamedTuple):
@@ -176,18 +175,19 @@ class Sums:
     def column(self, vector: Int) -> Int:
         return (vector * self.along + self.x) * self.lanes
 
-    def add(
-        self, left: Shared, right: Shared, multiply_add: MultiplyAdd = Value.multiply_add
-    ) -> None:
+    def add(self, left: Shared, right: Shared) -> None:
         with self.k.unrolled(self.tile.depth) as step:
             lefts, rights = left.after(step).memory, right.after(step).memory
-            columns = [rights.load(self.column(n), self.lanes) for n in range(self.vectors)]
+            vectors = [rights.load(self.column(n), self.lanes) for n in range(self.vectors)]
+            columns = [terms_of(vector, signed=True) for vector in vectors]
             for first in range(0, self.tile.item_rows, self.height):
-                block = lefts.load(self.row(first), self.height)
+                block = terms_of(lefts.load(self.row(first), self.height), signed=False)
                 for number in range(self.height):
-                    factor = lane(block, number)
                     for total, column in zip(self.rows[first + number], columns, strict=True):
-                        total.value = multiply_add(factor, column, total.value)
+                        value = total.value
+                        for a, b in zip(block, column, strict=True):
+                            value = lane(a, number).multiply_add(b, value)
+                        total.value = value
 
     @contextmanager
     def results(

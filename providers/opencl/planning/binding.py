@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from mortise.compiler.dtypes import F32, DType
+from mortise.compiler.dtypes import F32, U32, DType
 from mortise.compiler.ir.scalar import Expr
-from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding, Buffer, Layout, View
 from mortise.compiler.schedule.steps import Fused
 from mortise.compiler.sizes.formula import (
@@ -14,6 +14,7 @@ from mortise.compiler.sizes.formula import (
     Quotient,
     Remainder,
     Size,
+    ceil_div,
     has_lookups,
     nonnegative,
     product,
@@ -46,6 +47,15 @@ class DeviceLayout(Layout):
         self._views[tensor] = View(buffer, dense_strides(tensor.shape))
         if half:
             self.half_buffers.add(buffer)
+
+    def words_of(self, tensor: Tensor) -> Tensor | None:
+        """The whole of a tensor's buffer as uint32, if it is in working memory and so aligned."""
+        buffer = self.place(tensor).buffer
+        if not isinstance(buffer, ArenaBuffer):
+            return None
+        words = Tensor((ceil_div(buffer.nbytes, U32.itemsize),), U32, Form())
+        self.hold(words, buffer, half=False)
+        return words
 
     def is_half(self, tensor: Tensor) -> bool:
         return self.place(tensor).buffer in self.half_buffers

@@ -1,6 +1,7 @@
 """Plans convolutions. Their results lie channels last, so that loads run along the channels."""
 
 from mortise.compiler.ir.anchors import Conv, window_sources
+from mortise.compiler.ir.quantised import ByteConv
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.routines.machine import origins_of
 from mortise.compiler.schedule.layout import Binding, typical_stride
@@ -9,7 +10,14 @@ from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, product
 from mortise.providers.opencl.kernels.configs import Config, Strip
 from mortise.providers.opencl.kernels.depthwise import Depthwise
-from mortise.providers.opencl.planning.operands import is_cheap, packed
+from mortise.providers.opencl.planning.operands import (
+    factor_width,
+    is_cheap,
+    joined,
+    left_factor,
+    right_factors,
+    widened,
+)
 from mortise.providers.opencl.planning.plan import Plan
 from mortise.providers.opencl.planning.products import Product, axes_of
 
@@ -23,8 +31,8 @@ def _channels_last(rank: int) -> tuple[int, ...]:
     return 0, *range(2, rank), 1
 
 
-def plan_convolution(plan: Plan, step: Step, conv: Conv) -> None:
-    x, weights = step.operands
+def plan_convolution(plan: Plan, step: Step, conv: Conv | ByteConv) -> None:
+    x, weights = step.operands[:2]
     filters, channels, *window = weights.output.shape
     order = _channels_last(step.output.rank)
     plan.layout.store(step.output, order, half=True)
@@ -32,7 +40,7 @@ def plan_convolution(plan: Plan, step: Step, conv: Conv) -> None:
     if not is_cheap(x) or not (few or _lies_channels_last(plan, x)):
         x = plan.stored(x, order)
     short = isinstance(window[-1], int) and window[-1] <= _LONGEST_DEPTHWISE_WINDOW
-    if channels == 1 and filters == conv.groups > 1 and short:
+    if isinstance(conv, Conv) and channels == 1 and filters == conv.groups > 1 and short:
         _plan_depthwise(plan, step, conv, x)
     else:
         _plan_dense(plan, step, conv, x)
@@ -49,11 +57,7 @@ def _extent(load: Expr) -> int:
     return estimate(load.detail.size)
 
 
-def _filters(plan: Plan, matrix: Step) -> Step:
-    return packed(plan, matrix) or (matrix if is_cheap(matrix) else plan.stored(matrix))
-
-
-def _plan_dense(plan: Plan, step: Step, conv: Conv, x: Step) -> None:
+def _plan_dense(plan: Plan, step: Step, conv: Conv | ByteConv, x: Step) -> None:
     weights = step.operands[1]
     batch, _, *lengths = step.output.shape
     filters, channels, *window = weights.output.shape
@@ -62,16 +66,20 @@ def _plan_dense(plan: Plan, step: Step, conv: Conv, x: Step) -> None:
         (conv.groups, *window, channels, per_group),
         lambda at: weights.at((at[0] * per_group + at[-1], at[-2], *at[1:-2])),
     )
-    terms = (*window, channels)
-    cut = 0 if estimate(channels) <= _FEW_CHANNELS else len(window)
+    width = factor_width(x.output.dtype, channels)
+    terms = (*window, channels // width)
+    cut = 0 if estimate(terms[-1]) <= _FEW_CHANNELS else len(window)
     axes, ((group,), row, (column,), tap, depth) = axes_of(
         (conv.groups,), (batch, *lengths), (per_group,), terms[:cut], terms[cut:]
     )
     *taps, channel = (*tap, *depth)
     sources = window_sources(conv.windows, row[1:], tuple(taps))
-    element = x.at((row[0], group * channels + channel, *sources))
-    left = when(in_bounds(sources, x.output.shape[2:]), element, 0)
-    right = _filters(plan, matrix).at((group, *taps, channel, column))
+    inside = left_factor(
+        plan, lambda term: x.at((row[0], group * channels + term, *sources)), channel, width
+    )
+    outside = widened(joined([step.operands[2].body] * width)) if isinstance(conv, ByteConv) else 0
+    left = when(in_bounds(sources, x.output.shape[2:]), inside, outside)
+    right = widened(right_factors(plan, matrix, width).at((group, *taps, channel, column)))
     Product(plan, step, axes, left, right, (row[0], group * per_group + column, *row[1:])).add()
 
 
@@ -79,7 +87,7 @@ def _plan_depthwise(plan: Plan, step: Step, conv: Conv, x: Step) -> None:
     weights, shape = step.operands[1], step.output.shape
     channels, _, *window = weights.output.shape
     matrix = weights.rearranged((*window, channels), lambda at: weights.at((at[-1], 0, *at[:-1])))
-    matrix = _filters(plan, matrix)
+    matrix = right_factors(plan, matrix, 1)
     indices = [Index(n, extent) for n, extent in enumerate((*shape, *window, x.output.shape[-1]))]
     at, taps, source = indices[: len(shape)], tuple(indices[len(shape) : -1]), indices[-1]
     lines = window_sources(conv.windows[:-1], tuple(at[2:-1]), taps[:-1])

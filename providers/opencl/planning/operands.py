@@ -1,17 +1,21 @@
 """How an anchor's operands reach its kernel: inlined, stored by a launch, or packed beforehand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
-from mortise.compiler.dtypes import F16, F32, Array
+from mortise.compiler.dtypes import F16, F32, FLOATS, I32, U8, U32, Array, DType
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
 from mortise.compiler.ir.interpreter import interpret
-from mortise.compiler.ir.scalar import walk
+from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.ir.tensor import Constant, Form, Tensor
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import PreparedBuffer
 from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.formula import Size, split_multiples
+from mortise.providers.opencl.kernels.words import WORD
 from mortise.providers.opencl.planning.plan import Plan
 
 _MOST_INLINED = 8
@@ -20,17 +24,65 @@ _MOST_INLINED = 8
 
 def is_cheap(step: Step) -> bool:
     work = [expr.operation for expr in walk(step.body) if expr.operands]
-    return len(work) <= _MOST_INLINED and LIBRARY_FUNCTIONS.isdisjoint(work)
+    shrinks = any(load.dtype.itemsize > step.output.dtype.itemsize for load in step.loads)
+    return len(work) <= _MOST_INLINED and LIBRARY_FUNCTIONS.isdisjoint(work) and not shrinks
 
 
-def operand(plan: Plan, step: Step, order: Sequence[int] | None = None) -> Step:
+def operand(plan: Plan, step: Step) -> Step:
     """The operand in a state that is cheap to read many times. A panel takes any layout."""
-    if any(isinstance(x.detail.form, Constant) and x.dtype.kind != "f" for x in step.loads):
+    loads = step.loads
+    is_constant = all(isinstance(load.detail.form, Constant) for load in loads)
+    if is_constant and any(load.dtype not in FLOATS for load in loads):
         return step  # Quantised weights are widened in registers, never in memory.
     as_it_is = is_cheap(step) and not plan.uploads.in_halves
     if not as_it_is and (ready := packed(plan, step)):
         return ready
-    return step if is_cheap(step) else plan.stored(step, order)
+    return step if is_cheap(step) else plan.stored(step)
+
+
+def factor_width(dtype: DType, depth: Size) -> int:
+    """How many terms of a sum one factor holds."""
+    return WORD if dtype == U8 and depth % WORD == 0 else 1
+
+
+def joined(parts: Sequence[Expr]) -> Expr:
+    """One element as it is, or four bytes as a word."""
+    if len(parts) == 1:
+        return parts[0]
+    word: Expr = reduce(or_, (x.bitcast(U8).cast(U32) << 8 * n for n, x in enumerate(parts)))
+    return word
+
+
+def left_factor(plan: Plan, element: Callable[[Size], Expr], number: Size, width: int) -> Expr:
+    """The n-th factor along a sum. Bytes that lie side by side are loaded as the word they are."""
+    parts = [element(number * width + n) for n in range(width)]
+    if width > 1 and all(x.operation == "load" and x.detail is parts[0].detail for x in parts):
+        source = parts[0].detail
+        offsets = [plan.layout.offset(source, x.sizes) - n for n, x in enumerate(parts)]
+        whole, rest = split_multiples(offsets[0], width)
+        if (
+            rest == 0
+            and len(set(offsets)) == 1
+            and (words := plan.layout.words_of(source)) is not None
+        ):
+            return words[whole,]
+    return widened(joined(parts))
+
+
+def right_factors(plan: Plan, matrix: Step, width: int) -> Step:
+    """`[..., depth, columns]`, with `width` terms in each element, and row-major if constant."""
+    *leading, depth, columns = matrix.output.shape
+    factors = matrix.rearranged(
+        (*leading, depth // width, columns),
+        lambda at: joined(
+            [matrix.at((*at[:-2], at[-2] * width + n, at[-1])) for n in range(width)]
+        ),
+    )
+    return packed(plan, factors) or (factors if is_cheap(factors) else plan.stored(factors))
+
+
+def widened(factor: Expr) -> Expr:
+    return factor.cast(I32) if factor.dtype.itemsize == 1 else factor
 
 
 def packed(plan: Plan, step: Step) -> Step | None:

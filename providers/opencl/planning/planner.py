@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mortise.compiler.ir.anchors import Attention, Conv, MatMul
+from mortise.compiler.ir.quantised import BlockMatMul, ByteConv, ByteMatMul
 from mortise.compiler.ir.tensor import Anchor, Map, Procedure, Tensor, ancestry
 from mortise.compiler.routines import Machine, Routine, plan_procedure
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
 from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.quantised import recognise_quantised
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.opencl.kernels.routines import Items
+from mortise.providers.opencl.planning.blocks import plan_block_matmul
 from mortise.providers.opencl.planning.convolutions import plan_convolution
 from mortise.providers.opencl.planning.plan import Plan, Site
 from mortise.providers.opencl.planning.products import plan_attention, plan_matmul
@@ -21,6 +24,9 @@ _PLANNERS: dict[type, Callable[[Plan, Step, Any], None]] = {
     MatMul: plan_matmul,
     Conv: plan_convolution,
     Attention: plan_attention,
+    ByteMatMul: plan_matmul,
+    ByteConv: plan_convolution,
+    BlockMatMul: plan_block_matmul,
 }
 _ROUTINE_TEAM = 128
 
@@ -32,6 +38,8 @@ def plan_sites(
     fusion: bool,
     pitches: Sequence[Shape | None] = (),
 ) -> list[Site]:
+    if fusion:
+        recognise_quantised(outputs)
     _expand_other_anchors(outputs)
     if fusion:
         recognise_attention(outputs)

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mortise.compiler.dtypes import U32
 from mortise.compiler.ir import anchors, scalar
+from mortise.compiler.ir.quantised import ByteMatMul
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.routines.machine import origins_of
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding
@@ -16,7 +18,14 @@ from mortise.providers.opencl.kernels.configs import MOST_PARTIAL_SUMS, Config, 
 from mortise.providers.opencl.kernels.gemm import Axes, Gemm
 from mortise.providers.opencl.kernels.group import reads_of, step_along
 from mortise.providers.opencl.kernels.loops import Loops
-from mortise.providers.opencl.planning.operands import operand
+from mortise.providers.opencl.kernels.words import WORD, dot, sum_type
+from mortise.providers.opencl.planning.operands import (
+    factor_width,
+    left_factor,
+    operand,
+    right_factors,
+    widened,
+)
 from mortise.providers.opencl.planning.plan import Launch, Plan, loops_of
 
 _FINISHING_GROUP = 64
@@ -39,6 +48,8 @@ class Product:
     left: Expr
     right: Expr
     position: Shape
+    direct: tuple[tuple[Index, ...], Expr] | None = None
+    """The indices and the term of the same sum in a form that is better without tiles."""
 
     def add(self) -> None:
         axes = self.axes
@@ -46,7 +57,7 @@ class Product:
         strided = bool(reads) and step_along(reads[0], axes.column) < step_along(
             reads[0], axes.depth
         )
-        length = axes.tap.extent * axes.depth.extent
+        length = axes.tap.extent * axes.depth.extent * (WORD if self.left.dtype == U32 else 1)
         self.plan.add(
             *("product", self.launches, origins_of(self.step), 2 * self._outputs * length),
             rows=axes.row.extent,
@@ -83,10 +94,10 @@ class Product:
         )
 
     def launches(self, config: Config) -> list[Launch]:
-        axes, dtype = self.axes, self.left.dtype
+        axes, dtype = self.axes, sum_type(self.left.dtype)
         if isinstance(config, Teams):  # With a row or two, nothing is worth sharing.
-            inner = axes.tap, axes.depth
-            return [self._sum(inner, lambda bind: bind(self.left * self.right), config)]
+            inner, term = self.direct or ((axes.tap, axes.depth), dot(self.left, self.right))
+            return [self._sum(inner, lambda bind: bind(term), config)]
         assert isinstance(config, Tile)
         if config.splits == 1:
             return [self._tiled(config, self._epilogue)]
@@ -106,7 +117,7 @@ class Product:
         ]
 
 
-def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul) -> None:
+def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul | ByteMatMul) -> None:
     shape = step.output.shape
     plan.layout.store(step.output, None, half=True)
     # Leading axes that the right side does not depend on are just more rows.
@@ -124,13 +135,18 @@ def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul) -> None:
         (*batch_shape, *right.output.shape[-2:]),
         lambda at: right.at((*merged(at[:-2], (0,) * len(row_axes))[:-1], *at[-2:])),
     )
-    left, right = operand(plan, step.operands[0]), operand(plan, matrix)
-    axes, (batch, row, column, _, depth) = axes_of(
-        batch_shape, row_shape, shape[-1:], (), left.output.shape[-1:]
+    left = operand(plan, step.operands[0])
+    length = left.output.shape[-1]
+    width = factor_width(left.output.dtype, length)
+    right = right_factors(plan, matrix, width) if width > 1 else operand(plan, matrix)
+    axes, (batch, row, (column,), _, (depth,)) = axes_of(
+        batch_shape, row_shape, shape[-1:], (), (length // width,)
     )
     at = merged(batch, row)
-    factors = left.at((*at, *depth)), right.at((*batch, *depth, *column))
-    Product(plan, step, axes, *factors, (*at, *column)).add()
+    factor = left_factor(plan, lambda term: left.at((*at, term)), depth, width)
+    Product(
+        plan, step, axes, factor, widened(right.at((*batch, depth, column))), (*at, column)
+    ).add()
 
 
 def plan_attention(plan: Plan, step: Step, form: anchors.Attention) -> None:

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.oclgrind
 TESTS = Path(__file__).parents[2]
 SUITES = [
     "providers/opencl/test_kernels.py",
+    "providers/opencl/test_quantised_kernels.py",
     "ops/test_scans.py",
     "ops/test_scatters.py",
     "ops/test_gathers.py",

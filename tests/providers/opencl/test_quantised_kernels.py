@@ -1,0 +1,92 @@
+"""Products on packed bytes and codes, in the variants that GPUs get."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from mortise.providers.opencl.kernels.configs import Teams, Tile
+from tests.harness import Case, open_session, oracle, run_each, seeded, text_model
+from tests.harness.places import SHARED
+
+VARIANTS = pytest.mark.parametrize(
+    "config", [Tile(16, 16, 4, 2, 4, 2), Teams(64, 8)], ids=lambda config: config.kernel
+)
+
+
+def codes(*shape, dtype=np.uint8):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+@VARIANTS
+@pytest.mark.parametrize("length", [40, 7])
+def test_bytes_multiply_exactly(forced, config, length):
+    weights, x = codes(length, 20, dtype=np.int8), codes(19, length)
+    weights[:, 0], x[0] = -128, 255
+    model = text_model(
+        f"""(uint8[n, {length}] x, float[n, {length}] real) => (fed, computed) {{
+            fed = MatMulInteger(x, w)  q = Cast<to=2>(real)  computed = MatMulInteger(q, w) }}""",
+        w=weights,
+    )
+    for found in run_each(forced(product=config), model, {"x": x, "real": x.astype("f")})[0]:
+        assert_array_equal(found, x.astype(int) @ weights)
+
+
+@VARIANTS
+def test_a_byte_convolution_pads_with_the_zero_point(forced, config):
+    model = text_model(
+        """(uint8[1, 36, h, w] x) => (dense, each) {
+            dense = ConvInteger<pads=[1, 0, 1, 2]>(x, filters, zero)
+            each = ConvInteger<group=36, pads=[1, 1, 1, 1]>(x, planes, zero) }""",
+        filters=codes(5, 36, 3, 2),
+        planes=codes(36, 1, 3, 3),
+        zero=np.uint8(131),
+    )
+    feeds = {"x": codes(1, 36, 3, 4)}
+    found = run_each(forced(product=config), model, feeds)[0]
+    for ours, theirs in zip(found, oracle(Case(model, feeds)), strict=True):
+        assert_array_equal(ours, theirs)
+
+
+def blocked(bits, length, columns):
+    """A model, and the weights that its codes stand for."""
+    blocks = -(-length // 32)
+    packed, scales = codes(columns, blocks, 4 * bits), seeded(columns, blocks)
+    fields = (packed[..., None] >> np.arange(0, 8, bits)) % 2**bits
+    weights = (fields.reshape(columns, blocks, 32) - 2.0 ** (bits - 1)) * scales[..., None]
+    model = text_model(
+        f"""(float[n, {length}] x) => (y) {{ y = com.microsoft.MatMulNBits
+            <K={length}, N={columns}, bits={bits}, block_size=32>(x, packed, scales) }}""",
+        packed=packed,
+        scales=scales,
+    )
+    return model, weights.reshape(columns, -1)[:, :length].T
+
+
+@VARIANTS
+@pytest.mark.parametrize(("bits", "length"), [(4, 96), (8, 37)])
+def test_blocks_are_decoded_by_the_kernel(forced, config, bits, length):
+    model, weights = blocked(bits, length, 44)
+    x = seeded(3, length)
+    assert_allclose(
+        run_each(forced(product=config), model, {"x": x})[0][0], x @ weights, 1e-4, 2e-3
+    )
+
+
+def test_blocks_are_never_expanded_in_memory():
+    class Counting:
+        total = 0
+
+        def allocate(self, nbytes, alignment):
+            self.total += nbytes
+            return SHARED.device.allocate(nbytes).handle
+
+        def free(self, memory):
+            pass
+
+    (model, weights), allocator = blocked(4, 256, 128), Counting()
+    session = open_session(
+        (SHARED.provider, {"device": SHARED.device, "allocator": allocator}), model
+    )
+    session.run(None, {"x": seeded(1, 256)})
+    assert weights.size // 2 <= allocator.total < weights.size
