@@ -56,7 +56,8 @@ def test_weights_and_working_memory_come_from_the_allocator_and_go_back(place):
     session = ledger.open(layers(W))
     assert_right(session)
     assert ledger.nbytes >= W.nbytes + X.nbytes
-    gc.collect()  # Compiling leaves cycles behind, but a session has none.
+    while gc.collect():  # Compiling leaves cycles behind, but a session has none.
+        pass
     del session
     assert ledger.lent == {}
 
