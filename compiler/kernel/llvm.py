@@ -153,6 +153,16 @@ class _Printer:
             )
         return f"freeze {_type(x)} {result}"
 
+    def _divide_unsigned(self, i: Instruction, a: Value, b: Value) -> str:
+        if a.lanes == 1 or b.constant is not None:
+            return self._arithmetic(i, a, b)
+        # No CPU divides vectors of integers. These are positions, which doubles hold exactly.
+        doubles = _vector("double", a.lanes)
+        top, bottom = (self.temporary(f"sitofp {_typed(x)} to {doubles}") for x in (a, b))
+        quotient = self.temporary(f"fdiv {doubles} {top}, {bottom}")
+        whole = self.temporary(f"fptosi {doubles} {quotient} to {_type(a)}")
+        return f"freeze {_type(a)} {whole}"
+
     def _negate(self, i: Instruction, x: Value) -> str:
         if x.dtype in FLOATS:
             return f"fneg {_typed(x)}"

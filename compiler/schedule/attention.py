@@ -45,6 +45,8 @@ def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
     own = scalar.result(0, F32, scores.position)
 
     def visit(expr: Expr) -> Expr:
+        if expr.operation == "divide" and expr.dtype == F32 and _is_modest(expr.operands[1]):
+            return expr.operands[0] * (1 / expr.operands[1].detail)
         if expr.operation != "load" or expr.detail not in inside or expr.sizes != scores.position:
             return expr
         return own if expr.detail in products else inline(expr.detail.form.body)
@@ -55,6 +57,11 @@ def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
         return None
     queries, keys = products.pop().form.sources()
     return Attention((queries, keys, values, modified), unguarded is not None)
+
+
+def _is_modest(divisor: Expr) -> bool:
+    """Whether it is a constant whose reciprocal is as precise as itself."""
+    return divisor.is_constant and 1e-30 < abs(divisor.detail) < 1e30
 
 
 def _operation(tensor: Tensor | None, name: str) -> tuple[Expr, ...]:

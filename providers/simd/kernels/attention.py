@@ -1,12 +1,17 @@
 """Attention in one pass: a block of queries goes from scores to output without leaving cache.
 
 unit = (head, block of queries)
-    if the head is new to this task: pack its keys and values in scratch
+    if the head is new to this thread: pack its keys and values in scratch
     scores = queries @ keys         then scale, mask and exponentiate, row by row
     output = scores @ values        divided by the row's sum in the epilogue
+
+A query or two, as in decoding, cannot repay the packing: they read keys and values in place.
 """
 
+from __future__ import annotations
+
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, I64
@@ -15,15 +20,20 @@ from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.kernel import vector_math
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, minimum, round_up
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, minimum, nonnegative, round_up
 from mortise.compiler.sizes.indexing import stride_along
 from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task
 from mortise.providers.simd.kernels.tile import Tile, multiply
-from mortise.providers.simd.kernels.transpose import transposed
+from mortise.providers.simd.kernels.transpose import lane_sums, transposed
 
 _SOFTMAX_COST = 24
 _UNITS_PER_THREAD = 4
+_FEW_QUERIES = 3
+_MOST_WISHED_KEYS = 512
+"""The next head's keys and values share L2 with this head's."""
 
 
 @dataclass(frozen=True)
@@ -70,19 +80,34 @@ class Attention:
 
     def emit(self, k: Task) -> None:
         work = _Workspace(k, self)
+        if not nonnegative(self.query.extent - _FEW_QUERIES - 1):
+            with k.when(k.value(k.size(self.query.extent)) <= _FEW_QUERIES):
+                self._emit_in_place(k, work)
+        if not nonnegative(_FEW_QUERIES - self.query.extent):
+            with k.when(k.value(k.size(self.query.extent)) > _FEW_QUERIES):
+                self._emit_packed(k, work)
+
+    def _emit_in_place(self, k: Task, work: _Workspace) -> None:
+        with k.loop(k.first, k.last) as head, k.loop(0, k.size(self.query.extent)) as query:
+            at = Emitter(k).at({self.head: head, self.query: query})
+            work.score_in_place(at)
+            work.exponentiate(1, lambda row: at)
+            work.mix_in_place(at)
+
+    def _emit_packed(self, k: Task, work: _Workspace) -> None:
         queries, span = k.size(self.query.extent), k.size(self._span)
         with k.loop(k.first, k.last) as unit:
             head, part = split(unit, k.size(ceil_div(self.query.extent, self._span)))
             at = Emitter(k).at({self.head: head})
-            with k.when(unit.equals(k.first) | k.value(part).equals(0)):
+            with k.once_for(head):
                 work.pack_keys(at)
                 work.pack_values(at)
             end = k.least(part * span + span, queries)
             with k.loop(part * span, end, self._block) as first:
                 count = k.least(self._block, end - first)
-                work.score(at, first, count)
-                with k.loop(0, count) as row:
-                    work.exponentiate(at.at({self.query: first + row}), row)
+                wishes = work.wish(head, first, count)
+                work.score(at, first, count, wishes)
+                work.exponentiate(count, lambda row: at.at({self.query: first + row}))
                 work.mix(at, first, count)
 
 
@@ -102,7 +127,7 @@ class _Workspace:
         self.rows = k.scratch(F32, max(block, k.lanes) * features)
         self.scores = k.scratch(F32, block * (keys + k.lanes))
         self.scales = k.scratch(F32, block)
-        self.sums = k.scratch(F32, block * spec.value_tile.width)
+        self.sums = k.scratch(F32, max(block * spec.value_tile.width, k.lanes * k.lanes))
         self.addresses = k.scratch(I64, block)
 
     def _copy(
@@ -157,7 +182,75 @@ class _Workspace:
         with self.k.loop(0, self.spec._block) as row:
             self.addresses.store(row, self.k.address(rows.at(row * pitch)))
 
-    def score(self, at: Emitter, first: Value, count: Int) -> None:
+    def wish(self, head: Value, first: Value, count: Int) -> Wishlist:
+        """This block's output, the next one's queries, and a share of the next head's operands.
+
+        A head is a narrow strip of each row, which no hardware prefetcher follows.
+        """
+        k, spec = self.k, self.spec
+        features, columns = estimate(spec.feature.extent), estimate(spec.column.extent)
+        output = Streams([spec.target], [spec.query], spec.column, columns)
+        queries = Streams([spec.queries], [spec.query], spec.feature, features)
+        keys = Streams([spec.keys], [spec.key], spec.feature, features)
+        values = Streams([spec.values], [spec.key], spec.column, columns)
+        wishes = Wishlist(k, spec._block * sum(x.total for x in (output, queries, keys, values)))
+        at = Emitter(k).at({spec.head: head, spec.feature: 0, spec.column: 0})
+        wraps = first + count >= k.size(spec.query.extent)
+        following = at.at({spec.head: head + wraps.cast(I64)})
+        with k.loop(0, spec._block) as row:
+            with k.when(row < count):
+                wishes.add(at.at({spec.query: first + row}), output)
+            wishes.add(following.at({spec.query: where(wraps, 0, first + count) + row}), queries)
+        end = k.least(k.least(first + count, self.key_count), _MOST_WISHED_KEYS)
+        with k.loop(first, end) as key:
+            for streams in (keys, values):
+                wishes.add(at.at({spec.head: head + 1, spec.key: key}), streams)
+        return wishes
+
+    def score_in_place(self, at: Emitter) -> None:
+        k, spec, lanes = self.k, self.spec, self.k.lanes
+        features, query, partial = k.size(spec.feature.extent), self.rows, self.sums
+        self._copy(at, spec.queries, spec.feature, 0, features, query)
+        with k.loop(0, self.key_count, lanes) as first:
+            with k.loop(0, lanes) as number:
+                total = k.variable(k.value(0, F32, lanes))
+
+                def add(vector: Emitter, done: Int) -> None:
+                    more = query.load(done, lanes).multiply_add(
+                        vector.value(spec.keys), total.value
+                    )
+                    total.value = (
+                        more if vector.mask is None else where(vector.mask, more, total.value)
+                    )
+
+                key = at.at({spec.key: k.least(first + number, self.key_count - 1)})
+                k.each_vector(key, spec.feature, 0, features, add)
+                partial.store(number * lanes, total.value)
+            self.scores.store(
+                first, lane_sums([partial.load(n * lanes, lanes) for n in range(lanes)])
+            )
+
+    def mix_in_place(self, at: Emitter) -> None:
+        k, spec, width = self.k, self.spec, self.spec.value_tile.width
+        with k.loop(0, k.size(spec.column.extent), width) as column:
+            count = self._columns_from(column)
+            sums = [k.variable(k.value(0, F32, k.lanes)) for _ in range(0, width, k.lanes)]
+            with k.loop(0, self.key_count) as key:
+                weight, row = self.scores.load(key), at.at({spec.key: key})
+                for number, total in enumerate(sums):
+                    done = number * k.lanes
+                    with k.when(k.value(count) > done):
+                        whole = spec.column.extent % k.lanes == 0
+                        mask = None if whole else k.first_lanes(count - done, k.lanes)
+                        value = row.vector(spec.column, column + done, k.lanes, mask).value(
+                            spec.values
+                        )
+                        total.value = weight.multiply_add(value, total.value)
+            for number, total in enumerate(sums):
+                self.sums.store(number * k.lanes, total.value)
+            self._finish(at, 0, column)
+
+    def score(self, at: Emitter, first: Value, count: Int, wishes: Wishlist) -> None:
         k, spec, tile = self.k, self.spec, self.spec.score_tile
         features = k.size(spec.feature.extent)
         with k.loop(0, count) as row:
@@ -165,12 +258,25 @@ class _Workspace:
             self._copy(query, spec.queries, spec.feature, 0, features, to)
         self._point_at(self.rows, self.features)
         functions = k.buffer(spec.score_functions, I64)
+        passes = (count + tile.rows - 1) // tile.rows
+        calls = k.variable(passes * k.size(ceil_div(spec.key.extent, tile.width)))
         with k.loop(0, self.key_count, tile.width) as key, k.loop(0, count, tile.rows) as row:
             height, panel = k.least(tile.rows, count - row), self.keys.at(key * self.features)
             out = self.scores.at(row * self.pitch + key)
-            multiply(k, functions, height, self.addresses.at(row), panel, features, out, self.pitch)
+            multiply(
+                *(k, functions, height, self.addresses.at(row), panel, features, out, self.pitch),
+                wishes=wishes.take(calls.value),
+            )
+            calls.value -= 1
 
-    def exponentiate(self, at: Emitter, row: Value) -> None:
+    def exponentiate(self, count: Int, query: Callable[[Value], Emitter]) -> None:
+        """Pass by pass, so that one row's chain of dependent steps overlaps the next row's."""
+        with self.k.loop(0, count) as row:
+            self._modify(query(row), row)
+        with self.k.loop(0, count) as row:
+            self._exponentiate(row)
+
+    def _modify(self, at: Emitter, row: Value) -> None:
         k, spec, lanes = self.k, self.spec, self.k.lanes
         scores = self.scores.at(row * self.pitch)
         greatest = k.variable(k.value(-math.inf, F32, lanes))
@@ -184,7 +290,11 @@ class _Workspace:
             greatest.value = where(score > greatest.value, score, greatest.value)
 
         k.each_vector(at, spec.key, 0, self.key_count, modify)
-        shift = greatest.value.across("maximum")
+        self.scales.store(row, greatest.value.across("maximum"))
+
+    def _exponentiate(self, row: Value) -> None:
+        k, spec, lanes = self.k, self.spec, self.k.lanes
+        scores, shift = self.scores.at(row * self.pitch), self.scales.load(row)
         total = k.variable(k.value(0, F32, lanes))
         with k.loop(0, self.key_count, lanes) as key:
             power = vector_math.exp(scores.load(key, lanes) - shift)
@@ -209,13 +319,13 @@ class _Workspace:
                 addresses = self.addresses.at(row)
                 multiply(k, functions, height, addresses, panel, self.key_count, out, tile.width)
             with k.loop(0, count) as row:
-                scale = self.scales.load(row)
+                self._finish(at.at({spec.query: first + row}), row, column)
 
-                def store(vector: Emitter, done: Int) -> None:
-                    vector = vector.given(
-                        0, self.sums.load(row * tile.width + done, k.lanes) * scale
-                    )
-                    vector.store(spec.target, vector.value(spec.body))
+    def _finish(self, at: Emitter, row: Int, column: Value) -> None:
+        k, spec = self.k, self.spec
+        sums, scale = self.sums.at(row * spec.value_tile.width), self.scales.load(row)
 
-                query = at.at({spec.query: first + row})
-                k.each_vector(query, spec.column, column, self._columns_from(column), store)
+        def store(vector: Emitter, done: Int) -> None:
+            vector.given(0, sums.load(done, k.lanes) * scale).assign(spec.target, spec.body)
+
+        k.each_vector(at, spec.column, column, self._columns_from(column), store)

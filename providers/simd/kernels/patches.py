@@ -254,11 +254,10 @@ class _Workspace:
             with k.loops([axis.transform.outputs for axis in self.transformed]) as steps:
                 with k.loops(strides) as back:
                     # The last inputs of each window: its neighbours have read the others.
+                    moved = self._moved(corner, steps)
                     place = {
-                        axis.source: n * axis.window.stride + k.size(_last_tap(axis.window)) - b
-                        for (axis, n), b in zip(
-                            self._moved(corner, steps).items(), back, strict=True
-                        )
+                        axis.source: moved[axis] * axis.window.stride + k.size(_last(axis)) - n
+                        for axis, n in zip(spec.axes, back, strict=True)
                     }
                     wishes.add(image.at({**place, spec.channel: 0}), coming)
         return wishes
@@ -337,8 +336,8 @@ class _Workspace:
                         store([n, column], value)
 
 
-def _last_tap(window: Window) -> Size:
-    return window.reach - 1 - window.before
+def _last(axis: Axis) -> Size:
+    return axis.window.reach - 1 - axis.window.before
 
 
 def _inside(k: Task, place: dict[Index, Value]) -> Value:

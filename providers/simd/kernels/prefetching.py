@@ -12,7 +12,7 @@ from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, has_lookups
+from mortise.compiler.sizes.formula import Index, Size, has_lookups
 from mortise.compiler.sizes.indexing import stride_along
 from mortise.providers.simd.kernels.task import Task
 from mortise.providers.simd.native.function import CACHE_LINE
@@ -39,7 +39,7 @@ class Streams:
 
 
 class Wishlist:
-    def __init__(self, k: Task, capacity: int) -> None:
+    def __init__(self, k: Task, capacity: Size) -> None:
         self._k = k
         self._addresses = k.scratch(I64, capacity + _MOST_LINES_OF_A_READ)
         self._added, self._taken = k.variable(0), k.variable(0)

@@ -108,6 +108,22 @@ class Task(NativeFunction):
         ragged = columns % self.lanes != 0
         self.each_vector(emitter, column, first, count, body, ragged=ragged, unroll=unroll)
 
+    def one_vector(
+        self,
+        emitter: Emitter,
+        index: Size,
+        first: Int,
+        count: Int,
+        body: Callable[[Emitter, Int], None],
+    ) -> None:
+        """`each_vector` for a count from 1 to the lanes."""
+        with self.when(self.value(count).equals(self.lanes)):
+            body(emitter.vector(index, first, self.lanes), 0)
+        if not isinstance(count, int) or count < self.lanes:
+            with self.otherwise():
+                mask = self.first_lanes(count, self.lanes)
+                body(emitter.vector(index, first, self.lanes, mask), 0)
+
     def each_vector(
         self,
         emitter: Emitter,

@@ -152,7 +152,7 @@ def multiply(
 
     `functions` holds a tile's functions by height. With `resume`, the sums go on from what `out`
     holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` elements at a time,
-    and so are the lines in `wishes`: a list of addresses, with three more words behind it, and a count.
+    and so are the lines in `wishes`: addresses, with three spare words behind, and their count.
     """
     function = functions.load(height - 1)
     offsets, ahead = offsets or addresses, ahead or out

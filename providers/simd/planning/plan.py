@@ -10,12 +10,14 @@ from mortise.compiler.dtypes import Array
 from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBuffer
 from mortise.compiler.schedule.loops import loop_nest
+from mortise.compiler.schedule.partial_sums import split_reductions
 from mortise.compiler.schedule.steps import Fused, Step
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.loops import Loops
 from mortise.providers.simd.kernels.task import Description
 from mortise.providers.simd.kernels.tile import Tile, tile_function
+from mortise.providers.simd.kernels.transposing import Transposing
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
@@ -67,7 +69,12 @@ class Plan:
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""
         self.layout.place(step.output, self.layout.natural_order(step) if order is None else order)
-        self.launch(lambda bind: Loops(loop_nest(step, bind), self.target.lanes), step.origins)
+        bind = Binding(self.layout)
+        whole = loop_nest(step, bind)
+        origins = tuple(dict.fromkeys(step.origins))
+        for nest in split_reductions(whole, bind):
+            kernel = Transposing.of(nest, self.target.lanes) or Loops(nest, self.target.lanes)
+            self.launches.append(Launch(kernel, bind.buffers, bind.complaints, origins))
         return step.output
 
     def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:

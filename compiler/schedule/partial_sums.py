@@ -1,0 +1,88 @@
+"""Splits long reductions into stretches, where one loop nest would use memory or threads badly.
+
+That is when a reduction strides across rows which its neighbours share, as a global pool or a
+group norm does over channels-last memory, or when there are too few results to share out.
+
+    for each reduction:  partial[stretch, row] = combine over the stretch
+                         total[row] = combine over the stretches
+    then the nest's own assignment, with the totals read back
+"""
+
+from mortise.compiler.dtypes import DType, working_type
+from mortise.compiler.ir.scalar import Expr, Rewriter, at_least, result, when
+from mortise.compiler.ir.tensor import identity_of
+from mortise.compiler.schedule.layout import ArenaBuffer, Binding, typical_stride
+from mortise.compiler.schedule.loops import LoopNest
+from mortise.compiler.schedule.steps import Reduction
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, ceil_div, product
+from mortise.compiler.sizes.indexing import dense_strides, flatten
+
+_SHORTEST_STRIDED = 512
+"""In rows. Fewer stay in cache from one vector's pass to the next."""
+_STRETCH_ROWS = 32
+_SHORTEST_ALONE = 1 << 16
+_STRETCH_ELEMENTS = 4096
+_ENOUGH_RESULTS = 8
+
+
+def split_reductions(nest: LoopNest, bind: Binding) -> list[LoopNest]:
+    """Nests that compute the same, one after the other."""
+    offsets = [e.sizes[0] for e in nest.exprs if e.operation == "read" and e is not nest.target]
+
+    def stride(index: Index) -> float:
+        return next(filter(None, (typical_stride(offset, index) for offset in offsets)), 0)
+
+    if not nest.reductions:
+        return [nest]
+    finest = min(filter(None, map(stride, nest.outer)), default=0)
+    far = tuple(index for index in nest.inner if 0 < finest < stride(index))
+    if far and _count(far) >= _SHORTEST_STRIDED:
+        return _split(nest, bind, far, _STRETCH_ROWS)
+    if _count(nest.outer) < _ENOUGH_RESULTS and _count(nest.inner) >= _SHORTEST_ALONE:
+        return _split(nest, bind, nest.inner, _STRETCH_ELEMENTS)
+    return [nest]
+
+
+def _count(indices: tuple[Index, ...]) -> int:
+    return estimate(product(index.extent for index in indices))
+
+
+def _split(nest: LoopNest, bind: Binding, far: tuple[Index, ...], length: int) -> list[LoopNest]:
+    """The inner indices that are not `far` join the rows, so that those stay whole."""
+    near = tuple(index for index in nest.inner if index not in far)
+    row, (cut, *rest) = (*nest.outer, *near), far
+    steps = max(length // max(_count(tuple(rest)), 1), 1)
+    unused = len(nest.outer + nest.inner)
+    stretch, step = Index(unused, ceil_div(cut.extent, steps)), Index(unused + 1, steps)
+    again = {index: Index(unused + 2 + n, index.extent) for n, index in enumerate(near)}
+    totals: list[Expr] = []
+
+    def table(dtype: DType, indices: tuple[Index, ...]) -> Expr:
+        shape = [index.extent for index in indices]
+        buffer = ArenaBuffer(product(shape) * dtype.itemsize)
+        return bind.read(buffer, dtype, flatten(indices, dense_strides(shape)))
+
+    def read_back(expr: Expr) -> Expr:
+        return totals[expr.detail].cast(expr.dtype) if expr.operation == "result" else expr
+
+    def reduced(
+        outer: tuple[Index, ...], inner: tuple[Index, ...], combine: str, term: Expr, to: Expr
+    ) -> LoopNest:
+        return LoopNest(outer, inner, (Reduction(combine, term),), result(0, to.dtype, outer), to)
+
+    nests = []
+    for combine, body in nest.reductions:
+        place, dtype = stretch * steps + step, body.dtype
+        term = Rewriter({cut: place})(Rewriter(visit=read_back)(body))
+        term = when(at_least(cut.extent - 1, place), term, identity_of(combine, dtype))
+        partial = table(working_type(dtype), (stretch, *row))
+        totals.append(table(working_type(dtype), row))
+        gathered = Rewriter({**again})(partial)
+        nests.append(reduced((stretch, *row), (step, *rest), combine, term, partial))
+        nests.append(reduced(row, (stretch, *again.values()), combine, gathered, totals[-1]))
+    stored = tuple(index for index in nest.inner if index in nest.target.indices)
+    body = Rewriter(visit=read_back)(nest.body)
+    body = Rewriter({index: 0 for index in near if index not in stored})(body)
+    nests.append(LoopNest(nest.outer + stored, (), (), body, nest.target))
+    return [each.normalised() for each in nests]

@@ -1,0 +1,110 @@
+"""A map that reads along one index and writes along another, in squares turned in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mortise.compiler.dtypes import working_type
+from mortise.compiler.kernel.builder import Int
+from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.schedule.loops import LoopNest
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
+from mortise.compiler.sizes.indexing import stride_along
+from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.task import Task, cost_of
+from mortise.providers.simd.kernels.transpose import transposed
+
+_SQUARES = 4
+"""Along each side of a unit: lines that are fetched in pairs get used while they are in L1."""
+
+
+@dataclass(frozen=True)
+class Transposing:
+    nest: LoopNest
+    read_along: Index
+    written_along: Index
+    lanes: int
+
+    @classmethod
+    def of(cls, nest: LoopNest, lanes: int) -> Transposing | None:
+        """None if the nest is no such map, or too narrow to fill a good part of a square."""
+        if nest.inner or len(nest.outer) < 2 or working_type(nest.body.dtype).itemsize > 4:
+            return None
+        written = nest.outer[-1]
+        reads = [e.sizes[0] for e in nest.exprs if e.operation == "read" and e is not nest.target]
+
+        def suits(index: Index) -> bool:
+            return all(stride_along(offset, index) in (0, 1) for offset in reads)
+
+        if stride_along(nest.target.sizes[0], written) != 1 or suits(written):
+            return None
+        for index in nest.outer[:-1]:
+            filled = product(min(estimate(i.extent), lanes) for i in (index, written))
+            moves = any(stride_along(offset, index) == 1 for offset in reads)
+            if moves and suits(index) and estimate(filled) >= 3 * lanes:
+                return cls(nest, index, written, lanes)
+        return None
+
+    @property
+    def _counts(self) -> dict[Index, Size]:
+        sides = self.read_along, self.written_along
+        return {
+            index: ceil_div(index.extent, self.lanes * _SQUARES if index in sides else 1)
+            for index in self.nest.outer
+        }
+
+    @property
+    def units(self) -> Size:
+        return product(self._counts.values())
+
+    @property
+    def unit_cost(self) -> Size:
+        elements = product(index.extent for index in self.nest.outer)
+        return 10 + elements * (8 + cost_of(self.nest.body)) // (self.units * self.lanes)
+
+    def emit(self, k: Task) -> None:
+        with k.loop(k.first, k.last) as unit:
+            position: dict[Size, Int] = {}
+            for index, count in reversed(self._counts.items()):
+                unit, position[index] = split(unit, k.size(count))
+
+            def span(index: Index) -> tuple[Int, Int, int]:
+                first = position.pop(index) * (self.lanes * _SQUARES)
+                return first, k.least(first + self.lanes * _SQUARES, k.size(index.extent)), k.lanes
+
+            reading, writing = span(self.read_along), span(self.written_along)
+            at = Emitter(k).at(dict(reversed(position.items())))
+            with k.loop(*reading) as read, k.loop(*writing) as written:
+                self._square(k, at, read, written)
+
+    def _square(self, k: Task, at: Emitter, read: Int, written: Int) -> None:
+        lanes, dtype = self.lanes, working_type(self.nest.body.dtype)
+        square = k.scratch(storage_type(dtype), lanes * lanes)
+
+        def side(index: Index, first: Int) -> Int:
+            ragged = index.extent % lanes != 0
+            return k.least(lanes, k.size(index.extent) - first) if ragged else lanes
+
+        height, width = side(self.written_along, written), side(self.read_along, read)
+        with k.loop(0, height) as row:
+
+            def fill(vector: Emitter, _: Int) -> None:
+                bits = to_storage(vector.value(self.nest.body), dtype)
+                square.store(row * lanes, bits.spread(lanes))
+
+            line = at.at({self.written_along: written + row})
+            k.one_vector(line, self.read_along, read, width, fill)
+        for n, column in enumerate(
+            transposed([square.load(n * lanes, lanes) for n in range(lanes)])
+        ):
+            square.store(n * lanes, column)
+        with k.loop(0, width) as column:
+
+            def store(vector: Emitter, _: Int) -> None:
+                bits = square.load(column * lanes, lanes)
+                vector.store(self.nest.target, from_storage(bits, dtype))
+
+            line = at.at({self.read_along: read + column})
+            k.one_vector(line, self.written_along, written, height, store)
