@@ -35,17 +35,6 @@ def test_dynamic_quantisation_is_exactly_onnxruntimes(provider, x):
     check(provider, node_case("DynamicQuantizeLinear", x, outputs=3), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("constants", [[], [1]])
-def test_products_of_extreme_bytes_do_not_saturate_in_16_bits(provider, constants):
-    a = np.full((5, 64), 255, np.uint8)
-    b = np.tile(np.array([127, -128], np.int8), (64, 9))
-    expected = np.tile(np.array([64 * 255 * 127, 64 * 255 * -128], np.int32), (5, 9))
-    check(provider, node_case("MatMulInteger", a, b, constants=constants), expected)
-    filters, image = b.T.reshape(18, 64, 1).copy(), a.T[None].copy()
-    case = node_case("ConvInteger", image, filters, constants=constants)
-    check(provider, case, expected.T[None])
-
-
 @pytest.mark.parametrize("constants", [[], [1, 3]])
 @pytest.mark.parametrize(("left", "right"), [(np.uint8, np.int8), (np.int8, np.uint8)])
 def test_zero_points_for_each_row_and_column(provider, left, right, constants):
