@@ -6,6 +6,7 @@ import ml_dtypes
 
 from mortise.compiler.dtypes import (
     E8M0,
+    F16,
     F32,
     F64,
     FLOATS,
@@ -13,6 +14,7 @@ from mortise.compiler.dtypes import (
     MINIFLOATS,
     SUB_BYTE_INTEGERS,
     U8,
+    U16,
     DType,
     bit_width,
     highest,
@@ -44,7 +46,10 @@ def converted(x: Expr, dtype: DType, saturate: int = 1, round_mode: str = "up") 
         return _single(x).maximum(-limit).minimum(limit).cast(dtype)
     if dtype == E8M0:
         return _power_of_two(_single(x), saturate, round_mode)
-    return x if x.dtype == dtype else _single(x).cast(dtype)
+    if x.dtype == dtype:
+        return x
+    y = _single(x).cast(dtype)
+    return y.bitcast(U16).bitcast(F16) if dtype == F16 else y  # The bits force the rounding.
 
 
 def _single(x: Expr) -> Expr:

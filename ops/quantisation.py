@@ -66,8 +66,11 @@ def coded(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
 
 
 def _quotient(x: Tensor, scale: Tensor, precision: DType) -> Tensor:
-    x, scale = (widened(value.cast(precision)) for value in (x, scale))
-    return widened((x / scale).cast(precision))
+    def held(value: Tensor) -> Tensor:
+        wide = widened(value)
+        return widened(elementwise(lambda number: converted(number, precision), wide))
+
+    return held(held(x) / held(scale))
 
 
 @op("QuantizeLinear")

@@ -6,7 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.dtypes import FLOATS, I32, I64, INTEGERS, U64, Array, DType, working_type
+from mortise.compiler.dtypes import (
+    F16,
+    F32,
+    FLOATS,
+    I32,
+    I64,
+    INTEGERS,
+    U64,
+    Array,
+    DType,
+    working_type,
+)
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -55,6 +66,10 @@ def _cast(x: Array, dtype: DType) -> Array:
         if dtype == U64:
             return np.where((x >= limit) & (x < 2 * limit), x.astype(U64), result)
         return result
+    if dtype == F16:
+        # Like any other float16 result, it is rounded only when it is stored or bitcast. Models
+        # that spell a softmax or a norm out in float16 count on that, as onnxruntime allows them.
+        return x.astype(F32)
     if working_type(dtype) != dtype:
         x = _cast(x, working_type(dtype))
     return x.astype(dtype).astype(working_type(dtype))

@@ -50,6 +50,8 @@ def convert(value: Value, dtype: DType) -> Value:
     """The loop IR's cast. The result is in `dtype`'s working type."""
     if dtype == BOOL:
         return value if value.dtype == BOOL else value.differs(0)
+    if dtype == F16:
+        return convert(value, F32)
     if working_type(dtype) != dtype:
         return from_storage(to_storage(convert(value, working_type(dtype)), dtype), dtype)
     if value.dtype in FLOATS and dtype in INTEGERS:

@@ -96,3 +96,15 @@ def test_bitcast_refuses_types_of_different_widths(provider):
     case = node_case("BitCast", np.zeros(2, np.float32), to=code_of(np.int16), opset=26)
     with pytest.raises(mortise.MortiseError, match=r"(?i)bit"):
         run(provider, case)
+
+
+def test_float16_results_are_not_rounded_between_the_steps_of_a_sum(provider):
+    model = text_model("(float16[n] x) => (y) { e = Exp(x) s = ReduceSum(e) y = Log(s) }")
+    (y,) = open_session(provider, model).run(None, {"x": np.float16([0, -10])})
+    np.testing.assert_allclose(y.astype(float), np.log1p(np.exp(-10)), 5e-3)
+
+
+def test_floats_beyond_a_sub_byte_integer_become_zero(provider):
+    x = np.float32([-9, -8.9, 7.9, 8, np.nan])
+    (y,) = open_session(provider, there_and_back(np.float32, [ml_dtypes.int4])).run(None, {"x": x})
+    np.testing.assert_array_equal(y, [0, -8, 7, 0, 0])

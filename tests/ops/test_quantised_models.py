@@ -6,9 +6,19 @@ import pytest
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
-from mortise.providers.run_state import RunState, current_run
-from tests.harness import SIMD, Case, check, node_case, open_session, oracle, run, seeded
-from tests.harness import text_model, together
+from mortise.adapters.recording import record
+from tests.harness import (
+    SIMD,
+    Case,
+    check,
+    node_case,
+    open_session,
+    oracle,
+    run,
+    seeded,
+    text_model,
+    together,
+)
 from tests.ops.test_quantisation import codes
 
 NETWORK = text_model(
@@ -79,7 +89,9 @@ def test_a_quantised_model_is_as_near_to_its_twin_as_in_onnxruntime(provider, fo
 @pytest.mark.parametrize("form", FORMS)
 def test_every_product_of_a_quantised_model_is_one_of_bytes(form, tmp_path):
     session = open_session(SIMD, quantised(tmp_path, *FORMS[form]).model)
-    kernels = [event.kernel for event in events_of(session, FEEDS)]
+    with record(kernels=True) as recording:
+        session.run(None, FEEDS)
+    kernels = [event.kernel for event in recording.events]
     assert {"ByteGemm", "ByteDepthwise"} <= set(kernels) <= {"ByteGemm", "ByteDepthwise", "Loops"}
 
 
@@ -90,7 +102,10 @@ def requantised(middle, x, scale=0.5, zero=3, **initializers):
             {middle}
             y = QuantizeLinear(result, t, u)
         }}""",
-        **{"s": np.float32(0.5), "z": np.uint8(3), "t": np.float32(scale), "u": np.uint8(zero)},
+        s=np.float32(0.5),
+        z=np.uint8(3),
+        t=np.float32(scale),
+        u=np.uint8(zero),
         **initializers,
     )
     return Case(model, {"x": x})
@@ -125,7 +140,9 @@ def test_scales_that_change_along_the_sum_stay_out_of_the_integer_product(provid
                     right = DequantizeLinear<axis = 0>(b, {right})
                     y = MatMul(left, right)
                 }}""",
-                **{"b": b, "each": scales, "one": np.float32(0.5)},
+                b=b,
+                each=scales,
+                one=np.float32(0.5),
             ),
             {"a": a},
         )
@@ -148,14 +165,16 @@ def test_the_other_operators_on_codes_agree_with_onnxruntime(provider):
         case("QLinearAdd", x, *ours, y[0], *other, *other),
         case("QLinearWhere", x > 0, x, *ours, y, *other, *other, constants=(2, 3, 5, 6, 7, 8)),
         case("QLinearGlobalAveragePool", x, *ours, *ours, channels_last=1),
-        case("QLinearSoftmax", x, *ours, np.float32(1 / 256), np.int8(-128), axis=1, **OPSET_13),
         case("QGemm", a.T.copy(), *a_unit, b, *b_unit, seeded(5, dtype=np.int32), transA=1),
         case("MatMulIntegerToFloat", a, b, a_unit[0], b_unit[0], a_unit[1], None, seeded(5)),
         case("DynamicQuantizeMatMul", seeded(6, 7), b, *b_unit, seeded(5)),
         case("QuantizeLinear", seeded(9), *ours),
         case("DequantizeLinear", x, *ours),
     ]
-    both = together(*cases)
+    unit = np.float32(1 / 256), np.int8(-128)
+    softmax = case("QLinearSoftmax", x, *ours, *unit, axis=1, constants=range(1, 5))
+    softmax.model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", 13))
+    both = together(*cases, softmax)
     for found, wanted in zip(run(provider, both), oracle(both), strict=True):
         assert found.dtype == wanted.dtype
         np.testing.assert_allclose(found, wanted.astype(float), 1e-5, 1e-4)
