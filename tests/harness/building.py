@@ -50,7 +50,7 @@ def node_case(op_type, *inputs, constants=(), outputs=1, opset=OPSET, static=Fal
 
 
 def together(*cases):
-    """Cases of the same opsets as one model, which is built once. Its outputs are theirs in turn."""
+    """Cases of the same opsets as one model, which is built once. Its outputs are theirs."""
     model, feeds = onnx.ModelProto(), {}
     model.CopyFrom(cases[0].model)
     model.graph.Clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -165,13 +165,22 @@ _open: weakref.WeakValueDictionary[str | int, OpenCLContext] = weakref.WeakValue
 _opening = threading.Lock()
 
 
+@cache
+def _cpu_context(device: cl.Device) -> cl.Context:
+    """Unlike a GPU's, it holds no memory of the device's, and in a new one PoCL takes half a
+    second to load its library again. Buffers, programs and the queue still go with their users."""
+    return cl.Context([device])
+
+
 def open_device(name: str | None) -> OpenCLContext:
     """The context of `gpu:N` or `cpu:N`; by default, of the best device."""
     name = devices.resolve(name)
     with driver_call(f"open {name}"), _opening:
         context = _open.get(name)
         if context is None:
-            queue = cl.CommandQueue(cl.Context([devices.all_devices()[name]]))
+            device = devices.all_devices()[name]
+            own = _cpu_context(device) if name.startswith("cpu") else cl.Context([device])
+            queue = cl.CommandQueue(own)
             context = _open[name] = _open[queue.int_ptr] = OpenCLContext(queue, f"opencl:{name}")
         return context
 
