@@ -105,7 +105,12 @@ def race(
 def _measure(part: str, track: Track) -> Table:
     say(f"\n{part}:", err=True)
     start, faults, remarks = time.monotonic(), len(track.faults), len(track.remarks)
-    table = PARTS[part](track)
+    try:
+        table = PARTS[part](track)
+    except Exception as error:  # The other parts still run, in new processes.
+        track.note(track.ours, part, f"{type(error).__name__}: {error}")
+        track.close()
+        return Table(part, "")
     table.findings += [f"Not timed: {x}." for x in track.faults[faults:] + track.remarks[remarks:]]
     if table.rows or table.findings:
         say(f"\n{table.title} (measured in {time.monotonic() - start:.0f} s)\n")

@@ -150,8 +150,8 @@ class Track:
         return self.in_turns({n: (x.worker, turn) for n, x in entrants.items()}, count, summary)
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.stop()
+        while self._workers:
+            self._workers.popitem()[1].stop()
 
 
 def _take_turn(run: Runner, feeds: Feeds) -> list[float]:
