@@ -28,6 +28,9 @@ class Formula:
     terms: Terms
     indices: frozenset[Index]
     """The loop indices that the value depends on."""
+    atoms: tuple[Atom, ...]
+    """The unknowns of the polynomial itself, without those nested inside them."""
+    depends_on_data: bool
     order: int
     """A sort key that is the same in every process, so that generated source is too."""
 
@@ -77,15 +80,6 @@ class Formula:
         )
 
     @cached_property
-    def atoms(self) -> tuple[Atom, ...]:
-        """The unknowns of the polynomial itself, without those nested inside them."""
-        return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
-
-    @cached_property
-    def depends_on_data(self) -> bool:
-        return any(isinstance(atom, Lookup) for atom in all_atoms(self))
-
-    @cached_property
     def lower_bound(self) -> float:
         span = span_of(self)
         if span is None:
@@ -124,6 +118,10 @@ class Atom(Formula):
             atom = super().__new__(cls)
             atom.operands = operands
             atom.terms = (((atom,), 1),)
+            atom.atoms = (atom,)
+            atom.depends_on_data = cls is Lookup or (
+                cls is not Index and any(map(has_lookups, operands))
+            )
             atom.order = hash((cls.kind, *map(order_of, operands)))
             atom.indices = atom._indices()
             kept: Self = _interned.setdefault((cls, operands), atom)
@@ -309,6 +307,8 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     if formula is None:
         formula = Formula()
         formula.terms = key
+        formula.atoms = tuple(dict.fromkeys(atom for atoms, _ in key for atom in atoms))
+        formula.depends_on_data = any(atom.depends_on_data for atom in formula.atoms)
         formula.order = hash(tuple((factor, *map(order_of, atoms)) for atoms, factor in key))
         formula.indices = frozenset().union(*(atom.indices for atom in formula.atoms))
         formula = _interned.setdefault(key, formula)
