@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mortise.compiler.dtypes import Array
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.compiler.memo import compilation
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, Recipe
@@ -28,6 +28,9 @@ from mortise.providers.tensors.bound import copy_into, on_host, pitch_of, stand_
 
 MOST_VARIANTS = 32
 """Per stage. Beyond that, the one unused for longest is dropped."""
+
+MOST_STAGES = 200
+"""Each one lowers all that is still waiting, and runs the next from within Python's stack."""
 
 # Compiling is Python, so a lock costs no parallelism, and it keeps the shared tables simple.
 compiling = threading.RLock()
@@ -58,6 +61,7 @@ class Stage(Executable):
         self._last: tuple[object, _Variant, tuple[int, ...]] | None = None
         self._no_targets = [None] * len(outputs)
         self._special: dict[object, Stage] = {}
+        self.depth = 0
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return self._run(inputs, self._no_targets)
@@ -200,6 +204,12 @@ class _Variant:
             self.rest = Stage(
                 stage.builder, stage.graph, traced.waiting, handed_on, later, stage.pitches, aliases
             )
+            self.rest.depth = stage.depth + 1
+            if self.rest.depth > MOST_STAGES:
+                raise Unsupported(
+                    f"{traced.waiting[0]} follows more than {MOST_STAGES} sizes in a row that "
+                    "depend on data; put the repeated part in a Loop"
+                )
         outputs = [values[key] for key in results]
         for key, output in zip(results, outputs, strict=True):
             if key in stage.pitches and len(stage.pitches[key]) != output.rank:
