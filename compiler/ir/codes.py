@@ -5,10 +5,11 @@ are a map over those, which whoever reads them takes off again.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from mortise.compiler.dtypes import F32, I8, I32, U8, Array, highest, is_integer, lowest
+from mortise.compiler.dtypes import F32, I8, I32, U8, Array, DType, highest, is_integer, lowest
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import interpret, is_static
@@ -19,7 +20,7 @@ from mortise.compiler.sizes.indexing import Shape
 BYTES = (U8, I8)
 
 _SIGN = 0x80
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """The last place of this float is 1, so adding it rounds a small number into the low bits."""
 
 
@@ -105,15 +106,40 @@ def rounded(steps: Tensor, zero: Tensor) -> Tensor:
     if steps.dtype != F32 or dtype.itemsize > 2:
         moved = steps.call("rint") + zero.cast(steps.dtype)
         return moved.maximum(lowest(dtype)).minimum(highest(dtype)).cast(dtype)
+    zero = zero if is_zero(zero) else parameter(zero)
+    return elementwise(lambda x, offset: _nearest_code(x, offset.cast(I32), dtype), steps, zero)
 
-    def element(value: Expr, offset: Expr) -> Expr:
-        low, high = (limit(dtype) - offset.cast(F32) for limit in (lowest, highest))
-        value = where(value < low, low, value)
-        value = where(value > high, high, value)
-        # Ties go to even before the zero point is added, which may be odd.
-        return ((value + _ROUNDER).bitcast(I32) + offset.cast(I32)).cast(dtype)
 
-    return elementwise(element, steps, zero if is_zero(zero) else parameter(zero))
+def _nearest_code(steps: Expr, zero: Expr, dtype: DType) -> Expr:
+    low, high = (limit(dtype) - zero.cast(F32) for limit in (lowest, highest))
+    steps = where(steps > low, steps, low)  # So NaN becomes the lowest code, as in onnxruntime.
+    steps = where(steps > high, high, steps)
+    # Ties go to even before the zero point is added, which may be odd.
+    return ((steps + ROUNDER).bitcast(I32) + zero).cast(dtype)
+
+
+class Rounding(NamedTuple):
+    """The parts of an element of `rounded`."""
+
+    steps: Expr
+    shifted: Expr
+    """The steps, held to the codes' range, plus `ROUNDER`."""
+    zero: Expr
+
+
+def rounding_of(code: Expr) -> Rounding | None:
+    """The parts, if this is how `rounded` computes an unsigned byte."""
+    if code.operation != "cast" or code.dtype != U8 or code.operands[0].operation != "add":
+        return None
+    bits, zero = code.operands[0].operands
+    steps = bits
+    for operation, number in (("bitcast", 0), ("add", 0), ("select", 2), ("select", 1)):
+        if steps.operation != operation:
+            return None
+        steps = steps.operands[number]
+    if steps.dtype != F32 or zero.dtype != I32 or _nearest_code(steps, zero, U8) is not code:
+        return None
+    return Rounding(steps, bits.operands[0], zero)
 
 
 def encode(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

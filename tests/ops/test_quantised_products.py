@@ -114,3 +114,14 @@ def test_dense_and_grouped_windows(provider):
         convolution((1, 3, 5, 5), (6, 1, 2, 2), group=3, constants=()),
         convolution((1, 8, 3, 4, 5), (4, 4, 2, 1, 3), group=2),
     )
+
+
+@EVERY_TARGET
+def test_requantised_sums_round_to_even_and_saturate(provider):
+    a, b = codes(11, 8, dtype=U8), codes(8, 91, dtype=I8)
+    units = np.float32(2.0) ** np.resize([-9, -1, -7, 25, -8], 91).astype(np.float32)
+    b[:, 1::5] //= 64
+    inputs = a, np.float32(1), U8(128), b, units, np.zeros(91, I8), np.float32(1), U8(77)
+    steps = np.rint(((a.astype(np.int64) - 128) @ b) * units.astype(float))
+    case = node_case("QLinearMatMul", *inputs, constants=range(1, 8))
+    check(provider, case, np.clip(steps + 77, 0, 255).astype(U8))

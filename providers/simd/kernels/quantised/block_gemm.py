@@ -256,6 +256,8 @@ class _BlockTile:
                         total.value = dots.add(total.value, column, signed)
                     else:
                         total.value = left.multiply_add(column[0], total.value)
+                if self.height > 2:
+                    self.k.hold(*(sums[row, n][0].value for n in range(tile.vectors)))
 
     def _add_block(
         self,

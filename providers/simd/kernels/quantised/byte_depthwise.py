@@ -18,6 +18,7 @@ from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.quantised.dots import EACH_BYTE, WORD, Dots, relaned
+from mortise.providers.simd.kernels.quantised.epilogue import streamlined
 from mortise.providers.simd.kernels.task import Task, cost_of
 
 
@@ -104,8 +105,9 @@ class ByteDepthwise:
         shared = max(window.reach - window.stride, 0)
         for distance in range(shared):
             fetch(0, distance)
+        body = streamlined(self.body)
         if self.pixel.extent != 1:
-            at.hoist(self.body, [self.pixel])
+            at.hoist(body, [self.pixel])
         with k.loop(0, k.size(self.pixel.extent)) as pixel:
             for distance in range(shared, window.reach):
                 fetch(pixel, distance)
@@ -114,7 +116,7 @@ class ByteDepthwise:
                 left = dots.unsigned(columns[tap * window.dilation][group].value)
                 total = dots.add(total, left, right)
             place = at.at({self.pixel: pixel}).given(0, total)
-            place.store(self.target, place.value(self.body))
+            place.assign(self.target, body)
             for distance in range(shared):
                 for old, new in zip(*columns[distance :: window.stride][:2], strict=True):
                     old.value = new.value

@@ -14,11 +14,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import DType
+from mortise.compiler.ir.codes import rounding_of
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum
+from mortise.compiler.sizes.indexing import stride_along
 from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.quantised.epilogue import packed_codes, streamlined
 from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
 
 _CHUNK_TILES = 6
@@ -132,31 +135,47 @@ class Product:
                     self.multiply(k, at, place, sums.at((row - start) * tile.width), prepared)
                 self._finish(k, at, start, stop, panel * tile.width, sums)
 
+    @cached_property
+    def _epilogue(self) -> Expr:
+        return streamlined(self.body)
+
     def _finish(
         self, k: Task, at: Emitter, start: Value, stop: Int, column: Int, sums: Memory
     ) -> None:
         width, columns, lanes = self.tile.width, self.column.extent, k.lanes
+        body, target = self._epilogue, self.target
+        dense = k.target.is_x86 and stride_along(target.sizes[0], self.column) == 1
+        rounding = rounding_of(body) if dense else None
 
-        def store(*vectors: tuple[Emitter, Int]) -> None:
+        def store(vectors: list[tuple[Emitter, Int]], count: int | None = None) -> None:
             if self.row.extent != 1:
                 for vector, _ in vectors:
-                    vector.hoist(self.body, [self.row])
+                    vector.hoist(body, [self.row])
             with k.loop(start, stop) as row:
-                for vector, done in vectors:
-                    total = sums.at((row - start) * width).load(done, lanes)
-                    place = vector.at({self.row: row}).given(0, total)
-                    place.store(self.target, place.value(self.body))
+                totals = sums.at((row - start) * width)
+                places = [
+                    vector.at({self.row: row}).given(0, totals.load(done, lanes))
+                    for vector, done in vectors
+                ]
+                if rounding is None or count is None or count <= lanes:
+                    for place in places:
+                        place.assign(target, body)
+                    return
+                steps = [place.value(rounding.steps).spread(lanes) for place in places]
+                codes = packed_codes(steps, [x.value(rounding.zero) for x in places], count)
+                offset = at.at({self.row: row, self.column: column}).size(target.sizes[0])
+                k.buffer(target.detail, target.dtype).store(offset, codes)
 
         def store_columns(count: int) -> None:
-            vectors = []
+            vectors: list[tuple[Emitter, Int]] = []
             for done in range(0, count, lanes):
                 mask = k.first_lanes(count - done, lanes) if count - done < lanes else None
                 vectors.append((at.vector(self.column, column + done, lanes, mask), done))
-            store(*vectors)
+            store(vectors, count)
 
         if not isinstance(columns, int):
             count = k.least(width, k.size(columns) - column)
-            k.each_vector(at, self.column, column, count, lambda *vector: store(vector))
+            k.each_vector(at, self.column, column, count, lambda *vector: store([vector]))
         elif columns <= width or columns % width == 0:
             store_columns(min(columns, width))
         else:

@@ -1,0 +1,56 @@
+"""Cheaper instructions for requantising, which next to a short sum is half of the work."""
+
+from collections.abc import Sequence
+
+from mortise.compiler.dtypes import F32, I16, I32, U8
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.codes import ROUNDER, rounding_of
+from mortise.compiler.ir.scalar import Expr, Rewriter, node
+from mortise.compiler.kernel.builder import Value
+from mortise.providers.simd.kernels.quantised.dots import relaned
+
+_PACKS = {
+    4: ("sse2.cvtps2dq", "sse2.packssdw.128", "sse2.packuswb.128"),
+    8: ("avx.cvt.ps2dq.256", "avx2.packssdw", "avx2.packuswb"),
+    16: ("avx512.mask.cvtps2dq.512", "avx512.packssdw.512", "avx512.packuswb.512"),
+}
+_SEGMENT = 4
+"""x86 packs each four lanes on their own."""
+_BEYOND_ANY_CODE = 1024.0
+_CURRENT_ROUNDING = 4
+
+
+def streamlined(body: Expr) -> Expr:
+    """Codes that are decoded at once stay floats, and products are added in the same step."""
+
+    def visit(expr: Expr) -> Expr:
+        if expr.dtype != F32:
+            return expr
+        if expr.operation == "cast" and (rounding := rounding_of(expr.operands[0])):
+            return rounding.shifted - (ROUNDER - rounding.zero.cast(F32))
+        if expr.operation == "add":
+            for product, addend in (expr.operands[::-1], expr.operands):
+                if product.operation == "multiply":
+                    return node("multiply_add", F32, (*product.operands, addend))
+        return expr
+
+    return Rewriter(visit=visit)(body)
+
+
+def packed_codes(steps: Sequence[Value], zeros: Sequence[Value], count: int) -> Value:
+    """The first `count` codes for up to four vectors, by x86's saturating packs."""
+    k, lanes = steps[0].kernel, steps[0].lanes
+    to_integers, to_halves, to_bytes = (f"llvm.x86.{name}" for name in _PACKS[lanes])
+    unmasked = k.value(0, I32, lanes), k.value(-1, I16), k.value(_CURRENT_ROUNDING, I32)
+    numbers = []
+    for x, zero in zip(steps, zeros, strict=True):
+        # What is too low, or NaN, converts to the lowest integer and so saturates to 0.
+        operands = where(x > _BEYOND_ANY_CODE, _BEYOND_ANY_CODE, x), *unmasked * (lanes == 16)
+        numbers.append(k.compute("intrinsic", I32, lanes, *operands, detail=to_integers) + zero)
+    a, b, c, d = (*numbers, *numbers, *numbers, *numbers)[:4]
+    halves = (
+        k.compute("intrinsic", I16, 2 * lanes, *x, detail=to_halves) for x in ((a, b), (c, d))
+    )
+    words = relaned(k.compute("intrinsic", U8, 4 * lanes, *halves, detail=to_bytes), I32)
+    order = [first + n for n in range(4) for first in range(0, lanes, _SEGMENT)]
+    return relaned(words.shuffle(order), U8).shuffle(range(count))
