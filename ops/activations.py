@@ -13,11 +13,11 @@ def logistic(x: Expr) -> Expr:
     return 1 / (1 + (-x).call("exp"))
 
 
-def _softplus(x: Expr) -> Expr:
+def smooth_ramp(x: Expr) -> Expr:
     return x.maximum(0) + (-abs(x)).call("exp").call("log1p")
 
 
-def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
+def clipped_line(x: Expr, alpha: float, beta: float) -> Expr:
     return (x * alpha + beta).maximum(0).minimum(1)
 
 
@@ -77,17 +77,17 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @op("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return elementwise(lambda v: _hard_sigmoid(v, alpha, beta), x)
+    return elementwise(lambda v: clipped_line(v, alpha, beta), x)
 
 
 @op("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
-    return elementwise(lambda v: v * _hard_sigmoid(v, 1 / 6, 0.5), x)
+    return elementwise(lambda v: v * clipped_line(v, 1 / 6, 0.5), x)
 
 
 @op("Softplus")
 def softplus(x: Tensor) -> Tensor:
-    return elementwise(_softplus, x)
+    return elementwise(smooth_ramp, x)
 
 
 @op("Softsign")
@@ -97,7 +97,7 @@ def softsign(x: Tensor) -> Tensor:
 
 @op("Mish")
 def mish(x: Tensor) -> Tensor:
-    return elementwise(lambda v: v * _softplus(v).call("tanh"), x)
+    return elementwise(lambda v: v * smooth_ramp(v).call("tanh"), x)
 
 
 @op("Gelu", choices={"approximate": ("none", "tanh")})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx import helper
 
-from mortise.compiler.dtypes import DType, Number, working_type
+from mortise.compiler.dtypes import STORABLE, DType, Number, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.contents import read_sizes
 from mortise.compiler.ir.movement import reshape
@@ -87,7 +87,10 @@ def broadcast_one_way(x: Tensor, shape: Shape, what: str) -> Tensor:
 
 
 def dtype_of(code: int) -> DType:
-    return helper.tensor_dtype_to_np_dtype(code)
+    is_code = code in helper.get_all_tensor_dtypes()
+    if is_code and (dtype := helper.tensor_dtype_to_np_dtype(code)) in STORABLE:
+        return dtype
+    raise InvalidArgument(f"{code} is not the code of a type of real number")
 
 
 def widened(x: Tensor) -> Tensor:

@@ -89,6 +89,8 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @op("GatherND")
 def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    if batch_dims < 0:
+        raise InvalidArgument(f"batch_dims is {batch_dims}, but cannot be negative")
     require_rank(indices, "the indices", batch_dims + 1)
     axes = range(batch_dims, batch_dims + guards.pin(indices.shape[-1]))
     require_rank(data, "the data", axes.stop)

@@ -15,8 +15,7 @@ from mortise.compiler.ir.scalar import Expr, at_least, checked, constant, size_v
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.activations import _softplus as softplus_of
-from mortise.ops.activations import logistic
+from mortise.ops.activations import clipped_line, logistic, smooth_ramp
 from mortise.ops.arguments import complaint, require_count, require_rank, require_shape, widened
 from mortise.ops.table import op
 
@@ -37,10 +36,10 @@ _ACTIVATIONS = {
     "leakyrelu": _Activation(lambda a, x: where(x < 0, x * a, x), (0.01,)),
     "thresholdedrelu": _Activation(lambda a, x: where(x >= a, x, 0), (1,)),
     "scaledtanh": _Activation(lambda a, b, x: (x * b).call("tanh") * a, (1, 1)),
-    "hardsigmoid": _Activation(lambda a, b, x: (x * a + b).maximum(0).minimum(1), (0.2, 0.5)),
+    "hardsigmoid": _Activation(lambda a, b, x: clipped_line(x, a, b), (0.2, 0.5)),
     "elu": _Activation(lambda a, x: where(x < 0, x.call("expm1") * a, x), (1,)),
     "softsign": _Activation(lambda x: x / (1 + abs(x))),
-    "softplus": _Activation(softplus_of),
+    "softplus": _Activation(smooth_ramp),
 }
 
 _recurrent = partial(

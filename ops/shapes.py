@@ -111,6 +111,8 @@ def split(
     output_count: int,
 ) -> list[Tensor]:
     axis = axis_of(axis, x.rank)
+    if num_outputs not in (None, output_count):
+        raise InvalidArgument(f"num_outputs is {num_outputs}, but it has {output_count} outputs")
     whole = x.shape[axis]
     lengths = [] if split is None else sizes_of(split)
     if not lengths:

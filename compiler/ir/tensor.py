@@ -7,6 +7,7 @@ axis. Indices that a form sums over are numbered after those.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Index, Size, maximum, minimum, product
 from mortise.compiler.sizes.indexing import Shape, loop_indices
+from mortise.compiler.sizes.limits import MOST_ELEMENTS, require_feasible
 from mortise.compiler.weights import Weight
 
 _serial_numbers = itertools.count()
@@ -179,6 +181,9 @@ def settled(shape: Iterable[Size]) -> Shape:
                 raise InvalidArgument(f"the result would have the shape {guards.describe(shape)}")
             length = 0
         lengths.append(length)
+    # A node's results are held to the limit later, but its inner tensors are computed first.
+    if math.prod(n for n in lengths if isinstance(n, int) and n) > MOST_ELEMENTS:
+        require_feasible(lengths)
     return tuple(lengths)
 
 

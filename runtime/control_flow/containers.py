@@ -87,5 +87,5 @@ class ContainerOperation(ControlFlow):
     def compute(self, values: Values) -> Sequence[Any]:
         try:
             return [self._operation(*map(values.get, self.node.inputs), **self.node.attributes)]
-        except ValueError as error:
+        except (ValueError, OverflowError) as error:
             raise InvalidArgument(f"{self.node}: {error}") from None

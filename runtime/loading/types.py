@@ -59,6 +59,7 @@ class TypeInference:
         if schema is None or not all(graph.types[name].is_known for name in node.needs):
             return {}
         inputs = {name: graph.types[name].without_shape().proto for name in node.needs}
+        _require_allowed_types(node, schema, graph)
         if not schema.has_type_and_shape_inference_function:
             return _by_constraints(node, schema, graph)
         try:
@@ -71,6 +72,20 @@ class TypeInference:
             inferred = {}  # Some operators insist on shapes, which we do not give.
         found = {name: known for name, p in inferred.items() if (known := ValueType(p)).is_known}
         return _by_constraints(node, schema, graph) | found
+
+
+def _require_allowed_types(node: Node, schema: onnx.defs.OpSchema, graph: Graph) -> None:
+    """ONNX checks this only after an inference that succeeds."""
+    for attribute in node.proto.attribute:
+        allowed = schema.attributes.get(attribute.name)
+        if allowed is not None and attribute.type != int(allowed.type):
+            raise ValueError(f"its attribute {attribute.name} has to be {allowed.type.name}")
+    bound: dict[str, str] = {}
+    for formal, name in zip(schema.inputs, node.inputs, strict=False):
+        if name and graph.types[name].dtype is not None and formal.is_homogeneous:
+            given = str(graph.types[name])
+            if given not in formal.types or bound.setdefault(formal.type_str, given) != given:
+                raise ValueError(f"its input {formal.name} cannot be a {given} here")
 
 
 def _by_constraints(node: Node, schema: onnx.defs.OpSchema, graph: Graph) -> dict[str, ValueType]:

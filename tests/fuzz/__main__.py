@@ -15,7 +15,7 @@ _SECONDS = 20
 
 
 def mutant(cases, number):
-    return mutate(cases[number % len(cases)], random.Random(number))
+    return mutate(cases[number // judging.RELATIVES % len(cases)], random.Random(number))
 
 
 def main():

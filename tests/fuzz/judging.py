@@ -10,9 +10,10 @@
 """
 
 import warnings
+from collections import deque
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import mortise
@@ -23,10 +24,15 @@ from tests.harness.trials import FAULT
 _TOLERANCES = {"float16": 5e-3, "bfloat16": 4e-2}
 _MOST_JUDGED_ELEMENTS = 1 << 20
 
+RELATIVES = 100
+"""So many seeds in a row mutate one model. Their sessions are kept, and so share kernels."""
+_sessions = deque(maxlen=RELATIVES)
+
 
 def describe(case):
     def array(x):
-        return f"{x.dtype}{list(x.shape)}" + (f"={x.ravel()}" if 0 < x.size <= 4 else "")
+        telling = x.ravel() if x.size <= 4 else x[~(abs(x.astype(float)) < 100)][:4]
+        return f"{x.dtype}{list(x.shape)}" + (f" with {telling}" if telling.size else "")
 
     def node(n):
         given = [f"{a.name}={helper.get_attribute_value(a)}" for a in n.attribute if not a.g.node]
@@ -34,7 +40,7 @@ def describe(case):
 
     graph = case.model.graph
     values = [f"{name}: {array(x)}" for name, x in case.feeds.items()]
-    values += [f"{x.name}: constant {list(x.dims)}" for x in graph.initializer]
+    values += [f"{x.name}: constant {array(numpy_helper.to_array(x))}" for x in graph.initializer]
     return "; ".join(
         [f"opset {case.model.opset_import[0].version}", *map(node, graph.node), *values]
     )
@@ -75,7 +81,8 @@ def trial(provider, case, if_killed, *, at_end):
     if_killed(FAULT, name)
     feeds = {key: guarded(x, at_end=at_end) for key, x in case.feeds.items()}
     try:
-        found = open_session(provider, case.model, threads=1).run(None, feeds)
+        session = open_session(provider, case.model, threads=1)
+        found = session.run(None, feeds)
     except (mortise.MortiseError, MemoryError) as error:
         return "refused", f"{name}\n    {error}"
     except Exception as error:
@@ -84,6 +91,7 @@ def trial(provider, case, if_killed, *, at_end):
     if_killed("unjudged", name)  # The judges have crashes of their own.
     if any(getattr(x, "size", 0) > _MOST_JUDGED_ELEMENTS for x in found):
         return "unjudged", name
+    _sessions.append(session)
     opinions = []
     for judge in (oracle, _reference):
         if (opinion := _opinion(judge, case)) is not None:

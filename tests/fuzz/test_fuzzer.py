@@ -12,8 +12,9 @@ from tests.harness import SIMD, node_case, trials
 
 
 def test_mutants_give_the_right_answer_or_a_clear_error(provider):
-    count = 2 * len(seed_cases()) if provider == SIMD else 20
-    options = ["--count", str(count), "--provider", provider]
+    count = 2 * len(seed_cases()) if provider == SIMD else 16
+    step = judging.RELATIVES * len(seed_cases()) // count
+    options = ["--count", str(count), "--step", str(step), "--provider", provider]
     done = subprocess.run(
         [sys.executable, "-m", "tests.fuzz", *options], capture_output=True, text=True
     )

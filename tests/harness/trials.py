@@ -4,6 +4,7 @@ import faulthandler
 import multiprocessing
 import resource
 import signal
+import sys
 import time
 import traceback
 from collections import Counter
@@ -62,13 +63,14 @@ def outcomes(trial, numbers, seconds):
 def add_range_options(parser, count):
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=count, help="how many seeds to try")
+    parser.add_argument("--step", type=int, default=1, help="from one seed to the next")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
 
 
 def report(trial, arguments, seconds, shown=(FAULT,)):
     """Print the trials whose verdicts are `shown`, then the totals. Gives the exit status."""
     totals, deadline = Counter(), time.monotonic() + 60 * arguments.minutes
-    numbers = range(arguments.first, arguments.first + arguments.count)
+    numbers = range(arguments.first, sys.maxsize, arguments.step)[: arguments.count]
     for number, verdict, detail in outcomes(trial, numbers, seconds):
         totals[verdict] += 1
         if verdict in shown:
