@@ -5,7 +5,7 @@
 | refused | one of our errors, or a `MemoryError` |
 | right | the answer of either judge |
 | unjudged | an answer, where neither judge has one |
-| disputed | not the answer of one judge, while the other has none or a third |
+| disputed | another answer, where the judges do not share one or an input is not finite |
 | fault | a crash, a foreign error, or an answer other than the one that the judges share |
 """
 
@@ -64,6 +64,12 @@ def _agree(found, wanted):
     return np.allclose(found, wanted, tolerance, tolerance * min(scale, 100), equal_nan=True)
 
 
+def _is_finite(case):
+    """Both judges lose a NaN here and there, as in MaxPool, where NumPy would keep it."""
+    arrays = *case.feeds.values(), *map(numpy_helper.to_array, case.model.graph.initializer)
+    return all(np.isfinite(x.astype(float)).all() for x in arrays)
+
+
 def _reference(case):
     return ReferenceEvaluator(case.model).run(None, case.feeds)
 
@@ -100,4 +106,5 @@ def trial(provider, case, if_killed, *, at_end):
             opinions.append(opinion)
     if not opinions:
         return "unjudged", name
-    return FAULT if len(opinions) == 2 and _agree(*opinions) else "disputed", name
+    is_settled = len(opinions) == 2 and _agree(*opinions) and _is_finite(case)
+    return FAULT if is_settled else "disputed", name
