@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from mortise.compiler.dtypes import F32, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
@@ -37,6 +39,8 @@ def window_sources(windows: tuple[Window, ...], outputs: Shape, taps: Shape) -> 
 
 class MatMul(Anchor):
     """`[..., rows, depth] @ [..., depth, columns]`, both with the result's leading axes."""
+
+    numpy_function = np.matmul
 
     def expand(self, shape: Shape) -> Tensor:
         a, b = self.operands

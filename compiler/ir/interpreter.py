@@ -85,7 +85,8 @@ def largest_grid(results: Sequence[Tensor]) -> int:
         if _needs_kernels(tensor):
             return sys.maxsize
         if isinstance(tensor.form, Anchor) and not isinstance(tensor.form, Procedure):
-            largest = max(largest, largest_grid([tensor.form.expand(tensor.shape)]))
+            if type(tensor.form).numpy_function is None:
+                largest = max(largest, largest_grid([tensor.form.expand(tensor.shape)]))
         elif isinstance(tensor.form, Reduce):
             lengths += [index.extent for index in tensor.form.inner]
         if not isinstance(tensor.form, Constant):
@@ -104,6 +105,9 @@ def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
             with np.errstate(all="ignore"):
                 array = procedure.compute(shape, *(values[operand] for operand in operands))
                 return np.asarray(array).astype(tensor.dtype, copy=False)
+        case Anchor(operands) as anchor if function := type(anchor).numpy_function:
+            with np.errstate(all="ignore"):
+                return function(*(values[operand] for operand in operands))
         case Anchor() as anchor:
             return interpret([anchor.expand(shape)], values)[0]
         case Map(body):

@@ -100,6 +100,9 @@ class Anchor(Form):
         """The same values in plainer forms: the anchor's definition, and its general path."""
         raise NotImplementedError
 
+    numpy_function: ClassVar[Callable[..., Array] | None] = None
+    """Folds constant operands without holding all terms of the sums at once."""
+
 
 class Procedure(Anchor):
     """An anchor whose elements depend on one another, so that it has no plain form.

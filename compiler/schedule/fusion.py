@@ -27,7 +27,7 @@ from mortise.compiler.ir.tensor import (
 )
 from mortise.compiler.schedule.steps import Fused, Part, Reduction, Step, copy_of
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, product
+from mortise.compiler.sizes.formula import Index, Quotient, Size, all_atoms, product
 from mortise.compiler.sizes.indexing import Shape, only_indices
 
 _LONGEST_CHAIN = 32
@@ -37,6 +37,9 @@ _TOLERATED_REPEATS = 1.5
 """Padding evaluates a little more than every element; broadcasts and windows evaluate far more."""
 _CHEAP_OPERATIONS = 2
 """Recomputing this many operations costs less than a trip through memory."""
+_LONGEST_MERGED_ROW = 2048
+"""A group norm's row is several axes reshaped into one. Fusing its statistics would store the
+result in that order of memory, which costs more than a pass once rows are long."""
 
 
 @dataclass(eq=False)
@@ -77,6 +80,7 @@ class _Fusion:
         self.anchor_of: dict[Tensor, Tensor] = {}
         self.statistics: dict[Tensor, Size] = {}  # With the number of terms behind each element.
         self.normalised: set[Tensor] = set()
+        self.merged_rows: set[Size] = set()
         # For each use: how many times it is evaluated, and how long a chain leads to it.
         self.uses: dict[Tensor, dict[_Use, tuple[int, int]]] = defaultdict(dict)
         self.groups: list[_Group] = []
@@ -118,7 +122,13 @@ class _Fusion:
     def _classify(self, tensor: Tensor) -> None:
         """Note the maps that have to stay in line with a reduction for it to be fused."""
         if isinstance(tensor.form, Reduce):
-            self.statistics[tensor] = product(index.extent for index in tensor.form.inner)
+            length = product(index.extent for index in tensor.form.inner)
+            if estimate(length) >= _LONGEST_MERGED_ROW and _runs_over_merged_axes(tensor.form):
+                self.merged_rows.add(length)
+            if length in self.merged_rows:
+                self.stored.add(tensor)
+            else:
+                self.statistics[tensor] = length
         elif isinstance(tensor.form, Map) and tensor not in self.anchor_of:
             for source in tensor.form.sources():
                 if source in self.statistics:
@@ -209,19 +219,34 @@ class _Fusion:
 
     def _is_cheap(self, tensor: Tensor, form: Pointwise) -> bool:
         work = [e.operation for e in scalar.walk(form.body) if e.operands]
+        large = [source for source in form.sources() if source.size == tensor.size]
+        # What is broadcast is stored anyway, unless it is cheap itself.
+        unsettled = [
+            x
+            for x in form.sources()
+            if estimate(x.size) * _TOLERATED_REPEATS > estimate(tensor.size)
+        ]
         return (
             len(work) <= _CHEAP_OPERATIONS
             and LIBRARY_FUNCTIONS.isdisjoint(work)
             and tensor not in self.normalised
-            and sum(source.size == tensor.size for source in form.sources()) <= 1
-            and all(
-                x in self.stored or isinstance(x.form, Input | Constant) for x in form.sources()
-            )
+            and len(large) <= 1
+            and all(x in self.stored or isinstance(x.form, Input | Constant) for x in unsettled)
         )
 
 
 def _has_result(form: Map) -> bool:
     return any(expr.operation == "result" for expr in scalar.walk(form.body))
+
+
+def _runs_over_merged_axes(form: Reduce) -> bool:
+    return any(
+        isinstance(atom, Quotient) and not atom.indices.isdisjoint(form.inner)
+        for load in form.loads
+        if not isinstance(load.detail.form, Input)
+        for size in load.sizes
+        for atom in all_atoms(size)
+    )
 
 
 def _in_line(position: Shape, shape: Shape) -> bool:

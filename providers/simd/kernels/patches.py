@@ -27,6 +27,7 @@ from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, product
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
@@ -87,7 +88,7 @@ class Patches:
     body: Expr
     target: Expr
     check: int | None
-    """What to complain of if a result is not finite: a transform would have spread the cause."""
+    """What to complain of if a result is not finite: a shortcut would have spread the cause."""
 
     @property
     def points(self) -> int:
@@ -108,8 +109,12 @@ class Patches:
         return math.ceil(self.column.extent / self.tile.width)
 
     @property
+    def _weights(self) -> int:
+        return self.points * self.depth * self._panels * self.tile.width
+
+    @property
     def _resident(self) -> bool:
-        return self.points * self.depth * self._panels * self.tile.width <= RESIDENT_FLOATS
+        return self._weights <= RESIDENT_FLOATS
 
     @property
     def _longest_block(self) -> int:
@@ -139,7 +144,10 @@ class Patches:
         patches, blocks = k.size(self.patches), k.size(self._blocks)
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, self._panels)
-            group, block = split(rest, blocks)
+            if estimate(self.group.extent) * self._weights <= RESIDENT_FLOATS:
+                block, group = split(rest, k.size(self.group.extent))
+            else:
+                group, block = split(rest, blocks)
             at = Emitter(k).at({self.group: group})
             first = k.value(block * patches // blocks)
             count = (block + 1) * patches // blocks - first

@@ -9,37 +9,30 @@ from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, nonnegative, product
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.depthwise import Depthwise
-from mortise.providers.simd.planning.channels import channels_last, lies_channels_last
+from mortise.providers.simd.planning.channels import (
+    FEW_CHANNELS,
+    channels_last,
+    is_depthwise,
+    lies_channels_last,
+)
 from mortise.providers.simd.planning.packing import pack_panels
-from mortise.providers.simd.planning.patches import PatchPlanner
+from mortise.providers.simd.planning.patches import PatchPlanner, filter_matrix
 from mortise.providers.simd.planning.plan import Plan
 from mortise.providers.simd.planning.products import Product, plan_gemm
 
-_FEW_CHANNELS = 8
-"""Up to this many, a window's planes stay in L1 in any layout, and transposing is not worth it."""
-_LONGEST_DEPTHWISE_WINDOW = 64
-"""The depthwise kernel unrolls the window's last axis."""
 
-
-def plan_convolution(plan: Plan, step: Step, conv: Conv) -> None:
-    filters, channels, *window = step.operands[1].output.shape
+def plan_convolution(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
     plan.layout.place(step.output, channels_last(step.output.rank))
-    short = isinstance(window[-1], int) and window[-1] <= _LONGEST_DEPTHWISE_WINDOW
-    if channels == 1 and filters == conv.groups > 1 and short:
+    if is_depthwise(step, conv):
         _plan_depthwise(plan, step, conv)
-    else:
-        _plan_dense(plan, step, conv)
+    elif not (patches and patches.plan_shortcut()):
+        _plan_dense(plan, step, conv, patches)
 
 
-def _plan_dense(plan: Plan, step: Step, conv: Conv) -> None:
-    x, weights = step.operands
+def _plan_dense(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
+    x, matrix = step.operands[0], filter_matrix(step, conv)
     batch, _, *lengths = step.output.shape
-    filters, channels, *window = weights.output.shape
-    per_group = filters // conv.groups
-    matrix = weights.rearranged(
-        (conv.groups, *window, channels, per_group),
-        lambda at: weights.at((at[0] * per_group + at[-1], at[-2], *at[1:-2])),
-    )
+    channels, per_group = matrix.output.shape[-2:]
     befores = [w.before for w in conv.windows]
     reached = [(n - 1) * w.stride + w.reach for n, w in zip(lengths, conv.windows, strict=True)]
 
@@ -54,11 +47,7 @@ def _plan_dense(plan: Plan, step: Step, conv: Conv) -> None:
             position=lambda group, row, column: (row[0], group[0] * per_group + column, *row[1:]),
         )
 
-    in_pairs = x.output.dtype == BF16
-    few = estimate(x.output.shape[1]) <= _FEW_CHANNELS and not in_pairs
-    patches = None if few or in_pairs else PatchPlanner.of(plan, step, conv, matrix)
-    if patches and patches.plan_transformed():
-        return
+    few = estimate(x.output.shape[1]) <= FEW_CHANNELS and x.output.dtype != BF16
     disjoint = all(nonnegative(w.stride - w.reach) for w in conv.windows)
     unpadded = all(before == 0 for before in befores) and all(
         (disjoint and n == (have - w.reach) // w.stride + 1) or nonnegative(have - need)

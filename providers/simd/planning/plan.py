@@ -12,6 +12,7 @@ from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBu
 from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
 from mortise.compiler.schedule.steps import Fused, Step
+from mortise.compiler.schedule.tables import with_tables
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.loops import Loops
@@ -70,7 +71,7 @@ class Plan:
         """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""
         self.layout.place(step.output, self.layout.natural_order(step) if order is None else order)
         bind = Binding(self.layout)
-        whole = loop_nest(step, bind)
+        whole = loop_nest(with_tables(step, self.stored), bind)
         origins = tuple(dict.fromkeys(step.origins))
         for nest in split_reductions(whole, bind):
             kernel = Transposing.of(nest, self.target.lanes) or Loops(nest, self.target.lanes)

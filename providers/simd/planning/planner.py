@@ -8,12 +8,14 @@ from mortise.compiler.ir.tensor import Procedure, Tensor
 from mortise.compiler.routines import plan_procedure
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
+from mortise.compiler.schedule.padding import absorb_padding
 from mortise.compiler.schedule.quantised import recognise_quantised
 from mortise.compiler.schedule.siblings import group_siblings
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.convolutions import plan_convolution
+from mortise.providers.simd.planning.patches import patch_planners
 from mortise.providers.simd.planning.plan import Choices, Plan
 from mortise.providers.simd.planning.precision import multiply_in_bfloat16
 from mortise.providers.simd.planning.products import plan_attention, plan_matmuls
@@ -31,10 +33,12 @@ def plan_launches(
     if choices.fusion:
         recognise_quantised(outputs)
         recognise_attention(outputs)
+        absorb_padding(outputs)
     if choices.bfloat16:
         multiply_in_bfloat16(outputs)
     fused = fuse(outputs, enabled=choices.fusion)
     plan = Plan(fused, target, slabs, choices, pitches)
+    patches = patch_planners(plan, fused.steps)
     for step, *siblings in group_siblings(fused.steps):
         match step.anchor:
             case None:
@@ -42,7 +46,7 @@ def plan_launches(
             case MatMul():
                 plan_matmuls(plan, [step, *siblings])
             case Conv() as conv:
-                plan_convolution(plan, step, conv)
+                plan_convolution(plan, step, conv, patches.get(step.output))
             case Attention() as attention:
                 plan_attention(plan, step, attention)
             case ByteMatMul() | ByteConv() | BlockMatMul() as form:
