@@ -1,14 +1,17 @@
 """What is past a limit is refused, by name, before it costs time or memory."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_array_equal
 from onnx import TensorProto, helper
 
-from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.compiler.errors import DeviceFault, InvalidArgument, MortiseError, Unsupported
 from tests.faults.capped import open_and_run
-from tests.harness import text_model
+from tests.faults.observing import calls_to_first_result, sampled_past_32_bits
+from tests.harness import SIMD, seeded, text_model
 
 X = {"x": np.float32([1, 2])}
 FILLED = "ConstantOfShape<value = float[1] {1}>(shape)"
@@ -103,7 +106,8 @@ def test_memory_that_is_not_there(capped, provider, result):
     model = text_model(f"(int64[2] shape) => (y) {{ {nodes} }}")
     runs = [{"shape": shape} for shape in ([2, 4], [2, 10**11], [2, 8])]
     first, error, last = capped(open_and_run, provider, model, *runs)
-    assert "allocate" in str(error)
+    assert isinstance(error, MemoryError | DeviceFault)
+    assert re.search(r"\d (GiB|bytes)", str(error))
     assert last[0].sum() == 2 * first[0].sum() > 0
 
 
@@ -129,3 +133,48 @@ def test_positions_past_32_bits(attempt):
     at = np.array([0, 2**31 - 1, 2**31, 2**32 + 5, 10**10, -1])
     (y,) = attempt(model, {"x": np.arange(100_003), "shape": [10**5, 1], "at": at})
     assert_array_equal(y, at % 100_003)
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_stored_tensor_past_32_bits_is_right_or_refused(capped, provider, side):
+    try:
+        found, expected = capped(sampled_past_32_bits, provider, side)
+    except (MortiseError, MemoryError) as error:
+        refusal = str(error)
+    else:
+        return assert_array_equal(found, expected)
+    assert provider != SIMD, refusal
+    assert "bytes" in refusal
+    return None
+
+
+def chain(link, count, **initializers):
+    nodes = " ".join(link.replace("@", str(n)).replace("#", str(n + 1)) for n in range(count))
+    return text_model(f"(float[n, 4] x0) => (x{count}) {{ {nodes} }}", **initializers)
+
+
+@pytest.mark.parametrize("provider", [SIMD])
+def test_sizes_that_depend_on_data_one_after_another(attempt):
+    model = chain("k@ = Cast<to = 9>(x@) x# = Compress(x@, k@)", 201)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(Unsupported, match="Compress 'x201' follows more than 200 sizes"):
+        attempt(model, {"x0": np.float32([1, 0, 2])})
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "a@ = MatMul(x@, w) b@ = Softmax(a@) s@ = Shape(x@) c@ = Reshape(b@, s@) x# = Add(x@, c@)",
+        """s@ = Size(x@) c@ = Greater(s@, three)
+        x# = If(c@) <then_branch = a () => (t) { t = Tanh(x@) },
+                     else_branch = b () => (t) { t = Neg(x@) }>""",
+    ],
+    ids=["layers", "branches"],
+)
+def test_ten_times_the_nodes_are_ten_times_the_work(capped, provider, link):
+    feeds, constants = {"x0": seeded(2, 4)}, {"w": seeded(4, 4), "three": np.int64(3)}
+    _, few, many = (
+        capped(calls_to_first_result, provider, chain(link, count, **constants), feeds)
+        for count in (20, 20, 200)
+    )
+    assert many < 11 * few
