@@ -1,5 +1,6 @@
 """Tensor handles' ways to and from pyopencl's buffers, arrays and shared virtual memory."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,10 @@ def _import_buffer(buffer: Any, context: OpenCLContext, start: int, nbytes: int)
     if buffer.flags & cl.mem_flags.WRITE_ONLY:
         raise NotShareable("the buffer is write-only, and kernels may read what they have written")
     writable = not buffer.flags & cl.mem_flags.READ_ONLY
-    if (parent := buffer.associated_memobject) is not None:  # So that overlaps can be seen.
-        buffer, start = parent, start + buffer.offset
-    return Block(context, nbytes, None, buffer, start, writable=writable)
+    parent = buffer.associated_memobject  # A sub-buffer's, so that overlaps can be seen.
+    whole, start = (buffer, start) if parent is None else (parent, start + buffer.offset)
+    own = cl.Buffer.from_int_ptr(whole.int_ptr)  # It stays valid if the caller releases theirs.
+    return Block(context, nbytes, None, own, start, owner=buffer, writable=writable)
 
 
 def _import_array(array: Any, wanted: Context | None, copy: bool) -> Imported:
@@ -151,6 +153,7 @@ def export_array(
             offset=block.start + offset,
             strides=strides,
         )
-    array.mortise_block = block  # An allocator gets its buffer back only when the block is gone.
+    # The block's memory may be the host's or an allocator's, so it outlasts the caller's kernels.
+    weakref.finalize(array, lambda: block.context.finish()).atexit = False
     block.usage.note(array)
     return array

@@ -19,7 +19,8 @@ from mortise.compiler.sizes.formula import Size, Symbol
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.driver.programs import Built, build
 from mortise.providers.opencl.kernels.group import Check, Description, Dialect, Group, Slot
-from mortise.providers.opencl.planning.plan import Launch, Site
+from mortise.providers.opencl.planning.binding import Launch
+from mortise.providers.opencl.planning.plan import Site
 from mortise.providers.opencl.tuning.rules import Rule
 
 COST_UNIT = 1024

@@ -8,7 +8,7 @@ from models import catalog
 from models.agreement import Expectation, expectation, onnxruntime_outputs
 from models.benchmark.runtimes import Contender, open_model
 from mortise.providers import registry
-from tests.harness import SIMD
+from tests.harness import OPENCL, SIMD
 
 pytestmark = pytest.mark.catalog
 
@@ -55,3 +55,9 @@ def test_a_batch_after_a_first_run_of_one_token_is_right():
 def test_bf16_stays_close(name):
     outputs = open_alone(SIMD, name, precision="bf16")(catalog.WORKLOADS[name].feeds())
     assert expected_of(name).distance(outputs) <= 2e-2
+
+
+@pytest.mark.parametrize("name", ["resnet50", "vit", "minilm-8x128", "distilbert"])
+def test_fp16_stays_close(name):
+    outputs = open_alone(OPENCL, name, precision="fp16")(catalog.WORKLOADS[name].feeds())
+    assert 1e-5 < expected_of(name).distance(outputs) <= 2e-2

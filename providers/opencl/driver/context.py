@@ -19,6 +19,8 @@ from mortise.providers.tensors.context import HOST_KIND, Allocator, Block, Conte
 from mortise.providers.tensors.host import address_of, aligned_bytes
 
 _FLAGS = cl.mem_flags
+_WORTH_PINNING = 1 << 20
+"""For memory that is used once. Pinning has a fixed cost, far above that of a small transfer."""
 _PROBE_BYTES = 37
 """An awkward size, since some drivers share only whole cache lines and copy all else."""
 
@@ -134,7 +136,8 @@ class OpenCLContext(Context):
     def read(self, block: Block) -> tuple[Array, Callable[[], object]]:
         if block.host is not None:
             return block.host, self.finish
-        memory = self.pinned(block.nbytes)
+        is_large = block.nbytes >= _WORTH_PINNING
+        memory = self.pinned(block.nbytes) if is_large else aligned_bytes(block.nbytes)
         if not block.nbytes:
             return memory, self.finish
         with driver_call("read from the device"):

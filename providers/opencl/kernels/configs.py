@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from typing import ClassVar
 
 MOST_PARTIAL_SUMS = 1 << 22
-"""The room for a split product's partial results. With more outputs, splitting gains nothing."""
+"""The room for a split sum's partial results. With more outputs, splitting gains nothing."""
 
 _MOST_REGISTERS = 256
 
@@ -13,6 +13,10 @@ def _require_powers_of_two(*numbers: int) -> None:
     for number in numbers:
         if type(number) is not int or not 0 < number <= 4096 or number & (number - 1):
             raise ValueError(f"{number!r} is not a power of two up to 4096")
+
+
+def _split_limits(splits: int) -> dict[str, int]:
+    return {"outputs": MOST_PARTIAL_SUMS // splits} if splits > 1 else {}
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Teams:
     team: int = 1
     held: int = 1
     """If above 1: how many of a row's elements each member keeps in registers between passes."""
+    splits: int = 1
+    """How many teams share each row, where its reductions allow that."""
 
     def __post_init__(self) -> None:
         _require_powers_of_two(*astuple(self))
@@ -40,7 +46,8 @@ class Teams:
     @property
     def limits(self) -> dict[str, int]:
         """The largest problem that it can take."""
-        return {"length": self.team * self.held} if self.held > 1 else {}
+        longest = {"length": self.team * self.held} if self.held > 1 else {}
+        return longest | _split_limits(self.splits)
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class Tile:
 
     @property
     def limits(self) -> dict[str, int]:
-        return {"outputs": MOST_PARTIAL_SUMS // self.splits} if self.splits > 1 else {}
+        return _split_limits(self.splits)
 
 
 @dataclass(frozen=True)
@@ -100,4 +107,27 @@ class Strip:
         return {}
 
 
-Config = Teams | Tile | Strip
+@dataclass(frozen=True)
+class Square:
+    """A map that transposes: a work-group turns `side` by `side` elements in local memory."""
+
+    kernel: ClassVar[str] = "square"
+
+    group: int = 256
+    side: int = 32
+
+    def __post_init__(self) -> None:
+        _require_powers_of_two(*astuple(self))
+        if self.side**2 > self.group * _MOST_REGISTERS:
+            raise ValueError(f"a work-item cannot turn more than {_MOST_REGISTERS} elements")
+
+    @property
+    def local_bytes(self) -> int:
+        return 8 * self.side * (self.side + 4)
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {}
+
+
+Config = Teams | Tile | Strip | Square

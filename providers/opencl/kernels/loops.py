@@ -140,8 +140,7 @@ class _Passes:
         """If not 0, the member's steps are unrolled, and can leave values in registers."""
         if loops.teams.held > 1:
             needed = ceil_div(self.steps, self.size)
-            most = ceil_div(loops.teams.held, self.lanes)
-            self.rounds = int(needed if isinstance(needed, int) else most)  # type: ignore[arg-type]
+            self.rounds = needed if isinstance(needed, int) else -(-loops.teams.held // self.lanes)
         self.kept: dict[Expr, Memory] = {}
         self.exchanges: dict[object, tuple[Memory, Memory]] = {}
 
@@ -160,7 +159,7 @@ class _Passes:
             else:
                 row.hoist(nest.body, nest.inner)
                 row, _ = blocks.enter_context(self._sweep(row))
-            row.store(nest.target, row.value(nest.body))
+            row.assign(nest.target, nest.body)
 
     def _worth_keeping(self, body: Expr, later: Sequence[Expr]) -> dict[Expr, Memory]:
         """Registers for the largest parts of `body` that later passes need again."""

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from mortise.compiler.dtypes import F32, DType
+from mortise.compiler.dtypes import F32, DType, working_type
 from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
@@ -58,7 +58,8 @@ class Panel:
         group: int,
     ) -> None:
         self.k, self.element, self.across, self.deep, self.depth = k, element, across, deep, depth
-        self.shared = Shared.new(k, element.dtype, depth, width)
+        dtype = working_type(element.dtype)
+        self.shared = Shared.new(k, dtype, depth, width)
         # Neighbouring work-items go whichever way the operand lies in memory.
         reads = reads_of(element)
         self.by_depth = bool(reads) and step_along(reads[0], deep) < step_along(reads[0], across)
@@ -74,7 +75,7 @@ class Panel:
         for first in range(0, vectors * slow, group):
             place = line + first // vectors, (vector + first % vectors) * self.lanes
             self.places.append(place if self.by_depth else place[::-1])
-        self.staged = [k.variable(k.value(0, element.dtype, self.lanes)) for _ in self.places]
+        self.staged = [k.variable(k.value(0, dtype, self.lanes)) for _ in self.places]
         self.emitters: list[Emitter] = []
 
     def move(self, emitter: Emitter, first: Int) -> None:

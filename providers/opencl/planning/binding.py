@@ -1,6 +1,7 @@
 """What a device adds to the layout: which buffers hold halves, and how large integers can get."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, U32, DType
 from mortise.compiler.ir.scalar import Expr
@@ -23,6 +24,20 @@ from mortise.compiler.sizes.formula import (
     varies,
 )
 from mortise.compiler.sizes.indexing import Shape, dense_strides
+from mortise.providers.opencl.kernels.group import Description
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Description
+    buffers: list[Buffer]
+    halves: frozenset[int]
+    complaints: list[str]
+    reach: frozenset[Size]
+    """Bounds on the integers that the kernel computes."""
+    dtypes: Mapping[int, DType]
+    looks_up: bool
+    """Whether data decides where it reads."""
 
 
 class DeviceLayout(Layout):
@@ -74,11 +89,26 @@ class DeviceBinding(Binding):
         self.reach: set[Size] = set()
         self.dtypes: dict[int, DType] = {}
         self.looks_up = False
-        self._half_buffers = layout.half_buffers
+        self._device_layout = layout
 
-    @property
-    def halves(self) -> frozenset[int]:
-        return frozenset(n for n, buffer in enumerate(self.buffers) if buffer in self._half_buffers)
+    def copy(self) -> "DeviceBinding":
+        """The same slots, for a variant that needs more."""
+        other = DeviceBinding(self._device_layout)
+        other.buffers, other.complaints = list(self.buffers), self.complaints
+        other.reach, other.dtypes, other.looks_up = (
+            set(self.reach),
+            dict(self.dtypes),
+            self.looks_up,
+        )
+        return other
+
+    def launch(self, kernel: Description) -> Launch:
+        in_halves = self._device_layout.half_buffers
+        halves = frozenset(n for n, buffer in enumerate(self.buffers) if buffer in in_halves)
+        return Launch(
+            *(kernel, list(self.buffers), halves, self.complaints),
+            *(frozenset(self.reach), self.dtypes, self.looks_up),
+        )
 
     def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Expr:
         self._bound(offset)

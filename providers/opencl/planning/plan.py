@@ -2,32 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from mortise.compiler.dtypes import F32, DType
+from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.tensor import Form, Tensor
-from mortise.compiler.schedule.layout import Binding, Buffer
-from mortise.compiler.schedule.loops import LoopNest, loop_nest
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.steps import Fused, Step
 from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
-from mortise.providers.opencl.kernels.configs import Config, Teams
+from mortise.providers.opencl.kernels.configs import Config
 from mortise.providers.opencl.kernels.group import Description
-from mortise.providers.opencl.kernels.loops import Loops, has_strided_rows, passes_of
-from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout
+from mortise.providers.opencl.kernels.loops import has_strided_rows, passes_of
+from mortise.providers.opencl.kernels.transpose import turned_axis
+from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout, Launch
+from mortise.providers.opencl.planning.nests import nest_launches
 from mortise.providers.opencl.planning.weights import Uploads
-
-
-@dataclass(frozen=True)
-class Launch:
-    kernel: Description
-    buffers: list[Buffer]
-    halves: frozenset[int]
-    complaints: list[str]
-    reach: frozenset[Size]
-    """Bounds on the integers that the kernel computes."""
-    dtypes: Mapping[int, DType]
-    looks_up: bool
-    """Whether data decides where it reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +42,7 @@ class Plan:
 
     def launch(self, describe: Callable[[Binding], Description]) -> Launch:
         bind = DeviceBinding(self.layout)
-        return bind_launch(describe(bind), bind)
+        return bind.launch(describe(bind))
 
     def add(
         self,
@@ -74,16 +64,14 @@ class Plan:
         layout.store(step.output, layout.natural_order(step) if order is None else order, half=half)
         bind = DeviceBinding(layout)
         nest = loop_nest(step, bind)
-
-        def launches(config: Config) -> list[Launch]:
-            return [bind_launch(loops_of(nest, config), bind)]
-
+        launches = partial(nest_launches, nest, bind)
         rows, length = (product(i.extent for i in indices) for indices in (nest.outer, nest.inner))
         if nest.inner:
             shape = {"strided": int(has_strided_rows(nest)), "passes": passes_of(nest)}
-            self.add("reduction", launches, step.origins, rows=rows, length=length, **shape)
+            self.add("reduction", launches, step.origins, outputs=rows, length=length, **shape)
         else:
-            self.add("map", launches, step.origins, outputs=rows)
+            strided = int(turned_axis(nest) is not None)
+            self.add("map", launches, step.origins, outputs=rows, strided=strided)
         return step.output
 
     def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:
@@ -92,17 +80,3 @@ class Plan:
         tensor = Tensor(step.output.shape, step.output.dtype, Form())
         self.compute(replace(step, output=tensor), order)
         return step.rearranged(tensor.shape, tensor.__getitem__)
-
-
-def bind_launch(kernel: Description, bind: DeviceBinding) -> Launch:
-    return Launch(
-        *(kernel, bind.buffers, bind.halves, bind.complaints),
-        *(frozenset(bind.reach), bind.dtypes, bind.looks_up),
-    )
-
-
-def loops_of(nest: LoopNest, config: Config) -> Loops:
-    """Without the choices that make no difference to this nest, so that equal kernels are one."""
-    assert isinstance(config, Teams)
-    team, held = config.team if nest.inner else 1, config.held if passes_of(nest) > 1 else 1
-    return Loops(nest, Teams(config.group, team, held))

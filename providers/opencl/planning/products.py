@@ -1,6 +1,5 @@
 """Plans matrix products and attention."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from mortise.compiler.dtypes import U32
@@ -8,17 +7,18 @@ from mortise.compiler.ir import anchors, scalar
 from mortise.compiler.ir.quantised import ByteMatMul
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.routines.machine import origins_of
-from mortise.compiler.schedule.layout import ArenaBuffer, Binding
+from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction, Step
-from mortise.compiler.sizes.formula import Index, Size, minimum, product
-from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.compiler.sizes.formula import Index, Size, product
+from mortise.compiler.sizes.indexing import Shape, unflatten
 from mortise.providers.opencl.kernels.attention import Attention
-from mortise.providers.opencl.kernels.configs import MOST_PARTIAL_SUMS, Config, Teams, Tile
+from mortise.providers.opencl.kernels.configs import Config, Tile
 from mortise.providers.opencl.kernels.gemm import Axes, Gemm
 from mortise.providers.opencl.kernels.group import reads_of, step_along
-from mortise.providers.opencl.kernels.loops import Loops
 from mortise.providers.opencl.kernels.words import WORD, dot, sum_type
+from mortise.providers.opencl.planning.binding import DeviceBinding, Launch
+from mortise.providers.opencl.planning.nests import finishing, nest_launches, partial_results
 from mortise.providers.opencl.planning.operands import (
     factor_width,
     left_factor,
@@ -26,10 +26,7 @@ from mortise.providers.opencl.planning.operands import (
     right_factors,
     widened,
 )
-from mortise.providers.opencl.planning.plan import Launch, Plan, loops_of
-
-_FINISHING_GROUP = 64
-"""A split product has few outputs, so small groups spread them best."""
+from mortise.providers.opencl.planning.plan import Plan
 
 
 def axes_of(*shapes: Shape) -> tuple[Axes, list[Shape]]:
@@ -75,46 +72,22 @@ class Product:
     def _outputs(self) -> Size:
         return product(index.extent for index in self._outer)
 
-    def _epilogue(self, bind: Binding) -> tuple[Expr, Expr]:
-        return bind(self.step.at(self.position)), bind.element(self.step.output, self.position)
-
-    def _sum(
-        self, inner: tuple[Index, ...], term: Callable[[Binding], Expr], teams: Teams
-    ) -> Launch:
-        def describe(bind: Binding) -> Loops:
-            sums = (Reduction("add", term(bind)),)
-            nest = LoopNest(self._outer, inner, sums, *self._epilogue(bind))
-            return loops_of(nest.normalised(), teams)
-
-        return self.plan.launch(describe)
-
-    def _tiled(self, tile: Tile, epilogue: Callable[[Binding], tuple[Expr, Expr]]) -> Launch:
-        return self.plan.launch(
-            lambda bind: Gemm(tile, self.axes, bind(self.left), bind(self.right), *epilogue(bind))
-        )
-
     def launches(self, config: Config) -> list[Launch]:
-        axes, dtype = self.axes, sum_type(self.left.dtype)
-        if isinstance(config, Teams):  # With a row or two, nothing is worth sharing.
+        axes, bind, outer = self.axes, DeviceBinding(self.plan.layout), self._outer
+        body = bind(self.step.at(self.position))
+        target = bind.element(self.step.output, self.position)
+        if not isinstance(config, Tile):  # With a row or two, nothing is worth sharing.
             inner, term = self.direct or ((axes.tap, axes.depth), dot(self.left, self.right))
-            return [self._sum(inner, lambda bind: bind(term), config)]
-        assert isinstance(config, Tile)
+            nest = LoopNest(outer, inner, (Reduction("add", bind(term)),), body, target)
+            return nest_launches(nest.normalised(), bind, config)
+        factors = bind(self.left), bind(self.right)
         if config.splits == 1:
-            return [self._tiled(config, self._epilogue)]
-        # Partial sums meet in a second launch, in a fixed order, which atomic adds would not keep.
-        split = axes.split(config.splits)
-        count = minimum(config.splits * self._outputs, MOST_PARTIAL_SUMS)
-        scratch, indices = ArenaBuffer(dtype.itemsize * count), (split, *self._outer)
-        offset = flatten(indices, dense_strides([index.extent for index in indices]))
-
-        def partial(bind: Binding) -> Expr:
-            return bind.read(scratch, dtype, offset)
-
-        teams = Teams(min(_FINISHING_GROUP, config.group))
-        return [
-            self._tiled(config, lambda bind: (scalar.result(0, dtype, indices), partial(bind))),
-            self._sum((split,), partial, teams),
-        ]
+            return [bind.launch(Gemm(config, axes, *factors, body, target))]
+        split, dtype = axes.split(config.splits), sum_type(self.left.dtype)
+        place = partial_results(bind, dtype, (split, *outer))
+        first = Gemm(config, axes, *factors, scalar.result(0, dtype, (split, *outer)), place)
+        total = LoopNest(outer, (split,), (Reduction("add", place),), body, target)
+        return [bind.launch(first), finishing(total, bind, config.group)]
 
 
 def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul | ByteMatMul) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 
 from mortise.providers.opencl.driver.devices import DeviceInfo
-from mortise.providers.opencl.kernels.configs import Config, Strip, Teams, Tile
+from mortise.providers.opencl.kernels.configs import Config, Square, Strip, Teams, Tile
 from mortise.providers.opencl.tuning.rules import fits
 
 _GROUPS = {"rapid": (64, 256), "normal": (64, 128, 256), "exhaustive": (32, 64, 128, 256, 512)}
@@ -57,15 +57,17 @@ def _all(
 ) -> Iterator[Config]:
     if operation == "map":
         yield from map(Teams, _GROUPS[mode])
+        if problem["strided"]:
+            yield from (Square(*numbers) for numbers in product(_GROUPS[mode], (16, 32)))
     elif operation == "depthwise":
         yield from (Strip(*numbers) for numbers in product(_GROUPS[mode], _PIXELS[mode]))
     elif operation == "reduction":
-        yield from _teams(mode, problem["length"], holding=problem["passes"] > 1)
+        yield from _teams(mode, problem, device)
     elif operation == "attention":
         yield from _tiles(mode, problem["rows"], problem["length"], 1)
     else:
         if min(problem["rows"], problem["columns"]) <= _FEW_ROWS:
-            yield from _teams(mode, problem["length"], holding=False)
+            yield from _teams(mode, problem, device)
         for splits in _SPLITS[mode]:
             for tile in _tiles(mode, problem["rows"], problem["columns"], splits):
                 enough = _TILES_PER_UNIT * device.compute_units * tile.rows * tile.columns
@@ -74,11 +76,16 @@ def _all(
                     yield tile
 
 
-def _teams(mode: str, length: int, *, holding: bool) -> Iterator[Teams]:
+def _teams(mode: str, problem: Mapping[str, int], device: DeviceInfo) -> Iterator[Teams]:
+    length, holding = problem["length"], problem.get("passes", 1) > 1
     for group, team in product(_GROUPS[mode], _TEAMS[mode]):
-        if team <= min(group, length):
-            held = max(2, 1 << ((length - 1) // team).bit_length())
-            yield Teams(group, team, held if holding and held <= _MOST_HELD else 1)
+        if team > min(group, length):
+            continue
+        held = max(2, 1 << ((length - 1) // team).bit_length())
+        yield Teams(group, team, held if holding and held <= _MOST_HELD else 1)
+        if problem["outputs"] * team < _TILES_PER_UNIT * device.compute_units * group:
+            splits = [n for n in _SPLITS[mode][1:] if length >= n * max(team, _SHORTEST_SPLIT)]
+            yield from (Teams(group, team, splits=n) for n in splits)
 
 
 def _tiles(mode: str, rows: int, columns: int, splits: int) -> Iterator[Tile]:

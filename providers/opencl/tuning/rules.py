@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mortise.compiler.sizes.formula import Size, floor_of
 from mortise.providers.opencl.driver.devices import DeviceInfo
 from mortise.providers.opencl.kernels import attention
-from mortise.providers.opencl.kernels.configs import Config, Strip, Teams, Tile
+from mortise.providers.opencl.kernels.configs import Config, Square, Strip, Teams, Tile
 
 
 class Operation(NamedTuple):
@@ -19,8 +19,8 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = {
-    "map": Operation(("outputs",), (Teams,)),
-    "reduction": Operation(("rows", "length", "strided", "passes"), (Teams,)),
+    "map": Operation(("outputs", "strided"), (Teams, Square)),
+    "reduction": Operation(("outputs", "length", "strided", "passes"), (Teams,)),
     "product": Operation(("rows", "columns", "length", "outputs", "strided"), (Tile, Teams)),
     "depthwise": Operation(("outputs", "width", "length"), (Strip,)),
     "attention": Operation(("heads", "rows", "length", "columns"), (Tile,)),

@@ -14,7 +14,8 @@ from mortise.providers.compiled.traffic import bytes_in
 from mortise.providers.opencl.driver.devices import driver_call
 from mortise.providers.opencl.frame import Frame
 from mortise.providers.opencl.kernels.configs import Config
-from mortise.providers.opencl.planning.plan import Launch, Site
+from mortise.providers.opencl.planning.binding import Launch
+from mortise.providers.opencl.planning.plan import Site
 from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.table import Table, Variant
 from mortise.providers.opencl.tuning.rules import Rule

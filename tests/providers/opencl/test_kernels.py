@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mortise
-from mortise.providers.opencl.kernels.configs import Strip, Teams, Tile
+from mortise.providers.opencl.kernels.configs import Square, Strip, Teams, Tile
 from mortise.providers.opencl.tuning.heuristics import FLAT, LARGE, MEDIUM, NARROW, SMALL
 from tests.harness import OPENCL, Case, node_case, oracle, run_each, seeded, text_model
 
@@ -36,7 +36,7 @@ def test_a_tile_with_vector_loads_a_prologue_and_an_epilogue(forced, tile):
 
 
 @pytest.mark.parametrize(
-    "config", [MEDIUM, Tile(16, 16, 4, 1, 2, 8), Teams(64, 8), Teams(64)], ids=name_of
+    "config", [MEDIUM, Tile(16, 16, 4, 1, 2, 8), Teams(64, 8, splits=2), Teams(64)], ids=name_of
 )
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_a_product_of_any_sizes(forced, config, transposed):
@@ -89,6 +89,25 @@ def test_teams_reduce_rows_that_lie_either_way(forced, teams):
         last = Softmax(x)  middle = LogSoftmax<axis=1>(x)  top = ArgMax<axis=2>(x) }""")
     runs = [{"x": seeded(*shape)} for shape in ((2, 3, 5), (1, 9, 64), (1, 67, 2))]
     agree(forced(reduction=teams), model, *runs, kernels="Loops")
+
+
+def test_several_teams_share_a_long_row(forced):
+    model = text_model(
+        """(float[n, m] x) => (range, total, any) {
+        top = ReduceMax(x)  low = ReduceMin(x)  range = Sub(top, low)
+        total = ReduceSum(x, first)  any = Softmax(x) }""",
+        first=[0],
+    )
+    runs = [{"x": -abs(seeded(*shape))} for shape in ((2, 3), (37, 11))]
+    agree(forced(reduction=Teams(32, 4, splits=8)), model, *runs, kernels="Loops")
+
+
+@pytest.mark.parametrize("square", [Square(), Square(16, 8)], ids=name_of)
+def test_a_transpose_turns_in_local_memory(forced, square):
+    model = text_model("""(float[n, h, 36] x, float[h] b) => (y) {
+        t = Transpose<perm=[0, 2, 1]>(x)  s = Add(t, b)  y = Cast<to=10>(s) }""")
+    runs = [{"x": seeded(n, h, 36), "b": seeded(h)} for n, h in ((2, 35), (1, 2))]
+    agree(forced(map=square), model, *runs, kernels="Transpose")
 
 
 def test_a_norm_holds_its_row_in_vectors(forced):
