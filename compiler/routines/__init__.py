@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mortise.compiler.ir.fourier import Fourier
+from mortise.compiler.ir.linear_attention import LinearAttention
 from mortise.compiler.ir.procedures import Determinant, Scan, Scatter, Sort, Suppression
 from mortise.compiler.ir.recurrence import Recurrence
 from mortise.compiler.routines.determinant import plan_determinant
 from mortise.compiler.routines.fourier import plan_fourier
+from mortise.compiler.routines.linear_attention import plan_linear_attention
 from mortise.compiler.routines.machine import Machine, Routine
 from mortise.compiler.routines.recurrence import plan_recurrence
 from mortise.compiler.routines.scan import plan_scan
@@ -22,6 +24,7 @@ __all__ = ["Machine", "Routine", "Team", "plan_procedure"]
 _PLANNERS: dict[type, Callable[[Machine, Step, Any], None]] = {
     Determinant: plan_determinant,
     Fourier: plan_fourier,
+    LinearAttention: plan_linear_attention,
     Recurrence: plan_recurrence,
     Scan: plan_scan,
     Scatter: plan_scatter,

@@ -45,3 +45,29 @@ def test_a_position_beyond_the_rotary_table_is_an_error(provider):
     case = node_case("RotaryEmbedding", seeded(1, 1, 2, 4), table, table, [[0, 5]], opset=23)
     with pytest.raises(mortise.InvalidArgument, match=r"RotaryEmbedding 'node'.*out of range"):
         run(provider, case)
+
+
+def test_linear_attention_follows_its_recurrence_for_any_number_of_tokens(provider):
+    def case(tokens):
+        q, k, v = (seeded(2, tokens, n, seed=n) / 2 for n in (4 * 3, 2 * 3, 2 * 19))
+        inputs = q, k, v, seeded(2, 2, 3, 19), -abs(seeded(2, tokens, 6)), seeded(2, tokens, 1) / 2
+        return node_case(
+            "LinearAttention", *inputs, q_num_heads=4, kv_num_heads=2, outputs=2, opset=29
+        )
+
+    session = open_session(provider, case(5).model)
+    for tokens in (5, 1, 0):
+        q, k, v, state, decay, beta = case(tokens).feeds.values()
+        outputs = np.zeros((2, tokens, 4 * 19))
+        for t in range(tokens):
+            key, state = (
+                k[:, t].reshape(2, 2, 3, 1),
+                state * np.exp(decay[:, t]).reshape(2, 2, 3, 1),
+            )
+            error = v[:, t].reshape(2, 2, 1, 19) - key.swapaxes(2, 3) @ state
+            state = state + key * error * beta[:, t, None, None]
+            outputs[:, t] = (q[:, t].reshape(2, 2, 2, 3) @ state).reshape(2, -1) / 3**0.5
+        for found, wanted in zip(
+            session.run(None, case(tokens).feeds), (outputs, state), strict=True
+        ):
+            np.testing.assert_allclose(found, wanted, atol=1e-5)

@@ -1,0 +1,87 @@
+"""The columns of a state never meet, so an item takes one vector of them through all tokens."""
+
+from dataclasses import dataclass
+
+from mortise.compiler.dtypes import F32
+from mortise.compiler.ir.linear_attention import LinearAttention
+from mortise.compiler.kernel.builder import Int, Value
+from mortise.compiler.routines.machine import Machine, origins_of
+from mortise.compiler.routines.team import Access, Team, grid_of, locate
+from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.formula import Size, product
+from mortise.compiler.sizes.indexing import Shape
+
+
+def plan_linear_attention(machine: Machine, step: Step, form: LinearAttention) -> None:
+    operands = [machine.stored(operand) for operand in step.operands]
+
+    def describe(bind: Binding) -> _LinearAttention:
+        first, queries, keys, gates, values, rates = (Access.of(bind, x) for x in operands)
+        return _LinearAttention(
+            *(first, queries, keys, gates, values, rates if form.corrects else None),
+            *(Access.of(bind, step.output), form.keeps_states, machine.lanes),
+        )
+
+    machine.launch(describe, origins_of(step))
+
+
+@dataclass(frozen=True)
+class _LinearAttention:
+    first: Access
+    queries: Access
+    keys: Access
+    gates: Access
+    values: Access
+    rates: Access | None
+    target: Access
+    """Its first rows are also where the state lives between tokens."""
+    keeps_states: bool
+    lanes: int
+
+    cooperative = False
+
+    @property
+    def _grid(self) -> Shape:
+        batch, heads, _, width = self.target.shape
+        return batch, heads, width
+
+    @property
+    def items(self) -> Size:
+        return product(grid_of(self._grid, self.lanes, 2))
+
+    @property
+    def item_cost(self) -> Size:
+        tokens, group, depth = self.queries.shape[2:]
+        return 4 * tokens * depth * (group + 2)
+
+    def emit(self, team: Team, item: Value) -> None:
+        k, target = team.k, self.target
+        *head, span = locate(team, item, self._grid, 2)
+        tokens, group, depth = map(k.size, self.queries.shape[2:])
+        zero = k.value(0, F32, self.lanes)
+
+        def gated(token: Int, row: Int) -> Value:
+            return target.load(k, *head, row, span) * self.gates.load(k, *head, token, row)
+
+        with k.loop(0, depth) as row:
+            target.store(k, (*head, row, span), self.first.load(k, *head, row, span))
+        with k.loop(0, tokens) as token:
+            update = self.values.load(k, *head, token, span)
+            if self.rates is not None:
+                recalled = k.variable(zero)
+                with k.loop(0, depth) as row:
+                    recalled.value += gated(token, row) * self.keys.load(k, *head, token, row)
+                update = (update - recalled.value) * self.rates.load(k, *head, token)
+            with k.loop(0, depth) as row:
+                state = gated(token, row) + update * self.keys.load(k, *head, token, row)
+                target.store(k, (*head, row, span), state)
+                if self.keeps_states:
+                    kept = (token + 1) * depth + tokens * group + row
+                    target.store(k, (*head, kept, span), state)
+            with k.loop(0, group) as member:
+                output = k.variable(zero)
+                with k.loop(0, depth) as row:
+                    query = self.queries.load(k, *head, token, member, row)
+                    output.value += target.load(k, *head, row, span) * query
+                target.store(k, (*head, token * group + member + depth, span), output.value)
