@@ -125,7 +125,7 @@ function showCopies() {
     ? account.copies.toSorted((a, b) => b.nbytes - a.nbytes)
     : planned.map((edge) => ({ ...edge, partition: edge.target, nbytes: null }));
   const total = wasRun ? `${bytes(sum(copies.map((x) => x.nbytes)))} in one run.` : "Sizes show only in a run.";
-  byId("copies").append(...(copies.length ? [make("p", "", total), copyTable(copies)] : ["Nothing is copied."]));
+  byId("copies").append(...(copies.length ? [make("p", "", total), copyTable(copies)] : [wasRun ? "Nothing is copied." : "No edge needs a copy."]));
 }
 
 const left = (part) => GUTTER + LANE * lanes.indexOf(part.provider);

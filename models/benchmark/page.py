@@ -14,6 +14,8 @@ from mortise.providers.simd.native.target import host_targets
 
 _PACKAGES = ("onnxruntime", "openvino", "llvmlite", "numpy")
 _COLOURS = {OURS: "#0b62d6", OPENVINO: "#b4bac2"}
+_BLANK = {"color": "white", "pad": 0}
+"""Behind a bar's figure, where the line at 1 would cross it."""
 
 
 def machine() -> str:
@@ -54,7 +56,7 @@ def _plot(table: Table, path: Path) -> None:
             and isinstance(base := row[f"{ONNXRUNTIME} ms"], float)
         }
         bars = axes.barh(list(speeds), list(speeds.values()), 0.38, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8, bbox=_BLANK)
     axes.axvline(1, color="#30353b", linewidth=1, zorder=0, label=ONNXRUNTIME)
     axes.set_yticks(range(len(table.rows)), [str(row["workload"]) for row in table.rows])
     axes.set_ylim(len(table.rows) - 0.4, -0.6)
