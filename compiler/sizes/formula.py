@@ -18,8 +18,10 @@ from mortise.compiler.memo import memoised
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
-_MOST_SHIFTED_FACTORS = 8
+_MOST_SHIFTED_FACTORS = 6
 """A proof by shifting doubles its work with each factor. What is not proved becomes a guard."""
+_MOST_MULTIPLIED_TERMS = 1 << _MOST_SHIFTED_FACTORS
+"""Beyond it a product of sums is left as it is. A shift has to stay within it to be a proof."""
 
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
@@ -42,6 +44,12 @@ class Formula:
     def __mul__(self, other: Size) -> Size:
         if other == 1:
             return self
+        shorter, longer = sorted((self, other), key=lambda size: len(terms_of(size)))
+        count = len(terms_of(shorter))
+        if count > 1 and count * len(terms_of(longer)) > _MOST_MULTIPLIED_TERMS:
+            for factor, rest in ((longer, shorter), (shorter, longer)):
+                if not varies(factor):
+                    return Quotient(factor, 1) * rest
         return _polynomial(
             (tuple(sorted(left + right, key=order_of)), a * b)
             for left, a in self.terms

@@ -40,10 +40,11 @@ def _erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
 
 def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Any]:
     axis = normalize_axis_index(axis, x.ndim)
-    length, before = x.shape[axis], (slice(None),) * axis
+    length = x.shape[axis]
+    before: Any = (slice(None),) * axis
     if split is None and not keepdims:
         return [x[*before, number, ...] for number in range(length)]
-    sizes = 1 if split is None else split.tolist()
+    sizes: Any = 1 if split is None else split.tolist()
     if isinstance(sizes, int) and sizes > 0:
         edges = [*range(0, length, sizes), length]
     elif np.ndim(sizes) == 1 and min(sizes, default=0) >= 0 and sum(sizes) == length:

@@ -69,7 +69,8 @@ def load(source: Source) -> Model:
 
 
 def _opsets(proto: onnx.ModelProto) -> dict[str, int]:
-    imports = [opset for owner in (*proto.functions, proto) for opset in owner.opset_import]
+    imports = [opset for function in proto.functions for opset in function.opset_import]
+    imports += proto.opset_import
     opsets = {plain_domain(opset.domain): opset.version for opset in imports}
     if not opsets:
         raise InvalidGraph("the model imports no opset; is the file cut short?")

@@ -1,6 +1,7 @@
 """Gives every value its type. Only the model's inputs keep a shape: all others are mere hints."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import helper, shape_inference
@@ -77,7 +78,7 @@ class TypeInference:
 def _require_allowed_types(node: Node, schema: onnx.defs.OpSchema, graph: Graph) -> None:
     """ONNX checks this only after an inference that succeeds."""
     for attribute in node.proto.attribute:
-        allowed = schema.attributes.get(attribute.name)
+        allowed: Any = schema.attributes.get(attribute.name)
         if allowed is not None and attribute.type != int(allowed.type):
             raise ValueError(f"its attribute {attribute.name} has to be {allowed.type.name}")
     bound: dict[str, str] = {}

@@ -65,6 +65,14 @@ def test_rank(attempt):
             attempt(model, {**X, "shape": [1] * (rank - 1) + [2]})
 
 
+def test_many_axes_whose_lengths_are_all_sums(attempt):
+    model = text_model("(int8[1] x, int64[n] pads) => (y) { y = Pad(x, pads) }")
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    x = np.full([1] * 17, 7, np.int8)
+    (y,) = attempt(model, {"x": x, "pads": [1] * 17 + [0] * 17})
+    assert_array_equal(y, np.pad(x, (1, 0)))
+
+
 def test_a_shape_of_a_billion_lengths(attempt):
     nodes = "ones = ConstantOfShape<value = int64[1] {1}>(shape) y = Expand(x, ones)"
     with pytest.raises(InvalidArgument, match=r"Expand 'y'.* 1,000,000,000 sizes or axes"):
@@ -107,7 +115,7 @@ def test_memory_that_is_not_there(capped, provider, result):
     runs = [{"shape": shape} for shape in ([2, 4], [2, 10**11], [2, 8])]
     first, error, last = capped(open_and_run, provider, model, *runs)
     assert isinstance(error, MemoryError | DeviceFault)
-    assert re.search(r"\d (GiB|bytes)", str(error))
+    assert re.search(r"745\. GiB|[\d,]{15} bytes", str(error))
     assert last[0].sum() == 2 * first[0].sum() > 0
 
 

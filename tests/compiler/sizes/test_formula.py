@@ -109,6 +109,14 @@ def test_what_shape_arithmetic_needs_is_proved():
     assert nonnegative(product(map(Symbol, range(60))) - 1)
 
 
+def test_a_product_of_many_sums_is_not_multiplied_out():
+    values = {Symbol(number): number % 3 + 1 for number in range(30)}
+    size = product(symbol + 2 for symbol in values)
+    assert len(size.terms) <= 64
+    assert evaluate(size, values.get) == 60**10
+    assert 0 < floor_of(size) <= 3**30
+
+
 def test_a_reshape_and_its_inverse_leave_no_division():
     first, second = (A, 12, B), (A * 3, 4 * B)
     offset = flatten(loop_indices(first), dense_strides(first))
