@@ -73,7 +73,12 @@ class OrtValue(Wrapped):
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, /, device_type: DeviceLike = "cpu", device_id: int = 0
+        cls,
+        numpy_obj: Array,
+        /,
+        device_type: DeviceLike = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         """On the host it shares the array's memory; any other device gets a copy."""
         if not isinstance(numpy_obj, np.ndarray):
@@ -96,6 +101,7 @@ class OrtValue(Wrapped):
         element_type: ElementType,
         device_type: DeviceLike = "cpu",
         device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         return cls(
             Tensor(dtype_of(element_type), shape, device_of(device_type, device_id)).allocate()

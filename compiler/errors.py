@@ -10,9 +10,10 @@ class MortiseError(Exception):
     def __new__(cls, *arguments: object) -> Self:
         # Whoever names onnxruntime's classes has imported it, and nobody else should have to.
         theirs = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
-        while theirs is not None and _counterparts:
-            ours, name = _counterparts.popitem()
-            ours.__bases__ += (getattr(theirs, name),)
+        if theirs is not None:
+            for ours, name in list(_counterparts.items()):  # Two threads may both get here.
+                ours.__bases__ = tuple(dict.fromkeys((*ours.__bases__, getattr(theirs, name))))
+            _counterparts.clear()
         return super().__new__(cls, *arguments)
 
 

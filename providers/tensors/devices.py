@@ -21,7 +21,6 @@ def context_of(device: DeviceLike) -> Context:
         return device
     if device is None or device in ("cpu", "cpu:0"):
         return HOST
-    found: Context
     if isinstance(device, str) and device.partition(":")[0] == "opencl":
         found = opencl("open_device")(device.partition(":")[2] or None)
     elif type(device).__name__ == "CommandQueue":
@@ -33,4 +32,5 @@ def context_of(device: DeviceLike) -> Context:
             "a device is 'cpu', 'opencl', 'opencl:gpu:N', 'opencl:cpu:N', a provider or a pyopencl "
             f"queue, not {device!r}"
         )
+    assert isinstance(found, Context)
     return found

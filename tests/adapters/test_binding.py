@@ -4,6 +4,8 @@ from functools import cache
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mortise
@@ -118,6 +120,26 @@ def test_an_unshaped_output_can_be_its_own_next_input(place):
     assert_holds(state, X @ W @ W)
 
 
+corners = st.tuples(st.integers(0, 5), st.sampled_from([0, 2, 4]))
+
+
+@at(HOST, DISCRETE)
+@given(x=corners, y=corners, z=corners)
+def test_any_boxes_of_one_tensor_are_right_or_refused(place, x, y, z):
+    expected = seeded(8, 8)
+    memory, session = place.tensor(expected), session_of("two", place)
+    inputs = {"x": memory.sub_tensor([3, 4], x)}
+    outputs = {"y": memory.sub_tensor([3, 4], y), "z": memory.sub_tensor([3, 4], z)}
+    if abs(y[0] - z[0]) < 3 and abs(y[1] - z[1]) < 4:
+        with pytest.raises(mortise.InvalidArgument, match="same memory"):
+            run_bound(session, inputs, outputs)
+    else:
+        run_bound(session, inputs, outputs)
+        x, y, z = (expected[row : row + 3, column : column + 4] for row, column in (x, y, z))
+        y[...], z[...] = x @ W, -x
+    assert_holds(memory, expected)
+
+
 def test_an_output_may_overlap_an_array_that_is_fed():
     x = X.copy()
     run_bound(session_of("product", HOST), {"x": x[::-1]}, {"y": x})
@@ -173,8 +195,8 @@ def test_inputs_constants_and_control_flow_reach_bound_outputs(place):
             s = SequenceConstruct(x, x)  y = ConcatFromSequence<axis = 0>(s) }""",
         w=W,
     )
-    given, outputs = place.tensor(X), {name: place.empty() for name in "xwy"}
-    run_bound(open_session(place.request, model), {"x": given}, outputs)
-    given.write(np.zeros_like(X))
+    x, outputs = place.tensor(X), {name: place.empty() for name in "xwy"}
+    run_bound(open_session(place.request, model), {"x": x}, outputs)
+    x.write(np.zeros_like(X))
     for tensor, expected in zip(outputs.values(), (X, W, np.vstack([X, X])), strict=True):
         assert_array_equal(tensor.numpy(copy=True), expected)

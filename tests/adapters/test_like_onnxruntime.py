@@ -1,5 +1,6 @@
 """Every test here runs, unchanged, on onnxruntime and on Mortise."""
 
+import inspect
 import json
 import queue
 from pathlib import Path
@@ -161,6 +162,21 @@ def test_options_have_onnxruntimes_defaults(ort):
     for name in ("GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"):
         for key, member in getattr(onnxruntime, name).__members__.items():
             assert getattr(getattr(ort, name), key).value == member.value
+
+
+def test_parameters_have_onnxruntimes_names_and_defaults(ort):
+    def described(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    for name in ("InferenceSession", "IOBinding", "OrtValue"):
+        kind, theirs = getattr(ort, name), getattr(onnxruntime, name)
+        shared = {key for key in dir(theirs) if not key.startswith("_")} & set(dir(kind))
+        # Ours can do without a callback, and has no use for a `memory_info`.
+        for key in shared - {"run_async", "ortvalue_from_shape_and_type"}:
+            assert described(getattr(kind, key)) == described(getattr(theirs, key)), key
+    assert described(ort.InferenceSession) == described(onnxruntime.InferenceSession)
 
 
 def test_options_are_copied_into_the_session(ort, path):

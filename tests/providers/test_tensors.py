@@ -50,6 +50,21 @@ def test_what_cannot_be_shared_is_refused_with_the_reason(values, reason):
     assert_array_equal(Tensor.from_numpy(values, copy=True).numpy(), values)
 
 
+@pytest.mark.catalog  # PyTorch comes with the tools that export the catalog's models.
+def test_pytorch_shares_memory_both_ways():
+    import torch
+
+    theirs = torch.arange(6.0).reshape(2, 3)
+    ours = Tensor.from_dlpack(theirs)
+    assert ours.data_ptr() == theirs.data_ptr() == torch.from_dlpack(ours).data_ptr()
+    with pytest.raises(NotShareable, match="strides"):
+        Tensor.from_dlpack(theirs.T)
+    assert_array_equal(Tensor.from_dlpack(theirs.T, copy=True).numpy(), theirs.T.numpy())
+    on_device = SHARED.tensor(seeded(4))
+    torch.from_dlpack(on_device).zero_()
+    assert not on_device.numpy(copy=True).any()
+
+
 def test_bad_descriptions_are_refused():
     for attempt, message in [
         (lambda: Tensor(object, [1]), "numbers"),

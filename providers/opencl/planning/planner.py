@@ -52,7 +52,8 @@ def plan_sites(
             plan_procedure(_machine_of(plan), step)
         else:
             _PLANNERS[type(step.anchor)](plan, step, step.anchor)
-    return plan.sites
+    sites, plan.sites = plan.sites, []  # They refer to the plan, and a cycle would keep weights.
+    return sites
 
 
 def _expand_other_anchors(outputs: Sequence[Tensor]) -> None:

@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 
 from mortise.compiler import cache as disk
 from mortise.compiler.kernel.llvm import ENTRY, render
+from mortise.providers.run_state import raise_if_cancelled
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 
@@ -37,6 +38,7 @@ _loaded: WeakValueDictionary[str, Code] = WeakValueDictionary()
 
 
 def load(function: NativeFunction) -> Code:
+    raise_if_cancelled()
     target, source = function.target, source_of(function)
     key = disk.key_of(source, _triple(target), target.feature_list, llvmlite.__version__, _RECIPE)
     code = _loaded.get(key)
