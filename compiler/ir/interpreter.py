@@ -47,7 +47,11 @@ def static_shape(shape: Sequence[Size]) -> tuple[int, ...]:
 
 def is_static(tensor: Tensor) -> bool:
     """Whether the tensor has the same value in every run, and `interpret` can tell it."""
-    for source in ancestry([tensor]):
+    pending, seen = [tensor], {tensor}
+    while pending:  # Newest first: most tensors that are not static show it within a step or two.
+        source = pending.pop()
+        pending += (earlier for earlier in source.form.sources() if earlier not in seen)
+        seen.update(source.form.sources())
         sizes = list(source.shape)
         if isinstance(source.form, Map | Reduce):
             sizes += [size for expr in walk(source.form.body) for size in expr.sizes]

@@ -126,8 +126,9 @@ def _moved(real: Expr, zero: Expr, scale: Expr, depth: int) -> Expr | None:
         return None
     if real.operation == "when":
         chosen, otherwise = (_moved(side, zero, scale, depth - 1) for side in real.operands[1:])
-        missing = chosen is None or otherwise is None
-        return None if missing else when(real.operands[0], chosen, otherwise)  # type: ignore[arg-type]
+        if chosen is None or otherwise is None:
+            return None
+        return when(real.operands[0], chosen, otherwise)
     if real.operation != "load" or isinstance(form := real.detail.form, Decoded):
         return None
     if isinstance(form, Reduce) and form.combine == "maximum":

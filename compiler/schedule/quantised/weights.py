@@ -1,6 +1,7 @@
 """Products of real numbers with decoded constants, whose codes then stay packed."""
 
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
@@ -30,10 +31,9 @@ def block_product(form: MatMul) -> Tensor | None:
     if code.operation != "load" or not isinstance(code.detail.form, Constant) or bits > 8:
         return None
     weight, block = code.detail.form.weight, _block_size(parts, step)
-    whole = code.sizes in ((step, column), (column, step)) and all(
-        index.extent == length
-        for index, length in zip(code.sizes, weight.shape, strict=True)  # type: ignore[union-attr]
-    )
+    transposed = code.sizes == (step, column)
+    order = (step, column) if transposed else (column, step)
+    whole = code.sizes == order and weight.shape == tuple(index.extent for index in order)
     if not whole or block is None or not parts.zero.indices | parts.scale.indices <= {step, column}:
         return None
 
@@ -44,7 +44,6 @@ def block_product(form: MatMul) -> Tensor | None:
     scales, zeros = per_block(parts.scale), per_block(parts.zero.cast(F32) - lowest(code.dtype))
     if not (is_static(scales) and is_static(zeros)):
         return None
-    transposed = code.sizes[0] is step
     packed = weight.derived(
         ("blocks", transposed, block), partial(_pack, weight, transposed, block)
     )
@@ -74,17 +73,17 @@ def _block_size(parts: Parts, step: Index) -> int | None:
 def _pack(weight: Weight, transposed: bool, block: int) -> Weight:
     lines = weight.array().T if transposed else weight.array()
     bits, (columns, depth) = bit_width(weight.dtype), lines.shape
-    codes = np.zeros((columns, ceil_div(depth, block) * block), U8)  # type: ignore[type-var]
+    codes = np.zeros((columns, depth + -depth % block), U8)
     codes[:, :depth] = (lines.view(U8) ^ _sign_bit(weight.dtype)) & ((1 << bits) - 1)
     fields = codes.reshape(columns, -1, block * bits // 8, 8 // bits)
-    packed = Weight(sum(fields[..., n] << (n * bits) for n in range(8 // bits)))  # type: ignore[arg-type]
+    packed = Weight(reduce(or_, (fields[..., n] << (n * bits) for n in range(8 // bits))))
     weight.release(partial(_unpack, packed, weight.dtype, depth, transposed))
     return packed
 
 
 def _unpack(packed: Weight, dtype: DType, depth: int, transposed: bool) -> Array:
     bits = bit_width(dtype)
-    fields = (packed.array()[..., None] >> np.arange(0, 8, bits, U8)) & ((1 << bits) - 1)
+    fields = (packed.array()[..., None] >> np.arange(0, 8, bits, dtype=U8)) & ((1 << bits) - 1)
     lines = fields.reshape(packed.shape[0], -1)[:, :depth] ^ _sign_bit(dtype)
     return np.ascontiguousarray(lines.T if transposed else lines).view(dtype)
 

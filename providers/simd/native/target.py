@@ -4,6 +4,8 @@ import platform
 from dataclasses import dataclass, replace
 from functools import cache
 
+import numpy as np
+
 from mortise.compiler.errors import InvalidArgument
 
 
@@ -44,8 +46,11 @@ def host_targets() -> dict[str, Target]:
     """The targets that run here, best first."""
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
-        # NEON is part of the architecture, and LLVM does not always report it.
-        return {"neon": BASELINES["neon"]}
+        # NEON is part of the architecture, and LLVM reports neither it nor its dot product reliably.
+        neon = BASELINES["neon"]
+        extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+        has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
+        return {"neon": replace(neon, features=neon.features | {"dotprod"}) if has_dot else neon}
     if machine not in ("x86_64", "amd64"):
         return {}
     import llvmlite.binding as llvm

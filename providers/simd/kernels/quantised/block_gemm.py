@@ -80,7 +80,7 @@ class Values:
     def record_bytes(self) -> int:
         return self.value_bytes + 2 * F32.itemsize
 
-    def nbytes(self, rows: Size, blocks: int) -> Size:
+    def nbytes(self, rows: Size, blocks: Size) -> Size:
         return round_up(rows, self.tile.rows) * blocks * self.record_bytes
 
 
