@@ -1,6 +1,6 @@
 """Stockham's FFT, which needs no reordering. Each lane has a line; factors are found as it runs.
 
-for each radix, as long as it divides what is left of the length
+while some of the length is left, take the first radix that divides it
     for each butterfly, shared by the team
         read `radix` elements spread evenly over one side of the work space
         write their transform, turned by roots of unity, to the other side
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.fourier import RADICES, Complex, Fourier
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.routines.machine import Machine, origins_of, temporary
@@ -64,15 +65,18 @@ class _Fourier:
                 self.sides.store(k, (item, 0, number, part, own), value)
         team.barrier()
         stride, side = k.variable(1), k.variable(0)
-        for radix in RADICES:
-            with k.forever():
-                groups = length // (stride.value * radix)
-                k.leave_if((groups * stride.value * radix).differs(length))
-                with team.share(length // radix) as number:
+        # One loop for all radices, since each loop with a barrier multiplies PoCL's compile time.
+        with k.forever():
+            k.leave_if(stride.value >= length)
+            left, chosen = length // stride.value, k.value(RADICES[-1])
+            for radix in reversed(RADICES[:-1]):
+                chosen = where((left // radix * radix).equals(left), k.value(radix), chosen)
+            for radix in RADICES:
+                with team.share(where(chosen.equals(radix), k.value(length // radix), 0)) as number:
                     self._butterfly(team, item, own, side.value, number, radix, stride.value)
-                team.barrier()
-                stride.value *= radix
-                side.value ^= 1
+            team.barrier()
+            stride.value *= chosen
+            side.value ^= 1
         with team.share(length) as number:
             for part in range(2):
                 value = self.sides.load(k, item, side.value, number, part, own)
