@@ -21,12 +21,8 @@ class _Grouping(NamedTuple):
     def of(cls, bits: int | None, radix: int | None, size: int | None) -> "_Grouping":
         if bits is not None and radix is size is None and 1 <= bits <= 8:
             return cls(1 << bits, 1)
-        if (
-            bits is None
-            and radix in range(2, 257)
-            and size in range(1, 64)
-            and radix**size < 1 << 63
-        ):
+        in_range = radix in range(2, 257) and size in range(1, 64)
+        if bits is None and radix and size and in_range and radix**size < 1 << 63:
             return cls(radix, size)
         raise InvalidArgument(
             "give either bits from 1 to 8, or a radix from 2 to 256 with a group_size "

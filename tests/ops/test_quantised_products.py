@@ -68,10 +68,13 @@ def test_products_of_extreme_bytes_do_not_saturate_in_16_bits(provider):
 
 @EVERY_TARGET
 def test_one_session_multiplies_any_number_of_rows(provider):
-    session = open_session(provider, product((2, 36), (36, 70))[0].model)
+    def short_and_long(rows):
+        return zip(product((rows, 36), (36, 70)), product((rows, 76), (76, 70)), strict=True)
+
+    session = open_session(provider, together(*next(short_and_long(2))).model)
     for rows in (2, 1, 3, 4, 5, 6, 7, 8, 9, 53, 400):
-        case, expected = product((rows, 36), (36, 70))
-        np.testing.assert_array_equal(session.run(None, case.feeds)[0], expected)
+        cases, expected = short_and_long(rows)
+        np.testing.assert_array_equal(session.run(None, together(*cases).feeds), expected)
 
 
 def test_every_pairing_of_types_with_ragged_depths_batches_and_vectors(provider):
@@ -109,7 +112,7 @@ def test_dense_and_grouped_windows(provider):
     check_all(
         provider,
         convolution((2, 3, 11, 10), (9, 3, 3, 3), pads=[1, 0, 1, 2], strides=[2, 2], static=False),
-        convolution((1, 8, 6, 7), (70, 8, 3, 2), I8, pads=[2, 1, 2, 1], dilations=[2, 1]),
+        convolution((1, 12, 6, 7), (70, 12, 3, 2), I8, pads=[2, 1, 2, 1], dilations=[2, 1]),
         convolution((1, 10, 9), (6, 5, 2), U8, U8, group=2, pads=[1, 1]),
         convolution((1, 3, 5, 5), (6, 1, 2, 2), group=3, constants=()),
         convolution((1, 8, 3, 4, 5), (4, 4, 2, 1, 3), group=2),

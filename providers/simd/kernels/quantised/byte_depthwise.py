@@ -83,11 +83,7 @@ class ByteDepthwise:
         taps = [(group, tap) for group in range(len(kept)) for tap in range(window.length)]
         memory = k.buffer(self.weights_slot, I32).at(channel * len(taps))
         weights = [dots.signed(memory.load(n * lanes, lanes)) for n in range(len(taps))]
-        start = zero = k.value(0, I32, lanes)
-        if dots.bias:
-            for right in weights:
-                start = dots.add(start, dots.unsigned(zero), right)
-            start = -start
+        start = dots.start(lanes, weights)
         columns = [[k.variable(padding) for _ in kept] for _ in range(window.reach)]
 
         def fetch(pixel: Int, distance: int) -> None:

@@ -7,16 +7,18 @@
 row  a0 a1 a2 a3 |     sum     |    sum    |     a row's word is broadcast from where it lies
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from mortise.compiler.dtypes import I32, I64, U8, DType
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
-from mortise.compiler.kernel.builder import Memory, Value
+from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.formula import Index, Size
 from mortise.providers.simd.kernels.quantised.dots import WORD, Dots
-from mortise.providers.simd.kernels.quantised.product import Place, Product, Tile
+from mortise.providers.simd.kernels.quantised.product import Block, Place, Product, Tile
 from mortise.providers.simd.kernels.task import Task
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
@@ -24,6 +26,8 @@ from mortise.providers.simd.native.target import Target
 _MOST_ROWS = 8
 """Each row needs a general register for its address."""
 _UNROLL = 2
+_SHORT_SUM = 16
+"""Up to this many steps, a tile's call and its trip through scratch cost more than they save."""
 _SETUP_COST = 0.3
 """Weighs a tile's loads per product against the columns that padding wastes."""
 
@@ -104,6 +108,41 @@ class ByteGemm(Product):
     @property
     def sum_cost(self) -> Size:
         return self.step.extent
+
+    def emit(self, k: Task) -> None:
+        steps, dots = self.step.extent, Dots(k.target)
+        if not isinstance(steps, int) or steps > _SHORT_SUM or dots.parts > 1:
+            super().emit(k)
+            return
+
+        def by_rows(at: Emitter, block: Block) -> None:
+            self.finish(k, at, block, partial(self._short_sums, k, at, block.panel, steps))
+
+        self.each_unit(k, by_rows)
+
+    def _short_sums(
+        self, k: Task, at: Emitter, number: Int, steps: int, columns: Sequence[Int]
+    ) -> Callable[[Value], list[Value]]:
+        """The panel stays in registers, and a row's sums go straight into the epilogue."""
+        dots, lanes, width = Dots(k.target), k.lanes, self.tile.width
+        panel = k.buffer(self.panels_slot, I32).at(number * (steps * width))
+        weights = [
+            [dots.signed(panel.at(step * width).load(column, lanes)) for step in range(steps)]
+            for column in columns
+        ]
+        starts = [dots.start(lanes, column) for column in weights]
+        along = self.step * (WORD // self.left.dtype.itemsize)
+        offset = self.left.sizes[0] + (along if self.step_offset is None else self.step_offset)
+
+        def sums(row: Value) -> list[Value]:
+            totals, left = starts, k.buffer(self.left.detail, self.left.dtype)
+            for step in range(steps):
+                place = left.at(at.at({self.row: row, self.step: step}).size(offset))
+                word = dots.unsigned(place.viewed(I32).load().spread(lanes))
+                totals = [dots.add(x, word, w[step]) for x, w in zip(totals, weights, strict=True)]
+            return totals
+
+        return sums
 
     def prepare(self, k: Task) -> tuple[Memory, ...]:
         addresses = k.scratch(I64, self.tile.rows)

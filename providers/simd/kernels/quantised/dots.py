@@ -8,6 +8,7 @@
 | other NEON | even and odd bytes multiplied in 16 bits, which one product fits, then `sadalp` |
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -71,6 +72,13 @@ class Dots:
             return (relaned(words, I8),)
         pairs = relaned(words, I16)
         return (pairs << 8) >> 8, pairs >> 8
+
+    def start(self, lanes: int, signed: Sequence[Parts]) -> Value:
+        """What a sum with these signed operands has to start from, to make up for the bias."""
+        total = zero = signed[0][0].kernel.value(0, I32, lanes)
+        for parts in signed if self.bias else ():
+            total = self.add(total, self.unsigned(zero), parts)
+        return -total
 
     def add(self, sums: Value, unsigned: Parts, signed: Parts) -> Value:
         lanes = sums.lanes

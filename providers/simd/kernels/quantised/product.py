@@ -9,6 +9,7 @@ Packed codes are so small that a whole panel stays in L2, and the depth needs no
 short too, next to its epilogue, so what that reads for each column is loaded once for a chunk.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -44,15 +45,28 @@ class Tile:
         return self.vectors * self.lanes
 
 
+class Block(NamedTuple):
+    """Rows of one panel."""
+
+    panel: Int
+    """Counted through all batches."""
+    column: Int
+    first: Value
+    last: Int
+
+
 class Place(NamedTuple):
     """Where a tile lies."""
 
     panel: Int
-    """Counted through all batches."""
     row: Value
     height: Int
     rows_done: Value
     """How many rows have already used the panel."""
+
+
+Sums = Callable[[Sequence[Int]], Callable[[Value], list[Value]]]
+"""For vectors at these columns of a panel, a function from a row to its sums."""
 
 
 @dataclass(frozen=True)
@@ -117,31 +131,49 @@ class Product:
         # A core draws about eight bytes a cycle from memory.
         return maximum(vectors * (self.sum_cost + cost_of(self.body)), self.panel_bytes // 8)
 
-    def emit(self, k: Task) -> None:
-        tile, chunk = self.tile, _CHUNK_TILES * self.tile.rows
-        sums = k.scratch(self.sum_type, chunk * tile.width)
-        prepared = self.prepare(k)
+    def each_unit(self, k: Task, body: Callable[[Emitter, Block], None]) -> None:
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, k.size(self.panels))
             batch, block = split(rest, k.size(self._blocks))
-            at = Emitter(k).at({self.batch: batch})
-            first = block * k.size(self._block_rows)
+            first = k.value(block * k.size(self._block_rows))
             last = k.least(first + k.size(self._block_rows), k.size(self.row.extent))
-            with k.loop(first, last, chunk) as start:
-                stop = k.least(start + chunk, last)
+            number = batch * k.size(self.panels) + panel
+            body(
+                Emitter(k).at({self.batch: batch}),
+                Block(number, panel * self.tile.width, first, last),
+            )
+
+    def emit(self, k: Task) -> None:
+        tile, chunk = self.tile, _CHUNK_TILES * self.tile.rows
+        scratch = k.scratch(self.sum_type, chunk * tile.width)
+        prepared = self.prepare(k)
+
+        def by_tiles(at: Emitter, block: Block) -> None:
+            with k.loop(block.first, block.last, chunk) as start:
+
+                def line(row: Value) -> Memory:
+                    return scratch.at((row - start) * tile.width)
+
+                stop = k.least(start + chunk, block.last)
                 with k.loop(start, stop, tile.rows) as row:
-                    height = k.least(tile.rows, stop - row)
-                    place = Place(batch * k.size(self.panels) + panel, row, height, row - first)
-                    self.multiply(k, at, place, sums.at((row - start) * tile.width), prepared)
-                self._finish(k, at, start, stop, panel * tile.width, sums)
+                    place = Place(
+                        block.panel, row, k.least(tile.rows, stop - row), row - block.first
+                    )
+                    self.multiply(k, at, place, line(row), prepared)
+                self.finish(
+                    *(k, at, block._replace(first=start, last=stop)),
+                    lambda columns: lambda row: [line(row).load(n, k.lanes) for n in columns],
+                )
+
+        self.each_unit(k, by_tiles)
 
     @cached_property
     def _epilogue(self) -> Expr:
         return streamlined(self.body)
 
-    def _finish(
-        self, k: Task, at: Emitter, start: Value, stop: Int, column: Int, sums: Memory
-    ) -> None:
+    def finish(self, k: Task, at: Emitter, block: Block, sums: Sums) -> None:
+        """Apply the epilogue to the block's rows."""
+        column = block.column
         width, columns, lanes = self.tile.width, self.column.extent, k.lanes
         body, target = self._epilogue, self.target
         dense = k.target.is_x86 and stride_along(target.sizes[0], self.column) == 1
@@ -151,11 +183,11 @@ class Product:
             if self.row.extent != 1:
                 for vector, _ in vectors:
                     vector.hoist(body, [self.row])
-            with k.loop(start, stop) as row:
-                totals = sums.at((row - start) * width)
+            sums_of = sums([done for _, done in vectors])
+            with k.loop(block.first, block.last) as row:
                 places = [
-                    vector.at({self.row: row}).given(0, totals.load(done, lanes))
-                    for vector, done in vectors
+                    vector.at({self.row: row}).given(0, total)
+                    for (vector, _), total in zip(vectors, sums_of(row), strict=True)
                 ]
                 if rounding is None or count is None or count <= lanes:
                     for place in places:
