@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -13,12 +12,12 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.formula import Size, ceil_div, maximum, minimum, total
+from mortise.compiler.sizes.formula import Size, total
 from mortise.providers.compiled.program import Recipe
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.run_state import current_run, raise_if_cancelled
-from mortise.providers.simd.kernels.task import COMPLAINT, THREADS, Check, Description, Slot, Task
-from mortise.providers.simd.native import dispatch, jit
+from mortise.providers.simd.kernel import kernel_of
+from mortise.providers.simd.kernels.task import COMPLAINT, THREADS, Check, Slot
 from mortise.providers.simd.native.dispatch import LINE, Action, Job
 from mortise.providers.simd.native.function import CACHE_LINE
 from mortise.providers.simd.native.memory import address_of, allocate
@@ -30,37 +29,11 @@ from mortise.providers.tensors import HOST, Tensor
 from mortise.providers.tensors.bound import block_of, fit
 from mortise.providers.tensors.host import bytes_of
 
-_SHORTEST_TASK = 8_000
-"""In cycles. Handing a task to another core, with its data, costs a good part of this."""
-_LONGEST_TASK = 20_000_000
-"""In cycles: a run can be interrupted only between tasks."""
-_TASKS_PER_THREAD = 16
-"""More tasks even out the finish; fewer repeat less set-up."""
 _WORTH_WAKING = 60_000
 """A run of fewer cycles than this stays on the calling thread."""
 
 _START, _RESUME, _ABANDON = map(int, Action)
 _COMPLETE = int(Job.COMPLETE)
-
-
-class _Kernel:
-    def __init__(self, description: Description, target: Target) -> None:
-        task = Task(target)
-        description.emit(task)
-        self.code = jit.load(task)
-        self.parameters = list(task.parameters)
-        self.scratch_bytes = task.scratch_bytes
-        self.units, cost = description.units, maximum(description.unit_cost, 1)
-        self.cost = self.units * cost
-        even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)
-        shortest = maximum(
-            ceil_div(_SHORTEST_TASK, cost), ceil_div(self.units, dispatch.MOST_TASKS)
-        )
-        self.grain = maximum(even, shortest)
-        self.tasks = ceil_div(self.units, self.grain)
-
-
-_kernels: WeakValueDictionary[tuple[Description, Target], _Kernel] = WeakValueDictionary()
 
 
 @dataclass(slots=True)
@@ -103,7 +76,7 @@ class SimdProgram:
         self._frames: list[_Frame] = []
         self._dtypes = [tensor.dtype for tensor in outputs]
         self._complaints = ["", *(text for launch in launches for text in launch.complaints)]
-        self._kernels = [_kernel(launch.kernel, target) for launch in launches]
+        self._kernels = [kernel_of(launch.kernel, target) for launch in launches]
         self._kept: list[Array] = []
         memory = plan_memory([launch.buffers for launch in launches], CACHE_LINE)
 
@@ -259,10 +232,3 @@ def _memory_of(value: Array | Tensor) -> Any:
     """Also for handles, and for the element types that Python's buffer protocol lacks."""
     memory: Any = block_of(value, HOST).host if isinstance(value, Tensor) else bytes_of(value)
     return ffi.from_buffer(memory)
-
-
-def _kernel(description: Description, target: Target) -> _Kernel:
-    kernel = _kernels.get((description, target))
-    if kernel is None:
-        kernel = _kernels[description, target] = _Kernel(description, target)
-    return kernel

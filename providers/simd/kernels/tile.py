@@ -96,7 +96,14 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
     with k.when(resume > 0):
         for row, first in places:
             sums[row, first].value = out.load(pitch * row + first, lanes)
-    add = k.add_pair_products if tile.paired else Value.multiply_add
+
+    def add(left: Value, right: Value, total: Value) -> Value:
+        if target.isa != "sse":
+            return (k.add_pair_products if tile.paired else Value.multiply_add)(left, right, total)
+        product = left * right
+        total += product
+        k.hold(product, total)  # Else the sum moves into the product's register.
+        return total
 
     def step(number: Value, extra: int) -> None:
         packed = panel.at(number * tile.width).at(extra * tile.width)
@@ -106,7 +113,8 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
             left = rows[row].at(offset).load(shift).spread(lanes)
             for first, right in zip(firsts, columns, strict=True):
                 sums[row, first].value = add(left, right, sums[row, first].value)
-            if tile.vectors > 1:  # A lone multiply-add can do the broadcast itself.
+            # With AVX-512, a lone multiply-add does the broadcast itself.
+            if tile.vectors > 1 or target.isa != "avx512":
                 k.hold(left, *columns, *(sums[row, first].value for first in firsts))
 
     with k.loop(depth, wish_count) as number:

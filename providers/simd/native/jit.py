@@ -34,18 +34,30 @@ class Code:
         self.address: int = self._library[ENTRY]
 
 
-_loaded: WeakValueDictionary[str, Code] = WeakValueDictionary()
+_linked: WeakValueDictionary[bytes, Code] = WeakValueDictionary()
 
 
 def load(function: NativeFunction) -> Code:
+    return link(compiled(function))
+
+
+def compiled(function: NativeFunction) -> bytes:
+    """The function as an object file."""
     raise_if_cancelled()
     target, source = function.target, source_of(function)
-    key = disk.key_of(source, _triple(target), target.feature_list, llvmlite.__version__, _RECIPE)
-    code = _loaded.get(key)
+    key = disk.key_of(source, _triple(target), target.feature_list, toolchain())
+    return disk.fetch(key, lambda: _machine(target).emit_object(_optimised(source, target)))
+
+
+def link(image: bytes) -> Code:
+    code = _linked.get(image)
     if code is None:
-        image = disk.fetch(key, lambda: _machine(target).emit_object(_optimised(source, target)))
-        code = _loaded[key] = Code(image)
+        code = _linked[image] = Code(image)
     return code
+
+
+def toolchain() -> str:
+    return f"{llvm.get_process_triple()} {llvmlite.__version__} {_RECIPE}"
 
 
 def assembly(function: NativeFunction) -> str:

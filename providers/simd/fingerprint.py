@@ -1,0 +1,57 @@
+"""Names a kernel's description in the same way in every process."""
+
+import hashlib
+from dataclasses import fields, is_dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from mortise import compiler
+from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.memo import memoised
+from mortise.compiler.sizes.formula import Atom, Formula
+
+
+def fingerprint(value: object) -> str:
+    """For numbers, text, types, formulas and expressions, in tuples, sets and dataclasses."""
+    if value is None or isinstance(value, int | float | str | np.dtype):
+        return repr(value)
+    if isinstance(value, Formula):
+        return _of_formula(value)
+    if isinstance(value, Expr):
+        return [*map(_of_expression, walk(value))][-1]  # Operands first keeps the stack shallow.
+    if isinstance(value, tuple):
+        return f"({','.join(map(fingerprint, value))})"
+    if isinstance(value, frozenset):
+        return fingerprint(tuple(sorted(map(fingerprint, value))))
+    if is_dataclass(value):
+        parts = tuple(getattr(value, field.name) for field in fields(value))
+        return f"{type(value).__module__}.{type(value).__qualname__}{fingerprint(parts)}"
+    raise TypeError(f"a kernel's description cannot hold a {type(value).__name__}")
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(fingerprint(parts).encode(), digest_size=16).hexdigest()
+
+
+@memoised
+def _of_formula(formula: Formula) -> str:
+    parts = formula.operands if isinstance(formula, Atom) else formula.terms
+    return _digest(type(formula).__name__, parts)
+
+
+@memoised
+def _of_expression(expr: Expr) -> str:
+    operands = tuple(map(_of_expression, expr.operands))
+    return _digest(expr.operation, expr.dtype, operands, expr.sizes, expr.detail)
+
+
+@cache
+def generator_version() -> str:
+    """Changes with any of the code that turns a description into a kernel."""
+    digest = hashlib.blake2b()
+    for folder in (Path(compiler.__file__).parent, Path(__file__).parent):
+        for path in sorted(folder.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,80 @@
+"""From a kernel's description to its code, and to the tasks that threads share it in."""
+
+import io
+import pickle
+from typing import Any
+from weakref import WeakValueDictionary
+
+from mortise.compiler import cache
+from mortise.compiler.sizes.formula import (
+    Atom,
+    Formula,
+    Size,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    total,
+)
+from mortise.providers.simd.fingerprint import fingerprint, generator_version
+from mortise.providers.simd.kernels.task import THREADS, Description, Parameter, Task
+from mortise.providers.simd.native import dispatch, jit
+from mortise.providers.simd.native.target import Target
+
+_SHORTEST_TASK = 8_000
+"""In cycles. Handing a task to another core, with its data, costs a good part of this."""
+_LONGEST_TASK = 20_000_000
+"""In cycles: a run can be interrupted only between tasks."""
+_TASKS_PER_THREAD = 16
+"""More tasks even out the finish; fewer repeat less set-up."""
+
+
+class Kernel:
+    parameters: list[Parameter]
+    scratch_bytes: Size
+
+    def __init__(self, description: Description, target: Target) -> None:
+        # Writing a kernel's source takes longer than all else in a warm start, so the cache is
+        # asked by description first.
+        key = cache.key_of(fingerprint((description, target)), generator_version(), jit.toolchain())
+        entry = cache.fetch(key, lambda: _generate(description, target))
+        image, self.parameters, self.scratch_bytes = pickle.loads(entry)
+        self.code = jit.link(image)
+        self.units, cost = description.units, maximum(description.unit_cost, 1)
+        self.cost = self.units * cost
+        even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)
+        shortest = maximum(
+            ceil_div(_SHORTEST_TASK, cost), ceil_div(self.units, dispatch.MOST_TASKS)
+        )
+        self.grain = maximum(even, shortest)
+        self.tasks = ceil_div(self.units, self.grain)
+
+
+_kernels: WeakValueDictionary[tuple[Description, Target], Kernel] = WeakValueDictionary()
+
+
+def kernel_of(description: Description, target: Target) -> Kernel:
+    kernel = _kernels.get((description, target))
+    if kernel is None:
+        kernel = _kernels[description, target] = Kernel(description, target)
+    return kernel
+
+
+def _generate(description: Description, target: Target) -> bytes:
+    task, entry = Task(target), io.BytesIO()
+    description.emit(task)
+    _FormulaPickler(entry).dump((jit.compiled(task), list(task.parameters), task.scratch_bytes))
+    return entry.getvalue()
+
+
+class _FormulaPickler(pickle.Pickler):
+    """Formulas are interned, so they come back through their constructors."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Atom):
+            return type(value), value.operands
+        return (_polynomial, (value.terms,)) if isinstance(value, Formula) else NotImplemented
+
+
+def _polynomial(terms: Any) -> Size:
+    return total(product(atoms) * factor for atoms, factor in terms)

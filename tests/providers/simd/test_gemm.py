@@ -1,0 +1,82 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from mortise.providers.simd.native.target import choose_target
+from tests.harness import SIMD, Case, run, run_each, seeded, text_model
+from tests.providers.simd.expected import distance, names
+
+LAYER = "(float[m,k] x, float[m,n] r) => (y) { p = MatMul(x, w)  s = Add(p, r)  y = Relu(s) }"
+HAS_BFLOAT16 = "avx512bf16" in choose_target(None).features
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(3, 5), (37, 24), (3101, 67)])
+def test_every_height_of_tile_and_block(simd, depth, columns):
+    w = seeded(depth, columns)
+    runs = [{"x": seeded(m, depth), "r": seeded(m, columns)} for m in (*range(1, 10), 53, 401)]
+    for feeds, (y,) in zip(runs, run_each(simd, text_model(LAYER, w=w), *runs), strict=True):
+        assert distance(y, np.maximum(feeds["x"].astype(float) @ w + feeds["r"], 0)) < 5e-6
+
+
+def test_a_right_operand_that_is_computed_and_transposed(simd):
+    graph = """(float[b,m,k] x, float[b,n,k] w) => (y) {
+        t = Transpose<perm=[0,2,1]>(w)  y = MatMul(x, t) }"""
+    shapes = [(2, 7, 19, 33), (3, 1, 64, 130), (1, 30, 2, 2)]
+    runs = [{"x": seeded(b, m, k), "w": seeded(b, n, k, seed=1)} for b, m, k, n in shapes]
+    for feeds, (y,) in zip(runs, run_each(simd, text_model(graph), *runs), strict=True):
+        assert distance(y, feeds["x"].astype(float) @ feeds["w"].swapaxes(1, 2)) < 1e-6
+
+
+def test_products_of_one_input_are_one_gemm(simd, plans):
+    graph = """(float[b,m,40] x) => (q, k, v) {
+        p = MatMul(x, wq)  q = Add(p, bias)  k = MatMul(x, wk)  u = MatMul(x, wv)  v = Relu(u) }"""
+    given = {"wq": seeded(40, 70), "wk": seeded(40, 9), "wv": seeded(40, 128), "bias": seeded(70)}
+    x = seeded(2, 11, 40)
+    q, k, v = run(simd, Case(text_model(graph, **given), {"x": x}))
+    assert list(map(names, plans)) == [["Gemm"]]
+    assert distance(q, x @ given["wq"] + given["bias"]) < 1e-6
+    assert distance(k, x @ given["wk"]) < 1e-6
+    assert distance(v, np.maximum(x @ given["wv"], 0)) < 1e-6
+
+
+def test_a_product_that_needs_its_sibling_waits_for_it(plans):
+    graph = """(float[m,40] x) => (gate, y) {
+        g = MatMul(x, a)  gate = Relu(g)  up = MatMul(x, b)  y = Mul(up, gate) }"""
+    a, b, x = seeded(40, 70), seeded(40, 70, seed=1), seeded(5, 40)
+    _, y = run(SIMD, Case(text_model(graph, a=a, b=b), {"x": x}))
+    assert list(map(names, plans)) == [["Gemm", "Gemm"]]
+    assert distance(y, (x @ b) * np.maximum(x @ a, 0)) < 1e-6
+
+
+def test_float16_weights_stay_in_16_bits_and_are_summed_in_32(simd, plans):
+    w, x = seeded(3000, 24, dtype=np.float16), seeded(9, 3000, dtype=np.float16)
+    model = text_model("(float16[m,k] x) => (y) { y = MatMul(x, w) }", w=w)
+    (y,) = run(simd, Case(model, {"x": x}))
+    assert plans[0][-1].tile.weights == np.float16
+    # One rounding to float16 at the end, where sums in float16 would be some ten times further.
+    assert distance(y, x.astype(float) @ w.astype(float)) < 2**-11
+
+
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
+@pytest.mark.parametrize("depth", [2, 70, 4100])
+def test_bf16_rounds_both_factors_and_nothing_else(depth):
+    w, feeds = seeded(depth, 40), {"x": seeded(23, depth), "r": seeded(23, 40)}
+    (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
+    x, w = (a.astype(ml_dtypes.bfloat16).astype(float) for a in (feeds["x"], w))
+    assert distance(y, np.maximum(x @ w + feeds["r"], 0)) < 5e-6
+
+
+def test_bf16_without_the_instructions_warns_and_computes_in_fp32(simd):
+    if "avx512bf16" in choose_target(simd[1]["isa"]).features:
+        pytest.skip("this instruction set has them")
+    w, feeds = seeded(70, 40), {"x": seeded(3, 70), "r": seeded(3, 40)}
+    with pytest.warns(UserWarning, match="computing in fp32"):
+        (y,) = run((SIMD, {**simd[1], "precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
+    assert distance(y, np.maximum(feeds["x"] @ w + feeds["r"], 0)) < 1e-6
+
+
+def test_the_thread_count_changes_no_bit():
+    model = text_model(LAYER, w=seeded(900, 200))
+    case = Case(model, {"x": seeded(310, 900), "r": seeded(310, 200)})
+    (alone,), *shared = (run(SIMD, case, threads=count) for count in (1, 2, 3, 7, 16))
+    assert all(y.tobytes() == alone.tobytes() for (y,) in shared)
