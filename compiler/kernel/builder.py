@@ -152,6 +152,8 @@ class Kernel:
     """One function's instructions. Each provider's subclass says where parameters come from."""
 
     index_type: DType = I64
+    has_scalar_library = False
+    """Whether the renderer computes functions such as `sin` one lane at a time."""
     has_half_conversion = False
     """Whether the renderer has `from_half` and `to_half`, between float32 and float16's bits."""
 

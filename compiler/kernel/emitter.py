@@ -223,6 +223,8 @@ def operate(operation: str, *operands: Value) -> Value:
     a, b = operands[0], operands[-1]
     if a.dtype == F32 and operation in vector_math.FUNCTIONS:
         return vector_math.FUNCTIONS[operation](a)
+    if a.dtype == F32 and operation in vector_math.PERIODIC and a.kernel.has_scalar_library:
+        return vector_math.PERIODIC[operation](a)
     if a.dtype in INTEGERS and operation in ("divide", "remainder"):
         # Dividing by 0, or the lowest integer by -1, would stop the process.
         flips = b.equals(-1) if a.dtype.kind == "i" else b.differs(b)

@@ -2,7 +2,6 @@ import re
 from unittest import mock
 
 import numpy as np
-import onnxruntime
 
 import mortise
 from mortise.providers.compiled.workspace import Workspace
@@ -73,6 +72,8 @@ def _run_guarded(session, guards, feeds, like):
 
 def oracle(case):
     """onnxruntime's outputs, without its optimiser, which fuses some look-alikes."""
+    import onnxruntime  # It cannot be loaded on an emulated Arm CPU, where other tests run.
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

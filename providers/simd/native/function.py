@@ -10,6 +10,8 @@ CACHE_LINE = 64
 class NativeFunction(Kernel):
     """A function of 64-bit integers and pointers that returns nothing."""
 
+    has_scalar_library = True
+
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target

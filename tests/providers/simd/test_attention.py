@@ -4,7 +4,8 @@ import pytest
 from tests.harness import run_each, seeded, text_model
 from tests.providers.simd.expected import distance, names, softmax
 
-GRAPH = """(float[b,h,m,{0}] q, float[b,h,n,{0}] k, float[b,h,n,{1}] v, float[b,1,m,n] mask) => (y) {{
+GRAPH = """
+    (float[b,h,m,{0}] q, float[b,h,n,{0}] k, float[b,h,n,{1}] v, float[b,1,m,n] mask) => (y) {{
     t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(q, t)  s = Div(p, scale)  masked = Add(s, mask)
     w = Softmax(masked)  lost = IsNaN(w)  kept = Where(lost, zero, w)  y = MatMul(kept, v) }}"""
 

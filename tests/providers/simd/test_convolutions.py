@@ -93,7 +93,8 @@ def test_sizes_too_small_for_winograd_run_directly(plans):
 
 def test_the_allowance_goes_to_the_layer_that_saves_most_per_byte(plans, monkeypatch):
     graph = """(float[1,32,64,64] x) => (y, z) {
-        small = MaxPool<kernel_shape=[4,4], strides=[4,4]>(x)  z = Conv(small, w)  y = Conv(x, w) }"""
+        small = MaxPool<kernel_shape=[4,4], strides=[4,4]>(x)
+        z = Conv(small, w)  y = Conv(x, w) }"""
     monkeypatch.setattr(patches, "_ALLOWANCE", 36 * 32 * 32 * 4)
     run(SIMD, Case(text_model(graph, w=seeded(32, 32, 3, 3)), {"x": seeded(1, 32, 64, 64)}))
     (transformed,) = (k for k in plans[0] if points([k]) > [1])

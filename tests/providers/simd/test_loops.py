@@ -42,3 +42,17 @@ def test_a_group_norm_over_channels_last_memory(simd):
     e, axes = np.exp(x.astype(float)).reshape(2, -1, 3, 4), {"axis": (1, 3), "keepdims": True}
     wanted = (e - e.mean(**axes)) / np.sqrt(e.var(**axes) + 1e-5) * scale[:, None] + bias[:, None]
     assert distance(y, np.maximum(wanted, 0).reshape(x.shape)) < 1e-6
+
+
+def test_sine_and_cosine_are_within_one_unit_in_the_last_place(simd):
+    patterns = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32).view(np.float32)
+    near_zeros = np.arange(3_000_000, step=7) * np.pi / 2
+    x = np.concatenate([patterns, near_zeros, seeded(1000), [0, -0.0, np.inf]], dtype=np.float32)
+    model = text_model("(float[n] x) => (s, c) { s = Sin(x)  c = Cos(x) }")
+    for found, function in zip(run(simd, Case(model, {"x": x})), (np.sin, np.cos), strict=True):
+        with np.errstate(invalid="ignore"):
+            wanted = function(x.astype(float)).astype(np.float32)
+        real = np.isfinite(x)
+        assert np.isnan(found[~real]).all()
+        np.testing.assert_array_max_ulp(found[real], wanted[real], 1)
+        np.testing.assert_array_equal(np.signbit(found[real]), np.signbit(wanted[real]))
