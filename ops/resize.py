@@ -72,12 +72,10 @@ def resize(
     else:
         y = x.cast(blending_type(x.dtype)) if sources else x
         # Shrink first, and leave the last axis, whose reads are gathers, the least to do.
-        for axis in sorted(sources, key=lambda n: (estimate(shape[n]) >= estimate(x.shape[n]), -n)):
-            taps = _taps(
-                *(stretches[axis], sources[axis], y.dtype),
-                *(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)),
-            )
-            y = _blended(y, axis, *taps)
+        shrinking = [n for n in sorted(sources) if estimate(shape[n]) < estimate(x.shape[n])]
+        for axis in [*shrinking, *sorted(sources.keys() - shrinking, reverse=True)]:
+            shaping = mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)
+            y = _blended(y, axis, *_taps(stretches[axis], sources[axis], y.dtype, *shaping))
         y = _rounded(y, x.dtype)
     return _extrapolated(y, x.shape, sources, extrapolation_value) if crops else y
 

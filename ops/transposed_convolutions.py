@@ -12,14 +12,16 @@ from mortise.compiler.ir.movement import concatenate
 from mortise.compiler.ir.scalar import Expr, at_least, constant, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor, fold, full, settled, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, maximum, minimum, product
+from mortise.compiler.sizes.formula import Size, maximum, minimum, nonnegative, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.ops.arguments import require_count, require_rank, require_shape, sizes_of, widened
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, per_axis, slide, window_of
 
 _FEW_PHASES = 8
-"""Up to this many, a depthwise convolution for each phase beats one with tiny groups."""
+"""Up to this many may each get a convolution of their own, at the price of more kernels."""
+_ENOUGH_FILTERS = 16
+"""With fewer, one phase alone leaves more vector lanes idle than its missing taps would waste."""
 
 
 class _Phases(NamedTuple):
@@ -42,6 +44,17 @@ class _Phases(NamedTuple):
         offset = (window.length - 1 - step) * window.dilation * spread.stride + phase
         tap = offset // spread.dilation
         return tap, at_least(0, offset % spread.dilation) & at_least(spread.length - 1, tap)
+
+    def trimmed(self, phase: Size) -> "_Phases":
+        """For one phase alone: without the first steps of the window, where it has no taps."""
+        window = self.window
+        while (
+            nonnegative(window.length - 2)
+            and nonnegative(window.before - window.dilation)
+            and self._replace(window=window).tap(phase, 0)[1] is constant(False, BOOL)
+        ):
+            window = Window(window.length - 1, 1, window.dilation, window.before - window.dilation)
+        return self._replace(window=window)
 
 
 def _phases(spread: Window, wanted: Size) -> _Phases:
@@ -104,12 +117,11 @@ def _spread(
     """Convolve with the filters of all phases, and interleave the results by a view."""
     strides = tuple(axis.spread.stride for axis in axes)
     channels, filters = weights.shape[0] // groups, weights.shape[1]
-    windows = tuple(axis.window for axis in axes)
     wide = widened(x)
 
-    def convolved(first: Shape, count: Shape) -> Tensor:
+    def convolved(axes: list[_Phases], first: Shape, count: Shape) -> Tensor:
         """For a block of phases. With the channels last in memory, that is the output's order."""
-        grid = (groups, *count, filters)
+        grid, windows = (groups, *count, filters), tuple(axis.window for axis in axes)
 
         def weight(at: Shape) -> Expr:
             group, *phase, number = unflatten(at[0], grid)
@@ -134,11 +146,18 @@ def _spread(
         return (y + precomputed(tabulate((y.shape[1], *[1] * len(axes)), offset))).cast(x.dtype)
 
     phases = list(combinations(*map(range, strides)))
-    apart = groups > 1 and channels == filters == 1 and len(phases) <= _FEW_PHASES
+    depthwise = groups > 1 and channels == filters == 1
+    # Where the stride does not divide the kernel, some phases have fewer taps than others.
+    ragged = any(axis.trimmed(axis.spread.stride - 1) != axis for axis in axes)
+    wide_enough = nonnegative(filters - _ENOUGH_FILTERS)
+    apart = len(phases) <= _FEW_PHASES and (depthwise or (ragged and wide_enough))
     if apart:
-        y = concatenate([convolved(phase, (1,) * len(axes)) for phase in phases], 1)
+        alone = (1,) * len(axes)
+        y = concatenate(
+            [convolved(list(map(_Phases.trimmed, axes, p)), p, alone) for p in phases], 1
+        )
     else:
-        y = convolved(phases[0], strides)
+        y = convolved(axes, phases[0], strides)
 
     def element(at: Shape) -> Expr:
         moved = [index + axis.skipped for index, axis in zip(at[2:], axes, strict=True)]
@@ -146,10 +165,10 @@ def _spread(
             [i % n for i, n in zip(moved, strides, strict=True)], dense_strides(strides)
         )
         group, number = unflatten(at[1], (groups, filters))
-        channel = (
-            phase * groups + group if apart else (group * len(phases) + phase) * filters + number
-        )
-        return y[at[0], channel, *(i // n for i, n in zip(moved, strides, strict=True))]
+        block = phase * groups + group if apart else group * len(phases) + phase
+        return y[
+            at[0], block * filters + number, *(i // n for i, n in zip(moved, strides, strict=True))
+        ]
 
     return tabulate(shape, element)
 

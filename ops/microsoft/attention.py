@@ -100,7 +100,7 @@ def projected_attention(
 ) -> list[Tensor]:
     require_rank(x, "the input", 3, 3)
     require_rank(weights, "the weights", 2, 2)
-    widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    widths: Sequence[Size] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     require_count(len(widths), 3, "hidden sizes")
     projected = biased(matmul(widened(x), widened(weights)), bias).cast(x.dtype)
     parts = pieces_of(projected, widths, "the projection")

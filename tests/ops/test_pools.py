@@ -41,7 +41,7 @@ def axis_windows(length, axis, rank, attributes):
     return [range(start, start + reach, dilation) for start in starts], length + after
 
 
-@settings(max_examples=12)
+@settings(max_examples=settings.default.max_examples // 5)
 @given(geometries())
 def test_pools_and_convolutions_slide_as_specified(geometry):
     image, attributes = geometry

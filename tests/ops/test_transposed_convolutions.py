@@ -18,8 +18,8 @@ def spread(x, weights, group, strides, dilations, extras):
     return y.reshape(len(x), -1, *y.shape[3:])
 
 
-@settings(max_examples=15)
-@given(st.data(), st.integers(1, 3), st.sampled_from([(1, 2, 3), (2, 2, 1), (3, 1, 1)]))
+@settings(max_examples=settings.default.max_examples // 5)
+@given(st.data(), st.integers(1, 3), st.sampled_from([(1, 2, 3), (2, 2, 1), (3, 1, 1), (2, 1, 16)]))
 def test_conv_transpose_follows_its_definition(data, rank, layout):
     def each(low, high):
         return data.draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
@@ -61,6 +61,14 @@ def test_padding_that_follows_from_the_wanted_shape(provider):
         (case(auto_pad="SAME_LOWER"), whole[..., 2:-1]),
         (case(output_shape=[10]), whole[..., 2:-1]),
     )
+
+
+def test_no_phase_multiplies_by_taps_that_it_lacks():
+    """Times a zero that stood in for a tap, the infinity would spread NaN."""
+    x, weights = seeded(1, 1, 3, 4), seeded(1, 16, 3, 3)
+    x[0, 0, 1, 1] = np.inf
+    case = node_case("ConvTranspose", x, weights, constants=[1], strides=[2, 2], pads=[1] * 4)
+    check(SIMD, case, spread(x, weights, 1, [2, 2], [1, 1], [0, 0])[..., 1:-1, 1:-1])
 
 
 def test_col2im_adds_overlapping_blocks(provider):
