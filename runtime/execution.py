@@ -78,15 +78,25 @@ class Pipeline(Executable):
         for array in self._constants.values():
             array.flags.writeable = False
         self._passed_through = {*graph.inputs, *self._constants}.intersection(returned)
-        whole = [s for s in steps if (s.inputs, s.outputs) == (graph.inputs, graph.outputs)]
-        self._only = whole[0] if whole == steps != [] else None
+        self._only = steps[0] if len(steps) == 1 and not self._passed_through else None
+        self._places: tuple[list[int], list[int]] | None = None
+        """Where the only step's inputs, and our outputs, are found if they are not simply the same.
+
+        A loop's body seldom uses all its inputs, and `_walk` would double an iteration's cost."""
+        if (only := self._only) and (only.inputs, only.outputs) != (graph.inputs, graph.outputs):
+            at = {x: n for n, x in enumerate([*graph.inputs, *self._constants, *only.outputs])}
+            self._places = [at[x] for x in only.inputs], [at[x] for x in graph.outputs]
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         only = self._only
         if only is None or ((state := current_run.get()) and state.is_observed):
             return self._walk(self._values(inputs), {}, handles=self._has_residents)
         try:
-            return only.executable.run(inputs)
+            if self._places is None:
+                return only.executable.run(inputs)
+            values = [*inputs, *self._constants.values()]
+            values += only.executable.run([values[place] for place in self._places[0]])
+            return [values[place] for place in self._places[1]]
         except DeviceFault as fault:
             give_up(only.piece, fault)
             raise
