@@ -185,7 +185,8 @@ class InferenceSession:
         return _arguments(self._runtime.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return _arguments(self._runtime.outputs)
+        by_name = {argument.name: argument for argument in _arguments(self._runtime.outputs)}
+        return [by_name[name] for name in self._runtime.output_names]  # A model may repeat one.
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return _arguments(self._runtime.overridable)

@@ -49,7 +49,7 @@ class Session:
         self._defaults = model.defaults
         self._checks = {name: InputCheck(name, known) for name, known in model.inputs.items()}
         self._required = [(name, self._checks[name]) for name in self.inputs]
-        self._output_names = model.graph.outputs
+        self.output_names = model.graph.outputs
         self._numbers = {name: number for number, name in enumerate(model.graph.outputs)}
         self._now = self._arrange(partition(model.graph, providers, may_fall_back=may_fall_back), 0)
 
@@ -89,7 +89,7 @@ class Session:
         targets: Mapping[str, Tensor],
     ) -> list[Any]:
         """Feeds may be handles too. An output with a target is written there, and comes as it."""
-        numbers = self._output_numbers(output_names or self._output_names)
+        numbers = self._output_numbers(output_names or self.output_names)
         names = None
         if type(feeds) is not dict or feeds.keys() != self.inputs.keys():
             check_names(feeds, self.inputs, self._checks)
@@ -102,7 +102,7 @@ class Session:
             try:
                 pipeline = self._pipeline(now, names)
                 if targets or Tensor in map(type, values):
-                    results = pipeline.run_bound(values, list(map(targets.get, self._output_names)))
+                    results = pipeline.run_bound(values, list(map(targets.get, self.output_names)))
                 else:
                     results = pipeline.run(values)
                 return [results[number] for number in numbers]
