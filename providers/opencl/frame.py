@@ -146,6 +146,6 @@ class Frame:
 
     def complaint(self) -> str:
         """Once the queue has finished: the message of the first check that failed, if any did."""
-        text = self.table.complaints[self._complaint.host.view(I32)[0]]
+        text: str = self.table.complaints[self._complaint.host.view(I32)[0]]
         self._has_complained = bool(text)
         return text

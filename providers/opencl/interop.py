@@ -9,6 +9,7 @@ import pyopencl.array
 
 from mortise.compiler.dtypes import U8, DType
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.kernel.opencl import VECTOR_BYTES
 from mortise.providers.opencl.driver.context import (
     OpenCLContext,
     adopt_queue,
@@ -39,11 +40,8 @@ def import_memory(memory: Any, context: Context | None, copy: bool) -> Imported:
         if isinstance(memory, cl.SVM):
             return _import_svm(memory, _opencl(context, "shared virtual memory"))
         if isinstance(memory, cl.MemoryObjectHolder):
-            return (
-                _import_buffer(memory, _owner(memory.context, context), 0, memory.size),
-                None,
-                None,
-            )
+            owner = _owner(memory.context, context)
+            return _import_buffer(memory, owner, 0, memory.size, copy), None, None
     raise InvalidArgument(
         f"from_opencl needs pyopencl's Buffer, Array or SVM, not {type(memory).__name__}"
     )
@@ -61,9 +59,20 @@ def _owner(cl_context: cl.Context, wanted: Context | None) -> OpenCLContext:
     return context_for(cl_context)
 
 
-def _import_buffer(buffer: Any, context: OpenCLContext, start: int, nbytes: int) -> Block:
+def _refusal(buffer: Any) -> str | None:
     if buffer.flags & cl.mem_flags.WRITE_ONLY:
-        raise NotShareable("the buffer is write-only, and kernels may read what they have written")
+        return "it is write-only, and kernels may read what they have written"
+    over_host = buffer.flags & cl.mem_flags.USE_HOST_PTR
+    if over_host and address_of(buffer.get_host_array((1,), U8)) % VECTOR_BYTES:
+        return f"the host memory under it lacks the alignment of {VECTOR_BYTES} bytes"
+    return None
+
+
+def _import_buffer(
+    buffer: Any, context: OpenCLContext, start: int, nbytes: int, copy: bool
+) -> Block:
+    if not copy and (reason := _refusal(buffer)):
+        raise NotShareable(f"cannot share the buffer: {reason}; pass copy=True")
     writable = not buffer.flags & cl.mem_flags.READ_ONLY
     parent = buffer.associated_memobject  # A sub-buffer's, so that overlaps can be seen.
     whole, start = (buffer, start) if parent is None else (parent, start + buffer.offset)
@@ -80,7 +89,7 @@ def _import_array(array: Any, wanted: Context | None, copy: bool) -> Imported:
     if not isinstance(array.base_data, cl.MemoryObjectHolder):
         raise NotShareable("the array lies in shared virtual memory; import that as pyopencl.SVM")
     if array.flags.c_contiguous and array.offset % array.dtype.itemsize == 0:
-        block = _import_buffer(array.base_data, context, array.offset, array.nbytes)
+        block = _import_buffer(array.base_data, context, array.offset, array.nbytes, copy)
         return block, array.dtype, array.shape
     if not copy:
         raise NotShareable(
@@ -110,9 +119,9 @@ def _import_svm(svm: Any, context: OpenCLContext) -> Imported:
     return Block(context, len(memory), host, buffer, owner=svm), values.dtype, values.shape
 
 
-def _svm_flags(context: OpenCLContext) -> int:
+def _svm_flags(context: OpenCLContext) -> Any:
     try:
-        abilities = context.queue.device.svm_capabilities
+        abilities: int = context.queue.device.svm_capabilities
     except (cl.Error, AttributeError):  # The query is OpenCL 2.0's.
         abilities = 0
     if not abilities:

@@ -24,7 +24,7 @@ from mortise.providers.opencl.planning.plan import Site
 from mortise.providers.opencl.tuning.rules import Rule
 
 COST_UNIT = 1024
-"""Costs are counted in so many operations, which keeps them within the range of indices."""
+"""Costs are counted in so many operations, which keeps them small integers."""
 
 _NAME = "KERNEL"
 _NARROW_LIMIT = 2**31 - 2**20
@@ -60,6 +60,8 @@ class Entry:
     """The numbers of its buffers among the table's."""
     geometry: tuple[int, int]
     """The places of its number of groups, and of one's cost, among the table's sizes."""
+    reach: list[int]
+    """The places of all sizes that its indices have to hold."""
 
 
 class Work(NamedTuple):
@@ -104,9 +106,6 @@ class Table:
             [(self._conditions(site, v.rule), self._entries(site, v.launches)) for v in variants]
             for site, variants in sites
         ]
-        for launch in launches:
-            for bound in launch.reach:
-                self._place(bound)
         self.places = np.array(self._places, np.intp)
         """The parameter buffer is `values[places]`. Offsets are counted from the end."""
         self._evaluate = evaluator(symbols, [list(self._sizes)])
@@ -135,10 +134,12 @@ class Table:
             else:
                 self._places.append(self._place(parameter))
         self._next_check -= len(launch.complaints)
-        self._place(code.groups * launch.kernel.group_size)
+        bounds = (code.groups * launch.kernel.group_size, *launch.reach)
+        reach = [place for place in self._places[first:] if place >= 0]
+        reach += map(self._place, bounds)
         name = self._names.setdefault(code.source, f"k{len(self._names)}")
         geometry = self._place(code.groups), self._place(code.group_cost // COST_UNIT + 1)
-        entry = Entry(site, launch, name, first, [numbers[n] for n in code.slots], geometry)
+        entry = Entry(site, launch, name, first, [numbers[n] for n in code.slots], geometry, reach)
         for position, number in enumerate(entry.arguments):
             self.users[number].append((entry, position))
         return entry
@@ -150,15 +151,17 @@ class Table:
     def sized(self, symbols: Sequence[int]) -> Sized | None:
         """None if the sizes need the general table."""
         (sizes,) = self._evaluate(*symbols)
-        if not self._general and max(map(abs, sizes), default=0) > _NARROW_LIMIT:
-            return None
         work = []
         for variants in self._choices:
             for conditions, entries in variants:
                 if all(low <= sizes[place] <= high for place, low, high in conditions):
                     work += [Work(e, sizes[e.geometry[0]], sizes[e.geometry[1]]) for e in entries]
                     break
-        # Only a bound can pass 64 bits, and no kernel reads those.
-        held = [max(min(size, 2**63 - 1), -(2**63)) for size in sizes] if self._general else sizes
-        values = np.array([*held, *[0] * len(self.buffers)], np.int64)
+        if max(map(abs, sizes), default=0) > _NARROW_LIMIT:
+            used = (sizes[place] for one in work for place in one.entry.reach)
+            if not self._general and max(map(abs, used), default=0) > _NARROW_LIMIT:
+                return None
+            # Only a bound can pass 64 bits, and no kernel reads those.
+            sizes = tuple(max(min(size, 2**63 - 1), -(2**63)) for size in sizes)
+        values = np.array([*sizes, *[0] * len(self.buffers)], np.int64)
         return Sized([one for one in work if one.groups], values)

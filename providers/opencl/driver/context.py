@@ -127,7 +127,8 @@ class OpenCLContext(Context):
     def pinned(self, nbytes: int) -> Array:
         """Host memory that the device can copy to and from at full speed."""
         self.require_room(nbytes)
-        room, both_ways = max(nbytes, 1), cl.map_flags.READ | cl.map_flags.WRITE
+        room = max(nbytes, 1)
+        both_ways: Any = cl.map_flags.READ | cl.map_flags.WRITE
         with driver_call(f"pin {nbytes:,} bytes"):
             buffer = cl.Buffer(self.cl_context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, room)
             memory, _ = cl.enqueue_map_buffer(self.queue, buffer, both_ways, 0, (room,), U8)

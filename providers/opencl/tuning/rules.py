@@ -41,8 +41,9 @@ class Rule:
 
 
 def fits(operation: str, config: Config, device: DeviceInfo) -> bool:
-    is_attention = operation == "attention" and isinstance(config, Tile)
-    nbytes = attention.local_bytes(config) if is_attention else config.local_bytes
+    nbytes = config.local_bytes
+    if operation == "attention" and isinstance(config, Tile):
+        nbytes = attention.local_bytes(config)
     return config.group <= device.largest_group and nbytes <= device.local_bytes
 
 

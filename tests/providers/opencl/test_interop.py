@@ -81,7 +81,13 @@ def test_shared_virtual_memory_keeps_its_address(session, queue):
 
 def test_what_cannot_be_shared_is_refused_or_copied_on_request(queue):
     transposed, foreign = cl.array.to_device(queue, X).T, cl.array.to_device(new_queue(), X)
-    for memory, reason, values in ((transposed, "strides", X.T), (foreign, "another OpenCL", X)):
+    odd = np.append(np.float32(0), X)[1:]
+    over_host = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=odd)
+    for memory, reason, values in (
+        (transposed, "strides", X.T),
+        (foreign, "another OpenCL", X),
+        (cl.array.Array(queue, X.shape, X.dtype, data=over_host), "alignment", X),
+    ):
         with pytest.raises(mortise.InvalidArgument, match=reason):
             Tensor.from_opencl(memory, device=queue)
         copy = Tensor.from_opencl(memory, device=queue, copy=True)
