@@ -1,5 +1,6 @@
 """Builds OpenCL programs: once for a context, and from the disk cache where it can."""
 
+import sqlite3
 import warnings
 from collections.abc import Sequence
 
@@ -18,7 +19,11 @@ class Built:
 
     def kernel(self, name: str) -> cl.Kernel:
         """A kernel object with arguments of its own."""
-        return cl.Kernel(self._program, name)
+        try:
+            return cl.Kernel(self._program, name)
+        except (OSError, sqlite3.Error):  # pyopencl keeps its argument setters on the disk.
+            cl._PYOPENCL_NO_CACHE = True
+            return cl.Kernel(self._program, name)
 
 
 def build(context: OpenCLContext, kernels: Sequence[str]) -> Built:

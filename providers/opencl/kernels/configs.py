@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from typing import ClassVar
 
 MOST_PARTIAL_SUMS = 1 << 22
-"""The room for a split sum's partial results. With more outputs, splitting gains nothing."""
+"""The room for a split product's partial results. With more outputs, splitting gains nothing."""
 
 _MOST_REGISTERS = 256
 
@@ -13,10 +13,6 @@ def _require_powers_of_two(*numbers: int) -> None:
     for number in numbers:
         if type(number) is not int or not 0 < number <= 4096 or number & (number - 1):
             raise ValueError(f"{number!r} is not a power of two up to 4096")
-
-
-def _split_limits(splits: int) -> dict[str, int]:
-    return {"outputs": MOST_PARTIAL_SUMS // splits} if splits > 1 else {}
 
 
 @dataclass(frozen=True)
@@ -29,8 +25,6 @@ class Teams:
     team: int = 1
     held: int = 1
     """If above 1: how many of a row's elements each member keeps in registers between passes."""
-    splits: int = 1
-    """How many teams share each row, where its reductions allow that."""
 
     def __post_init__(self) -> None:
         _require_powers_of_two(*astuple(self))
@@ -46,8 +40,7 @@ class Teams:
     @property
     def limits(self) -> dict[str, int]:
         """The largest problem that it can take."""
-        longest = {"length": self.team * self.held} if self.held > 1 else {}
-        return longest | _split_limits(self.splits)
+        return {"length": self.team * self.held} if self.held > 1 else {}
 
 
 @dataclass(frozen=True)
@@ -81,7 +74,7 @@ class Tile:
 
     @property
     def limits(self) -> dict[str, int]:
-        return _split_limits(self.splits)
+        return {"outputs": MOST_PARTIAL_SUMS // self.splits} if self.splits > 1 else {}
 
 
 @dataclass(frozen=True)

@@ -91,17 +91,6 @@ class DeviceBinding(Binding):
         self.looks_up = False
         self._device_layout = layout
 
-    def copy(self) -> "DeviceBinding":
-        """The same slots, for a variant that needs more."""
-        other = DeviceBinding(self._device_layout)
-        other.buffers, other.complaints = list(self.buffers), self.complaints
-        other.reach, other.dtypes, other.looks_up = (
-            set(self.reach),
-            dict(self.dtypes),
-            self.looks_up,
-        )
-        return other
-
     def launch(self, kernel: Description) -> Launch:
         in_halves = self._device_layout.half_buffers
         halves = frozenset(n for n, buffer in enumerate(self.buffers) if buffer in in_halves)

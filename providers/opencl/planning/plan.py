@@ -7,16 +7,16 @@ from functools import partial
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding
-from mortise.compiler.schedule.loops import loop_nest
+from mortise.compiler.schedule.loops import LoopNest, loop_nest
+from mortise.compiler.schedule.partial_sums import split_reductions
 from mortise.compiler.schedule.steps import Fused, Step
 from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
-from mortise.providers.opencl.kernels.configs import Config
+from mortise.providers.opencl.kernels.configs import Config, Square, Teams
 from mortise.providers.opencl.kernels.group import Description
-from mortise.providers.opencl.kernels.loops import has_strided_rows, passes_of
-from mortise.providers.opencl.kernels.transpose import turned_axis
+from mortise.providers.opencl.kernels.loops import Loops, has_strided_rows, passes_of
+from mortise.providers.opencl.kernels.transpose import Transpose, turned_axis
 from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout, Launch
-from mortise.providers.opencl.planning.nests import nest_launches
 from mortise.providers.opencl.planning.weights import Uploads
 
 
@@ -63,16 +63,19 @@ class Plan:
         )
         layout.store(step.output, layout.natural_order(step) if order is None else order, half=half)
         bind = DeviceBinding(layout)
-        nest = loop_nest(step, bind)
+        for nest in split_reductions(loop_nest(step, bind), bind):
+            self._add_nest(nest, bind, step.origins)
+        return step.output
+
+    def _add_nest(self, nest: LoopNest, bind: DeviceBinding, origins: Sequence[str]) -> None:
         launches = partial(nest_launches, nest, bind)
         rows, length = (product(i.extent for i in indices) for indices in (nest.outer, nest.inner))
         if nest.inner:
             shape = {"strided": int(has_strided_rows(nest)), "passes": passes_of(nest)}
-            self.add("reduction", launches, step.origins, outputs=rows, length=length, **shape)
+            self.add("reduction", launches, origins, outputs=rows, length=length, **shape)
         else:
             strided = int(turned_axis(nest) is not None)
-            self.add("map", launches, step.origins, outputs=rows, strided=strided)
-        return step.output
+            self.add("map", launches, origins, outputs=rows, strided=strided)
 
     def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:
         """Launch an anchor's operand, and give the step that merely reads it."""
@@ -80,3 +83,13 @@ class Plan:
         tensor = Tensor(step.output.shape, step.output.dtype, Form())
         self.compute(replace(step, output=tensor), order)
         return step.rearranged(tensor.shape, tensor.__getitem__)
+
+
+def nest_launches(nest: LoopNest, bind: DeviceBinding, config: Config) -> list[Launch]:
+    """Choices that make no difference to this nest are dropped, so that equal kernels are one."""
+    if isinstance(config, Square) and (read := turned_axis(nest)):
+        return [bind.launch(Transpose(nest, read, config))]
+    if not isinstance(config, Teams) or not nest.inner:
+        return [bind.launch(Loops(nest, Teams(config.group)))]
+    held = config.held if passes_of(nest) > 1 else 1
+    return [bind.launch(Loops(nest, Teams(config.group, config.team, held)))]

@@ -7,18 +7,17 @@ from mortise.compiler.ir import anchors, scalar
 from mortise.compiler.ir.quantised import ByteMatMul
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.routines.machine import origins_of
-from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.layout import ArenaBuffer, Binding
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction, Step
-from mortise.compiler.sizes.formula import Index, Size, product
-from mortise.compiler.sizes.indexing import Shape, unflatten
+from mortise.compiler.sizes.formula import Index, Size, minimum, product
+from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.providers.opencl.kernels.attention import Attention
-from mortise.providers.opencl.kernels.configs import Config, Tile
+from mortise.providers.opencl.kernels.configs import MOST_PARTIAL_SUMS, Config, Teams, Tile
 from mortise.providers.opencl.kernels.gemm import Axes, Gemm
 from mortise.providers.opencl.kernels.group import reads_of, step_along
 from mortise.providers.opencl.kernels.words import WORD, dot, sum_type
 from mortise.providers.opencl.planning.binding import DeviceBinding, Launch
-from mortise.providers.opencl.planning.nests import finishing, nest_launches, partial_results
 from mortise.providers.opencl.planning.operands import (
     factor_width,
     left_factor,
@@ -26,7 +25,10 @@ from mortise.providers.opencl.planning.operands import (
     right_factors,
     widened,
 )
-from mortise.providers.opencl.planning.plan import Plan
+from mortise.providers.opencl.planning.plan import Plan, nest_launches
+
+_FINISHING_GROUP = 64
+"""A split product has few outputs, so small groups spread them best."""
 
 
 def axes_of(*shapes: Shape) -> tuple[Axes, list[Shape]]:
@@ -83,11 +85,16 @@ class Product:
         factors = bind(self.left), bind(self.right)
         if config.splits == 1:
             return [bind.launch(Gemm(config, axes, *factors, body, target))]
+        # The parts meet in a second launch, in a fixed order, which atomic adds would not keep.
         split, dtype = axes.split(config.splits), sum_type(self.left.dtype)
-        place = partial_results(bind, dtype, (split, *outer))
-        first = Gemm(config, axes, *factors, scalar.result(0, dtype, (split, *outer)), place)
-        total = LoopNest(outer, (split,), (Reduction("add", place),), body, target)
-        return [bind.launch(first), finishing(total, bind, config.group)]
+        indices = (split, *outer)
+        room = dtype.itemsize * minimum(config.splits * self._outputs, MOST_PARTIAL_SUMS)
+        offset = flatten(indices, dense_strides([index.extent for index in indices]))
+        part = bind.read(ArenaBuffer(room), dtype, offset)
+        first = Gemm(config, axes, *factors, scalar.result(0, dtype, indices), part)
+        total = LoopNest(outer, (split,), (Reduction("add", part),), body, target).normalised()
+        teams = Teams(min(_FINISHING_GROUP, config.group))
+        return [bind.launch(first), *nest_launches(total, bind, teams)]
 
 
 def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul | ByteMatMul) -> None:

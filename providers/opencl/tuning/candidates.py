@@ -62,12 +62,12 @@ def _all(
     elif operation == "depthwise":
         yield from (Strip(*numbers) for numbers in product(_GROUPS[mode], _PIXELS[mode]))
     elif operation == "reduction":
-        yield from _teams(mode, problem, device)
+        yield from _teams(mode, problem)
     elif operation == "attention":
         yield from _tiles(mode, problem["rows"], problem["length"], 1)
     else:
         if min(problem["rows"], problem["columns"]) <= _FEW_ROWS:
-            yield from _teams(mode, problem, device)
+            yield from _teams(mode, problem)
         for splits in _SPLITS[mode]:
             for tile in _tiles(mode, problem["rows"], problem["columns"], splits):
                 enough = _TILES_PER_UNIT * device.compute_units * tile.rows * tile.columns
@@ -76,16 +76,13 @@ def _all(
                     yield tile
 
 
-def _teams(mode: str, problem: Mapping[str, int], device: DeviceInfo) -> Iterator[Teams]:
+def _teams(mode: str, problem: Mapping[str, int]) -> Iterator[Teams]:
     length, holding = problem["length"], problem.get("passes", 1) > 1
     for group, team in product(_GROUPS[mode], _TEAMS[mode]):
         if team > min(group, length):
             continue
         held = max(2, 1 << ((length - 1) // team).bit_length())
         yield Teams(group, team, held if holding and held <= _MOST_HELD else 1)
-        if problem["outputs"] * team < _TILES_PER_UNIT * device.compute_units * group:
-            splits = [n for n in _SPLITS[mode][1:] if length >= n * max(team, _SHORTEST_SPLIT)]
-            yield from (Teams(group, team, splits=n) for n in splits)
 
 
 def _tiles(mode: str, rows: int, columns: int, splits: int) -> Iterator[Tile]:

@@ -56,12 +56,10 @@ def default_rules(device: DeviceInfo) -> list[Rule]:
 
 def _reductions(group: int, units: int) -> list[Rule]:
     several = {"passes": _from(2)}
-    alone = {"outputs": _up_to(max(units // 8, 1)), "length": _from(1 << 15)}
     return [
         Rule("reduction", Teams(group), {"length": _up_to(16)}),
         Rule("reduction", Teams(group), {"strided": _YES, "outputs": _from(4 * group * units)}),
         Rule("reduction", Teams(group, group // 16), {"strided": _YES}),
-        Rule("reduction", Teams(group, group, splits=64), alone),
         Rule("reduction", Teams(group, 32, 8), several),
         Rule("reduction", Teams(group, 64, 16), several),
         Rule("reduction", Teams(group, group, 32), several),
@@ -74,14 +72,14 @@ def _products(group: int, tile: Tile, units: int, *, large: bool) -> list[Rule]:
     """A tile is chosen once there is one for each compute unit; short of that, sums are split."""
     full = tile.rows * tile.columns * units
     lines = {"rows": _up_to(2), "strided": _YES}
-    few = {"outputs": _up_to(16 * units), "length": _from(1024)}
+    few = {"outputs": _up_to(16 * units), "length": _from(256)}
     long = {"length": _from(512)}
     wide = {"rows": _from(96), "columns": _from(96), "outputs": _from(128 * 128 * units)}
     return [
         Rule("product", Teams(group), {"length": _up_to(4)}),
         Rule("product", Teams(group), {"columns": _up_to(3), "length": _up_to(64)}),
         Rule("product", Teams(group, 32), {"columns": _up_to(3)}),
-        Rule("product", Teams(group, group // 8, splits=8), {**lines, **few}),
+        Rule("product", Teams(group, group // 4), {**lines, **few}),
         Rule("product", Teams(group, group // 8), lines),
         Rule("product", Teams(group, 32), {"rows": _up_to(2), "strided": _NO}),
         *[Rule("product", LARGE, wide)] * large,

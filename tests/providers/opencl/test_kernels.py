@@ -36,7 +36,7 @@ def test_a_tile_with_vector_loads_a_prologue_and_an_epilogue(forced, tile):
 
 
 @pytest.mark.parametrize(
-    "config", [MEDIUM, Tile(16, 16, 4, 1, 2, 8), Teams(64, 8, splits=2), Teams(64)], ids=name_of
+    "config", [MEDIUM, Tile(16, 16, 4, 1, 2, 8), Teams(64, 8), Teams(64)], ids=name_of
 )
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_a_product_of_any_sizes(forced, config, transposed):
@@ -91,15 +91,11 @@ def test_teams_reduce_rows_that_lie_either_way(forced, teams):
     agree(forced(reduction=teams), model, *runs, kernels="Loops")
 
 
-def test_several_teams_share_a_long_row(forced):
+def test_teams_share_the_stretches_of_a_long_reduction(forced):
     model = text_model(
-        """(float[n, m] x) => (range, total, any) {
-        top = ReduceMax(x)  low = ReduceMin(x)  range = Sub(top, low)
-        total = ReduceSum(x, first)  any = Softmax(x) }""",
-        first=[0],
+        "(float[n, 600, 8] x) => (y) { m = ReduceMean(x, axes)  y = Sub(x, m) }", axes=[1]
     )
-    runs = [{"x": -abs(seeded(*shape))} for shape in ((2, 3), (37, 11))]
-    agree(forced(reduction=Teams(32, 4, splits=8)), model, *runs, kernels="Loops")
+    agree(forced(reduction=Teams(32, 4)), model, {"x": seeded(2, 600, 8)}, kernels="Loops")
 
 
 @pytest.mark.parametrize("square", [Square(), Square(16, 8)], ids=name_of)

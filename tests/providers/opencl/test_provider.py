@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -192,3 +193,15 @@ def test_the_guard_bytes_catch_an_overrun(monkeypatch):
     monkeypatch.setattr(table, "_codes", {})
     with pytest.raises(AssertionError, match="wrote after a tensor of 52 bytes"):
         run(DISCRETE.request, case)
+
+
+def test_a_cache_folder_that_cannot_be_made_only_costs_time(tmp_path):
+    script = """
+from tests.harness import OPENCL, node_case, run, seeded
+print(run(OPENCL, node_case("Abs", seeded(1) * 0 - 2))[0])"""
+    (tmp_path / "file").touch()
+    folders = {"XDG_CACHE_HOME": str(tmp_path / "file"), "POCL_CACHE_DIR": str(tmp_path)}
+    finished = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | folders
+    )
+    assert finished.stdout == "[2.]\n", finished.stderr

@@ -23,7 +23,7 @@ VERSION_1 = """{"version": 1, "devices": [
   {"operation": "map", "when": {"outputs": [513, 1024]}, "mode": "rapid",
    "use": {"kernel": "square", "group": 128, "side": 16}},
   {"operation": "reduction", "when": {"outputs": [1, 9], "length": 384, "strided": 0, "passes": 3},
-   "mode": "normal", "use": {"kernel": "teams", "group": 256, "team": 32, "held": 16, "splits": 1}},
+   "mode": "normal", "use": {"kernel": "teams", "group": 256, "team": 32, "held": 16}},
   {"operation": "product", "mode": "exhaustive",
    "when": {"rows": 49, "columns": 512, "length": 4608, "outputs": 25088, "strided": 1},
    "use": {"kernel": "tile", "rows": 64, "columns": 32, "depth": 16,
