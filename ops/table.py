@@ -52,6 +52,9 @@ class Lowering:
         variadic = any(p.kind == p.VAR_POSITIONAL for p in self._parameters.values())
         if any(inputs[len(self._input_names) :]) and not variadic:
             return f"only the first {len(self._input_names)} inputs are supported"
+        listed = inputs[len(self._input_names) :]
+        if any(listed) and not all(listed):
+            return "one of its list of inputs has no name"
         given = {*attributes, _OUTPUT_COUNT}
         given.update(name for name, there in zip(self._input_names, inputs, strict=False) if there)
         for name, p in self._parameters.items():
