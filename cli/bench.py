@@ -26,8 +26,9 @@ def bench(
 ) -> None:
     """Time a model. Each --providers makes one session, and the sessions take turns.
 
-    Without any, onnxruntime's CPU provider races the default providers. A --dim may list several
-    sizes, and then every combination is timed.
+    Without any, onnxruntime's CPU provider races the default providers.
+
+    A --dim may list several sizes, and then every combination is timed.
 
     \b
     Examples:

@@ -55,7 +55,8 @@ def compare(
 ) -> None:
     """Run two providers or precisions on the same inputs, and find the first node where they part.
 
-    The first --providers is the reference; if only one comes, that is onnxruntime's CPU provider.
+    The first --providers is the reference, which by default is onnxruntime's CPU provider.
+
     The exit status is 1 if the outputs differ.
 
     \b

@@ -13,8 +13,8 @@ from mortise.cli.shared.kernels import Kernel, time_kernels
 from mortise.providers import registry
 from mortise.providers.host import usable_cores
 
-_MOST_NODES = 3
-"""Of a kernel's nodes, how many are named without `--names`."""
+_NAME_LENGTH = 24
+"""Exporters name a node by its whole path, whose end tells most."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,12 @@ def _kind(kernel: Kernel) -> str:
 
 
 def _nodes(nodes: Sequence[str], names: bool) -> str:
-    if names or len(nodes) <= _MOST_NODES:
+    """In short: the operators, and the name of the first node."""
+    if names or not nodes:
         return ", ".join(nodes)
-    return f"{nodes[0]}, {len(nodes) - 2} more, {nodes[-1]}"
+    operators = dict.fromkeys(node.partition(" ")[0] for node in nodes)
+    name = nodes[0].partition(" ")[2][1:-1]
+    return f"{'+'.join(operators)} {'...' * (len(name) > _NAME_LENGTH)}{name[-_NAME_LENGTH:]}"
 
 
 def _figures(kernels: Sequence[Kernel], total: float, peaks: _Peaks | None) -> list[object]:

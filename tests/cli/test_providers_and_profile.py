@@ -36,6 +36,6 @@ def test_profile_counts_the_work_of_each_fused_kernel(command):
     assert ours["nbytes"] >= 4 * (32 * 64 + 64 * 48 + 32 * 48)
     assert (fallback["provider"], fallback["nodes"]) == ("CPUExecutionProvider", ["Cast 'text'"])
     assert report["simd_peaks"]["flops_per_second"] > 0
-    text = command("profile m.onnx -p simd --runs 1 --top 1").out
-    assert "and 1 more" in text
+    text = command("profile m.onnx -p simd --runs 1 --top 0").out
+    assert "MatMul+Relu product" in text
     assert "GB/s." in text
