@@ -9,16 +9,12 @@ from mortise.compiler.dtypes import (
     F16,
     F32,
     F64,
-    FLOATS,
     I32,
     MINIFLOATS,
-    SUB_BYTE_INTEGERS,
     U8,
     U16,
     DType,
     bit_width,
-    highest,
-    lowest,
     working_type,
 )
 from mortise.compiler.errors import InvalidArgument
@@ -35,10 +31,6 @@ _ROUND_MODES = {"round_mode": tuple(_ROUNDING_INCREMENTS)}
 
 def converted(x: Expr, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Expr:
     """ONNX's conversion of one number."""
-    if dtype in SUB_BYTE_INTEGERS and working_type(x.dtype) in FLOATS:
-        # ONNX leaves floats out of range undefined. They become 0, as they do in ml_dtypes.
-        x = x.cast(working_type(x.dtype))
-        return where((x > lowest(dtype) - 1) & (x < highest(dtype) + 1), x, 0).cast(dtype)
     if working_type(dtype) != F32 or dtype == F32:
         return x.cast(dtype)
     if dtype in MINIFLOATS and saturate:

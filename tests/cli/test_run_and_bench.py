@@ -154,7 +154,8 @@ def test_bench_shows_work_that_a_fallback_did(command):
 
 
 @pytest.mark.parametrize(
-    "name", ["run", "bench", "conformance", "providers", "explain", "compare", "profile", "exec", "tune"]
+    "name",
+    ["run", "bench", "conformance", "providers", "explain", "compare", "profile", "exec", "tune"],
 )
 def test_help_has_examples(command, name):
     assert f"  mortise {name} " in command(f"{name} --help").out

@@ -104,7 +104,8 @@ def test_float16_results_are_not_rounded_between_the_steps_of_a_sum(provider):
     np.testing.assert_allclose(y.astype(float), np.log1p(np.exp(-10)), 5e-3)
 
 
-def test_floats_beyond_a_sub_byte_integer_become_zero(provider):
-    x = np.float32([-9, -8.9, 7.9, 8, np.nan])
+def test_floats_beyond_a_sub_byte_integer_wrap(provider):
+    """ONNX leaves them undefined, and its suite keeps the low bits, as for whole numbers."""
+    x = np.float32([-9, -8.9, 7.9, 8])
     (y,) = open_session(provider, there_and_back(np.float32, [ml_dtypes.int4])).run(None, {"x": x})
-    np.testing.assert_array_equal(y, [0, -8, 7, 0, 0])
+    np.testing.assert_array_equal(y, [7, -8, 7, -8])
