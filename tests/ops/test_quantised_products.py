@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 from mortise.providers.simd.native.target import host_targets
-from tests.harness import OUR_PROVIDERS, SIMD, check, node_case, open_session, together
+from tests.harness import (
+    OUR_PROVIDERS,
+    SIMD,
+    Case,
+    check,
+    node_case,
+    open_session,
+    text_model,
+    together,
+)
 from tests.ops.test_quantisation import codes
 
 U8, I8 = np.uint8, np.int8
@@ -128,3 +137,10 @@ def test_requantised_sums_round_to_even_and_saturate(provider):
     steps = np.rint(((a.astype(np.int64) - 128) @ b) * units.astype(float))
     case = node_case("QLinearMatMul", *inputs, constants=range(1, 8))
     check(provider, case, np.clip(steps + 77, 0, 255).astype(U8))
+
+
+def test_rows_are_gathered_straight_into_the_product(provider):
+    table, b, indices = codes(9, 80, dtype=U8), codes(80, 3, dtype=I8), np.array([8, -9, 3])
+    graph = "(int64[n] i) => (y) { a = Gather(table, i) y = MatMulInteger(a, b) }"
+    case = Case(text_model(graph, table=table, b=b), {"i": indices})
+    check(provider, case, table[indices].astype(np.int32) @ b)

@@ -159,8 +159,9 @@ class ByteGemm(Product):
     ) -> None:
         addresses, offsets = prepared
         left = k.buffer(self.left.detail, self.left.dtype)
-        for number in range(self.tile.rows):  # Those past the last row are never followed.
-            offset = at.at({self.row: place.row + number}).size(self.left.sizes[0])
+        for number in range(self.tile.rows):
+            row = place.row + k.least(number, place.height - 1)
+            offset = at.at({self.row: row}).size(self.left.sizes[0])
             addresses.store(number, k.address(left.at(offset)))
         steps, nbytes = k.size(self.step.extent), k.size(self.panel_bytes)
         panel = ahead = k.buffer(self.panels_slot, U8).at(place.panel * nbytes)
