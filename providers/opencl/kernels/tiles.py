@@ -177,7 +177,9 @@ class Sums:
         return (vector * self.along + self.x) * self.lanes
 
     def add(self, left: Shared, right: Shared) -> None:
-        with self.k.unrolled(self.tile.depth) as step:
+        k, depth = self.k, self.tile.depth
+        # Compilers reorder an unrolled sum of integers, until its terms no longer fit registers.
+        with k.unrolled(depth) if self.dtype == F32 else k.loop(0, depth) as step:
             lefts, rights = left.after(step).memory, right.after(step).memory
             vectors = [rights.load(self.column(n), self.lanes) for n in range(self.vectors)]
             columns = [terms_of(vector, signed=True) for vector in vectors]
