@@ -49,11 +49,12 @@ class Lowering:
                 return f"the attribute {name!r} is not supported"
             if name in self.choices and value not in self.choices[name]:
                 return f"{name}={value!r} is not supported"
-        variadic = any(p.kind == p.VAR_POSITIONAL for p in self._parameters.values())
+        variadic = [p for p in self._parameters.values() if p.kind == p.VAR_POSITIONAL]
         if any(inputs[len(self._input_names) :]) and not variadic:
             return f"only the first {len(self._input_names)} inputs are supported"
         listed = inputs[len(self._input_names) :]
-        if any(listed) and not all(listed):
+        takes_gaps = any("None" in str(p.annotation) for p in variadic)
+        if any(listed) and not all(listed) and not takes_gaps:
             return "one of its list of inputs has no name"
         given = {*attributes, _OUTPUT_COUNT}
         given.update(name for name, there in zip(self._input_names, inputs, strict=False) if there)
