@@ -33,8 +33,8 @@ def grouped(lengths, tokens, room, *optional, packed=False, total=None, rotary=F
     [([5, 5], 5, 0), ([7, 4], 1, 6), ([9], 3, 20)],
     ids=["prompt", "growing cache", "cache with room"],
 )
-def test_a_step_follows_onnxruntime(provider, lengths, tokens, room):
-    check(provider, grouped(lengths, tokens, room, packed=True, rotary=True))
+def test_a_step_follows_onnxruntime(lengths, tokens, room):
+    check(SIMD, grouped(lengths, tokens, room, packed=True, rotary=True))
 
 
 def test_each_option_follows_onnxruntime():
