@@ -157,7 +157,11 @@ def test_an_untidy_model_loads_as_it_does_in_onnxruntime():
     model.graph.name = ""
     a, b = seeded(2, 3), seeded(3, 5)
     y = np.maximum(a, 0) @ b
-    check(SIMD, Case(model, {"a": a, "b": b, "unused": seeded(1)}), y, a, y)
+    session = open_session(SIMD, model)
+    assert [value.name for value in session.get_outputs()] == ["y", "a", "y"]
+    results = session.run(None, {"a": a, "b": b, "unused": seeded(1)})
+    for found, wanted in zip(results, (y, a, y), strict=True):
+        assert_allclose(found, wanted, 1e-5, 1e-6)
 
 
 def test_types_are_found_beyond_a_foreign_operator():
