@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q
 SOURCE := adapters cli compiler ops providers runtime
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
-	test-packages test-soak lint install models benchmark conformance
+	test-packages test-soak test-arm lint install models benchmark conformance
 
 demo: $(VENV)/.base
 	$(BIN)/python -m models.demo
@@ -36,6 +36,11 @@ test-soak: $(VENV)/.dev
 
 test-packages: $(VENV)/.packages
 	$(PYTEST) -m packages
+
+# The NEON kernels, under emulation. Needs qemu-user and micromamba.
+test-arm: $(VENV)/.dev build/tree
+	tests/providers/simd/emulate_arm.sh $(BIN)/python -q tests/providers/simd \
+		--ignore tests/providers/simd/test_assembly.py
 
 lint: $(VENV)/.dev build/tree
 	$(BIN)/ruff check

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.conformance
 def test_a_strangers_provider_is_counted_through_crashes_hangs_and_fallbacks(tmp_path):
     shutil.copy(Path(__file__).with_name("unruly_provider.py"), tmp_path)
     package = tmp_path / "unruly-1.0.dist-info"
