@@ -114,30 +114,31 @@ def interrupted(provider, model, way):
     (before,) = session.run(None, small)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     long = {"x": np.zeros((LONG_SIDE[model],) * 2, np.float32)}
-    delay = 0.0
+    ended, asked = threading.Event(), []
 
     def interrupt():
-        nonlocal asked
         begun = time.process_time()
         while time.process_time() - begun < 0.3:
             time.sleep(0.01)
-        asked = time.process_time()
-        if way == "terminate":
-            options.terminate = True
-        else:
+        asked.append(time.process_time())
+        options.terminate = way == "terminate"
+        while way == "ctrl-c":  # Python drops one that arrives in a finaliser, so press again.
             os.kill(os.getpid(), signal.SIGINT)
+            if ended.wait(15):
+                break
 
-    delays = []
-    while len(delays) < 2 or (
-        delay > cores_at_work(provider) and len(delays) < 4
-    ):  # A driver may be compiling at first.
-        asked, options.terminate = None, False
-        threading.Thread(target=interrupt).start()
+    for _ in range(3):  # At first a driver may be compiling, which nothing can end.
+        options.terminate = False
+        ended.clear()
+        (thread := threading.Thread(target=interrupt)).start()
         try:
             session.run(None, long, options)
         except (KeyboardInterrupt, mortise.Fail) as error:
-            kind, delay = type(error), time.process_time() - asked
-            delays.append(delay)
+            kind, delay = type(error), time.process_time() - asked[-1]
+        ended.set()
+        thread.join()
+        if len(asked) > 1 and delay < cores_at_work(provider):
+            break
     return kind, delay, np.array_equal(session.run(None, small)[0], before)
 
 

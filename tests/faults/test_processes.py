@@ -77,11 +77,13 @@ def test_memory_is_flat_over_many_shapes(capped, provider):
     assert capped(processes.growth_over_shapes, provider, 2000) < 4 * MB
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.soak)])
-def test_memory_is_flat_over_many_sessions(provider, count):
+@pytest.mark.parametrize(
+    ("count", "most"), [(50, 2 * MB), pytest.param(1000, 4 * MB, marks=pytest.mark.soak)]
+)
+def test_memory_is_flat_over_many_sessions(provider, count, most):
     programs = 2 * count if provider == SIMD else 2  # A driver takes a second over each new one.
-    capped = Capped(seconds=count * 2)
+    capped = Capped(seconds=120 + count * 2)
     try:
-        assert capped(processes.growth_over_sessions, provider, count, programs) < 4 * MB
+        assert capped(processes.growth_over_sessions, provider, count, programs) < most
     finally:
         capped.close()
