@@ -24,11 +24,12 @@ def bytes_in(buffer: layout.Buffer, recipe: Recipe) -> Size:
 
 def traffic(buffers: Sequence[layout.Buffer], recipe: Recipe, nest: LoopNest | None) -> Size:
     """Each buffer counts once. A loop nest may touch less: a gather reads little of its table."""
+    if nest is None:
+        return total(bytes_in(buffer, recipe) for buffer in dict.fromkeys(buffers))
     sizes = [bytes_in(buffer, recipe) for buffer in buffers]
-    if nest is not None:
-        visits = product(index.extent for index in nest.outer + nest.inner)
-        reads = [expr for expr in nest.exprs if expr.operation == "read"]
-        for slot, size in enumerate(sizes):
-            each = sum(read.dtype.itemsize for read in reads if read.detail == slot)
-            sizes[slot] = minimum(size, visits * each)
+    visits = product(index.extent for index in nest.outer + nest.inner)
+    reads = [expr for expr in nest.exprs if expr.operation == "read"]
+    for slot, size in enumerate(sizes):
+        each = sum(read.dtype.itemsize for read in reads if read.detail == slot)
+        sizes[slot] = minimum(size, visits * each)
     return total(sizes)

@@ -27,8 +27,9 @@ class Depthwise:
     channel: Index
     taps: tuple[Index, ...]
     """The window's axes but the last."""
-    window: Window
-    """Along the last axis."""
+    windows: tuple[Window, ...]
+    source_shape: tuple[Size, ...]
+    """The input's spatial axes."""
     source: Index
     """The last axis of the input."""
     row_exists: Expr
@@ -46,7 +47,7 @@ class Depthwise:
 
     @property
     def _window_size(self) -> Size:
-        return product(tap.extent for tap in self.taps) * self.window.length
+        return product(tap.extent for tap in self.taps) * self.windows[-1].length
 
     @property
     def unit_cost(self) -> Size:
@@ -54,7 +55,10 @@ class Depthwise:
         return vectors * (self._window_size + cost_of(self.body))
 
     def emit(self, k: Task) -> None:
-        width, window = self.pixel.extent, self.window
+        self.emit_rows(k, k.first, k.last)
+
+    def emit_rows(self, k: Task, first_row: Int, last_row: Int) -> None:
+        width, window = self.pixel.extent, self.windows[-1]
         run = _LONGEST_RUN
         if isinstance(width, int):
             run = math.ceil(width / math.ceil(width / run))
@@ -64,7 +68,7 @@ class Depthwise:
         clear = (self.source.extent + window.before - window.reach) // window.stride + 1
         end = maximum(minimum(clear, width) // run, begin)
 
-        with k.loop(k.first, k.last) as unit:
+        with k.loop(first_row, last_row) as unit:
             position: dict[Size, Int] = {}
             rest = unit
             for index in reversed(self.rows):
@@ -91,7 +95,7 @@ class Depthwise:
                     self._run(k, row, count * run, run, edge=True)
 
     def _run(self, k: Task, row: Emitter, first: Int, run: int, *, edge: bool) -> None:
-        window = self.window
+        window = self.windows[-1]
         assert isinstance(window.length, int)
         length = window.length
         # Which (pixel of the run, tap) pairs use each input column, counted from the first.
@@ -123,6 +127,6 @@ class Depthwise:
             for pixel, total in enumerate(sums):
                 with k.when((k.value(first + pixel) < k.size(self.pixel.extent)) | (not edge)):
                     place = at.at({self.pixel: first + pixel}).given(0, total.value)
-                    place.store(self.target, place.value(self.body))
+                    place.assign(self.target, self.body)
 
         k.each_vector(row, self.channel, 0, k.size(self.channel.extent), channels, unroll=False)

@@ -19,6 +19,7 @@ from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, total
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
@@ -29,6 +30,8 @@ _SLICE_FLOATS = 48 * 1024
 """A slice of a panel and the one being prefetched have to share L2 with the rows."""
 _RESIDENT_FLOATS = 64 * 1024
 """Weights up to this size stay in L2 whole, so short blocks cost nothing and write in order."""
+_CACHED_FLOATS = 160 * 1024
+"""A result up to this size tends to lie in L2 already, and is not worth prefetching."""
 _SHORT_BLOCK_TILES = 4
 _LONG_BLOCK_TILES = 48
 """More tiles for each fetch of a panel, against more partial sums in scratch."""
@@ -68,7 +71,7 @@ class Gemm:
         return total(map(self._panels_of, self.parts))
 
     @property
-    def _resident(self) -> bool:
+    def is_resident(self) -> bool:
         floats = self.step.extent * total(part.index.extent for part in self.parts)
         return isinstance(floats, int) and floats <= _RESIDENT_FLOATS
 
@@ -81,7 +84,7 @@ class Gemm:
     def _block_rows(self) -> Size:
         tiles = ceil_div(self.row.extent, self.tile.rows)
         others = self._panels * self.batch.extent
-        longest = _SHORT_BLOCK_TILES if self._resident else _LONG_BLOCK_TILES
+        longest = _SHORT_BLOCK_TILES if self.is_resident else _LONG_BLOCK_TILES
         wanted = ceil_div(minimum(THREADS - 1, 1) * THREADS * _UNITS_PER_THREAD, others)
         return ceil_div(tiles, maximum(ceil_div(tiles, longest), wanted)) * self.tile.rows
 
@@ -108,6 +111,12 @@ class Gemm:
             last = k.least(first + k.size(self._block_rows), k.size(self.row.extent))
             self._block(k, batch, first, last, panel, offsets)
 
+    def emit_rows(self, k: Task, first: Int, last: Int) -> None:
+        """All columns of some rows, for a product without a batch or a table of offsets."""
+        rows = k.size(self._block_rows)
+        with k.loop(first, last, rows) as row, k.loops([k.size(self._panels)]) as (panel,):
+            self._block(k, k.value(0), row, k.least(row + rows, last), panel, None)
+
     def _block(
         self, k: Task, batch: Value, first: Int, last: Int, panel: Int, offsets: Memory | None
     ) -> None:
@@ -120,7 +129,7 @@ class Gemm:
         at = Emitter(k).at({self.batch: batch})
         weights = self._panel(k, batch, panel)
         following = self._panel(k, batch, k.value(panel + 1) % k.size(self._panels))
-        streams = {p: Streams([p.body, p.target], [self.row], p.index, width) for p in self.parts}
+        streams = {part: self._streams(k, part) for part in self.parts}
         lines = tile.rows * max(stream.total for stream in streams.values())
         with k.loop(0, depth, slice_depth) as start:
             length = k.least(slice_depth, depth - start) if sliced else depth
@@ -138,7 +147,7 @@ class Gemm:
                         with k.loop(row, row + height) as each:
                             here = at.at({self.row: each, part.index: own * width})
                             wishes.add(here, streams[part])
-                if self._resident:  # The next rows are what has to come from afar.
+                if self.is_resident:  # The next rows are what has to come from afar.
                     ahead = k.memory(addresses.load(tile.rows - 1), F32).at(depth)
                     step: Int = 0 if tile.indirect else tile.row_prefetch_step
                 else:
@@ -156,6 +165,11 @@ class Gemm:
                 with k.when(ends):
                     for part, own in self._parts_holding(k, panel):
                         self._finish(k, at, part, row, height, own, out)
+
+    def _streams(self, k: Task, part: Columns) -> Streams:
+        floats = estimate(self.batch.extent * self.row.extent * part.index.extent)
+        exprs = [part.body, part.target] if floats > _CACHED_FLOATS else []
+        return Streams(exprs, [self.row], part.index, self.tile.width, k.in_scratch)
 
     def _parts_holding(self, k: Task, panel: Int) -> Iterator[tuple[Columns, Int]]:
         """Each part, inside a branch that is taken if it has the panel, and its number there."""

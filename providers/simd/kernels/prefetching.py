@@ -5,7 +5,7 @@ would only stall as well, so the lines go on a list, from which a tile takes one
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from mortise.compiler.dtypes import I64
 from mortise.compiler.ir.scalar import Expr, walk
@@ -22,15 +22,24 @@ _MOST_LINES_OF_A_READ = 16
 
 
 class Streams:
-    """The reads that meet new memory as any of `moving` moves, each `count` long along `index`."""
+    """The reads that meet new memory as any of `moving` moves, each `count` long along `index`.
+
+    The slots in `near` are in cache anyway.
+    """
 
     def __init__(
-        self, exprs: Sequence[Expr], moving: Sequence[Index], index: Index, count: int
+        self,
+        exprs: Sequence[Expr],
+        moving: Sequence[Index],
+        index: Index,
+        count: int,
+        near: Container[int] = (),
     ) -> None:
         self.lines = {
             expr: min(math.ceil(count * expr.dtype.itemsize / CACHE_LINE), _MOST_LINES_OF_A_READ)
             for expr in walk(*exprs)
             if expr.operation == "read"
+            and expr.detail not in near
             and not expr.indices.isdisjoint(moving)
             and not has_lookups(expr.sizes[0])
             and stride_along(expr.sizes[0], index) == 1

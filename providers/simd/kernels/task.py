@@ -1,6 +1,6 @@
 """What all Simd kernels have in common: their calling convention, and loops over vectors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -54,6 +54,8 @@ class Task(NativeFunction):
         self.first = self.integer_argument()
         self.last = self.integer_argument()
         self._scratch = self.pointer_argument(U8)
+        self._first_slot = 0
+        self.in_scratch: Mapping[int, Memory] = {}
         self.parameters: dict[Parameter, Value] = {}
         self.scratch_bytes: Size = CACHE_LINE
 
@@ -68,7 +70,16 @@ class Task(NativeFunction):
         return size if isinstance(size, int) else self._parameter(size)
 
     def buffer(self, slot: int, dtype: DType) -> Memory:
-        return self.memory(self._parameter(Slot(slot)), dtype)
+        if slot in self.in_scratch:
+            return self.in_scratch[slot].viewed(dtype)
+        return self.memory(self._parameter(Slot(self._first_slot + slot)), dtype)
+
+    @contextmanager
+    def member(self, first_slot: int, in_scratch: Mapping[int, Memory]) -> Iterator[None]:
+        """For a kernel within this one, which numbers its slots from 0."""
+        self._first_slot, self.in_scratch = first_slot, in_scratch
+        yield
+        self._first_slot, self.in_scratch = 0, {}
 
     def complain(self, check: int) -> None:
         self._values.store(COMPLAINT, self._parameter(Check(check)))
@@ -87,10 +98,20 @@ class Task(NativeFunction):
             last.store(0, key)
             yield
 
+    def follows(self, unit: Value) -> Value:
+        """Whether this thread's last unit was the one before. Not to be used with `once_for`."""
+        last = self._scratch.viewed(I64)
+        previous = last.load()
+        last.store(0, unit)
+        return previous.equals(unit - 1)
+
     @contextmanager
-    def loops(self, counts: Sequence[int]) -> Iterator[list[Int]]:
+    def loops(self, counts: Sequence[Int]) -> Iterator[list[Int]]:
         with ExitStack() as nest:
-            yield [nest.enter_context(self.loop(0, n)) if n > 1 else 0 for n in counts]
+            yield [
+                0 if isinstance(n, int) and n == 1 else nest.enter_context(self.loop(0, n))
+                for n in counts
+            ]
 
     def each_column(
         self,

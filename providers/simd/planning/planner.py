@@ -14,6 +14,7 @@ from mortise.compiler.schedule.siblings import group_siblings
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
+from mortise.providers.simd.planning.bands import join_bands
 from mortise.providers.simd.planning.convolutions import plan_convolution
 from mortise.providers.simd.planning.patches import patch_planners
 from mortise.providers.simd.planning.plan import Choices, Plan
@@ -55,4 +56,6 @@ def plan_launches(
                 plan_procedure(machine_of(plan), step)
             case other:
                 raise TypeError(f"no kernel for {type(other).__name__}")
+    if choices.fusion:
+        plan.launches = join_bands(plan.launches)
     return plan

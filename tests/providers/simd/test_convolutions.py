@@ -145,3 +145,33 @@ def test_the_thread_count_changes_no_bit():
     case = Case(layer(seeded(80, 64, 3, 3), pads=[1, 1, 1, 1]), {"x0": seeded(1, 64, 30, 30)})
     (alone,), *shared = (run(SIMD, case, threads=count) for count in (1, 2, 5, 16))
     assert all(y.tobytes() == alone.tobytes() for (y,) in shared)
+
+
+@pytest.mark.parametrize(("stride", "dilation", "threads"), [(1, 2, 3), (2, 1, 1)])
+def test_a_depthwise_convolution_runs_in_bands_with_its_neighbours(
+    simd, plans, stride, dilation, threads
+):
+    attributes = {
+        "pads": [2, 1, 1, 1],
+        "strides": [stride] * 2,
+        "dilations": [dilation, 1],
+        "group": 44,
+    }
+    spelled = ", ".join(f"{name}={value}" for name, value in attributes.items())
+    graph = f"""(float[n,h,w,12] x) => (y) {{
+        t = Transpose<perm=[0,3,1,2]>(x)  e = Conv(t, expand)  r = Relu(e)
+        d = Conv<{spelled}>(r, middle)  p = Conv(d, project)  y = Transpose<perm=[0,2,3,1]>(p) }}"""
+    given = {
+        "expand": seeded(44, 12, 1, 1),
+        "middle": seeded(44, 1, 3, 3),
+        "project": seeded(9, 44, 1, 1),
+    }
+    runs = [{"x": seeded(*shape, 12)} for shape in ((2, 61, 23), (3, 2, 5), (1, 30, 800))]
+    results = run_each(simd, text_model(graph, **given), *runs, threads=threads)
+    (bands,) = (kernel for kernel in plans[0] if names([kernel]) == ["Bands"])
+    assert bands.expand
+    assert bands.project
+    for feeds, (y,) in zip(runs, results, strict=True):
+        wide = np.maximum(convolution(feeds["x"].transpose(0, 3, 1, 2), given["expand"]), 0)
+        wanted = convolution(convolution(wide, given["middle"], **attributes), given["project"])
+        assert distance(y, wanted.transpose(0, 2, 3, 1)) < 1e-6
