@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -23,6 +24,7 @@ _MOST_SHIFTED_FACTORS = 6
 _MOST_MULTIPLIED_TERMS = 1 << _MOST_SHIFTED_FACTORS
 """Beyond it a product of sums is left as it is. A shift has to stay within it to be a proof."""
 
+_DEPENDS_ON_DATA, _INDICES, _ORDER = map(attrgetter, ("depends_on_data", "indices", "order"))
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
@@ -44,6 +46,8 @@ class Formula:
     def __mul__(self, other: Size) -> Size:
         if other == 1:
             return self
+        if isinstance(other, int):
+            return _of_sorted(tuple([(atoms, a * other) for atoms, a in self.terms if other]))
         shorter, longer = sorted((self, other), key=lambda size: len(terms_of(size)))
         count = len(terms_of(shorter))
         if count > 1 and count * len(terms_of(longer)) > _MOST_MULTIPLIED_TERMS:
@@ -51,7 +55,7 @@ class Formula:
                 if not varies(factor):
                     return Quotient(factor, 1) * rest
         return _polynomial(
-            (tuple(sorted(left + right, key=order_of)), a * b)
+            (tuple(sorted(left + right, key=_ORDER)), a * b)
             for left, a in self.terms
             for right, b in terms_of(other)
         )
@@ -64,7 +68,7 @@ class Formula:
 
     @memoised
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return _polynomial([*self.terms, *[(atoms, -a) for atoms, a in terms_of(other)]])
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -302,24 +306,29 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for monomial, factor in terms:
         sums[monomial] = sums.get(monomial, 0) + factor
     kept = [term for term in sums.items() if term[1]]
-    if not kept:
+    if len(kept) > 1:
+        kept.sort(key=lambda term: [atom.order for atom in term[0]])
+    return _of_sorted(tuple(kept))
+
+
+def _of_sorted(terms: Terms) -> Size:
+    if not terms:
         return 0
-    if len(kept) == 1:
-        monomial, factor = kept[0]
+    if len(terms) == 1:
+        monomial, factor = terms[0]
         if not monomial:
             return factor
         if len(monomial) == 1 and factor == 1:
             return monomial[0]
-    key = tuple(sorted(kept, key=lambda term: [atom.order for atom in term[0]]))
-    formula: Formula | None = _interned.get(key)
+    formula: Formula | None = _interned.get(terms)
     if formula is None:
         formula = Formula()
-        formula.terms = key
-        formula.atoms = tuple(dict.fromkeys(atom for atoms, _ in key for atom in atoms))
-        formula.depends_on_data = any(atom.depends_on_data for atom in formula.atoms)
-        formula.order = hash(tuple((factor, *map(order_of, atoms)) for atoms, factor in key))
-        formula.indices = frozenset().union(*(atom.indices for atom in formula.atoms))
-        formula = _interned.setdefault(key, formula)
+        formula.terms = terms
+        formula.atoms = atoms = tuple({atom: None for monomial, _ in terms for atom in monomial})
+        formula.depends_on_data = any(map(_DEPENDS_ON_DATA, atoms))
+        formula.order = hash(tuple([(factor, *map(_ORDER, own)) for own, factor in terms]))
+        formula.indices = frozenset().union(*map(_INDICES, atoms))
+        formula = _interned.setdefault(terms, formula)
     return formula
 
 
@@ -386,7 +395,7 @@ def maximum(a: Size, b: Size) -> Size:
 
 @memoised
 def ceil_div(size: Size, divisor: Size) -> Size:
-    return (size + divisor - 1) // divisor
+    return (size + (divisor - 1)) // divisor
 
 
 def round_up(size: Size, multiple: Size) -> Size:
