@@ -14,7 +14,7 @@ from mortise.ops.table import op
 def determinant(x: Tensor) -> Tensor:
     require_rank(x, "the input", 2)
     batch = x.shape[:-2]
-    order = guards.require_equal(*x.shape[-2:], "the numbers of rows and columns")
+    order = guards.require_equal(x.shape[-2], x.shape[-1], "the numbers of rows and columns")
     if 0 in x.shape:
         return full(batch, 1, x.dtype)
     matrices = reshape(widened(x), (product(batch), order, order))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,7 +22,7 @@ def function_body(node: Node, dtypes: Sequence[DType | None]) -> Graph | None:
 
     The query knows no ranks, so a body is chosen by element types alone.
     """
-    schema = node.schema
+    schema: Any = node.schema  # onnx's stubs lack most of what concerns function bodies.
     if schema is None or not (schema.has_function or schema.has_context_dependent_function):
         return None
     call = helper.make_node(
@@ -65,14 +66,14 @@ def _expand(serialised: bytes, opset: int, types: tuple[ValueType, ...]) -> Grap
 
 def _function(call: Node, types: Sequence[ValueType]) -> onnx.FunctionProto:
     """Empty if ONNX has none for this call. All versions of a body mean the same."""
-    schema = call.schema
-    assert schema is not None
+    schema: Any = call.schema
     if schema.has_function:
-        return schema.function_body
-    versions = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+        body: onnx.FunctionProto = schema.function_body
+        return body
+    versions = schema.context_dependent_function_opset_versions
     try:
         return onnx.FunctionProto.FromString(
-            schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            schema.get_context_dependent_function_with_opset_version(
                 max(versions),
                 call.proto.SerializeToString(),
                 [known.proto.SerializeToString() for known in types],

@@ -19,9 +19,20 @@ HALF_SPACE = "half"
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
 _OPERATORS = {
-    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"},
-    **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
-    **{"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="},
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "remainder": "%",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shift_left": "<<",
+    "shift_right": ">>",
+    "less": "<",
+    "less_equal": "<=",
+    "equal": "==",
+    "not_equal": "!=",
 }
 _OVERFLOWING = frozenset({"add", "subtract", "multiply", "shift_left"})
 

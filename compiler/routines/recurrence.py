@@ -45,10 +45,9 @@ def plan_recurrence(machine: Machine, step: Step, form: Recurrence) -> None:
             _Stage(phase, Access.of(bind, matrix), Access.of(bind, buffer))
             for phase, matrix, buffer in zip(form.phases, tiles, sums, strict=True)
         )
-        return _Recurrence(
-            *(named(form.states, firsts), named(form.terms, terms), stages),
-            *(Access.of(bind, step.output), rows, vectors, machine.lanes),
-        )
+        given = named(form.states, firsts), named(form.terms, terms)
+        output = Access.of(bind, step.output)
+        return _Recurrence(*given, stages, output, rows, vectors, machine.lanes)
 
     machine.launch(describe, origins_of(step))
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from mortise.compiler.dtypes import F32, I64, lowest
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Suppression
+from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.routines.machine import Machine, origins_of, temporary
 from mortise.compiler.routines.team import Access, Team, digits
@@ -31,7 +32,7 @@ def plan_suppression(machine: Machine, step: Step, form: Suppression) -> None:
     bests = temporary((images, classes, machine.team_size), I64)
 
     def describe(bind: Binding) -> _Suppression:
-        places = *step.operands, gathered, standings, bests, step.output
+        places: list[Step | Tensor] = [*step.operands, gathered, standings, bests, step.output]
         return _Suppression(machine.lanes, *(Access.of(bind, x) for x in places))
 
     machine.launch(describe, origins_of(step))

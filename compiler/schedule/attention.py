@@ -46,7 +46,7 @@ def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
 
     def visit(expr: Expr) -> Expr:
         if expr.operation == "divide" and expr.dtype == F32 and _is_modest(expr.operands[1]):
-            return expr.operands[0] * (1 / expr.operands[1].detail)
+            return expr.operands[0] * float(1 / expr.operands[1].detail)
         if expr.operation != "load" or expr.detail not in inside or expr.sizes != scores.position:
             return expr
         return own if expr.detail in products else inline(expr.detail.form.body)

@@ -78,7 +78,7 @@ def _split(nest: LoopNest, bind: Binding, far: tuple[Index, ...], length: int) -
         term = when(at_least(cut.extent - 1, place), term, identity_of(combine, dtype))
         partial = table(working_type(dtype), (stretch, *row))
         totals.append(table(working_type(dtype), row))
-        gathered = Rewriter({**again})(partial)
+        gathered = Rewriter(dict(again.items()))(partial)
         nests.append(reduced((stretch, *row), (step, *rest), combine, term, partial))
         nests.append(reduced(row, (stretch, *again.values()), combine, gathered, totals[-1]))
     stored = tuple(index for index in nest.inner if index in nest.target.indices)

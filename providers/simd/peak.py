@@ -1,7 +1,7 @@
 """Measures what this machine can do at best, as the yardstick for a kernel's speed."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -19,6 +19,7 @@ _STREAM_BYTES = 512 << 20
 """Well beyond any cache."""
 _STREAMS = 4
 _TURNS = 7
+_Span = tuple[float, float]
 
 
 def multiply_add_peak(isa: str | None = None, threads: int = 1) -> float:
@@ -55,7 +56,7 @@ def _fastest(function: NativeFunction, nbytes: int, count: int, threads: int) ->
     call: Callable[[int, int], None] = ffi.cast("void(*)(int64_t, int64_t)", code.address)
     together = Barrier(threads)
 
-    def turns(_: int) -> list[tuple[float, float]]:
+    def turns(_: int) -> list[_Span]:
         memory = allocate(nbytes)
         memory[:] = 0  # Untouched pages would all be one page of zeros.
         spans = []
@@ -67,5 +68,5 @@ def _fastest(function: NativeFunction, nbytes: int, count: int, threads: int) ->
         return spans
 
     with ThreadPoolExecutor(threads) as pool:
-        by_turn = zip(*pool.map(turns, range(threads)), strict=True)
+        by_turn: Iterator[tuple[_Span, ...]] = zip(*pool.map(turns, range(threads)), strict=True)
         return min(max(e for _, e in turn) - min(s for s, _ in turn) for turn in by_turn)

@@ -197,7 +197,7 @@ class SimdProgram:
             memories = list(map(_memory_of, operands))
         frame.pointers[1 : self._first_bay] = memories
         job, job_words = frame.job_address, frame.job_words
-        events = run and run.events
+        events = run.events if run else None
         if events is not None:
             starts = np.zeros(len(self.launches) + 1, np.int64)
             job_words[Job.STARTS] = address_of(starts)

@@ -113,9 +113,7 @@ def test_group_indices_and_bias_agree_with_onnxruntime(provider):
 def test_weights_of_the_wrong_size_are_named(provider):
     inputs = seeded(1, 32), seeded(5, 2, 7, dtype=np.uint8), seeded(5, 2)
     case = node_case("MatMulNBits", *inputs, K=32, N=5, block_size=16, **MICROSOFT)
-    with pytest.raises(
-        mortise.InvalidArgument, match=r"B has the shape \[5, 2, 7\], not"
-    ):
+    with pytest.raises(mortise.InvalidArgument, match=r"B has the shape \[5, 2, 7\], not"):
         run(provider, case)
 
 

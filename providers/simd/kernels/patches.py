@@ -87,7 +87,7 @@ class Patches:
     functions_slot: int
     body: Expr
     target: Expr
-    check: int | None
+    check: int | None = None
     """What to complain of if a result is not finite: a shortcut would have spread the cause."""
 
     @property
@@ -144,6 +144,8 @@ class Patches:
         patches, blocks = k.size(self.patches), k.size(self._blocks)
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, self._panels)
+            block: Int
+            group: Int
             if estimate(self.group.extent) * self._weights <= RESIDENT_FLOATS:
                 block, group = split(rest, k.size(self.group.extent))
             else:
@@ -185,10 +187,11 @@ class _Workspace:
     def _corner(self, at: Emitter, patch: Value) -> tuple[Emitter, dict[Axis, Int]]:
         """The emitter for the patch's image, and its first output."""
         corner = {}
+        rest = patch
         for axis in reversed(self.spec.axes):
-            patch, number = split(patch, self.k.size(axis.patches))
+            rest, number = split(rest, self.k.size(axis.patches))
             corner[axis] = axis.first_output(number)
-        return at.at({self.spec.batch: patch}), corner
+        return at.at({self.spec.batch: rest}), corner
 
     def _moved(self, corner: dict[Axis, Int], steps: Sequence[Int]) -> dict[Axis, Value]:
         moves = dict(zip(self.transformed, steps, strict=True))
@@ -294,7 +297,7 @@ class _Workspace:
                     *(weights.at(position), spec.depth, out, self.product_pitch),
                     ahead=out if wishes else next_panel.advance(),
                     ahead_step=0 if wishes else next_panel.step,
-                    wishes=wishes and wishes.take(calls.value),
+                    wishes=wishes.take(calls.value) if wishes else None,
                 )
                 calls.value -= 1
 

@@ -46,7 +46,7 @@ def host_targets() -> dict[str, Target]:
     """The targets that run here, best first."""
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
-        # NEON is part of the architecture, and LLVM reports neither it nor its dot product reliably.
+        # NEON is part of the architecture. LLVM reports neither it nor its dot product reliably.
         neon = BASELINES["neon"]
         extensions = np.show_config(mode="dicts")["SIMD Extensions"]
         has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))

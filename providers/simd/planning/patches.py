@@ -163,11 +163,10 @@ class PatchPlanner:
         weights = pack(plan, self.matrix, 1, tile.width)
 
         def describe(bind: Binding) -> Patches:
-            kernel = Patches(
-                *(tile, group, batch, axes, channel, column, bind(x.at(source))),
-                *(bind.slot(weights), bind.slot(plan.tile_functions(tile))),
-                *(bind(step.at(at)), bind.element(step.output, at), None),
-            )
+            element = bind(x.at(source))
+            slots = bind.slot(weights), bind.slot(plan.tile_functions(tile))
+            result = bind(step.at(at)), bind.element(step.output, at)
+            kernel = Patches(tile, group, batch, axes, channel, column, element, *slots, *result)
             if not is_shortcut:
                 return kernel
             bind.complaints.append("a convolution met a value that is not finite")

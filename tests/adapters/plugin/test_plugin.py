@@ -3,6 +3,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
@@ -91,7 +92,7 @@ def test_bodies_run_on_our_kernels_under_onnxruntimes_control_flow(stock):
     model = text_model(
         """(int64 trips, float[2] x) => (float[2] y) {
             h = Abs(x)
-            r = Loop(trips, , x) <body = step (int64 i, bool c, float[2] a) => (bool c, float[2] b) {
+            r = Loop(trips, , x) <body = go (int64 i, bool c, float[2] a) => (bool c, float[2] b) {
                 s = Mul(a, h)
                 b = Add(s, k)
             }>
@@ -182,7 +183,7 @@ class Scaling(Executable):
 class Stranger(Provider):
     name = "StrangerExecutionProvider"
     accepted_options = (Option("factor", "What Neg multiplies by.", -1, parse=int),)
-    made = weakref.WeakSet()
+    made: ClassVar = weakref.WeakSet()
 
     def query(self, node, graph):
         return None if node.op_type == "Neg" else "it only negates"
