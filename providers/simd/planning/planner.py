@@ -1,6 +1,7 @@
 """From tensors to launches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mortise.compiler.ir.anchors import Attention, Conv, MatMul
 from mortise.compiler.ir.quantised import BlockMatMul, ByteConv, ByteMatMul
@@ -22,6 +23,7 @@ from mortise.providers.simd.planning.precision import multiply_in_bfloat16
 from mortise.providers.simd.planning.products import plan_attention, plan_matmuls
 from mortise.providers.simd.planning.quantised import plan_quantised
 from mortise.providers.simd.planning.routines import machine_of
+from mortise.providers.simd.planning.subnormals import without_subnormals
 
 
 def plan_launches(
@@ -38,6 +40,8 @@ def plan_launches(
     if choices.bfloat16:
         multiply_in_bfloat16(outputs)
     fused = fuse(outputs, enabled=choices.fusion)
+    if choices.fusion:
+        fused = replace(fused, steps=list(map(without_subnormals, fused.steps)))
     plan = Plan(fused, target, slabs, choices, pitches)
     patches = patch_planners(plan, fused.steps)
     for step, *siblings in group_siblings(fused.steps):

@@ -80,3 +80,15 @@ def test_the_thread_count_changes_no_bit():
     case = Case(model, {"x": seeded(310, 900), "r": seeded(310, 200)})
     (alone,), *shared = (run(SIMD, case, threads=count) for count in (1, 2, 3, 7, 16))
     assert all(y.tobytes() == alone.tobytes() for (y,) in shared)
+
+
+@pytest.mark.parametrize(("other", "fusion", "kept"), [(1, True, 0), (1, False, 1), (0, True, 1)])
+def test_subnormals_count_as_zeros_only_in_a_layer_beside_ordinary_weights(other, fusion, kept):
+    graph = """(float[1,1] x) => (product, biased, scaled) {
+        product = MatMul(x, w)  p = MatMul(x, zeros)  biased = Add(p, w)  scaled = Mul(x, w) }"""
+    w, x = np.float32([[2.0**-140, other]]), np.float32([[2.0**100]])
+    case = Case(text_model(graph, w=w, zeros=0 * w), {"x": x})
+    product, biased, scaled = (y[0].tolist() for y in run(SIMD, case, fusion=fusion))
+    assert product == [kept * 2.0**-40, other * 2.0**100]
+    assert biased == [kept * 2.0**-140, other]
+    assert scaled == [2.0**-40, other * 2.0**100]
