@@ -59,7 +59,7 @@ def pack_derived(
     def make() -> Buffer:
         with np.errstate(all="ignore"):
             values = derive(interpret([matrix.output])[0])
-        return PreparedBuffer(_pack(plan, values, batch_rank, width))
+        return PreparedBuffer(as_panels(plan, values, batch_rank, width))
 
     return constant[0].derived((name, constant[1], batch_rank, width), make)
 
@@ -71,7 +71,7 @@ def bfloat16_pairs(matrix: Array) -> Array:
     return pairs.view(F32)
 
 
-def _pack(plan: Plan, values: Array, batch_rank: int, width: int) -> Array:
+def as_panels(plan: Plan, values: Array, batch_rank: int, width: int) -> Array:
     batch, depth = values.shape[:batch_rank], values.shape[batch_rank:-1]
     dtype: DType = values.dtype
     packed = plan.slabs.zeros((*batch, math.ceil(values.shape[-1] / width), *depth, width), dtype)
@@ -85,7 +85,7 @@ def _pack_and_release(
     plan: Plan, matrix: Step, batch_rank: int, width: int, weight: Weight
 ) -> Buffer:
     values = interpret([matrix.output])[0]
-    packed = _pack(plan, values, batch_rank, width)
+    packed = as_panels(plan, values, batch_rank, width)
     order = [int(axis) for axis in np.argsort([-stride for stride in values.strides])]
     rearranged_only = (
         values.nbytes == weight.nbytes

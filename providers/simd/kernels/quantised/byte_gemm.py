@@ -21,7 +21,6 @@ from mortise.providers.simd.kernels.quantised.dots import WORD, Dots
 from mortise.providers.simd.kernels.quantised.product import Block, Place, Product, Tile
 from mortise.providers.simd.kernels.task import Task
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
-from mortise.providers.simd.native.target import Target
 
 _MOST_ROWS = 8
 """Each row needs a general register for its address."""
@@ -32,12 +31,11 @@ _SETUP_COST = 0.3
 """Weighs a tile's loads per product against the columns that padding wastes."""
 
 
-def choose_tile(target: Target, columns: int) -> Tile:
-    dots = Dots(target)
+def choose_tile(dots: Dots, columns: int) -> Tile:
+    target = dots.target
 
     def tile_of(vectors: int) -> Tile:
-        # Beside the sums: both operands, and where they come in parts, a product.
-        spare = (vectors + 1) * dots.parts + dots.parts - 1
+        spare = (vectors + 1) * dots.parts + dots.temporaries
         rows = (target.registers - spare) // vectors - bool(dots.bias)
         return Tile(min(rows, _MOST_ROWS), vectors, target.lanes)
 
@@ -48,12 +46,16 @@ def choose_tile(target: Target, columns: int) -> Tile:
     return min(map(tile_of, range(1, 5 if target.registers > 16 else 3)), key=cost)
 
 
-def tile_function(target: Target, tile: Tile, indirect: bool, height: int) -> NativeFunction:
-    """`(addresses, offsets, panel, steps, out, ahead)`. An `indirect` tile finds each word of a
-    row through `offsets`. For each step, one line from `ahead` on is prefetched."""
-    k, dots, lanes = NativeFunction(target), Dots(target), tile.lanes
+def tile_function(dots: Dots, tile: Tile, indirect: bool, height: int) -> NativeFunction:
+    """`(addresses, offsets, panel, steps, out, ahead, repairs, starts)`.
+
+    An `indirect` tile finds each word of a row through `offsets`. For each step, one line from
+    `ahead` on is prefetched. For a tame panel, `starts` says where its vectors' repairs lie.
+    """
+    k, lanes = NativeFunction(dots.target), tile.lanes
     addresses, offsets, panel = (k.pointer_argument(dtype) for dtype in (I64, I64, I32))
     steps, out, ahead = k.integer_argument(), k.pointer_argument(I32), k.pointer_argument(U8)
+    repairs, starts = k.pointer_argument(I32), k.pointer_argument(I32)
     rows = [k.memory(addresses.load(row), U8) for row in range(height)]
     zero = k.value(0, I32, lanes)
     # What a row of zeros sums to is what the bias of the instruction adds to every row.
@@ -78,6 +80,16 @@ def tile_function(target: Target, tile: Tile, indirect: bool, height: int) -> Na
             step(first, extra)
     with k.loop(bulk, steps) as first:
         step(first, 0)
+    for vector in range(tile.vectors if dots.tame else 0):
+        begin, end = (starts.load(vector + n).cast(I64) for n in (0, 1))
+        with k.loop(begin, end, lanes + 1) as place:
+            right = dots.signed(repairs.load(place, lanes))
+            number = repairs.load(place + lanes).cast(I64)
+            offset = offsets.load(number) if indirect else number * WORD
+            for source, totals in zip(rows, sums, strict=True):
+                left = dots.unsigned(source.at(offset).viewed(I32).load().spread(lanes))
+                totals[vector].value = dots.add(totals[vector].value, left, right)
+                k.hold(totals[vector].value)
     for row in range(height):
         for vector, total in enumerate(sums[row]):
             value = total.value - sums[-1][vector].value if dots.bias else total.value
@@ -96,6 +108,8 @@ class ByteGemm(Product):
     """The right operand, as words: `[batch, panel, step, tile.width]`."""
     functions_slot: int
     """The tile functions, by height."""
+    repairs_slot: int | None
+    """For panels that were tamed; see `planning.quantised.repairs`."""
 
     @property
     def sum_type(self) -> DType:
@@ -169,4 +183,6 @@ class ByteGemm(Product):
             fetched = place.rows_done // self.tile.rows * steps * CACHE_LINE
             ahead = panel.at(where(fetched < nbytes, fetched + nbytes, 0))
         function = k.buffer(self.functions_slot, I64).load(place.height - 1)
-        k.call(function, addresses, offsets, panel, steps, out, ahead)
+        repairs = out if self.repairs_slot is None else k.buffer(self.repairs_slot, I32)
+        starts = repairs.at(place.panel * self.tile.vectors)
+        k.call(function, addresses, offsets, panel, steps, out, ahead, repairs, starts)

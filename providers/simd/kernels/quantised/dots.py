@@ -3,7 +3,8 @@
 | instruction set | how |
 |---|---|
 | VNNI | `vpdpbusd` |
-| other x86 | even and odd bytes, widened, through `pmaddwd`; `pmaddubsw` would saturate |
+| AVX2 and AVX-512, if the operands cannot saturate it | `pmaddubsw`, then `pmaddwd` by ones |
+| other x86 | even and odd bytes, widened, through `pmaddwd` |
 | NEON with dot product | `sdot`, which takes the unsigned side less 128 |
 | other NEON | even and odd bytes multiplied in 16 bits, which one product fits, then `sadalp` |
 """
@@ -41,6 +42,8 @@ class Dots:
     target: Target
     small: bool = False
     """Whether the unsigned bytes are all below 128."""
+    tame: bool = False
+    """Whether each two neighbouring signed bytes add up to at most 128 in size."""
 
     @cached_property
     def _method(self) -> str:
@@ -49,7 +52,13 @@ class Dots:
             return "vnni"
         if "dotprod" in target.features:
             return "sdot"
-        return "bytes" if self.small and target.lanes in _BYTE_PAIR_SUMS else "halves"
+        fits = self.small or self.tame
+        return "bytes" if fits and target.lanes in _BYTE_PAIR_SUMS else "halves"
+
+    @property
+    def temporaries(self) -> int:
+        """How many registers `add` takes beside its operands."""
+        return {"bytes": 2, "halves": 1}.get(self._method, 0)
 
     @property
     def parts(self) -> int:

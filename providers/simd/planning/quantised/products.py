@@ -13,11 +13,12 @@ from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
 from mortise.compiler.sizes.indexing import Shape, stride_along, unflatten
 from mortise.providers.simd.kernels.quantised.byte_gemm import ByteGemm, choose_tile, tile_function
-from mortise.providers.simd.kernels.quantised.dots import WORD
+from mortise.providers.simd.kernels.quantised.dots import WORD, Dots
 from mortise.providers.simd.planning.packing import pack_panels
 from mortise.providers.simd.planning.plan import Plan
 from mortise.providers.simd.planning.products import MatrixAxes, Placement, part_along
 from mortise.providers.simd.planning.quantised.functions import by_height
+from mortise.providers.simd.planning.quantised.repairs import tamed
 
 
 def word_of(byte: Callable[[Size], Expr], number: Size, count: Size) -> Expr:
@@ -63,9 +64,13 @@ def plan_byte_gemm(
     if along is None:
         return False
     indirect = along * element.dtype.itemsize != depth * WORD and depth.extent != 1
-    tile = choose_tile(plan.target, estimate(column.extent))
-    panels = pack_panels(plan, right, batch_rank, tile.width)
-    functions = by_height(tile_function, tile.rows, plan.target, tile, indirect)
+    plain, dots = Dots(plan.target), Dots(plan.target, tame=True)
+    tile = choose_tile(dots, estimate(column.extent))
+    tame = tamed(plan, right, batch_rank, tile) if dots.parts < plain.parts else None
+    if tame is None:
+        dots, tile = plain, choose_tile(plain, estimate(column.extent))
+    panels = tame.panels if tame else pack_panels(plan, right, batch_rank, tile.width)
+    functions = by_height(tile_function, tile.rows, dots, tile, indirect)
     at = position(*outer, column)
 
     def describe(bind: Binding) -> ByteGemm:
@@ -77,6 +82,7 @@ def plan_byte_gemm(
             step_offset=along if indirect else None,
             panels_slot=bind.slot(panels),
             functions_slot=bind.slot(functions),
+            repairs_slot=bind.slot(tame.repairs) if tame else None,
         )
 
     plan.launch(describe, step.origins, 2 * WORD * product(extents))
