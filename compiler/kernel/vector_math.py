@@ -46,8 +46,13 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp(x: Value) -> Value:
-    x = x.maximum(-104.0).minimum(89.0)  # Beyond these, the result is 0 or infinite anyway.
+def exp(x: Value, *, subnormals: bool = True) -> Value:
+    # Masked scores are common, and Intel's cores take a hundred cycles for each underflow.
+    vanishes = x < (-104.0 if subnormals else -87.3)
+    return where(vanishes, 0, _exp(where(vanishes, 0, x.minimum(89.0))))
+
+
+def _exp(x: Value) -> Value:
     shifted = x.multiply_add(1 / math.log(2), _ROUNDER)
     power = shifted - _ROUNDER
     rest = power.multiply_add(-_LN2_LOW, power.multiply_add(-_LN2_HIGH, x))

@@ -297,7 +297,7 @@ class _Workspace:
         scores, shift = self.scores.at(row * self.pitch), self.scales.load(row)
         total = k.variable(k.value(0, F32, lanes))
         with k.loop(0, self.key_count, lanes) as key:
-            power = vector_math.exp(scores.load(key, lanes) - shift)
+            power = vector_math.exp(scores.load(key, lanes) - shift, subnormals=False)
             scores.store(key, power)
             total.value += power
         scale = 1 / total.value.across("add")
