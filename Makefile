@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
+HAS_OPENCL := $(BIN)/python -c 'from mortise.providers import registry as r; exit(r.unavailable_reason(r.OPENCL))'
 SOURCE := adapters cli compiler ops providers runtime
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
@@ -13,13 +14,13 @@ demo: $(VENV)/.base
 
 install: $(VENV)/.base
 
-test: $(VENV)/.dev
+test: $(VENV)/.opencl
 	$(PYTEST) -n auto
 
-test-models: models $(VENV)/.dev
+test-models: models $(VENV)/.opencl
 	$(PYTEST) -n 2 -m catalog
 
-test-conformance: $(VENV)/.dev
+test-conformance: $(VENV)/.opencl
 	$(PYTEST) -n auto -m conformance
 
 test-install: $(VENV)/.dev
@@ -28,10 +29,10 @@ test-install: $(VENV)/.dev
 test-oclgrind: $(VENV)/.dev
 	$(PYTEST) -n auto -m oclgrind
 
-test-browser: $(VENV)/.dev
+test-browser: $(VENV)/.opencl
 	$(PYTEST) -m browser
 
-test-soak: $(VENV)/.dev
+test-soak: $(VENV)/.opencl
 	$(PYTEST) -n 2 -m soak
 
 test-packages: $(VENV)/.packages
@@ -55,7 +56,7 @@ benchmark: models
 	$(BIN)/python -m models race
 
 # Runs ONNX's suite, and rewrites the known failures and the table in docs/conformance.md.
-conformance: $(VENV)/.dev
+conformance: $(VENV)/.opencl
 	$(BIN)/python -m tests.conformance.known
 
 # mypy and import-linter read folders, so they get the source laid out as it is installed.
@@ -74,6 +75,12 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 $(VENV)/.dev $(VENV)/.models: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[$*]'
 	@touch $@ $(VENV)/.base
+
+# PoCL's wheel has no build for Arm, and cannot compile for the newest x86 CPUs.
+$(VENV)/.opencl: $(VENV)/.dev
+	@$(HAS_OPENCL) || { [ "$$(id -u)" = 0 ] && apt-get update -qq \
+		&& apt-get install -qq --no-install-recommends pocl-opencl-icd >/dev/null && $(HAS_OPENCL); }
+	@touch $@
 
 $(VENV)/.packages: tests/packages/requirements.txt $(VENV)/.dev
 	$(BIN)/pip install --quiet --disable-pip-version-check -r $<

@@ -69,8 +69,16 @@ def available() -> list[str]:
 
 def defaults() -> list[str]:
     """For a caller who names none: OpenCL if it has a GPU, then Simd."""
-    usable = [name for name in (OPENCL, SIMD) if contains(name) and not unavailable_reason(name)]
-    return [name for name in usable if find(name).priority() >= find(SIMD).priority()]
+    chosen = [OPENCL, SIMD] if _opencl_outranks_simd() else [SIMD]
+    return [name for name in chosen if not unavailable_reason(name)]
+
+
+def _opencl_outranks_simd() -> bool:
+    """Asked first, because whether OpenCL works on a CPU can take a trial build to find out."""
+    try:
+        return find(OPENCL).priority() >= find(SIMD).priority()
+    except Fail:
+        return False
 
 
 def add(provider: type[Provider]) -> None:

@@ -57,7 +57,7 @@ class OpenCLProvider(CompilingProvider):
     @classmethod
     def priority(cls) -> int:
         """A CPU is better served by Simd."""
-        return 80 if "gpu:0" in devices.all_devices() else 20
+        return 80 if devices.has_gpu() else 20
 
     @classmethod
     def devices(cls) -> list[Device]:

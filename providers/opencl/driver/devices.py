@@ -17,6 +17,11 @@ _NO_DRIVER = (
     "no OpenCL driver was found; install your GPU's (such as nvidia-opencl-icd, intel-opencl-icd "
     "or mesa-opencl-icd), or for the CPU, pip install 'pyopencl[pocl]'"
 )
+_OLD_POCL = (
+    "the only OpenCL driver is a PoCL that is older than this CPU, and cannot compile for it; "
+    "install a later one, such as Debian's pocl-opencl-icd"
+)
+_POCL = "Portable Computing Language"
 _FORKED = (
     "OpenCL was in use before this process was forked, and drivers do not survive that; "
     "use multiprocessing's 'spawn' or 'forkserver' start method"
@@ -56,7 +61,7 @@ class DeviceInfo:
             alignment=device.mem_base_addr_align // 8,
             has_doubles="cl_khr_fp64" in device.extensions.split(),
             divides_exactly=bool(device.single_fp_config & exact),
-            caches_programs=device.platform.name == "Portable Computing Language",
+            caches_programs=device.platform.name == _POCL,
         )
 
 
@@ -90,15 +95,36 @@ def _devices_of(platform: cl.Platform) -> list[cl.Device]:
 
 
 @cache
-def all_devices() -> dict[str, cl.Device]:
-    """By their names, `gpu:N` and `cpu:N`; GPUs first."""
+def _installed_devices() -> list[cl.Device]:
     require_own_process()
     try:
         found = [device for platform in cl.get_platforms() for device in _devices_of(platform)]
     except cl.Error:
-        return {}
+        return []
     # The version reads "OpenCL C <major>.<minor> ...".
-    usable = [d for d in found if d.opencl_c_version.split()[2] >= "1.2" and d.endian_little]
+    return [d for d in found if d.opencl_c_version.split()[2] >= "1.2" and d.endian_little]
+
+
+def _knows_its_processor(device: cl.Device) -> bool:
+    """PoCL's wheel offers a device on CPUs that its LLVM has never heard of, such as Zen 5."""
+    if device.platform.name != _POCL or not device.driver_version.startswith("3.0"):
+        return True
+    try:
+        cl.Program(cl.Context([device]), " ").build()
+    except cl.Error as error:  # Any other fault is reported by the build that meets it.
+        return "unknown target CPU" not in str(error)
+    return True
+
+
+def has_gpu() -> bool:
+    devices = _installed_devices() if os.getpid() == _first_process() else []
+    return any(not DeviceInfo.of(device).is_cpu for device in devices)
+
+
+@cache
+def all_devices() -> dict[str, cl.Device]:
+    """By their names, `gpu:N` and `cpu:N`; GPUs first."""
+    usable = [device for device in _installed_devices() if _knows_its_processor(device)]
     return {
         f"{kind}:{number}": device
         for kind in ("gpu", "cpu")
@@ -111,14 +137,16 @@ def all_devices() -> dict[str, cl.Device]:
 def unavailable_reason() -> str | None:
     if os.getpid() != _first_process():
         return _FORKED
-    return None if all_devices() else _NO_DRIVER
+    if all_devices():
+        return None
+    return _OLD_POCL if _installed_devices() else _NO_DRIVER
 
 
 def resolve(name: str | None) -> str:
     """The full name of a device; by default, of the best."""
+    if reason := unavailable_reason():
+        raise InvalidArgument(reason)
     devices = all_devices()
-    if not devices:
-        raise InvalidArgument(_NO_DRIVER)
     full = next(iter(devices)) if name is None else name if ":" in name else f"{name}:0"
     if full not in devices:
         known = ", ".join(f"{key} ({device.name.strip()})" for key, device in devices.items())

@@ -68,6 +68,20 @@ print(open_session([OPENCL, SIMD], case.model).run(None, case.feeds)[0])"""
     assert "pip install 'pyopencl[pocl]'" in finished.stderr
 
 
+def test_a_pocl_that_cannot_compile_for_this_cpu_is_not_offered():
+    script = """
+import pyopencl
+from mortise.providers import registry
+def build(*_):
+    raise pyopencl.RuntimeError("error: unknown target CPU 'generic'")
+platforms = [p for p in pyopencl.get_platforms() if p.name == "Portable Computing Language"]
+pyopencl.get_platforms = lambda: platforms
+pyopencl.Program.build, pyopencl.Device.driver_version = build, "3.0-rc2"
+print(registry.unavailable_reason(registry.OPENCL))"""
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "older than this CPU" in finished.stdout, finished.stderr
+
+
 def test_bad_devices_are_refused():
     with pytest.raises(mortise.InvalidArgument, match=r"no OpenCL device 'gpu:99'.*cpu:0"):
         open_session((OPENCL, {"device": "gpu:99"}), LAYER)
