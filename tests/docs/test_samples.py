@@ -26,8 +26,6 @@ PAGES = {
 }
 PYTHON = re.compile(r"(?:<!-- needs: (\w+) -->\s*)?^```python\n(.*?)^```", re.M | re.S)
 CODE = re.compile(r"^```(?:sh|bash|console)\n(?s:.*?)^```|^    .*", re.M)
-TOO_SLOW = ("conformance", "tune", "exec")
-"""Or they need more than a model. Their lines are only parsed."""
 
 
 def programs():
@@ -39,12 +37,17 @@ def programs():
             yield pytest.param(source, id=f"{page} {marker}".strip(), marks=marks)
 
 
-def shell_lines(program):
-    """The arguments of every line in a code block that calls the program."""
+def scripts(program):
+    """For every code block that calls the program, the arguments of each call."""
     pattern = re.compile(rf"^ *(?:\$ )?(?:\.venv/bin/)?{program} (.*)", re.M)
-    blocks = [block for text in PAGES.values() for block in CODE.findall(text)]
-    lines = dict.fromkeys(line for block in blocks for line in pattern.findall(block))
-    return [shlex.split(line, comments=True) for line in lines]
+    blocks = [pattern.findall(block) for text in PAGES.values() for block in CODE.findall(text)]
+    return [[shlex.split(line, comments=True) for line in lines] for lines in blocks if lines]
+
+
+def command_scripts():
+    for calls in scripts("mortise"):
+        marks = [pytest.mark.soak] if calls[0][0] == "tune" else []
+        yield pytest.param(calls, id=" ".join(calls[0]), marks=marks)
 
 
 @pytest.fixture
@@ -69,19 +72,20 @@ def test_a_pages_python_runs(source, folder):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("words", shell_lines("mortise"), ids=" ".join)
-def test_a_command_parses_and_if_it_takes_the_model_runs(words, folder):
+@pytest.mark.parametrize("calls", list(command_scripts()))
+def test_commands_parse_and_those_that_take_the_model_run(calls, folder):
     command = typer.main.get_command(application())
-    if "model.onnx" in words and words[0] not in TOO_SLOW:
-        assert not command.main(words, standalone_mode=False)
-    else:
-        assert command.commands[words[0]].make_context(words[0], words[1:]).params
+    for words in calls:
+        if "model.onnx" in words:
+            assert not command.main(words, standalone_mode=False)
+        else:
+            assert command.commands[words[0]].make_context(words[0], words[1:]).params
 
 
 def test_every_make_target_exists():
     targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
     named = {name for text in PAGES.values() for name in re.findall(r"`make ([\w-]+)`", text)}
-    assert named | {words[0] for words in shell_lines("make")} <= targets
+    assert named | {words[0] for calls in scripts("make") for words in calls} <= targets
 
 
 @pytest.mark.parametrize("page", PAGES)

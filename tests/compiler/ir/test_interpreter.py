@@ -108,4 +108,6 @@ def test_what_can_be_folded_and_at_what_cost():
     square = matmul(weights, transpose(weights, [1, 0]))
     assert is_static(square)
     assert not is_static(square + Tensor([1], F32, Input(0)))
-    assert largest_grid([square]) == 20 * 20 * 30
+    assert largest_grid([square]) == 30 * 20, "NumPy multiplies, so the largest is an operand"
+    differences = reshape(weights, (20, 1, 30)) - weights
+    assert largest_grid([reduce("sum", differences, [2])]) == 20 * 20 * 30
