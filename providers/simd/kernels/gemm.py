@@ -28,7 +28,7 @@ from mortise.providers.simd.kernels.tile import NextPanel, Tile, multiply
 
 _SLICE_FLOATS = 48 * 1024
 """A slice of a panel and the one being prefetched have to share L2 with the rows."""
-_RESIDENT_FLOATS = 64 * 1024
+RESIDENT_FLOATS = 64 * 1024
 """Weights up to this size stay in L2 whole, so short blocks cost nothing and write in order."""
 _CACHED_FLOATS = 160 * 1024
 """A result up to this size tends to lie in L2 already, and is not worth prefetching."""
@@ -73,7 +73,7 @@ class Gemm:
     @property
     def is_resident(self) -> bool:
         floats = self.step.extent * total(part.index.extent for part in self.parts)
-        return isinstance(floats, int) and floats <= _RESIDENT_FLOATS
+        return isinstance(floats, int) and floats <= RESIDENT_FLOATS
 
     @cached_property
     def _slice(self) -> Size:
@@ -124,8 +124,8 @@ class Gemm:
         depth, slice_depth = k.size(self.step.extent), k.size(self._slice)
         sliced = self._slice != self.step.extent
         sums = k.scratch(F32, (self._block_rows if sliced else tile.rows) * width + k.lanes)
-        addresses = k.scratch(I64, tile.rows)
-        functions = k.buffer(self.functions_slot, I64)
+        addresses = k.scratch(I64, tile.rows + 1)
+        widened = None if tile.weights == F32 else k.scratch(F32, self._slice * width)
         at = Emitter(k).at({self.batch: batch})
         weights = self._panel(k, batch, panel)
         following = self._panel(k, batch, k.value(panel + 1) % k.size(self._panels))
@@ -153,9 +153,13 @@ class Gemm:
                 else:
                     ahead, step = next_panel.advance(), next_panel.step
                 out = sums.at((row - first) * width) if sliced else sums
+                functions, right = k.buffer(self.functions_slot, I64), weights.at(start * width)
+                if widened:
+                    addresses.store(tile.rows, k.address(widened))
+                    functions = functions.at(k.least(row - first, tile.rows))
+                    right = k.memory(where(row > first, k.address(widened), k.address(right)))
                 multiply(
-                    *(k, functions, height, addresses, weights.at(start * width), length),
-                    *(out, width),
+                    *(k, functions, height, addresses, right, length, out, width),
                     offsets=offsets and offsets.at(start),
                     resume=start,
                     ahead=ahead,

@@ -35,7 +35,9 @@ class Tile:
     indirect: bool = False
     """Whether a table gives the offset of each step along a row; otherwise steps are 1 apart."""
     weights: DType = F32
-    """The panel's type. Halves are widened as they are loaded."""
+    """The panel's type. Halves are widened as they are loaded, which costs a quarter of the speed.
+    So at full height the tile also stores them, at the address behind those of its rows, where
+    the tiles of further rows find plain float32."""
     paired: bool = False
     """Whether each step is two bfloat16 values, in the panel and in the rows alike."""
 
@@ -46,13 +48,13 @@ class Tile:
     @property
     def prefetches(self) -> int:
         """Per unrolled pass: enough to fetch a panel of its size during two tiles."""
-        return -(-_UNROLL * self.width * self.weights.itemsize // (2 * CACHE_LINE))
+        return -(-_UNROLL * self.width * F32.itemsize // (2 * CACHE_LINE))
 
     @property
     def row_prefetch_step(self) -> int:
         """The `ahead_step` that fetches as much as the rows hold."""
         nbytes = _UNROLL * self.rows * F32.itemsize // self.prefetches
-        return min(nbytes, CACHE_LINE) // self.weights.itemsize
+        return min(nbytes, CACHE_LINE) // F32.itemsize
 
 
 def tile_of(target: Target, vectors: int, *, indirect: bool = False) -> Tile:
@@ -79,18 +81,26 @@ def choose_tile(
     return min(tiles, key=cost)
 
 
+def tile_functions(target: Target, tile: Tile) -> list[NativeFunction]:
+    """One for each height. For a panel of halves, those for the widened panel follow."""
+    tiles = dict.fromkeys([tile, replace(tile, weights=F32)])
+    return [tile_function(target, x, rows) for x in tiles for rows in range(1, tile.rows + 1)]
+
+
 def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
     """See `multiply` for the arguments."""
     k = NativeFunction(target)
     stored = storage_type(tile.weights)
     addresses, offsets, panel = (k.pointer_argument(dtype) for dtype in (I64, I64, stored))
     depth, out, pitch = k.integer_argument(), k.pointer_argument(F32), k.integer_argument()
-    resume, ahead = k.integer_argument(), k.pointer_argument(stored)
+    resume, ahead = k.integer_argument(), k.pointer_argument(F32)
     ahead_step = k.integer_argument()
     wishes, wish_count = k.pointer_argument(I64), k.integer_argument()
 
     lanes, firsts = tile.lanes, range(0, tile.width, tile.lanes)
     rows = [k.memory(addresses.load(row), F32) for row in range(height)]
+    keeps = tile.weights != F32 and height == tile.rows
+    widened = k.memory(addresses.load(height), F32) if keeps else None
     places = [(row, first) for row in range(height) for first in firsts]
     sums = {place: k.variable(k.value(0, F32, lanes)) for place in places}
     with k.when(resume > 0):
@@ -108,6 +118,9 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
     def step(number: Value, extra: int) -> None:
         packed = panel.at(number * tile.width).at(extra * tile.width)
         columns = [from_storage(packed.load(first, lanes), tile.weights) for first in firsts]
+        if widened:
+            for first, right in zip(firsts, columns, strict=True):
+                widened.at(number * tile.width).store(extra * tile.width + first, right)
         offset, shift = (offsets.at(number).load(extra), 0) if tile.indirect else (number, extra)
         for row in range(height):
             left = rows[row].at(offset).load(shift).spread(lanes)
@@ -159,7 +172,7 @@ def multiply(
     """Multiply `height` rows, at `addresses`, by a panel, into rows of `out`, `pitch` apart.
 
     `functions` holds a tile's functions by height. With `resume`, the sums go on from what `out`
-    holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` elements at a time,
+    holds. Meanwhile the memory from `ahead` on is prefetched, `ahead_step` floats at a time,
     and so are the lines in `wishes`: addresses, with three spare words behind, and their count.
     """
     function = functions.load(height - 1)
@@ -178,11 +191,11 @@ class NextPanel:
     def __init__(
         self, k: NativeFunction, tile: Tile, panel: Memory, depth: Int, passes: Int
     ) -> None:
-        self._panel, self._fetched = panel, k.variable(0)
+        self._panel, self._fetched = panel.viewed(F32), k.variable(0)
         self._each = prefetches_in(tile, depth)
         count = k.greatest(passes * self._each, 1)
-        line = CACHE_LINE // tile.weights.itemsize
-        self.step = k.least((depth * tile.width + count - 1) // count, line)
+        floats = depth * (tile.width * tile.weights.itemsize // F32.itemsize)
+        self.step = k.least((floats + count - 1) // count, CACHE_LINE // F32.itemsize)
 
     def advance(self) -> Memory:
         """`ahead` for the next pass."""

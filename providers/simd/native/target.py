@@ -19,6 +19,8 @@ class Target:
     features: frozenset[str]
     splits_vectors: bool = False
     """Whether the core runs a vector as two halves, one after the other."""
+    pairs_pay: bool = False
+    """Whether dot products of bfloat16 pairs beat float32. Intel's run at half its speed."""
 
     @property
     def is_x86(self) -> bool:
@@ -59,7 +61,8 @@ def host_targets() -> dict[str, Target]:
     targets = {isa: target for isa, target in BASELINES.items() if target.features <= present}
     best = next(iter(targets.values()))
     splits = best.isa == "avx512" and llvm.get_host_cpu_name() == "znver4"
-    targets[best.isa] = replace(best, features=present, splits_vectors=splits)
+    pairs = {"avx512bf16", "sse4a"} <= present  # Only AMD's cores have SSE4a.
+    targets[best.isa] = replace(best, features=present, splits_vectors=splits, pairs_pay=pairs)
     return targets
 
 

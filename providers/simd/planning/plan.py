@@ -17,7 +17,7 @@ from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.kernels.loops import Loops
 from mortise.providers.simd.kernels.task import Description
-from mortise.providers.simd.kernels.tile import Tile, tile_function
+from mortise.providers.simd.kernels.tile import Tile, tile_functions
 from mortise.providers.simd.kernels.transposing import Transposing
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.memory import Slabs
@@ -91,6 +91,6 @@ class Plan:
 
 @cache
 def _tile_table(target: Target, tile: Tile) -> tuple[Buffer, list[jit.Code]]:
-    codes = [jit.load(tile_function(target, tile, rows)) for rows in range(1, tile.rows + 1)]
+    codes = [jit.load(function) for function in tile_functions(target, tile)]
     addresses: Array = np.array([code.address for code in codes], np.int64)
     return PreparedBuffer(addresses), codes

@@ -19,7 +19,7 @@ from mortise.providers.simd.planning.bands import join_bands
 from mortise.providers.simd.planning.convolutions import plan_convolution
 from mortise.providers.simd.planning.patches import patch_planners
 from mortise.providers.simd.planning.plan import Choices, Plan
-from mortise.providers.simd.planning.precision import multiply_in_bfloat16
+from mortise.providers.simd.planning.precision import narrow_to_bfloat16
 from mortise.providers.simd.planning.products import plan_attention, plan_matmuls
 from mortise.providers.simd.planning.quantised import plan_quantised
 from mortise.providers.simd.planning.routines import machine_of
@@ -38,7 +38,7 @@ def plan_launches(
         recognise_attention(outputs)
         absorb_padding(outputs)
     if choices.bfloat16:
-        multiply_in_bfloat16(outputs)
+        narrow_to_bfloat16(outputs, target)
     fused = fuse(outputs, enabled=choices.fusion)
     if choices.fusion:
         fused = replace(fused, steps=list(map(without_subnormals, fused.steps)))

@@ -1,17 +1,21 @@
-"""`precision=bf16`: products with constant weights multiply in bfloat16, and sum in float32."""
+"""`precision=bf16`: products with constant weights take them in bfloat16, and sum in float32."""
 
 from collections.abc import Sequence
 
 from mortise.compiler.dtypes import BF16, F32
 from mortise.compiler.ir.anchors import Conv, MatMul
 from mortise.compiler.ir.tensor import Constant, Tensor, ancestry
+from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Lookup, Symbol, all_atoms
+from mortise.providers.simd.kernels.gemm import RESIDENT_FLOATS
+from mortise.providers.simd.native.target import Target
 
 
-def multiply_in_bfloat16(outputs: Sequence[Tensor]) -> None:
-    """Narrow the left operands, in place. Fusion then has their producers store 16 bits.
+def narrow_to_bfloat16(outputs: Sequence[Tensor], target: Target) -> None:
+    """Narrow operands in place: the left ones for dot products, or else only large weights.
 
-    Wider windows stay as they are: Winograd gains as much there, and loses no precision.
+    Fusion then has the producers of left operands store 16 bits. Wider windows stay as they are:
+    Winograd gains as much there, and loses no precision.
     """
     narrow: dict[Tensor, Tensor] = {}
     for tensor in ancestry(outputs):
@@ -20,9 +24,13 @@ def multiply_in_bfloat16(outputs: Sequence[Tensor]) -> None:
             continue
         left, right = form.operands
         pointwise = isinstance(form, MatMul) or all(length == 1 for length in right.shape[2:])
+        if left.dtype != F32 or not pointwise or not _is_weight(right):
+            continue
         depth = left.shape[-1] if isinstance(form, MatMul) else right.shape[1]
-        if left.dtype == F32 and pointwise and depth % 2 == 0 and _is_weight(right):
+        if target.pairs_pay and depth % 2 == 0:
             form.operands = narrow.setdefault(left, left.cast(BF16)), right
+        elif estimate(right.size) > RESIDENT_FLOATS:
+            form.operands = left, right.cast(BF16).cast(F32)
 
 
 def _is_weight(right: Tensor) -> bool:

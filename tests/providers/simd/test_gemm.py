@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
-from mortise.providers.simd.native.target import choose_target
+from mortise.providers.simd.native.target import choose_target, host_targets
 from tests.harness import SIMD, Case, run, run_each, seeded, text_model
 from tests.providers.simd.expected import distance, names
 
@@ -10,11 +12,13 @@ LAYER = "(float[m,k] x, float[m,n] r) => (y) { p = MatMul(x, w)  s = Add(p, r)  
 HAS_BFLOAT16 = "avx512bf16" in choose_target(None).features
 
 
+@pytest.mark.parametrize("stored", [np.float32, np.float16])
 @pytest.mark.parametrize(("depth", "columns"), [(3, 5), (37, 24), (3101, 67)])
-def test_every_height_of_tile_and_block(simd, depth, columns):
-    w = seeded(depth, columns)
+def test_every_height_of_tile_and_block(simd, depth, columns, stored):
+    w = seeded(depth, columns, dtype=stored)
+    model = text_model(LAYER.replace("p = ", "w = Cast<to=1>(stored)  p = "), stored=w)
     runs = [{"x": seeded(m, depth), "r": seeded(m, columns)} for m in (*range(1, 10), 53, 401)]
-    for feeds, (y,) in zip(runs, run_each(simd, text_model(LAYER, w=w), *runs), strict=True):
+    for feeds, (y,) in zip(runs, run_each(simd, model, *runs), strict=True):
         assert distance(y, np.maximum(feeds["x"].astype(float) @ w + feeds["r"], 0)) < 5e-6
 
 
@@ -59,11 +63,22 @@ def test_float16_weights_stay_in_16_bits_and_are_summed_in_32(simd, plans):
 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
 @pytest.mark.parametrize("depth", [2, 70, 4100])
-def test_bf16_rounds_both_factors_and_nothing_else(depth):
+def test_bf16_rounds_both_factors_and_nothing_else(depth, monkeypatch):
+    monkeypatch.setitem(host_targets(), "avx512", replace(choose_target(None), pairs_pay=True))
     w, feeds = seeded(depth, 40), {"x": seeded(23, depth), "r": seeded(23, 40)}
     (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
     x, w = (a.astype(ml_dtypes.bfloat16).astype(float) for a in (feeds["x"], w))
     assert distance(y, np.maximum(x @ w + feeds["r"], 0)) < 5e-6
+
+
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
+def test_bf16_rounds_only_the_weights_where_its_dot_products_are_slow(plans, monkeypatch):
+    monkeypatch.setitem(host_targets(), "avx512", replace(choose_target(None), pairs_pay=False))
+    w, feeds = seeded(4100, 40), {"x": seeded(23, 4100), "r": seeded(23, 40)}
+    (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
+    w = w.astype(ml_dtypes.bfloat16)
+    assert [kernel.tile.weights for kernel in plans[0]] == [w.dtype]
+    assert distance(y, np.maximum(feeds["x"] @ w.astype(float) + feeds["r"], 0)) < 5e-6
 
 
 def test_bf16_without_the_instructions_warns_and_computes_in_fp32(simd):
