@@ -118,7 +118,8 @@ def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
             if 0 in shape:
                 return np.empty(shape, tensor.dtype)
             grid = _Grid(only_indices(tensor.position), values)
-            return grid.table(body).astype(tensor.dtype, copy=False).reshape(shape)
+            table = grid.view(body) if body.operation == "load" else grid.table(body)
+            return table.astype(tensor.dtype, copy=False).reshape(shape)
         case Reduce(body, combine, inner):
             terms = _Grid(only_indices(tensor.position) + inner, values).table(body)
             axes = tuple(range(-len(inner), 0))
@@ -142,6 +143,10 @@ class _Grid:
 
     def table(self, expr: Expr) -> Array:
         return np.broadcast_to(self._value(expr), self._shape)
+
+    def view(self, load: Expr) -> Array:
+        """The table of a load in its stored type, so that 16-bit weights are not copied."""
+        return np.broadcast_to(self._compute(load), self._shape)
 
     def _value(self, expr: Expr) -> Array:
         if expr not in self._known:

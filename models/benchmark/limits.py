@@ -10,7 +10,7 @@ from models import catalog, inputs
 from models.benchmark import synthetic
 from models.benchmark.runtimes import Runner
 from models.benchmark.tables import Table, ratio, scaled
-from models.benchmark.track import ONNXRUNTIME, OURS, Subject, Track
+from models.benchmark.track import ONNXRUNTIME, OURS, Subject, Track, Turn, take_turn
 from models.inputs import Feeds
 from mortise.providers.simd.native.target import host_targets
 from mortise.providers.simd.peak import multiply_add_peak
@@ -76,29 +76,34 @@ def _share(run: Runner, feeds: Feeds, callers: int) -> list[float]:
 
 
 def peak(track: Track) -> Table:
-    threads = track.ours.threads
+    threads, flops = track.ours.threads, 2 * _PRODUCT_SIZE**3
     table = Table(
         "A large product",
-        f"The best run of a square MatMul of size {_PRODUCT_SIZE} on {threads} threads, beside the "
-        "best rate of multiply-adds that touch no memory, for each instruction set.",
+        f"The best run of a square MatMul of size {_PRODUCT_SIZE} on {threads} threads, in turns "
+        "with multiply-adds that touch no memory, for each instruction set.",
     )
     subject = Subject.of_file(*synthetic.square_product(track.folder, _PRODUCT_SIZE))
     for isa in host_targets():
+        turns: dict[str, Turn] = {
+            OURS: partial(take_turn, feeds=subject.feeds),
+            "peak": partial(_at_peak, flops=flops, isa=isa, threads=threads),
+        }
         with track.line_up([track.ours_with(isa=isa)], subject) as entrants:
-            times = track.race(entrants, subject.feeds, track.turns // 2, min)
-        reached, most = (
-            ratio(2 * _PRODUCT_SIZE**3, times.get(OURS)),
-            multiply_add_peak(isa, threads),
-        )
+            takers = {n: (x.worker, turn) for x in entrants.values() for n, turn in turns.items()}
+            times = track.in_turns(takers, 2 * track.turns, min)
         table.rows.append(
             {
                 "isa": isa,
-                "GFLOP/s": scaled(reached, 1e-9),
-                "peak GFLOP/s": most * 1e-9,
-                "% of peak": scaled(reached, 100 / most),
+                "GFLOP/s": ratio(flops * 1e-9, times.get(OURS)),
+                "peak GFLOP/s": ratio(flops * 1e-9, times.get("peak")),
+                "% of peak": scaled(ratio(times.get("peak"), times.get(OURS)), 100),
             }
         )
     return table
+
+
+def _at_peak(_: Runner, flops: int, isa: str, threads: int) -> list[float]:
+    return [flops / multiply_add_peak(isa, threads)]
 
 
 def scaling(track: Track) -> Table:

@@ -1,4 +1,4 @@
-"""Small graphs that each isolate one cost."""
+"""Graphs that each isolate one cost."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +38,18 @@ def chain(folder: Path, layers: int) -> tuple[Path, Feeds]:
             helper.make_node("Add", [x, step], [values[number + 1]]),
         ]
     return _save(folder / f"chain-{layers}.onnx", nodes, weights, (64, CHAIN_WIDTH))
+
+
+def with_all_bits(folder: Path, source: Path) -> Path:
+    """A copy of a model whose float32 matrices have their last bit set, zeros aside."""
+    model = onnx.load(source)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) == 2:
+            values = numpy_helper.to_array(tensor)
+            bits = values.view(np.uint32) | (values != 0)
+            tensor.CopyFrom(numpy_helper.from_array(bits.view(np.float32), tensor.name))
+    onnx.save(model, folder / source.name)
+    return folder / source.name
 
 
 def _save(

@@ -146,7 +146,7 @@ class Track:
         summary: Summary = median,
     ) -> dict[str, float]:
         """By name, the seconds of a run."""
-        turn = partial(_take_turn, feeds=feeds)
+        turn = partial(take_turn, feeds=feeds)
         return self.in_turns({n: (x.worker, turn) for n, x in entrants.items()}, count, summary)
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ class Track:
             self._workers.popitem()[1].stop()
 
 
-def _take_turn(run: Runner, feeds: Feeds) -> list[float]:
+def take_turn(run: Runner, feeds: Feeds) -> list[float]:
     return timing.take_turn(partial(run, feeds))
 
 

@@ -16,7 +16,7 @@ class NativeFunction(Kernel):
         super().__init__()
         self.target = target
         self.lanes = target.lanes
-        self.has_half_conversion = not target.is_x86 or "f16c" in target.features
+        self.has_half_conversion = target.converts_float16
 
     def has_scale(self, lanes: int) -> bool:
         return self.target.isa == "avx512" and lanes == self.lanes

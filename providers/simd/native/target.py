@@ -27,6 +27,10 @@ class Target:
         return self.isa != "neon"
 
     @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "f16c" in self.features
+
+    @property
     def feature_list(self) -> str:
         return ",".join(f"+{feature}" for feature in sorted(self.features))
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from mortise.compiler.dtypes import BF16, F32, HALVES, Array, DType
+from mortise.compiler.dtypes import BF16, F32, Array, DType
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Expr, at_least, when
 from mortise.compiler.schedule.constants import constant_key
@@ -16,14 +16,6 @@ from mortise.compiler.sizes.formula import ceil_div
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.weights import Weight
 from mortise.providers.simd.planning.plan import Plan
-
-
-def narrowed(matrix: Step) -> Step:
-    """A constant that is only widened from 16 bits, before that. Any other step as it is."""
-    body = matrix.body
-    if body.operation == "cast" and body.operands[0].dtype in HALVES and constant_key(matrix):
-        return matrix.rearranged(matrix.output.shape, lambda _: body.operands[0])
-    return matrix
 
 
 def pack_panels(plan: Plan, matrix: Step, batch_rank: int, width: int) -> Buffer:

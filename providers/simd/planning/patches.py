@@ -28,7 +28,8 @@ from mortise.providers.simd.planning.channels import (
     is_depthwise,
     reads_channels_last,
 )
-from mortise.providers.simd.planning.packing import narrowed, pack_derived, pack_panels
+from mortise.providers.simd.planning.halves import before_widening
+from mortise.providers.simd.planning.packing import pack_derived, pack_panels
 from mortise.providers.simd.planning.plan import Plan
 
 _DEAREST_REPEATED_PROLOGUE = 8
@@ -93,7 +94,7 @@ class PatchPlanner:
             for n, (out, source) in enumerate(lengths)
         )
         # Transformed weights need all of float32's bits, and 16-bit ones are to stay small.
-        if not plan.choices.shortcuts or narrowed(matrix).output.dtype != F32:
+        if not plan.choices.shortcuts or before_widening(matrix).output.dtype != F32:
             return cls(plan, step, matrix, axes, None, False)
         bundled = _bundled(matrix, plan.target.lanes)
         channels, filters = static_shape(bundled.output.shape[-2:])

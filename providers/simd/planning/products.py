@@ -16,12 +16,8 @@ from mortise.compiler.sizes.indexing import Shape, unflatten
 from mortise.providers.simd.kernels.attention import Attention
 from mortise.providers.simd.kernels.gemm import Columns, Gemm
 from mortise.providers.simd.kernels.tile import choose_tile, tile_of
-from mortise.providers.simd.planning.packing import (
-    bfloat16_pairs,
-    narrowed,
-    pack_derived,
-    pack_panels,
-)
+from mortise.providers.simd.planning.halves import in_halves
+from mortise.providers.simd.planning.packing import bfloat16_pairs, pack_derived, pack_panels
 from mortise.providers.simd.planning.plan import Plan
 
 _SCORE_VECTORS = 2
@@ -64,12 +60,12 @@ def plan_gemm(
     widths = [right.output.shape[-1] for _, right in products]
     halves = isinstance(widths[0], int) and len(widths) == 1
     tile = choose_tile(plan.target, estimate(widths[0]), indirect=not contiguous, halves=halves)
-    rights = [narrowed(right) for _, right in products]
     if paired:
         tile, depth = replace(tile, paired=True), Index(2, depth.extent // 2)
         pack = partial(pack_derived, name="pairs", derive=bfloat16_pairs)
-        panels = [pack(plan, right, batch_rank, tile.width) for right in rights]
+        panels = [pack(plan, right, batch_rank, tile.width) for _, right in products]
     else:
+        rights = [in_halves(right, plan.target) for _, right in products]
         if len({right.output.dtype for right in rights}) > 1:
             rights = [right for _, right in products]
         tile = replace(tile, weights=rights[0].output.dtype)

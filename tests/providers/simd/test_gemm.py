@@ -61,6 +61,22 @@ def test_float16_weights_stay_in_16_bits_and_are_summed_in_32(simd, plans):
     assert distance(y, x.astype(float) @ w.astype(float)) < 2**-11
 
 
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+def test_weights_that_fit_16_bits_are_stored_so_and_no_bit_changes(simd, plans, half):
+    graph = "(float[m,900] x, int64[2] i) => (y, rows) { y = MatMul(x, w)  rows = Gather(w, i) }"
+    fits, feeds = seeded(900, 80, dtype=half).astype(np.float32), {"i": np.int64([899, 0])}
+    all_but_one = fits.copy()
+    all_but_one[-1, -1] = 1 + 2**-23
+    runs = [{"x": seeded(m, 900), **feeds} for m in (1, 50)]
+    narrow, wide = (run_each(simd, text_model(graph, w=w), *runs) for w in (fits, all_but_one))
+    for (y, rows), (wide_y, _) in zip(narrow, wide, strict=True):
+        assert y[:, :-1].tobytes() == wide_y[:, :-1].tobytes()
+        assert rows.tobytes() == fits[[899, 0]].tobytes()
+    first, *_, last = (k.tile.weights for plan in plans for k in plan if hasattr(k, "tile"))
+    assert first == (np.float32 if (simd[1]["isa"], half) == ("sse", np.float16) else half)
+    assert last == np.float32
+
+
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
 @pytest.mark.parametrize("depth", [2, 70, 4100])
 def test_bf16_rounds_both_factors_and_nothing_else(depth, monkeypatch):
