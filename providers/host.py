@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from functools import cache
 from pathlib import Path
 
 
@@ -16,6 +17,13 @@ def usable_cores(root: Path = Path("/")) -> int:
         for cpu in os.sched_getaffinity(0)
     }
     return max(1, min([len(cores), *_quotas(root)]))
+
+
+@cache
+def level2_bytes() -> int:
+    """The size of a core's L2 cache, or 0 where the system does not say."""
+    size = _text(Path("/sys/devices/system/cpu/cpu0/cache/index2/size")).removesuffix("K")
+    return int(size) * 1024 if size.isdigit() else 0
 
 
 def _quotas(root: Path) -> list[int]:

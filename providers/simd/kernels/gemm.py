@@ -35,6 +35,10 @@ _CACHED_FLOATS = 160 * 1024
 _SHORT_BLOCK_TILES = 4
 _LONG_BLOCK_TILES = 48
 """More tiles for each fetch of a panel, against more partial sums in scratch."""
+_FEWEST_CACHED_TILES = 8
+"""A block is cut to fit its rows into L2, unless so few tiles would share each fetch of a panel."""
+_ROWS_SHARE = 5
+"""Those rows get a fifth of L2, which they share with two slices and the sums."""
 _UNITS_PER_THREAD = 4
 
 
@@ -62,6 +66,7 @@ class Gemm:
     """From there to the element at `step`."""
     functions_slot: int
     parts: tuple[Columns, ...]
+    level2_bytes: int
 
     def _panels_of(self, part: Columns) -> Size:
         return ceil_div(part.index.extent, self.tile.width)
@@ -80,13 +85,20 @@ class Gemm:
         depth = self.step.extent
         return ceil_div(depth, ceil_div(depth * self.tile.width, _SLICE_FLOATS))
 
+    @property
+    def _most_tiles(self) -> int:
+        if self.is_resident:
+            return _SHORT_BLOCK_TILES
+        nbytes = self.tile.rows * max(estimate(self.step.extent), 1) * F32.itemsize
+        cached = 0 if self.tile.indirect else self.level2_bytes // _ROWS_SHARE // nbytes
+        return cached if _FEWEST_CACHED_TILES <= cached < _LONG_BLOCK_TILES else _LONG_BLOCK_TILES
+
     @cached_property
     def _block_rows(self) -> Size:
         tiles = ceil_div(self.row.extent, self.tile.rows)
         others = self._panels * self.batch.extent
-        longest = _SHORT_BLOCK_TILES if self.is_resident else _LONG_BLOCK_TILES
         wanted = ceil_div(minimum(THREADS - 1, 1) * THREADS * _UNITS_PER_THREAD, others)
-        return ceil_div(tiles, maximum(ceil_div(tiles, longest), wanted)) * self.tile.rows
+        return ceil_div(tiles, maximum(ceil_div(tiles, self._most_tiles), wanted)) * self.tile.rows
 
     @property
     def _blocks(self) -> Size:

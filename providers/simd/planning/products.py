@@ -13,6 +13,7 @@ from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, has_lookups, indices_of, product, total
 from mortise.compiler.sizes.indexing import Shape, unflatten
+from mortise.providers.host import level2_bytes
 from mortise.providers.simd.kernels.attention import Attention
 from mortise.providers.simd.kernels.gemm import Columns, Gemm
 from mortise.providers.simd.kernels.tile import choose_tile, tile_of
@@ -81,7 +82,8 @@ def plan_gemm(
             epilogue = bind(step.at(at)), bind.element(step.output, at)
             parts.append(Columns(column, bind.slot(packed), *epilogue))
         functions = bind.slot(plan.tile_functions(tile))
-        return Gemm(tile, batch, row, depth, first, along, functions, tuple(parts))
+        cache = level2_bytes()
+        return Gemm(tile, batch, row, depth, first, along, functions, tuple(parts), cache)
 
     origins = [name for step, _ in products for name in step.origins]
     plan.launch(describe, origins, 2 * product(extents) * total(widths))
