@@ -80,7 +80,9 @@ def test_memory_is_flat_over_many_shapes(capped, provider):
 @pytest.mark.parametrize(
     ("count", "most"), [(50, 2 * MB), pytest.param(1000, 4 * MB, marks=pytest.mark.soak)]
 )
-def test_memory_is_flat_over_many_sessions(provider, count, most):
+def test_memory_is_flat_over_many_sessions(provider, count, most, tmp_path, monkeypatch):
+    # With cached code, the warm-up would not page in LLVM's compiler, which is 40 MB.
+    monkeypatch.setenv("MORTISE_CACHE_DIR", str(tmp_path))
     programs = 2 * count if provider == SIMD else 2  # A driver takes a second over each new one.
     capped = Capped(seconds=120 + count * 2)
     try:

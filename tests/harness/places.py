@@ -22,8 +22,10 @@ class Place:
         if self.name == "host":
             return "cpu"
         from mortise.providers.opencl.driver.context import OpenCLContext, open_device
+        from mortise.providers.opencl.driver.devices import all_devices
 
-        shared = open_device("cpu:0")
+        # Under Oclgrind the only device calls itself a GPU.
+        shared = open_device("cpu:0" if "cpu:0" in all_devices() else None)
         if self.name == "shared":
             return shared
         return OpenCLContext(shared.queue, "opencl:discrete", may_share=False)

@@ -38,7 +38,6 @@ class DeviceInfo:
     largest_group: int
     local_bytes: int
     largest_buffer: int
-    memory_bytes: int
     alignment: int
     has_doubles: bool
     divides_exactly: bool
@@ -57,7 +56,6 @@ class DeviceInfo:
             largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
             local_bytes=device.local_mem_size,
             largest_buffer=device.max_mem_alloc_size,
-            memory_bytes=device.global_mem_size,
             alignment=device.mem_base_addr_align // 8,
             has_doubles="cl_khr_fp64" in device.extensions.split(),
             divides_exactly=bool(device.single_fp_config & exact),
