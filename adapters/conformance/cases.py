@@ -22,6 +22,9 @@ __all__ = ["KINDS", "Case", "Setup", "failure_of", "load_cases", "operators_of",
 KINDS = {"node": "node cases", "simple": "simple models", "real": "light models"}
 
 _LONGEST_REASON = 160
+_DRAWING = ("Bernoulli", "Multinomial", "Random")
+_DRAWS = 8
+"""A case that draws a few random bits has to pass so many times, since once can be luck."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ def run_case(case: Case, setup: Setup, backend: type[Backend] = Backend) -> None
         tests = BackendTest(backend, test_kwargs=keywords).tests
     # A light model's data is written to ONNX_MODELS, where two workers would race for it.
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ONNX_MODELS=folder):
-        tests(f"{case.name}_cpu").debug()
+        draws = case.model and any(n.op_type.startswith(_DRAWING) for n in case.model.graph.node)
+        for _ in range(_DRAWS if draws else 1):
+            tests(f"{case.name}_cpu").debug()
 
 
 def failure_of(case: Case, setup: Setup) -> str | None:
