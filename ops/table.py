@@ -22,6 +22,18 @@ Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 _OUTPUT_COUNT = "output_count"
 
+_FLAGS = dict.fromkeys(
+    (
+        *("align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box"),
+        *("count_include_pad", "detect_negative", "detect_positive", "exclude_outside"),
+        *("exclusive", "input_forget", "interleaved", "inverse", "is_causal", "keepdims"),
+        *("largest", "linear_before_reset", "new_axis", "noop_with_empty_axes", "onesided"),
+        *("periodic", "reverse", "saturate", "select_last_index", "sorted", "upper"),
+    ),
+    (0, 1),
+)
+"""ONNX gives other values no meaning, and runtimes read a 2 as yes here and as no there."""
+
 
 @dataclass(frozen=True)
 class Lowering:
@@ -47,7 +59,8 @@ class Lowering:
         for name, value in attributes.items():
             if name not in self._parameters or name == _OUTPUT_COUNT:
                 return f"the attribute {name!r} is not supported"
-            if name in self.choices and value not in self.choices[name]:
+            allowed = self.choices.get(name, _FLAGS.get(name))
+            if allowed is not None and value not in allowed:
                 return f"{name}={value!r} is not supported"
         variadic = [p for p in self._parameters.values() if p.kind == p.VAR_POSITIONAL]
         if any(inputs[len(self._input_names) :]) and not variadic:

@@ -13,6 +13,9 @@ from mortise.ops.arguments import require_rank, require_shape
 
 AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
+_LONGEST_STEP = 1 << 23
+"""Times a pitch of the largest tensor, a stride or a dilation still fits 64 bits."""
+
 
 class Sliding(NamedTuple):
     windows: tuple[Window, ...]
@@ -28,6 +31,8 @@ def per_axis(values: Sequence[int] | None, count: int, what: str, least: int) ->
         return [least] * count
     if len(values) != count or min(values) < least:
         raise InvalidArgument(f"{what}={list(values)} should be {count} numbers of {least} or more")
+    if what in ("strides", "dilations") and max(values) > _LONGEST_STEP:
+        raise InvalidArgument(f"it has {what}={list(values)}; the limit is {_LONGEST_STEP:,}")
     return values
 
 

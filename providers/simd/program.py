@@ -154,7 +154,10 @@ class SimdProgram:
     def _resize(self, frame: _Frame, symbols: tuple[int, ...]) -> None:
         frame.symbols = None
         sizes, bays, scratch, (cost,), *frame.shapes = self._evaluate(self._threads, *symbols)
-        frame.values[self._changing] = sizes
+        try:
+            frame.values[self._changing] = sizes
+        except OverflowError:
+            raise InvalidArgument(f"a size behind {self._output_names} overflows 64 bits") from None
         seats = self._threads if cost >= _WORTH_WAKING else 1
         frame.workers = seats - 1
         frame.job[Job.SEATS] = seats

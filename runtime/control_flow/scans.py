@@ -7,6 +7,7 @@ import numpy as np
 
 from mortise.compiler.dtypes import I64, Array
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.sizes.limits import MOST_AXES
 from mortise.providers import ValueType
 from mortise.runtime.control_flow.node import ControlFlow, Step, Values
 
@@ -41,6 +42,7 @@ class Scan(ControlFlow):
             isinstance(values, list) and list(map(type, values)) == [int] * count,
             f"{name} should be {count} integers",
         )
+        self.require(all(abs(n) <= MOST_AXES for n in values), f"{name}={values} is out of range")
         return values
 
     def compute(self, values: Values) -> Sequence[Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.contents import Contents
+from mortise.compiler.ir.contents import Contents, NeedsData
 from mortise.compiler.ir.interpreter import interpret, largest_grid
 from mortise.compiler.ir.tensor import Constant, from_weight
 from mortise.compiler.memo import compilation
@@ -75,6 +75,8 @@ def _fold(node: Node, constants: dict[str, Weight]) -> dict[str, Weight] | None:
             arrays = interpret(results)
     except InvalidArgument:
         return None  # It may lie in a branch that is never taken; a run that gets there fails.
+    except NeedsData:
+        return None  # Its size depends on what only a kernel computes.
     return {
         name: x.form.weight if isinstance(x.form, Constant) else Weight(np.array(array, order="C"))
         for (name, x), array in zip(tensors.items(), arrays, strict=True)

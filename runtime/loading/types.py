@@ -81,8 +81,12 @@ def _require_allowed_types(node: Node, schema: onnx.defs.OpSchema, graph: Graph)
         allowed: Any = schema.attributes.get(attribute.name)
         if allowed is not None and attribute.type != int(allowed.type):
             raise ValueError(f"its attribute {attribute.name} has to be {allowed.type.name}")
+    if any(node.inputs[schema.max_input :]):
+        raise ValueError(f"it has {len(node.inputs)} inputs, and takes {schema.max_input}")
     bound: dict[str, str] = {}
-    for formal, name in zip(schema.inputs, node.inputs, strict=False):
+    # The last formal input of a variadic operator stands for all the rest.
+    rest = [x for x in schema.inputs[-1:] if x.option == x.option.Variadic] * len(node.inputs)
+    for formal, name in zip([*schema.inputs, *rest], node.inputs, strict=False):
         if name and graph.types[name].dtype is not None and formal.is_homogeneous:
             given = str(graph.types[name])
             if given not in formal.types or bound.setdefault(formal.type_str, given) != given:

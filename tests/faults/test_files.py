@@ -206,6 +206,15 @@ def test_an_unknown_operator_is_named(attempt, operator, fallback):
         'MaxPool<kernel_shape = [2], auto_pad = "MAYBE">(x)',
         "Conv<group = 0>(x, x)",
         "Conv<dilations = [-1]>(x, x)",
+        "Conv<strides = [4611686018427387904]>(x, x)",
+        'Conv<dilations = [9223372036854775807], auto_pad = "SAME_UPPER">(x, x)',
+        "MaxPool<kernel_shape = [2], strides = [4611686018427387904]>(x)",
+        "ReduceMax<keepdims = 2>(x)",
+        "ArgMax<select_last_index = -1>(x)",
+        "Scan<num_scan_inputs = 1, scan_input_axes = [4294967297], "
+        "body = g (a) => (b) { b = Neg(a) }>(x)",
+        "Scan<num_scan_inputs = 1, scan_output_axes = [-4294967296], "
+        "body = g (a) => (b) { b = Neg(a) }>(x)",
         "Conv<pads = [9223372036854775807, 9223372036854775807]>(x, x)",
     ],
 )
@@ -213,6 +222,20 @@ def test_an_impossible_attribute_names_its_node(attempt, node):
     model = text_model(f"(float[1, 2, 3] x) => (y) {{ y = {node} }}")
     with pytest.raises((InvalidGraph, InvalidArgument, Unsupported), match="'y'"):
         attempt(model, {"x": seeded(1, 2, 3)})
+
+
+@pytest.mark.parametrize("opset", [3, 13])
+def test_every_input_of_a_list_has_its_type_checked(attempt, opset):
+    model = text_model("(float[4] x, float16[4] h) => (y) { y = Sum(x, x, h) }", opset=opset)
+    with pytest.raises(InvalidGraph, match=r"'y'.*float16"):
+        attempt(model, {**X, "h": np.ones(4, np.float16)})
+
+
+@pytest.mark.parametrize("opset", [5, 15])
+def test_an_input_too_many_names_its_node(attempt, opset):
+    graph = "(float[1, 4] x) => (y) { y = BatchNormalization(x, w, w, w, w, w) }"
+    with pytest.raises(InvalidGraph, match=r"'y'.*6 inputs"):
+        attempt(text_model(graph, opset=opset, w=WEIGHT), {"x": seeded(1, 4)})
 
 
 def test_text_that_is_not_utf8_does_no_harm(attempt):

@@ -41,3 +41,11 @@ def test_onnxruntime_as_first_choice_gets_the_graph_as_it_is():
     model = text_model("(float x) => (y) { k = Neg(w) y = Add(x, k) }", w=np.float32(1))
     placement = open_session("CPUExecutionProvider", model).get_placement()
     assert placement.node_counts() == {"CPUExecutionProvider": 2}
+
+
+def test_constants_whose_size_only_a_kernel_finds_are_left_to_the_run():
+    boxes = np.float32([[[0, 0, 1, 1], [0, 0, 1, 0.9], [5, 5, 6, 6]]])
+    given = {"scores": np.float32([[[0.5, 0.9, 0.7]]]), "most": np.int64([3])}
+    graph = "() => (y) { y = NonMaxSuppression(boxes, scores, most, overlap) }"
+    model = text_model(graph, boxes=boxes, overlap=np.float32([0.5]), **given)
+    assert_array_equal(open_session(SIMD, model).run(None, {})[0], [[0, 0, 1], [0, 0, 2]])
