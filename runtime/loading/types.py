@@ -81,8 +81,9 @@ def _require_allowed_types(node: Node, schema: onnx.defs.OpSchema, graph: Graph)
         allowed: Any = schema.attributes.get(attribute.name)
         if allowed is not None and attribute.type != int(allowed.type):
             raise ValueError(f"its attribute {attribute.name} has to be {allowed.type.name}")
-    if any(node.inputs[schema.max_input :]):
-        raise ValueError(f"it has {len(node.inputs)} inputs, and takes {schema.max_input}")
+    if len(node.inputs) < schema.min_input or any(node.inputs[schema.max_input :]):
+        names = ", ".join(formal.name for formal in schema.inputs)
+        raise ValueError(f"it has {len(node.inputs)} inputs, and takes: {names}")
     bound: dict[str, str] = {}
     # The last formal input of a variadic operator stands for all the rest.
     rest = [x for x in schema.inputs[-1:] if x.option == x.option.Variadic] * len(node.inputs)

@@ -232,9 +232,10 @@ def test_every_input_of_a_list_has_its_type_checked(attempt, opset):
 
 
 @pytest.mark.parametrize("opset", [5, 15])
-def test_an_input_too_many_names_its_node(attempt, opset):
-    graph = "(float[1, 4] x) => (y) { y = BatchNormalization(x, w, w, w, w, w) }"
-    with pytest.raises(InvalidGraph, match=r"'y'.*6 inputs"):
+@pytest.mark.parametrize("count", [4, 6])
+def test_a_wrong_number_of_inputs_names_its_node(attempt, opset, count):
+    graph = f"(float[1, 4] x) => (y) {{ y = BatchNormalization(x{', w' * (count - 1)}) }}"
+    with pytest.raises(InvalidGraph, match=rf"'y'.*{count} inputs"):
         attempt(text_model(graph, opset=opset, w=WEIGHT), {"x": seeded(1, 4)})
 
 
