@@ -32,6 +32,8 @@ RESIDENT_FLOATS = 64 * 1024
 """Weights up to this size stay in L2 whole, so short blocks cost nothing and write in order."""
 _CACHED_FLOATS = 160 * 1024
 """A result up to this size tends to lie in L2 already, and is not worth prefetching."""
+_NEAR_ROWS_FLOATS = 24 * 1024
+"""A left operand up to this size is still in L2 from the layer that wrote it."""
 _SHORT_BLOCK_TILES = 4
 _LONG_BLOCK_TILES = 48
 """More tiles for each fetch of a panel, against more partial sums in scratch."""
@@ -79,6 +81,12 @@ class Gemm:
     def is_resident(self) -> bool:
         floats = self.step.extent * total(part.index.extent for part in self.parts)
         return isinstance(floats, int) and floats <= RESIDENT_FLOATS
+
+    @property
+    def _rows_come_from_afar(self) -> bool:
+        """Whether the next rows are more worth prefetching than the next weights."""
+        floats = estimate(self.batch.extent * self.row.extent * self.step.extent)
+        return self.is_resident and floats > _NEAR_ROWS_FLOATS
 
     @cached_property
     def _slice(self) -> Size:
@@ -140,7 +148,10 @@ class Gemm:
         widened = None if tile.weights == F32 else k.scratch(F32, self._slice * width)
         at = Emitter(k).at({self.batch: batch})
         weights = self._panel(k, batch, panel)
-        following = self._panel(k, batch, k.value(panel + 1) % k.size(self._panels))
+        if self.is_resident:  # Layers lie end to end, so these are the next one's weights.
+            following = weights.at(k.size(self._panels * self.step.extent * width))
+        else:
+            following = self._panel(k, batch, k.value(panel + 1) % k.size(self._panels))
         streams = {part: self._streams(k, part) for part in self.parts}
         lines = tile.rows * max(stream.total for stream in streams.values())
         with k.loop(0, depth, slice_depth) as start:
@@ -159,7 +170,7 @@ class Gemm:
                         with k.loop(row, row + height) as each:
                             here = at.at({self.row: each, part.index: own * width})
                             wishes.add(here, streams[part])
-                if self.is_resident:  # The next rows are what has to come from afar.
+                if self._rows_come_from_afar:
                     ahead = k.memory(addresses.load(tile.rows - 1), F32).at(depth)
                     step: Int = 0 if tile.indirect else tile.row_prefetch_step
                 else:
