@@ -71,6 +71,7 @@ def rotary_embedding(
     turned = rotary_embedding_dim or split.shape[3]
     guards.require_equal(turned, 2 * cos.shape[-1], "the rotated features and twice the angles")
     if position_ids is not None:
+        require_rank(position_ids, "position_ids", 2, 2)
         require_shape(sin, cos.shape, "the table of sines")
         cos, sin = gather(cos, position_ids), gather(sin, position_ids)
     y = rotated(split, cos, sin, interleaved)

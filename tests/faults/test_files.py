@@ -239,6 +239,13 @@ def test_a_wrong_number_of_inputs_names_its_node(attempt, opset, count):
         attempt(text_model(graph, opset=opset, w=WEIGHT), {"x": seeded(1, 4)})
 
 
+def test_rotary_positions_without_a_batch_axis_are_refused(attempt):
+    graph = "(float[1, 2, 3, 4] x) => (y) { y = RotaryEmbedding(x, table, table, at) }"
+    model = text_model(graph, opset=23, table=seeded(5, 2), at=np.int64([0, 4, 2]))
+    with pytest.raises(InvalidArgument, match=r"'y'.*position_ids"):
+        attempt(model, {"x": seeded(1, 2, 3, 4)})
+
+
 def test_text_that_is_not_utf8_does_no_harm(attempt):
     whole = text_model("(float[len] x) => (y) { mid = Abs(x) y = Neg(mid) }").SerializeToString()
     for word in (b"mid", b"len", b"case", b"local"):
