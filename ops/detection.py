@@ -34,7 +34,7 @@ def _fraction(x: Tensor) -> Tensor:
     return elementwise(lambda v: v + checked(~((v >= 0) & (v <= 1)), 1, message).cast(F32), x)
 
 
-@op("NonMaxSuppression", dtypes={F32, I64}, choices={"center_point_box": (0, 1)})
+@op("NonMaxSuppression", dtypes={F32, I64})
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,

@@ -14,7 +14,7 @@ from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unfla
 from mortise.ops.arguments import axis_of, complaint, require_rank, require_shape, sizes_of, widened
 from mortise.ops.gathers import position_along
 from mortise.ops.table import op
-from mortise.ops.windows import per_axis
+from mortise.ops.windows import per_axis, steps_per_axis
 
 _COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _COMBINE_BOOL = {"none": None, "add": "or", "mul": "and", "max": "or", "min": "and"}
@@ -146,7 +146,7 @@ def max_unpool(
     require_shape(indices, x.shape, "the indices")
     if output_shape is None:
         kernel = per_axis(kernel_shape, rank, "kernel_shape", 1)
-        steps, pads = per_axis(strides, rank, "strides", 1), per_axis(pads, 2 * rank, "pads", 0)
+        steps, pads = steps_per_axis(strides, rank, "strides"), per_axis(pads, 2 * rank, "pads", 0)
         shape = [*x.shape[:2]] + [
             (x.shape[2 + n] - 1) * steps[n] + kernel[n] - pads[n] - pads[rank + n]
             for n in range(rank)

@@ -16,7 +16,7 @@ from mortise.compiler.sizes.formula import Size, maximum, minimum, nonnegative, 
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.ops.arguments import require_count, require_rank, require_shape, sizes_of, widened
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, per_axis, slide, window_of
+from mortise.ops.windows import AUTO_PAD, per_axis, slide, steps_per_axis, window_of
 
 _FEW_PHASES = 8
 """Up to this many may each get a convolution of their own, at the price of more kernels."""
@@ -87,8 +87,8 @@ def conv_transpose(
     if group < 1 or not guards.is_equal(x.shape[1] % group, 0):
         raise InvalidArgument(f"{guards.hint(x.shape[1])} channels cannot form {group} groups")
     rank = len(kernel)
-    strides = per_axis(strides, rank, "strides", 1)
-    dilations = per_axis(dilations, rank, "dilations", 1)
+    strides = steps_per_axis(strides, rank, "strides")
+    dilations = steps_per_axis(dilations, rank, "dilations")
     pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, "pads", 0)
     extras = per_axis(output_padding, rank, "output_padding", 0)
     if output_shape:  # Some exporters count the batch and the channels in.

@@ -31,9 +31,15 @@ def per_axis(values: Sequence[int] | None, count: int, what: str, least: int) ->
         return [least] * count
     if len(values) != count or min(values) < least:
         raise InvalidArgument(f"{what}={list(values)} should be {count} numbers of {least} or more")
-    if what in ("strides", "dilations") and max(values) > _LONGEST_STEP:
-        raise InvalidArgument(f"it has {what}={list(values)}; the limit is {_LONGEST_STEP:,}")
     return values
+
+
+def steps_per_axis(values: Sequence[int] | None, count: int, what: str) -> Sequence[int]:
+    """Strides or dilations."""
+    steps = per_axis(values, count, what, 1)
+    if any(step > _LONGEST_STEP for step in steps):
+        raise InvalidArgument(f"it has {what}={list(steps)}; the limit is {_LONGEST_STEP:,}")
+    return steps
 
 
 def window_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) -> Shape:
@@ -62,8 +68,8 @@ def slide(
         raise InvalidArgument(
             f"a window of {guards.describe(kernel)} does not suit {guards.describe(source)}"
         )
-    strides = per_axis(strides, rank, "strides", 1)
-    dilations = per_axis(dilations, rank, "dilations", 1)
+    strides = steps_per_axis(strides, rank, "strides")
+    dilations = steps_per_axis(dilations, rank, "dilations")
     pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, "pads", 0)
     windows, lengths, afters = [], [], []
     for axis, (have, stride) in enumerate(zip(source, strides, strict=True)):
