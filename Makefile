@@ -7,7 +7,7 @@ HAS_OPENCL := $(BIN)/python -c 'from mortise.providers import registry as r; exi
 SOURCE := adapters cli compiler ops providers runtime
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
-	test-packages test-soak test-arm lint install models benchmark conformance
+	test-packages test-soak test-sweep test-arm lint install models benchmark conformance
 
 demo: $(VENV)/.base
 	$(BIN)/python -m models.demo
@@ -34,6 +34,9 @@ test-browser: $(VENV)/.opencl
 
 test-soak: $(VENV)/.opencl
 	$(PYTEST) -n 2 -m soak
+
+test-sweep: $(VENV)/.opencl
+	$(PYTEST) -n 2 -m sweep
 
 test-packages: $(VENV)/.packages
 	$(PYTEST) -m packages
