@@ -1,10 +1,13 @@
-"""How much of this machine the process may use."""
+"""What the process may use of this machine."""
 
 import contextlib
+import ctypes
 import math
+import mmap
 import os
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -24,6 +27,31 @@ def level2_bytes() -> int:
     """The size of a core's L2 cache, or 0 where the system does not say."""
     size = _text(Path("/sys/devices/system/cpu/cpu0/cache/index2/size")).removesuffix("K")
     return int(size) * 1024 if size.isdigit() else 0
+
+
+def executable_memory_refusal() -> str | None:
+    """Why this thread cannot run code that it has generated; None if it can.
+
+    A process may give up that right at any time, so the answer is found anew by each call, which
+    takes a few microseconds.
+    """
+    if os.name != "posix":
+        return None
+    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as page:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        if _mprotect()(address, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC) == 0:
+            return None
+    return (
+        f"the system forbids executable memory (mprotect: {os.strerror(ctypes.get_errno())}); "
+        "look for systemd's MemoryDenyWriteExecute, or a seccomp or SELinux policy"
+    )
+
+
+@cache
+def _mprotect() -> Any:
+    function = ctypes.CDLL(None, use_errno=True).mprotect
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
 
 
 def _quotas(root: Path) -> list[int]:

@@ -4,10 +4,16 @@ onnxruntime.register_execution_provider_library("mortise", plugin.get_library_pa
 onnxruntime.InferenceSession(path, providers=["SimdExecutionProvider"])
 """
 
+import ctypes
+import warnings
+from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 from mortise.compiler.errors import Unsupported
 from mortise.providers import registry
+from mortise.providers.host import executable_memory_refusal
+from mortise.runtime.selection import ProviderWarning
 
 __all__ = ["get_ep_names", "get_library_path"]
 
@@ -21,6 +27,10 @@ def get_library_path() -> str:
             "when Mortise was installed. Install one and then Mortise again (with pip's "
             "--force-reinstall --no-cache-dir), or use mortise.install(), which needs none."
         )
+    if reason := executable_memory_refusal():
+        warnings.warn(f"the plugin offers no provider: {reason}", ProviderWarning, stacklevel=2)
+        _offer_nothing(library.origin)
+        return library.origin
     from mortise.adapters.plugin.factory import connect
 
     connect(library.origin, get_ep_names)
@@ -29,4 +39,20 @@ def get_library_path() -> str:
 
 def get_ep_names() -> list[str]:
     """The providers that the library offers on this machine, best first."""
+    if executable_memory_refusal():  # onnxruntime calls us through code that cffi generates.
+        return []
     return [name for name in registry.available() if name not in registry.FALLBACKS]
+
+
+@cache
+def _offer_nothing(library_path: str) -> object:
+    """Unlike cffi, ctypes can make a callback without executable memory. The cache keeps it."""
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+
+    @ctypes.CFUNCTYPE(pointer, pointer, pointer, pointer, size, ctypes.POINTER(size))
+    def create_factories(*arguments: Any) -> None:
+        arguments[-1][0] = 0
+
+    hook = pointer.in_dll(ctypes.CDLL(library_path), "mortise_create_factories")
+    hook.value = ctypes.cast(create_factories, pointer).value
+    return create_factories

@@ -12,6 +12,7 @@ from mortise.providers.compiled.program import Program, Recipe
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
+from mortise.providers.host import executable_memory_refusal
 from mortise.providers.simd.native.function import CACHE_LINE
 from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
@@ -42,7 +43,7 @@ class SimdProvider(CompilingProvider):
             return "its worker pool needs a POSIX system, such as Linux or macOS"
         if not host_targets():
             return f"it generates code for x86-64 and AArch64, and this is {platform.machine()}"
-        return None
+        return executable_memory_refusal()
 
     @classmethod
     def priority(cls) -> int:

@@ -11,6 +11,7 @@ from functools import cache
 import pyopencl as cl
 
 from mortise.compiler.errors import DeviceFault, InvalidArgument
+from mortise.providers.host import executable_memory_refusal
 from mortise.providers.opencl.driver.exiting import ExitGuard
 
 _NO_DRIVER = (
@@ -114,6 +115,23 @@ def _knows_its_processor(device: cl.Device) -> bool:
     return True
 
 
+def _code_refusal(device: cl.Device) -> str | None:
+    """A CPU's driver generates code into this process, and may crash where that is forbidden.
+
+    PoCL loads its kernels from files, which such policies allow.
+    """
+    if device.platform.name == _POCL or not DeviceInfo.of(device).is_cpu:
+        return None
+    reason = executable_memory_refusal()
+    return reason and f"the driver {device.platform.name!r} generates code, and {reason}"
+
+
+def require_room_for_code(device: cl.Device) -> None:
+    """Call this before the driver may compile: the process can lose the right at any time."""
+    if reason := _code_refusal(device):
+        raise DeviceFault(reason)
+
+
 def has_gpu() -> bool:
     devices = _installed_devices() if os.getpid() == _first_process() else []
     return any(not DeviceInfo.of(device).is_cpu for device in devices)
@@ -122,7 +140,7 @@ def has_gpu() -> bool:
 @cache
 def all_devices() -> dict[str, cl.Device]:
     """By their names, `gpu:N` and `cpu:N`; GPUs first."""
-    usable = [device for device in _installed_devices() if _knows_its_processor(device)]
+    usable = [d for d in _installed_devices() if _knows_its_processor(d) and not _code_refusal(d)]
     return {
         f"{kind}:{number}": device
         for kind in ("gpu", "cpu")
@@ -137,7 +155,9 @@ def unavailable_reason() -> str | None:
         return _FORKED
     if all_devices():
         return None
-    return _OLD_POCL if _installed_devices() else _NO_DRIVER
+    if not _installed_devices():
+        return _NO_DRIVER
+    return next(filter(None, map(_code_refusal, _installed_devices())), _OLD_POCL)
 
 
 def resolve(name: str | None) -> str:

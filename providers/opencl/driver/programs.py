@@ -10,7 +10,7 @@ from mortise.compiler import cache
 from mortise.compiler.errors import DeviceFault
 from mortise.compiler.kernel.opencl import HELPERS
 from mortise.providers.opencl.driver.context import OpenCLContext
-from mortise.providers.opencl.driver.devices import driver_call
+from mortise.providers.opencl.driver.devices import driver_call, require_room_for_code
 
 
 class Built:
@@ -37,6 +37,7 @@ def build(context: OpenCLContext, kernels: Sequence[str]) -> Built:
     key = cache.key_of("opencl", info.name, info.driver, *options, source)
     built: Built | None = context.programs.get(key)
     if built is None:
+        require_room_for_code(context.queue.device)
         with driver_call(f"build a program for {info.name!r}"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             built = context.programs[key] = Built(_load(context, source, options, key))

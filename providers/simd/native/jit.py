@@ -9,7 +9,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from mortise.compiler import cache as disk
+from mortise.compiler.errors import DeviceFault
 from mortise.compiler.kernel.llvm import ENTRY, render
+from mortise.providers.host import executable_memory_refusal
 from mortise.providers.run_state import raise_if_cancelled
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
@@ -27,6 +29,9 @@ class Code:
     """A function in memory, for as long as this object lives."""
 
     def __init__(self, image: bytes) -> None:
+        # LLVM aborts the process if it cannot make the code executable.
+        if reason := executable_memory_refusal():
+            raise DeviceFault(f"a kernel cannot be loaded: {reason}")
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         number = next(_library_numbers)
         engine = _engine(number // _LIBRARIES_PER_ENGINE)
@@ -95,7 +100,9 @@ def _engine(generation: int) -> Any:
     """An engine lives on for as long as any of its libraries does."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # JITLink keeps a kernel's code and constants in one mapping, and calls out through stubs. The
+    # default linker maps them apart, and aborts if they land beyond a 32-bit offset of each other.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def _optimised(source: str, target: Target) -> Any:
