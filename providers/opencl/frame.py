@@ -7,6 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from mortise.compiler.dtypes import I32, I64
+from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.opencl.driver.exiting import end_if_exiting
 from mortise.providers.opencl.driver.staging import Staging
 from mortise.providers.opencl.table import COST_UNIT, Entry, Sized, Table, Work
@@ -88,61 +89,69 @@ class Frame:
                 spent += count * cost
         return batches
 
-    def _send(self, queue: cl.CommandQueue) -> Sized:
+    def _send(self, queue: cl.CommandQueue, commands: list[cl.Event]) -> Sized:
         sized = self._sized
         assert sized is not None
         if not self._is_sent:
             values = sized.values.copy()
             values[len(values) - len(self._offsets) :] = self._offsets
             values.take(self.table.places, out=self._parameters.host.view(I64))
-            self._parameters.send(queue, self._parameters.block.nbytes)
+            self._parameters.send(queue, self._parameters.block.nbytes, commands)
             self._is_sent = True
         if self._has_complained:
             self._complaint.host[:] = 0
-            self._complaint.send(queue, I32.itemsize)
+            self._complaint.send(queue, I32.itemsize, commands)
             self._has_complained = False
         return sized
 
-    def enqueue(self) -> None:
-        """Enqueue all launches. Only a run of over a tenth of a second waits on the way."""
-        queue = self.table.context.queue
-        sized = self._send(queue)
+    def prepare(self) -> list[list[_Slice]]:
+        """Build whatever the launches need. Nothing is enqueued."""
         if self._batches is None:
-            self._batches = self._cut(sized.work)
-        launch, earlier = cl.enqueue_nd_range_kernel, None
-        for batch in self._batches[:-1]:
-            for arguments in batch:
-                event = launch(queue, *arguments)
+            assert self._sized is not None
+            self._batches = self._cut(self._sized.work)
+        return self._batches
+
+    def enqueue(self, commands: list[cl.Event]) -> None:
+        """Enqueue all launches, and leave in `commands` the events that are yet to be checked.
+
+        Only a run of over a tenth of a second waits on the way.
+        """
+        queue, batches = self.table.context.queue, self.prepare()
+        self._send(queue, commands)
+        launch = cl.enqueue_nd_range_kernel
+        for batch in batches[:-1]:
+            earlier = len(commands)
+            commands += [launch(queue, *arguments) for arguments in batch]
             queue.flush()
-            if earlier is not None:
-                earlier.wait()
-            earlier = event
+            wait_for(commands[:earlier])
+            del commands[:earlier]
             raise_if_cancelled()
             end_if_exiting()
-        for arguments in self._batches[-1]:
-            launch(queue, *arguments)
-        self._fetch_complaint(queue)
+        commands += [launch(queue, *arguments) for arguments in batches[-1]]
+        self._fetch_complaint(queue, commands)
 
     def run_timed(self) -> list[tuple[Entry, int, int]]:
         """Run to the end, and give each launch's start and end by the device's clock."""
         self.table.context.queue.finish()
         queue, events = self.table.context.profiling_queue, []
+        transfers: list[cl.Event] = []
         try:
-            for work in self._send(queue).work:
+            for work in self._send(queue, transfers).work:
                 own = []
                 for batch in self._cut([work]):
                     own += [cl.enqueue_nd_range_kernel(queue, *arguments) for arguments in batch]
-                    own[-1].wait()
+                    wait_for(own)
                     raise_if_cancelled()
                 events.append((work.entry, own))
-            self._fetch_complaint(queue)
+            self._fetch_complaint(queue, transfers)
+            wait_for(transfers)
         finally:
             queue.finish()
         return [(entry, own[0].profile.start, own[-1].profile.end) for entry, own in events]
 
-    def _fetch_complaint(self, queue: cl.CommandQueue) -> None:
+    def _fetch_complaint(self, queue: cl.CommandQueue, commands: list[cl.Event]) -> None:
         if len(self.table.complaints) > 1:
-            self._complaint.fetch(queue, I32.itemsize)
+            self._complaint.fetch(queue, I32.itemsize, commands)
 
     def complaint(self) -> str:
         """Once the queue has finished: the message of the first check that failed, if any did."""

@@ -21,6 +21,7 @@ from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.program import Recipe
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.opencl.driver.devices import driver_call
+from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.opencl.driver.staging import Staging, StagingPool
 from mortise.providers.opencl.frame import Frame
 from mortise.providers.opencl.planning.plan import Site
@@ -131,12 +132,13 @@ class OpenCLProgram:
                 frame = lease.frame
                 self._bind(lease, arena, blocks)
                 if state is None or state.events is None:
-                    frame.enqueue()
+                    frame.enqueue(transfers.commands)
                 else:
                     times = frame.run_timed()
                     state.events += events_of(resources.provider, times, self._recipe, symbols)
                 transfers.fetch()
                 queue.finish()
+                wait_for(transfers.commands)
             except BaseException:
                 with contextlib.suppress(cl.Error):  # The device lets go of memory before we do.
                     queue.finish()
@@ -173,6 +175,8 @@ class _Transfers:
 
     def __init__(self, resources: Resources) -> None:
         self._context, self._pool = resources.uploads.context, resources.stagings
+        self.commands: list[cl.Event] = []
+        """The events of the run's transfers and launches."""
         self._leased: list[Staging] = []
         self._outputs: list[Any] = []
         self._fetched: list[tuple[Staging, Array]] = []
@@ -190,7 +194,7 @@ class _Transfers:
             return context.share(HOST.over(value), 0, value.nbytes)
         staging = self._stage(value.nbytes)
         staging.host[: value.nbytes] = bytes_of(value)
-        staging.send(context.queue, value.nbytes)
+        staging.send(context.queue, value.nbytes, self.commands)
         record_copy(name, value.nbytes, reason)
         return staging.block
 
@@ -215,7 +219,7 @@ class _Transfers:
 
     def fetch(self) -> None:
         for staging, array in self._fetched:
-            staging.fetch(self._context.queue, array.nbytes)
+            staging.fetch(self._context.queue, array.nbytes, self.commands)
 
     def results(self) -> list[Any]:
         """Once the queue has finished."""

@@ -15,6 +15,7 @@ from mortise.compiler.dtypes import U8, Array
 from mortise.compiler.errors import DeviceFault, InvalidArgument
 from mortise.providers.opencl.driver import devices
 from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call
+from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.tensors.context import HOST_KIND, Allocator, Block, Context, NotShareable
 from mortise.providers.tensors.host import address_of, aligned_bytes
 
@@ -49,7 +50,7 @@ class OpenCLContext(Context):
         buffers = [self._wrap(memory, writable=True) for memory in (goal, source)]
         for value in (1, 2):  # A driver that copies does so at a buffer's first use.
             source[:] = value
-            cl.enqueue_copy(self.queue, *buffers).wait()
+            wait_for([cl.enqueue_copy(self.queue, *buffers)])
         return bool((goal == 2).all())
 
     @cached_property
@@ -131,7 +132,8 @@ class OpenCLContext(Context):
         both_ways: Any = cl.map_flags.READ | cl.map_flags.WRITE
         with driver_call(f"pin {nbytes:,} bytes"):
             buffer = cl.Buffer(self.cl_context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, room)
-            memory, _ = cl.enqueue_map_buffer(self.queue, buffer, both_ways, 0, (room,), U8)
+            memory, mapped = cl.enqueue_map_buffer(self.queue, buffer, both_ways, 0, (room,), U8)
+            wait_for([mapped])
         return np.asarray(memory)[:nbytes]
 
     def read(self, block: Block) -> tuple[Array, Callable[[], object]]:
@@ -148,7 +150,7 @@ class OpenCLContext(Context):
 
         def wait() -> None:
             with driver_call("read from the device"):
-                event.wait()
+                wait_for([event])
 
         return memory, wait
 
@@ -158,7 +160,7 @@ class OpenCLContext(Context):
             block.host[:] = data
         elif block.nbytes:
             with driver_call("write to the device"):
-                cl.enqueue_copy(self.queue, block.handle, data, dst_offset=block.start)
+                wait_for([cl.enqueue_copy(self.queue, block.handle, data, dst_offset=block.start)])
 
     def finish(self) -> None:
         with driver_call("finish its work"):
@@ -183,6 +185,7 @@ def open_device(name: str | None) -> OpenCLContext:
         context = _open.get(name)
         if context is None:
             device = devices.all_devices()[name]
+            devices.require_room_for_code(device)
             own = _cpu_context(device) if name.startswith("cpu") else cl.Context([device])
             queue = cl.CommandQueue(own)
             context = _open[name] = _open[queue.int_ptr] = OpenCLContext(queue, f"opencl:{name}")

@@ -10,23 +10,24 @@ _SMALLEST = 1 << 12
 
 
 class Staging:
-    """On a device that shares memory the two are one, and sending or fetching does nothing."""
+    """On a device that shares memory the two are one, and sending or fetching does nothing.
+
+    A transfer adds its event to `commands`, for which the caller has to `wait_for`.
+    """
 
     def __init__(self, context: OpenCLContext, nbytes: int) -> None:
         self.block = context.allocate(nbytes)
         self.host = context.pinned(nbytes) if self.block.host is None else self.block.host
-        # pyopencl waits for a transfer when its event is dropped, so the last one is kept.
-        self._transfer: cl.Event | None = None
 
-    def send(self, queue: cl.CommandQueue, nbytes: int) -> None:
+    def send(self, queue: cl.CommandQueue, nbytes: int, commands: list[cl.Event]) -> None:
         if self.block.host is None and nbytes:
             memory = self.host[:nbytes]
-            self._transfer = cl.enqueue_copy(queue, self.block.handle, memory, is_blocking=False)
+            commands.append(cl.enqueue_copy(queue, self.block.handle, memory, is_blocking=False))
 
-    def fetch(self, queue: cl.CommandQueue, nbytes: int) -> None:
+    def fetch(self, queue: cl.CommandQueue, nbytes: int, commands: list[cl.Event]) -> None:
         if self.block.host is None and nbytes:
             memory = self.host[:nbytes]
-            self._transfer = cl.enqueue_copy(queue, memory, self.block.handle, is_blocking=False)
+            commands.append(cl.enqueue_copy(queue, memory, self.block.handle, is_blocking=False))
 
 
 class StagingPool:
