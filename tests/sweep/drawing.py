@@ -75,6 +75,18 @@ class Draw:
         kept = shape[self.between(0, len(shape)) :]
         return tuple(1 if self.chance(0.3) else length for length in kept)
 
+    def axis(self, rank):
+        """Draw the attribute `axis`, which is left out only if its default suits the rank."""
+        default = self.case.attribute("axis") or 0
+        return self.attribute(
+            "axis", range(-rank, rank), present=not -rank <= default < rank or None
+        )
+
+    def axes(self, rank, count=None):
+        """Different axes in any order, some of them counted from the end."""
+        chosen = self.random.sample(range(rank), self.between(0, rank) if count is None else count)
+        return [axis - rank * self.chance(0.3) for axis in chosen]
+
     def dtype(self, parameter, among=None):
         """The element type of an input, an output or a type such as "T".
 

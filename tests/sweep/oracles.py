@@ -3,11 +3,11 @@
 import ctypes
 import faulthandler
 import os
-import pickle
 import re
 import signal
 import warnings
 from functools import cache
+from multiprocessing import Pipe
 from typing import NamedTuple
 
 import numpy as np
@@ -85,30 +85,60 @@ def warm_up():
     oracle(node_case("Abs", np.float32(1)))
 
 
-def _in_child(function, case):
-    """On bad input onnxruntime may hang, crash, or damage the heap for whatever runs next."""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            faulthandler.disable()
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+class _Child:
+    """On bad input onnxruntime may hang, crash, or damage the heap, so it has its own process."""
+
+    def __init__(self):
+        warm_up()
+        self._pipe, theirs = Pipe()
+        self._id = os.fork()  # `multiprocessing` lets no daemon have children.
+        if not self._id:
+            try:
+                self._pipe.close()
+                self._serve(theirs)
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    @staticmethod
+    def _serve(pipe):
+        faulthandler.disable()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        while True:
+            case = pipe.recv()
             signal.setitimer(signal.ITIMER_PROF, _SECONDS)
             signal.alarm(_SECONDS * 20)
-            with open(writing, "wb") as pipe:
-                pickle.dump(function(case), pipe)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    os.close(writing)
-    with open(reading, "rb") as pipe:
-        answer = pipe.read()
-    status = os.waitpid(child, 0)[1]
-    return Opinion(message="onnxruntime crashes or hangs") if status else pickle.loads(answer)
+            answer = _of_onnxruntime(case)
+            signal.alarm(0)
+            pipe.send(answer)
+
+    def ask(self, case):
+        """None if the process has ended."""
+        try:
+            self._pipe.send(case)
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            return None
+
+    def close(self):
+        os.kill(self._id, signal.SIGKILL)
+        os.waitpid(self._id, 0)
+        self._pipe.close()
+
+
+_children = {}
+"""By the process that started each."""
 
 
 def opinion(case):
     is_known = case.operator in schemas.of_onnxruntime()
     if not is_known or case.opset > schemas.newest_opset_of_onnxruntime():
         return _of_reference(case)
-    warm_up()
-    return _in_child(_of_onnxruntime, case)
+    child = _children.pop(os.getpid(), None) or _Child()
+    answer = child.ask(case)
+    is_suspect = case.spoiled or not all(x.size for x in case.arrays)
+    if answer is None or (is_suspect and answer.results is not None):
+        child.close()
+    else:
+        _children[os.getpid()] = child
+    return answer or Opinion(message="onnxruntime crashes or hangs")
