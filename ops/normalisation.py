@@ -21,7 +21,7 @@ from mortise.ops.arguments import (
     widened,
 )
 from mortise.ops.foreign import foreign_op
-from mortise.ops.reductions import average, p_norm
+from mortise.ops.reductions import average, mean_square, p_norm
 from mortise.ops.table import op
 
 
@@ -29,7 +29,7 @@ def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor
     """`x` with mean 0 and variance 1 along the axes; its mean; and 1 over its deviation."""
     mean = average(x, axes)
     centred = x - mean
-    scale = 1 / (average(centred * centred, axes) + epsilon).call("sqrt")
+    scale = 1 / (mean_square(centred, axes) + epsilon).call("sqrt")
     return centred * scale, mean, scale
 
 
@@ -40,7 +40,7 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
 
 def root_mean_scaled(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
     """`x` with a mean square of 1 along the axes, and the factor that made it so."""
-    scale = 1 / (average(x * x, axes) + epsilon).call("sqrt")
+    scale = 1 / (mean_square(x, axes) + epsilon).call("sqrt")
     return x * scale, scale
 
 
@@ -141,7 +141,7 @@ def batch_norm(
     axes = [0, *range(2, x.rank)] if spatial else [0]
     own_centre = reshape(average(y, axes), shape)
     centred = y - own_centre
-    own_spread = reshape(average(centred * centred, axes), shape)
+    own_spread = reshape(mean_square(centred, axes), shape)
     statistics = (
         centre * momentum + own_centre * (1 - momentum),
         spread * momentum + own_spread * (1 - momentum),
@@ -171,7 +171,7 @@ def mean_variance_norm(
     chosen = axes_of(axes, x.rank) or range(x.rank)
     wide = widened(x)
     centred = wide - average(wide, chosen)
-    return (centred / (average(centred * centred, chosen).call("sqrt") + epsilon)).cast(x.dtype)
+    return (centred / (mean_square(centred, chosen).call("sqrt") + epsilon)).cast(x.dtype)
 
 
 @op("LpNormalization", choices={"p": (1, 2)})

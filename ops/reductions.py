@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from mortise.compiler.dtypes import BOOL, F64, FLOATS, I32, I64, highest
+from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, I64, highest
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce, replaced, reshape
@@ -20,6 +20,17 @@ Reducer = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 def average(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """In float32 it is rounded only once, so that `x - average(x)` is 0 for constant data."""
+    if x.dtype == F32 and all(x.shape[axis] != 0 for axis in axes):
+        return reduce("mean", x, axes)
+    return _sum_over_count(x, axes)
+
+
+def mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return _sum_over_count(x * x, axes)
+
+
+def _sum_over_count(x: Tensor, axes: Sequence[int]) -> Tensor:
     count = size_value(product(x.shape[axis] for axis in axes)).cast(x.dtype)
     return elementwise(lambda total: total / count, reduce("add", x, axes))
 

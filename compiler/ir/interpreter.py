@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.dtypes import Array, working_type
+from mortise.compiler.dtypes import F32, F64, Array, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.numerics import compute
 from mortise.compiler.ir.scalar import Expr, walk
@@ -124,7 +124,9 @@ def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
             terms = _Grid(only_indices(tensor.position) + inner, values).table(body)
             axes = tuple(range(-len(inner), 0))
             with np.errstate(all="ignore"):
-                combined = COMBINE[combine].reduce(terms, axes, dtype=terms.dtype)
+                wide = F64 if terms.dtype == F32 and combine in ("add", "mean") else terms.dtype
+                reducer = np.mean if combine == "mean" else COMBINE[combine].reduce
+                combined = reducer(terms, axes, dtype=wide)
                 return np.asarray(combined).astype(tensor.dtype).reshape(shape)
     raise TypeError(f"{tensor} has no value before the model runs")
 

@@ -70,7 +70,10 @@ class Map(Pointwise):
 
 @dataclass(eq=False)
 class Reduce(Pointwise):
-    """Each element is `body` over all values of the `inner` indices, combined by an operation."""
+    """Each element is `body` over all values of the `inner` indices, combined by an operation.
+
+    The operation may also be "mean": a float32 sum that is divided before it is rounded.
+    """
 
     combine: str
     inner: tuple[Index, ...]
@@ -222,7 +225,7 @@ def identity_of(combine: str, dtype: DType) -> Number:
     """The value that changes nothing when combined with another."""
     if combine in ("maximum", "minimum"):
         return lowest(dtype) if combine == "maximum" else highest(dtype)
-    return {"add": 0, "multiply": 1, "or": 0, "and": -1}[combine]
+    return {"add": 0, "mean": 0, "multiply": 1, "or": 0, "and": -1}[combine]
 
 
 def fold(

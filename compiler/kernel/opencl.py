@@ -178,6 +178,8 @@ class _Printer:
                 return f"as_{_type(result.dtype)}({{0}})"
             case "multiply_add":
                 return f"({unsigned})" * (not is_float) + "{0} * {1} + {2}"
+            case "fma":
+                return "fma({0}, {1}, {2})"
             case "divide_unsigned":
                 return f"({unsigned}){{0}} / ({unsigned}){{1}}"
             case "negate":

@@ -13,6 +13,7 @@ from mortise.compiler.ir.recurrence import Phase, Recurrence
 from mortise.compiler.ir.scalar import Expr, at_least, walk, when
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.machine import Machine, origins_of, temporary
 from mortise.compiler.routines.team import Access, Span, Team, digits
 from mortise.compiler.schedule.layout import Binding
@@ -162,7 +163,9 @@ class _Recurrence:
         zero = k.value(0, self.target.element.dtype, lanes)
         sums = [[k.variable(zero) for _ in spans] for _ in rows]
         source = k.size(self._steps + stage.phase.source)
-        with k.loop(0, k.size(self.target.shape[3])) as depth:
+        units = self.target.shape[3]
+        totals = Totals(k, [running for row_sums in sums for running in row_sums], units)
+        with totals.loop(k.size(units)) as depth:
             columns = [stage.tiles.load(k, place.cell, tile, depth, span) for span in spans]
             for row, row_sums in zip(rows, sums, strict=True):
                 state = self.target.load(k, place.cell, row, source, depth)

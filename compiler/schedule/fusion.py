@@ -279,7 +279,10 @@ def _step(group: _Group) -> Step:
         if isinstance(form, Reduce):
             old, new = (*tensor.position, *form.inner), (*position, *group.inner)
             body = inline(scalar.substitute(form.body, old, new))
-            reductions.append(Reduction(form.combine, body))
+            if form.combine == "mean":
+                reductions.append(Reduction("add", body, product(i.extent for i in form.inner)))
+            else:
+                reductions.append(Reduction(form.combine, body))
             return scalar.result(len(reductions) - 1, tensor.dtype, position)
         if isinstance(form, Map):
             return inline(scalar.substitute(form.body, tensor.position, position))

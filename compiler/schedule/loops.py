@@ -50,7 +50,7 @@ class LoopNest:
             tuple(new for index in indices for new in loops.get(index, (index,)))
             for indices in (self.outer, self.inner)
         )
-        reductions = tuple(Reduction(combine, rewrite(body)) for combine, body in self.reductions)
+        reductions = tuple(each._replace(body=rewrite(each.body)) for each in self.reductions)
         return LoopNest(outer, inner, reductions, rewrite(self.body), rewrite(self.target))
 
     def _unused_number(self) -> int:
@@ -105,7 +105,7 @@ def loop_nest(step: Step, bind: Binding) -> LoopNest:
     return LoopNest(
         tuple(index for index in only_indices(position) if index not in step.inner),
         step.inner,
-        tuple(Reduction(combine, bind(body)) for combine, body in step.reductions),
+        tuple(each._replace(body=bind(each.body)) for each in step.reductions),
         bind(step.body),
         bind.element(step.output, position),
     ).normalised()

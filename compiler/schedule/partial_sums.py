@@ -8,14 +8,16 @@ group norm does over channels-last memory, or when there are too few results to 
     then the nest's own assignment, with the totals read back
 """
 
+from collections.abc import Sequence
+
 from mortise.compiler.dtypes import DType, working_type
-from mortise.compiler.ir.scalar import Expr, Rewriter, at_least, result, when
+from mortise.compiler.ir.scalar import Expr, Rewriter, at_least, result, size_value, when
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding, typical_stride
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, ceil_div, product
+from mortise.compiler.sizes.formula import Index, Size, ceil_div, minimum, product
 from mortise.compiler.sizes.indexing import dense_strides, flatten
 
 _SHORTEST_STRIDED = 512
@@ -44,15 +46,20 @@ def split_reductions(nest: LoopNest, bind: Binding) -> list[LoopNest]:
     return [nest]
 
 
-def _count(indices: tuple[Index, ...]) -> int:
-    return estimate(product(index.extent for index in indices))
+def _extent(indices: Sequence[Index]) -> Size:
+    return product(index.extent for index in indices)
+
+
+def _count(indices: Sequence[Index]) -> int:
+    return estimate(_extent(indices))
 
 
 def _split(nest: LoopNest, bind: Binding, far: tuple[Index, ...], length: int) -> list[LoopNest]:
     """The inner indices that are not `far` join the rows, so that those stay whole."""
     near = tuple(index for index in nest.inner if index not in far)
     row, (cut, *rest) = (*nest.outer, *near), far
-    steps = max(length // max(_count(tuple(rest)), 1), 1)
+    # A power of two, so that weighing a stretch's mean by it is exact.
+    steps = 1 << max(length // max(_count(rest), 1), 1).bit_length() - 1
     unused = len(nest.outer + nest.inner)
     stretch, step = Index(unused, ceil_div(cut.extent, steps)), Index(unused + 1, steps)
     again = {index: Index(unused + 2 + n, index.extent) for n, index in enumerate(near)}
@@ -67,20 +74,29 @@ def _split(nest: LoopNest, bind: Binding, far: tuple[Index, ...], length: int) -
         return totals[expr.detail].cast(expr.dtype) if expr.operation == "result" else expr
 
     def reduced(
-        outer: tuple[Index, ...], inner: tuple[Index, ...], combine: str, term: Expr, to: Expr
+        outer: tuple[Index, ...], inner: tuple[Index, ...], reduction: Reduction, to: Expr
     ) -> LoopNest:
-        return LoopNest(outer, inner, (Reduction(combine, term),), result(0, to.dtype, outer), to)
+        return LoopNest(outer, inner, (reduction,), result(0, to.dtype, outer), to)
 
     nests = []
-    for combine, body in nest.reductions:
+    for combine, body, divisor in nest.reductions:
         place, dtype = stretch * steps + step, body.dtype
         term = Rewriter({cut: place})(Rewriter(visit=read_back)(body))
         term = when(at_least(cut.extent - 1, place), term, identity_of(combine, dtype))
         partial = table(working_type(dtype), (stretch, *row))
         totals.append(table(working_type(dtype), row))
         gathered = Rewriter(dict(again.items()))(partial)
-        nests.append(reduced((stretch, *row), (step, *rest), combine, term, partial))
-        nests.append(reduced(row, (stretch, *again.values()), combine, gathered, totals[-1]))
+        first, second = Reduction(combine, term), Reduction(combine, gathered)
+        if divisor != 1:
+            # Partial sums of equal terms would be rounded, but their partial means are exact.
+            # A single stretch, which may be short, is the whole mean and has the weight 1.
+            several = minimum(cut.extent // steps, 1)
+            weight, weights = 1 + several * (steps - 1), 1 + several * (cut.extent - 1)
+            first = Reduction(combine, term, minimum(cut.extent, steps) * _extent(rest))
+            weighed = gathered * size_value(weight).cast(gathered.dtype)
+            second = Reduction(combine, weighed, weights * _extent(near))
+        nests.append(reduced((stretch, *row), (step, *rest), first, partial))
+        nests.append(reduced(row, (stretch, *again.values()), second, totals[-1]))
     stored = tuple(index for index in nest.inner if index in nest.target.indices)
     body = Rewriter(visit=read_back)(nest.body)
     body = Rewriter({index: 0 for index in near if index not in stored})(body)

@@ -15,6 +15,9 @@ from mortise.compiler.sizes.indexing import Shape, loop_indices
 class Reduction(NamedTuple):
     combine: str
     body: Expr
+    divisor: Size = 1
+    """Makes a sum a mean. It is applied before the sum is rounded, so that the mean of equal
+    terms is exactly that term."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter, operate
+from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.team import digits
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
@@ -28,6 +29,7 @@ from mortise.providers.opencl.kernels.tiles import Panel, Shared, Sums, lane, sw
 _WIDEST = 128
 """Wider values are shared among work-groups, which each compute the scores again."""
 _MOST_ITEM_COLUMNS = 8
+_WEIGHTS_PER_CARRY = 32
 
 
 def local_bytes(tile: Tile) -> int:
@@ -95,18 +97,19 @@ class Attention:
         queries.move(emitter, corner[0])
         values.move(emitter, corner[1])
         weights = Shared.new(k, F32, tile.columns, tile.rows)
-        sums = Sums(k, wide)
-        softmax = _RunningSoftmax(k, sums)
+        sums = Sums(k, wide, self.key.extent)
+        softmax = _RunningSoftmax(k, sums, self.key.extent)
         key_count = k.size(self.key.extent)
 
         with k.loop(0, key_count, tile.columns) as first:
             keys.move(emitter, first)
-            products = Sums(k, tile)
+            products = Sums(k, tile, self.feature.extent)
             sweep(
                 *(k, (queries, keys), (0, k.size(ceil_div(self.feature.extent, tile.depth)))),
                 locate=lambda chunk: ({}, chunk * tile.depth),
                 consume=lambda _: products.add(queries.shared, keys.shared),
             )
+            products.totals.finish()
             self._score(k, emitter, products, corner[0], first)
             softmax.absorb(products, weights)
             left = k.least(key_count - first, tile.columns)
@@ -140,10 +143,11 @@ class Attention:
 class _RunningSoftmax:
     """For each of a work-item's rows: the greatest score so far, and its own weights' total."""
 
-    def __init__(self, k: Group, sums: Sums) -> None:
+    def __init__(self, k: Group, sums: Sums, keys: Size) -> None:
         self.k, self.sums = k, sums
         self.maxima = [k.variable(k.value(-math.inf, F32)) for _ in sums.rows]
-        self.totals = [k.variable(k.value(0, F32)) for _ in sums.rows]
+        self.denominators = [k.variable(k.value(0, F32)) for _ in sums.rows]
+        self.totals = Totals(k, self.denominators, ceil_div(keys, sums.along), _WEIGHTS_PER_CARRY)
         self.exchange: Memory = k.local(F32, sums.tile.rows * sums.along)
 
     def _across_rows(self, own: Sequence[Value], combine: str) -> list[Value]:
@@ -164,24 +168,27 @@ class _RunningSoftmax:
         rows = [[total.value for total in totals] for totals in scores.rows]
         own = [reduce(Value.maximum, vectors).across("maximum") for vectors in rows]
         for number, greatest in enumerate(self._across_rows(own, "maximum")):
-            maximum, total = self.maxima[number], self.totals[number]
+            maximum, total = self.maxima[number], self.denominators[number]
             before, now = maximum.value, maximum.value.maximum(greatest)
             maximum.value = now
             # While a row is wholly masked its weights are 0, not exp(-inf + inf).
             shift = where(now.equals(-math.inf), 0, now)
             shrink = operate("exp", before - shift)
-            total.value = total.value * shrink
+            self.totals.scale(total, shrink)
             for summed in self.sums.rows[number]:
-                summed.value = summed.value * shrink
+                self.sums.totals.scale(summed, shrink)
             for vector, score in enumerate(rows[number]):
                 weight = operate("exp", score - shift)
                 total.value = total.value + weight.across("add")
                 first = scores.column(vector) * weights.pitch + scores.row(number)
                 for step in range(weight.lanes):
                     weights.memory.store(first + step * weights.pitch, lane(weight, step))
+        self.totals.count(scores.tile.item_columns)
 
     def normalise(self, nan_is_zero: bool) -> None:
-        totals = self._across_rows([total.value for total in self.totals], "add")
+        self.totals.finish()
+        self.sums.totals.finish()
+        totals = self._across_rows([total.value for total in self.denominators], "add")
         for total, vectors in zip(totals, self.sums.rows, strict=True):
             for summed in vectors:
                 result = summed.value * (1 / total)

@@ -12,7 +12,9 @@ from mortise.compiler.ir.anchors import Window
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Variable
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.team import digits
+from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
 from mortise.providers.opencl.kernels.configs import Strip
 from mortise.providers.opencl.kernels.group import LANES, Group
@@ -65,12 +67,15 @@ class Depthwise:
             emitter = emitter.vector(self.channel, vector * lanes, lanes)
             first = strip * pixels
             sums = [k.variable(k.value(0, F32, lanes)) for _ in range(pixels)]
+            totals = Totals(k, sums, product(tap.extent for tap in self.taps))
             with ExitStack() as loops:
                 line = emitter.at(
                     {t: loops.enter_context(k.loop(0, k.size(t.extent))) for t in self.taps[:-1]}
                 )
                 with k.when(line.value(self.row_exists)):
                     self._add_line(k, line, first, sums)
+                    totals.count(estimate(self.window.length))
+            totals.finish()
             results = k.private(F32, pixels * lanes)
             for number, total in enumerate(sums):
                 results.store(number * lanes, total.value)

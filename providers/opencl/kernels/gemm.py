@@ -72,7 +72,7 @@ class Gemm:
         right = Panel(k, self.right, axes.column, axes.depth, tile.columns, tile.depth, tile.group)
         left.move(emitter, corner[0])
         right.move(emitter, corner[1])
-        sums = Sums(k, tile, sum_type(self.left.dtype))
+        sums = Sums(k, tile, self._chunks_per_split * tile.depth, sum_type(self.left.dtype))
 
         def locate(chunk: Value) -> tuple[dict[Size, Int], Int]:
             if axes.tap.extent == 1:
@@ -86,5 +86,6 @@ class Gemm:
             first = split * k.size(self._chunks_per_split)
             end = k.least(first + k.size(self._chunks_per_split), end)
         sweep(k, (left, right), (first, end), locate, lambda _: sums.add(left.shared, right.shared))
+        sums.totals.finish()
         with sums.results(emitter, axes.row, axes.column, corner) as (at, total):
             at.store(self.target, at.given(0, total).value(self.body))

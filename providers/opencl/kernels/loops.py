@@ -9,7 +9,7 @@ the team's registers reads it once.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,7 @@ from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import Totals, carried, pair_quotient, pair_sum
 from mortise.compiler.routines.team import digits
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
@@ -41,11 +42,17 @@ _MOST_KEPT = 2
 """Rows that one pass may leave in registers for the next."""
 _FAN_IN = 16
 """A team's values are combined in two rounds, of at most this many each for a team of 256."""
+_BLOCK = 16
+"""Terms that a member adds between two carries. Loads bound these sums, so carries cost little."""
+
+_Parts = tuple[Value, ...]
+"""A reduction's running value: one number, or the two of a pair."""
+_Merge = Callable[[_Parts, _Parts], _Parts]
 
 
 def has_strided_rows(nest: LoopNest) -> bool:
     """Whether it is neighbouring rows, and not a row's own elements, that lie side by side."""
-    reads = [r for r in reads_of(*(b for _, b in nest.reductions)) if r.indices & set(nest.inner)]
+    reads = [r for r in reads_of(*(x.body for x in nest.reductions)) if r.indices & set(nest.inner)]
     if not reads or not nest.outer:
         return False
     along_row = min(step_along(reads[0], index) for index in nest.inner)
@@ -95,7 +102,7 @@ class Loops:
     @property
     def group_cost(self) -> Size:
         nest = self.nest
-        each = cost_of(nest.target, nest.body, *(body for _, body in nest.reductions))
+        each = cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
         lanes = LANES if self.along in nest.outer else 1
         return self.team_count * lanes * each * self.steps(nest.inner, None)
 
@@ -146,7 +153,7 @@ class _Passes:
 
     def emit(self, row: Emitter) -> None:
         k, nest = self.k, self.nest
-        bodies = [*(body for _, body in nest.reductions), nest.body]
+        bodies = [*(each.body for each in nest.reductions), nest.body]
         for number, reduction in enumerate(nest.reductions):
             keep = self._worth_keeping(reduction.body, bodies[number + 1 :])
             row = row.given(number, self._reduce(row, reduction, keep))
@@ -176,18 +183,37 @@ class _Passes:
         return keep
 
     def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
-        k, (combine, body) = self.k, reduction
+        k, (combine, body, divisor) = self.k, reduction
         dtype = working_type(body.dtype)
         lanes = row.lanes if row.along in body.indices else self.lanes
-        total = k.variable(k.value(identity_of(combine, dtype), dtype, lanes))
+        start = k.value(identity_of(combine, dtype), dtype, lanes)
+        total = k.variable(start)
+        # Not every device has float64, so a mean is summed as a pair of float32.
+        residual = k.variable(start) if divisor != 1 else None
+        terms = self.rounds or ceil_div(self.steps, self.size)
+        totals = Totals(k, [total], terms if combine == "add" and not residual else 0, _BLOCK)
         row.hoist(body, self.nest.inner)
         with self._sweep(row) as (at, turn):
-            total.value = total.value.call(combine, at.value(body))
+            if residual:
+                total.value, residual.value = carried(total.value, residual.value + at.value(body))
+            else:
+                total.value = total.value.call(combine, at.value(body))
+                totals.count()
             for part, memory in keep.items():
                 bits = to_storage(at.value(part), working_type(part.dtype))
                 memory.store(turn * self.lanes, bits.spread(self.lanes))
-        own = total.value.across(combine) if self.lanes > 1 else total.value
-        return own if self.size == 1 else self._across_team(own, combine)
+        totals.finish()
+        if not residual:
+            return self._combined((total.value,), lambda a, b: (a[0].call(combine, b[0]),))[0]
+        high, low = self._combined((total.value, residual.value), pair_sum)
+        return pair_quotient((high, low), k.value(k.size(divisor)))
+
+    def _combined(self, own: _Parts, merge: _Merge) -> _Parts:
+        """The result of the whole row, from this member's."""
+        while self.lanes > 1 and (half := own[0].lanes // 2):
+            sides = range(half), range(half, 2 * half)
+            own = merge(*(tuple(part.shuffle(side) for part in own) for side in sides))
+        return own if self.size == 1 else self._across_team(own, merge)
 
     @contextmanager
     def _sweep(self, row: Emitter) -> Iterator[tuple[Emitter, Int]]:
@@ -213,30 +239,40 @@ class _Passes:
                 steps = [nested.enter_context(k.loop(0, count)) for count in counts]
                 yield loops.at(row, inner, steps), 0
 
-    def _across_team(self, own: Value, combine: str) -> Value:
+    def _across_team(self, own: _Parts, merge: _Merge) -> _Parts:
         """The members' values combined, for each of them, and always in the same order."""
-        k, dtype, lanes = self.k, own.dtype, own.lanes
-        if (dtype, lanes) not in self.exchanges:
-            count = self.loops.group_size * lanes
-            first, second = (k.local(storage_type(dtype), count) for _ in range(2))
-            self.exchanges[dtype, lanes] = first, second
-        # The barrier of each round also ends all reading of the other array.
-        values, subtotals = self.exchanges[dtype, lanes]
+        k, dtype, lanes = self.k, own[0].dtype, own[0].lanes
+        count = self.loops.group_size * lanes
+        for number in range(len(own)):
+            if (dtype, lanes, number) not in self.exchanges:
+                first, second = (k.local(storage_type(dtype), count) for _ in range(2))
+                self.exchanges[dtype, lanes, number] = first, second
+        # The barrier of each round also ends all reading of the other arrays.
+        exchanges = [self.exchanges[dtype, lanes, number] for number in range(len(own))]
+        values, subtotals = zip(*exchanges, strict=True)
         apart = self.loops.team_count if self.loops.strided else 1
         leader = k.member - self.member * apart
         leaders = min(_FAN_IN, 1 << int(math.log2(self.size) / 2))
 
-        def gathered(memory: Memory, start: Int, count: int, step: int) -> Value:
-            total = k.variable(from_storage(memory.load(start * lanes, lanes), dtype))
-            with k.unrolled(count - 1) as number:
-                other = memory.load((start + (number + 1) * (step * apart)) * lanes, lanes)
-                total.value = total.value.call(combine, from_storage(other, dtype))
-            return total.value
+        def store(memories: Sequence[Memory], parts: _Parts) -> None:
+            for memory, part in zip(memories, parts, strict=True):
+                memory.store(k.member * lanes, to_storage(part, dtype))
 
-        values.store(k.member * lanes, to_storage(own, dtype))
+        def load(memories: Sequence[Memory], member: Int) -> _Parts:
+            return tuple(from_storage(x.load(member * lanes, lanes), dtype) for x in memories)
+
+        def gathered(memories: Sequence[Memory], start: Int, count: int, step: int) -> _Parts:
+            totals = [k.variable(part) for part in load(memories, start)]
+            with k.unrolled(count - 1) as number:
+                other = load(memories, start + (number + 1) * (step * apart))
+                merged = merge(tuple(total.value for total in totals), other)
+                for total, part in zip(totals, merged, strict=True):
+                    total.value = part
+            return tuple(total.value for total in totals)
+
+        store(values, own)
         k.barrier()
         with k.below(self.member, leaders):
-            subtotal = gathered(values, k.member, self.size // leaders, leaders)
-            subtotals.store(k.member * lanes, to_storage(subtotal, dtype))
+            store(subtotals, gathered(values, k.member, self.size // leaders, leaders))
         k.barrier()
         return gathered(subtotals, leader, leaders, 1)

@@ -21,6 +21,7 @@ from mortise.compiler.dtypes import F32, DType, working_type
 from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.team import digits
 from mortise.compiler.sizes.formula import Index, Size, all_atoms, has_lookups
 from mortise.providers.opencl.kernels.configs import Tile
@@ -157,7 +158,7 @@ def sweep(
 class Sums:
     """One work-item's part of a tile: for each of its rows, a few vectors of columns."""
 
-    def __init__(self, k: Group, tile: Tile, dtype: DType = F32) -> None:
+    def __init__(self, k: Group, tile: Tile, terms: Size, dtype: DType = F32) -> None:
         self.k, self.tile, self.dtype = k, tile, dtype
         self.down, self.along = tile.rows // tile.item_rows, tile.columns // tile.item_columns
         self.y, self.x = digits(k.member, (self.down, self.along))
@@ -167,6 +168,8 @@ class Sums:
             [k.variable(k.value(0, dtype, self.lanes)) for _ in range(self.vectors)]
             for _ in range(tile.item_rows)
         ]
+        self.totals = Totals(k, [partial for vectors in self.rows for partial in vectors], terms)
+        """`rows` holds the whole sums only once these are finished."""
 
     def row(self, number: Int) -> Int:
         """Where in the tile the work-item's n-th row lies."""
@@ -191,6 +194,7 @@ class Sums:
                         for a, b in zip(block, column, strict=True):
                             value = lane(a, number).multiply_add(b, value)
                         total.value = value
+        self.totals.count(depth)
 
     @contextmanager
     def results(

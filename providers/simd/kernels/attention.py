@@ -20,18 +20,20 @@ from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.kernel import vector_math
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, minimum, nonnegative, round_up
 from mortise.compiler.sizes.indexing import stride_along
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task
-from mortise.providers.simd.kernels.tile import Tile, multiply
+from mortise.providers.simd.kernels.tile import LONGEST_PLAIN_DEPTH, Tile, carry_slice, multiply
 from mortise.providers.simd.kernels.transpose import lane_sums, transposed
 
 _SOFTMAX_COST = 24
 _UNITS_PER_THREAD = 4
 _FEW_QUERIES = 3
+_POWERS_PER_CARRY = 32
 _MOST_WISHED_KEYS = 512
 """The next head's keys and values share L2 with this head's."""
 
@@ -128,6 +130,7 @@ class _Workspace:
         self.scores = k.scratch(F32, block * (keys + k.lanes))
         self.scales = k.scratch(F32, block)
         self.sums = k.scratch(F32, max(block * spec.value_tile.width, k.lanes * k.lanes))
+        self.totals = k.scratch(F32, block * spec.value_tile.width)
         self.addresses = k.scratch(I64, block)
 
     def _copy(
@@ -235,7 +238,7 @@ class _Workspace:
         with k.loop(0, k.size(spec.column.extent), width) as column:
             count = self._columns_from(column)
             sums = [k.variable(k.value(0, F32, k.lanes)) for _ in range(0, width, k.lanes)]
-            with k.loop(0, self.key_count) as key:
+            with Totals(k, sums, spec.key.extent).loop(self.key_count) as key:
                 weight, row = self.scores.load(key), at.at({spec.key: key})
                 for number, total in enumerate(sums):
                     done = number * k.lanes
@@ -296,9 +299,10 @@ class _Workspace:
         k, spec, lanes = self.k, self.spec, self.k.lanes
         scores, shift = self.scores.at(row * self.pitch), self.scales.load(row)
         total = k.variable(k.value(0, F32, lanes))
-        with k.loop(0, self.key_count, lanes) as key:
-            power = vector_math.exp(scores.load(key, lanes) - shift, subnormals=False)
-            scores.store(key, power)
+        vectors = ceil_div(spec.key.extent, lanes)
+        with Totals(k, [total], vectors, _POWERS_PER_CARRY).loop(k.size(vectors)) as number:
+            power = vector_math.exp(scores.load(number * lanes, lanes) - shift, subnormals=False)
+            scores.store(number * lanes, power)
             total.value += power
         scale = 1 / total.value.across("add")
         self.scales.store(row, scale)
@@ -310,14 +314,21 @@ class _Workspace:
 
     def mix(self, at: Emitter, first: Value, count: Int) -> None:
         k, spec, tile = self.k, self.spec, self.spec.value_tile
-        self._point_at(self.scores, self.pitch)
         functions = k.buffer(spec.value_functions, I64)
         with k.loop(0, k.size(spec.column.extent), tile.width) as column:
             panel = self.values.at(column * self.key_count)
-            with k.loop(0, count, tile.rows) as row:
-                height, out = k.least(tile.rows, count - row), self.sums.at(row * tile.width)
-                addresses = self.addresses.at(row)
-                multiply(k, functions, height, addresses, panel, self.key_count, out, tile.width)
+            with k.loop(0, self.key_count, LONGEST_PLAIN_DEPTH) as start:
+                depth = k.least(self.key_count - start, LONGEST_PLAIN_DEPTH)
+                self._point_at(self.scores.at(start), self.pitch)
+                with k.loop(0, count, tile.rows) as row:
+                    height, out = k.least(tile.rows, count - row), self.sums.at(row * tile.width)
+                    rows, right = self.addresses.at(row), panel.at(start * tile.width)
+                    multiply(
+                        k, functions, height, rows, right, depth, out, tile.width, resume=start
+                    )
+                with k.when(k.value(self.key_count) > LONGEST_PLAIN_DEPTH):
+                    ends = start + depth >= self.key_count
+                    carry_slice(k, tile, self.totals, self.sums, count, start, ends)
             with k.loop(0, count) as row:
                 self._finish(at.at({spec.query: first + row}), row, column)
 

@@ -12,6 +12,7 @@ from mortise.compiler.ir.anchors import Window
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, product
 from mortise.providers.simd.kernels.loops import nested_loops, split
 from mortise.providers.simd.kernels.task import Task, cost_of
@@ -109,6 +110,7 @@ class Depthwise:
         def channels(at: Emitter, channel: Int) -> None:
             weights = k.buffer(self.weights_slot, F32).at(channel * k.size(self._window_size))
             sums = [k.variable(k.value(0, F32, k.lanes)) for _ in range(run)]
+            totals = Totals(k, sums, self._window_size)
             with nested_loops(k, at, self.taps) as line, k.when(line.value(self.row_exists)):
                 number: Int = 0
                 for index in self.taps:
@@ -124,6 +126,8 @@ class Depthwise:
                         value.value = line.at({self.source: source}).value(self.element)
                     for pixel, tap in pairs:
                         sums[pixel].value = value.value.multiply_add(taps[tap], sums[pixel].value)
+                totals.count(length)
+            totals.finish()
             for pixel, total in enumerate(sums):
                 with k.when((k.value(first + pixel) < k.size(self.pixel.extent)) | (not edge)):
                     place = at.at({self.pixel: first + pixel}).given(0, total.value)

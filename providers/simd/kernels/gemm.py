@@ -20,11 +20,25 @@ from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, total
+from mortise.compiler.sizes.formula import (
+    Index,
+    Size,
+    ceil_div,
+    maximum,
+    minimum,
+    nonnegative,
+    total,
+)
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
-from mortise.providers.simd.kernels.tile import NextPanel, Tile, multiply
+from mortise.providers.simd.kernels.tile import (
+    LONGEST_PLAIN_DEPTH,
+    NextPanel,
+    Tile,
+    carry_slice,
+    multiply,
+)
 
 _SLICE_FLOATS = 48 * 1024
 """A slice of a panel and the one being prefetched have to share L2 with the rows."""
@@ -91,7 +105,8 @@ class Gemm:
     @cached_property
     def _slice(self) -> Size:
         depth = self.step.extent
-        return ceil_div(depth, ceil_div(depth * self.tile.width, _SLICE_FLOATS))
+        longest = min(_SLICE_FLOATS // self.tile.width, LONGEST_PLAIN_DEPTH)
+        return ceil_div(depth, ceil_div(depth, longest))
 
     @property
     def _most_tiles(self) -> int:
@@ -144,6 +159,8 @@ class Gemm:
         depth, slice_depth = k.size(self.step.extent), k.size(self._slice)
         sliced = self._slice != self.step.extent
         sums = k.scratch(F32, (self._block_rows if sliced else tile.rows) * width + k.lanes)
+        may_drift = not nonnegative(LONGEST_PLAIN_DEPTH - self.step.extent)
+        totals = k.scratch(F32, self._block_rows * width) if may_drift else None
         addresses = k.scratch(I64, tile.rows + 1)
         widened = None if tile.weights == F32 else k.scratch(F32, self._slice * width)
         at = Emitter(k).at({self.batch: batch})
@@ -189,6 +206,10 @@ class Gemm:
                     ahead_step=step,
                     wishes=wishes.take(),
                 )
+                if totals:
+                    with k.when(k.value(depth) > LONGEST_PLAIN_DEPTH):
+                        own_totals = totals.at((row - first) * width)
+                        carry_slice(k, tile, own_totals, out, height, start, ends)
                 with k.when(ends):
                     for part, own in self._parts_holding(k, panel):
                         self._finish(k, at, part, row, height, own, out)

@@ -5,24 +5,35 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from mortise.compiler.dtypes import working_type
+from mortise.compiler.dtypes import F32, F64, working_type
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Least, Size, ceil_div, product, round_up
+from mortise.compiler.sizes.formula import (
+    Index,
+    Least,
+    Size,
+    ceil_div,
+    nonnegative,
+    product,
+    round_up,
+)
 from mortise.compiler.sizes.indexing import stride_along
 from mortise.providers.simd.kernels.task import Task, cost_of
 
 _BLOCK_VECTORS = 64
 """A long row is cut into units of this many vectors, so that threads can share it."""
 _CHAINS = 4
-"""Independent running sums: they hide the latency of an addition, and lose less to rounding."""
+"""Independent running sums, which hide the latency of an addition."""
+_LONGEST_PLAIN_SUM = 16
+"""Terms for each lane. A longer sum of float32, and every mean, is accumulated in float64."""
 _WORTH_KEEPING = 3
 """An expression that costs more is kept in scratch from one pass over a row to the next."""
 _LONGEST_KEPT_ROW = 1 << 16
@@ -73,7 +84,7 @@ class Loops:
     def unit_cost(self) -> Size:
         nest = self.nest
         elements = product(index.extent for index in nest.outer + nest.inner)
-        each = cost_of(nest.target, nest.body, *(body for _, body in nest.reductions))
+        each = cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
         return 10 + elements * each // (self.units * self.lanes)
 
     def emit(self, k: Task) -> None:
@@ -121,7 +132,7 @@ class _Passes:
 
     def emit(self, row: Emitter) -> None:
         nest = self.nest
-        bodies = [*(body for _, body in nest.reductions), nest.body]
+        bodies = [*(each.body for each in nest.reductions), nest.body]
         for number, reduction in enumerate(nest.reductions):
             keep = self._worth_keeping(reduction.body, bodies[number + 1 :])
             row = row.given(number, self._reduce(row, reduction, keep))
@@ -152,11 +163,17 @@ class _Passes:
         return keep
 
     def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
-        k, (combine, body) = self.k, reduction
+        k, (combine, body, divisor) = self.k, reduction
         dtype = working_type(body.dtype)
         lanes = k.lanes if self.along else row.lanes if row.along in body.indices else 1
+        terms = product(index.extent for index in self.nest.inner)
+        is_short = nonnegative(_LONGEST_PLAIN_SUM * (k.lanes if self.along else 1) - terms)
+        is_wide = dtype == F32 and combine == "add" and (divisor != 1 or not is_short)
+        sum_type = F64 if is_wide else dtype
         start = k.value(identity_of(combine, dtype), dtype, lanes)
-        chains = [k.variable(start) for _ in range(_CHAINS if self.along else 1)]
+        initial = k.value(identity_of(combine, dtype), sum_type, lanes)
+        chains = [k.variable(initial) for _ in range(_CHAINS if self.along else 1)]
+        totals = Totals(k, chains, terms if dtype == F64 and combine == "add" else 0)
         row.hoist(body, self.nest.inner)
 
         def accumulate(at: Emitter, chain: int) -> None:
@@ -166,11 +183,17 @@ class _Passes:
                 memory.store(at.indices[at.along or 0], bits.spread(lanes))
             if self.along and at.mask is not None:
                 value = where(at.mask, value, start)
-            chains[chain].value = chains[chain].value.call(combine, value)
+            chains[chain].value = chains[chain].value.call(combine, value.cast(sum_type))
+            if chain == 0:
+                totals.count()
 
         self._sweep(row, accumulate, len(chains))
+        totals.finish()
         total = reduce(lambda a, b: a.call(combine, b), (chain.value for chain in chains))
-        return total.across(combine) if self.along else total
+        total = total.across(combine) if self.along else total
+        if divisor != 1:
+            total /= k.value(k.size(divisor)).cast(sum_type)
+        return total.cast(dtype)
 
     def _sweep(self, row: Emitter, body: Callable[[Emitter, int], None], chains: int = 1) -> None:
         """Run `body(emitter, chain)` over the inner indices."""

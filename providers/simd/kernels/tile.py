@@ -10,15 +10,22 @@
 
 Tiles are functions of their own, one for each height, so that they are compiled once for all
 layers of all models, and the height can follow the sizes of the run.
+
+The registers sum one block of the depth at a time, and are then added to the output. That loses
+far less to rounding than one long sum; see `compiler/kernel/summation.py`.
 """
 
 from dataclasses import dataclass, replace
 
 from mortise.compiler.dtypes import F32, I64, DType
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type
+from mortise.compiler.kernel.summation import BLOCK, MOST_PLAIN_CARRIES, carried
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
+
+LONGEST_PLAIN_DEPTH = BLOCK * MOST_PLAIN_CARRIES
 
 _MOST_ROWS = 8
 """Each row needs a general register for its address."""
@@ -103,9 +110,6 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
     widened = k.memory(addresses.load(height), F32) if keeps else None
     places = [(row, first) for row in range(height) for first in firsts]
     sums = {place: k.variable(k.value(0, F32, lanes)) for place in places}
-    with k.when(resume > 0):
-        for row, first in places:
-            sums[row, first].value = out.load(pitch * row + first, lanes)
 
     def add(left: Value, right: Value, total: Value) -> Value:
         if target.isa != "sse":
@@ -132,7 +136,6 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
 
     with k.loop(depth, wish_count) as number:
         k.prefetch(k.memory(wishes.load(number)), level=2)
-    single = depth - (depth - wish_count).maximum(0) // _UNROLL * _UNROLL
     fetched = k.variable(0)
 
     def fetch_ahead(extra: int) -> None:
@@ -140,16 +143,24 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
             k.prefetch(ahead.at(fetched.value), level=2)
             fetched.value += ahead_step
 
-    with k.loop(0, single) as number:
-        k.prefetch(k.memory(wishes.load(number)), level=2)
-        step(number, 0)
-        fetch_ahead(0)
-    with k.loop(single, depth, _UNROLL) as number:
-        for extra in range(_UNROLL):
-            step(number, extra)
-            fetch_ahead(extra)
-    for row, first in places:
-        out.store(pitch * row + first, sums[row, first].value)
+    # The first block is the ragged one, so that single steps never read far past the wishes.
+    with k.loop(((depth - 1) & (BLOCK - 1)) + 1, depth + 1, BLOCK) as end:
+        start = (end - BLOCK).maximum(0)
+        single = end - (end - start.maximum(wish_count)).maximum(0) // _UNROLL * _UNROLL
+        with k.loop(start, single) as number:
+            k.prefetch(k.memory(wishes.load(number)), level=2)
+            step(number, 0)
+            fetch_ahead(0)
+        with k.loop(single, end, _UNROLL) as number:
+            for extra in range(_UNROLL):
+                step(number, extra)
+                fetch_ahead(extra)
+        with k.when(start + resume > 0):
+            for row, first in places:
+                sums[row, first].value += out.load(pitch * row + first, lanes)
+        for row, first in places:
+            out.store(pitch * row + first, sums[row, first].value)
+            sums[row, first].value = 0
     return k
 
 
@@ -179,6 +190,21 @@ def multiply(
     offsets, ahead = offsets or addresses, ahead or out
     fetching = ahead, ahead_step, *(wishes or (out, 0))
     k.call(function, addresses, offsets, panel, depth, out, pitch, resume, *fetching)
+
+
+def carry_slice(
+    k: NativeFunction, tile: Tile, totals: Memory, out: Memory, rows: Int, start: Value, ends: Value
+) -> None:
+    """Keep a sum of more than `LONGEST_PLAIN_DEPTH` steps from drifting.
+
+    Call it after each slice that `multiply` has added to `rows` adjacent rows of `out`. The slice
+    began at the step `start`. If it `ends` the sum, `out` is left holding the whole sum.
+    """
+    with k.loop(0, rows * tile.width, tile.lanes) as n:
+        before = where(start > 0, totals.load(n, tile.lanes), 0)
+        total, residual = carried(before, out.load(n, tile.lanes))
+        totals.store(n, total)
+        out.store(n, where(ends, total, residual))
 
 
 def prefetches_in(tile: Tile, depth: Int) -> Int:
