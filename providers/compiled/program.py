@@ -18,6 +18,8 @@ class Recipe:
     output_names: Sequence[str]
     output_pitches: Sequence[tuple[int, ...] | None]
     """For an output that is a sub-tensor with gaps, the shape of its parent."""
+    exact_nodes: frozenset[str]
+    """The nodes whose results are compared, rounded or divided by, as origins name them."""
 
 
 class Program(Protocol):

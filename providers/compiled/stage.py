@@ -17,6 +17,7 @@ import numpy as np
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.compiler.memo import compilation
+from mortise.providers.compiled.exactness import exact_nodes
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, Recipe
 from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Pitches, trace
@@ -225,6 +226,7 @@ class _Variant:
             input_names=list(map(str, stage.inputs)),
             output_names=list(map(str, results)),
             output_pitches=[stage.pitches.get(key) for key in results],
+            exact_nodes=exact_nodes(stage.graph),
         )
         with traced.guards.active():
             self.program = stage.builder.build(recipe)

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 
-from mortise.compiler.sizes.formula import total
 from mortise.providers.compiled.program import Program, Recipe
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
@@ -20,7 +19,6 @@ from mortise.providers.simd.native.target import BASELINES, choose_target, host_
 from mortise.providers.simd.planning.plan import Choices
 from mortise.providers.simd.planning.planner import plan_launches
 from mortise.providers.simd.program import SimdProgram
-from mortise.providers.simd.shortcuts import WithShortcuts
 from mortise.providers.tensors import HOST, Allocator, Block
 
 
@@ -33,6 +31,12 @@ class SimdProvider(CompilingProvider):
             "With bf16, products take their weights in bfloat16.",
             default="fp32",
             choices=("fp32", "bf16"),
+        ),
+        Option(
+            "winograd",
+            "With off, no convolution uses Winograd's faster but less accurate algorithm.",
+            default="auto",
+            choices=("auto", "off"),
         ),
         ALLOCATOR,
     )
@@ -68,19 +72,13 @@ class SimdProvider(CompilingProvider):
         self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
 
     def build(self, recipe: Recipe) -> Program:
-        return self._build(recipe, shortcuts=self.settings.optimize)
-
-    def _build(self, recipe: Recipe, *, shortcuts: bool) -> Program:
-        choices = Choices(self.settings.optimize, shortcuts, self._bfloat16)
+        winograd = self.options["winograd"] == "auto"
+        choices = Choices(self.settings.optimize, winograd, self._bfloat16, recipe.exact_nodes)
         plan = plan_launches(
             recipe.outputs, self._target, self._slabs, choices, recipe.output_pitches
         )
         threads = min(self.settings.threads, MOST_THREADS)
-        program = SimdProgram(plan.launches, recipe, self._target, threads, self._workspace)
-        if not plan.savings:
-            return program
-        direct = partial(self._build, recipe, shortcuts=False)
-        return WithShortcuts(program, direct, recipe.symbols, total(plan.savings))
+        return SimdProgram(plan.launches, recipe, self._target, threads, self._workspace)
 
 
 def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:

@@ -12,6 +12,10 @@ convolution, are applied as it is gathered, so neither reaches memory.
 
 An axis without a transform has one output and one point to a patch, and its taps join the
 channels in `depth`. So do the pieces of a filter that is too long for one transform.
+
+A patch whose inputs are not finite, or span too wide a range, is gathered again without transforms
+and multiplied by the original weights. That is decided for each patch, so that how threads share
+the blocks changes no bit.
 """
 
 import math
@@ -20,8 +24,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from mortise.compiler.dtypes import BOOL, F32, I64
-from mortise.compiler.ir.anchors import Window
+from mortise.compiler.dtypes import BOOL, F32, I32, I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value
@@ -29,7 +32,9 @@ from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, product
+from mortise.providers.simd.kernels.dynamic_range import DynamicRange
 from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.patch_grid import Axis, PatchGrid
 from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
 from mortise.providers.simd.kernels.tile import NextPanel, Tile, multiply
@@ -43,33 +48,6 @@ _FEWEST_PASSES = 3
 """Tiles for each fetch of weights that stream: with fewer, L3 cannot keep up."""
 _MOST_PASSES = 8
 _UNITS_PER_THREAD = 2
-
-
-@dataclass(frozen=True)
-class Axis:
-    window: Window
-    transform: Transform
-    output: Index
-    source: Index
-
-    @property
-    def pieces(self) -> int:
-        assert isinstance(self.window.length, int)
-        return math.ceil(self.window.length / self.transform.taps)
-
-    @property
-    def _interleaved(self) -> int:
-        """A dilated filter's patch takes every n-th output, so n patches interleave."""
-        return self.window.dilation if self.transform.outputs > 1 else 1
-
-    @property
-    def patches(self) -> Size:
-        spacing = self._interleaved
-        return ceil_div(self.output.extent, self.transform.outputs * spacing) * spacing
-
-    def first_output(self, patch: Int) -> Int:
-        spacing = self._interleaved
-        return patch + patch // spacing * (spacing * (self.transform.outputs - 1))
 
 
 @dataclass(frozen=True)
@@ -87,8 +65,12 @@ class Patches:
     functions_slot: int
     body: Expr
     target: Expr
-    check: int | None = None
-    """What to complain of if a result is not finite: a shortcut would have spread the cause."""
+    direct_slot: int
+    """The weights without transforms, as `[group, panel, *window, channel, tile.width]`."""
+    saving: Size
+    """The cycles that the transforms gain. At sizes where they lose, no patch uses them."""
+    bundle: int
+    """How many groups were joined into one, with zeros between them, to fill a vector."""
 
     @property
     def points(self) -> int:
@@ -153,14 +135,17 @@ class Patches:
             at = Emitter(k).at({self.group: group})
             first = k.value(block * patches // blocks)
             count = (block + 1) * patches // blocks - first
-            with k.once_for(rest), k.loop(0, count) as row:
-                work.gather(at, first + row, work.factors.at(row * work.factor_pitch))
-            work.multiply(group, panel, count, work.wish(at, first, count, panel))
-            with k.loop(0, count) as row:
-                work.finish(at, first + row, panel, work.products.at(row * work.product_pitch))
-        if self.check is not None:
-            with k.when(work.poison.value.is_nan().across("or")):
-                k.complain(self.check)
+            with k.once_for(rest):
+                work.gather_block(at, first, count)
+            # The patches that take the transforms come first in scratch, and the others last.
+            regular = work.regular.load() if self.points > 1 else count
+            with k.when(regular > 0):
+                work.multiply(group, panel, regular, work.wish(at, first, count, panel))
+            with k.loop(0, regular) as row:
+                work.finish(at, group, panel, row)
+            if self.points > 1:
+                with k.when(regular < count):
+                    work.compute_directly(at, group, panel, regular, count)
 
 
 class _Workspace:
@@ -169,78 +154,70 @@ class _Workspace:
     def __init__(self, k: Task, spec: Patches) -> None:
         self.k, self.spec = k, spec
         rows, lanes = spec._longest_block, k.lanes
-        # Whole vectors are stored, so the last of a ragged piece runs over.
-        overrun = -spec.channel.extent % lanes
-        assert isinstance(overrun, int)
-        self.point_pitch = -(-(spec.depth + overrun) // lanes) * lanes
-        # Rows a power of two apart would share cache sets.
-        self.factor_pitch = spec.points * self.point_pitch | lanes
+        assert isinstance(spec.channel.extent, int)
+        self.grid = grid = PatchGrid(k, spec.batch, spec.axes, spec.channel.extent)
+        self.outputs = [axis.transform.outputs for axis in grid.transformed]
         self.product_width = -(-spec.tile.width // lanes) * lanes
         self.product_pitch = spec.points * self.product_width | lanes
-        self.factors = k.scratch(F32, rows * self.factor_pitch)
+        self.factors = k.scratch(F32, rows * grid.pitch)
         self.products = k.scratch(F32, rows * self.product_pitch)
         self.addresses = k.scratch(I64, rows)
         self.halfway = k.scratch(F32, spec.points * lanes)
-        self.poison = k.variable(k.value(0, F32, lanes))
-        self.transformed = [axis for axis in spec.axes if axis.transform.points > 1]
+        self.patches = k.scratch(I64, rows)
+        """Which patch each row of `factors` holds."""
+        self.regular = k.scratch(I64, 1)
 
-    def _corner(self, at: Emitter, patch: Value) -> tuple[Emitter, dict[Axis, Int]]:
-        """The emitter for the patch's image, and its first output."""
-        corner = {}
-        rest = patch
-        for axis in reversed(self.spec.axes):
-            rest, number = split(rest, self.k.size(axis.patches))
-            corner[axis] = axis.first_output(number)
-        return at.at({self.spec.batch: rest}), corner
+    def gather_block(self, at: Emitter, first: Value, count: Value) -> None:
+        k, grid = self.k, self.grid
+        if not grid.transformed:
+            with k.loop(0, count) as row:
+                self.patches.store(row, first + row)
+                self._gather(at, first + row, row, None)
+            return
+        regular, inputs = k.variable(0), DynamicRange(k, grid.pieces * grid.points)
+        with k.loop(0, count) as number:
+            is_regular = k.variable(k.value(False, BOOL))
+            with k.when(k.value(k.size(self.spec.saving)) >= 0):
+                inputs.clear()
+                self._gather(at, first + number, regular.value, inputs)
+                is_regular.value = inputs.is_narrow()
+            with k.when(is_regular.value):
+                self.patches.store(regular.value, first + number)
+                regular.value += 1
+            with k.otherwise():
+                row = count - 1 - (number - regular.value)
+                self.patches.store(row, first + number)
+                self._gather(at, first + number, row, None)
+        self.regular.store(0, regular.value)
 
-    def _moved(self, corner: dict[Axis, Int], steps: Sequence[Int]) -> dict[Axis, Value]:
-        moves = dict(zip(self.transformed, steps, strict=True))
-        return {
-            axis: self.k.value(corner[axis] + moves.get(axis, 0) * axis.window.dilation)
-            for axis in self.spec.axes
-        }
-
-    def _point(self, steps: Sequence[Int]) -> Int:
-        point: Int = 0
-        for axis, step in zip(self.transformed, steps, strict=True):
-            point = point * axis.transform.points + step
-        return point
-
-    @contextmanager
-    def _each_piece(self, corner: dict[Axis, Int]) -> Iterator[tuple[Int, dict[Axis, Int]]]:
-        """The piece's number, and its first input."""
-        k = self.k
-        number: Int = 0
-        sources = {}
-        with k.loops([axis.pieces for axis in self.spec.axes]) as pieces:
-            for axis, piece in zip(self.spec.axes, pieces, strict=True):
-                number = number * axis.pieces + piece
-                window, tap = axis.window, piece * axis.transform.taps
-                start = corner[axis] * window.stride - k.size(window.before)
-                sources[axis] = start + tap * window.dilation
-            yield number, sources
-
-    def gather(self, at: Emitter, patch: Value, factors: Memory) -> None:
-        k, spec = self.k, self.spec
-        channels = k.size(spec.channel.extent)
-        image, corner = self._corner(at, patch)
-        with self._each_piece(corner) as (piece, sources):
+    def _gather(self, at: Emitter, patch: Value, row: Value, inputs: DynamicRange | None) -> None:
+        """Fill a row of `factors`. Given `inputs`, it is transformed, and they note its range."""
+        k, spec, grid = self.k, self.spec, self.grid
+        image, corner = grid.corner(at, patch)
+        with grid.each_piece(corner) as (piece, sources):
 
             def vector(at: Emitter, channel: Int) -> None:
                 def load(steps: Sequence[Int]) -> Value:
-                    place = {axis.source: n for axis, n in self._moved(sources, steps).items()}
                     value = k.variable(k.value(0, F32, k.lanes))
-                    with k.when(_inside(k, place)):
-                        value.value = at.at(place).value(spec.element)
+                    with grid.input_at(at, sources, steps) as pixel:
+                        value.value = pixel.value(spec.element)
+                        if inputs:
+                            inputs.note(
+                                piece * grid.points + grid.point(steps), value.value, at.mask
+                            )
                     return value.value
 
                 def store(steps: Sequence[Int], value: Value) -> None:
-                    row = factors.at(piece * channels + channel)
-                    row.store(self._point(steps) * self.point_pitch, value)
+                    place = self.factors.at(row * grid.pitch + piece * grid.channels + channel)
+                    place.store(grid.point(steps) * grid.point_pitch, value)
 
-                self._separably(load, Transform.spread, store)
+                if inputs:
+                    self._separably(load, Transform.spread, store)
+                    return
+                with k.loops([axis.transform.points for axis in grid.transformed]) as steps:
+                    store(steps, load(steps))
 
-            k.each_vector(image, spec.channel, 0, channels, vector, unroll=False)
+            k.each_vector(image, spec.channel, 0, grid.channels, vector, unroll=False)
 
     def wish(self, at: Emitter, first: Value, count: Value, panel: Int) -> Wishlist | None:
         """What this unit's epilogue touches, and its share of the next block's input."""
@@ -256,16 +233,16 @@ class _Workspace:
         each = math.prod(box) * (leaving.total + coming.total * math.prod(strides))
         wishes = Wishlist(k, spec._longest_block * each)
         with k.loop(first, first + count) as patch:
-            image, corner = self._corner(at, patch)
-            with k.loops([axis.transform.outputs for axis in self.transformed]) as steps:
-                place = {axis.output: n for axis, n in self._moved(corner, steps).items()}
+            image, corner = self.grid.corner(at, patch)
+            with k.loops(self.outputs) as steps:
+                place = {axis.output: n for axis, n in self.grid.moved(corner, steps).items()}
                 wishes.add(image.at({**place, spec.column: panel * width}), leaving)
         with k.loop(first + count + panel, first + 2 * count, spec._panels) as patch:
-            image, corner = self._corner(at, patch)
-            with k.loops([axis.transform.outputs for axis in self.transformed]) as steps:
+            image, corner = self.grid.corner(at, patch)
+            with k.loops(self.outputs) as steps:
                 with k.loops(strides) as back:
                     # The last inputs of each window: its neighbours have read the others.
-                    moved = self._moved(corner, steps)
+                    moved = self.grid.moved(corner, steps)
                     place = {
                         axis.source: moved[axis] * axis.window.stride + k.size(_last(axis)) - n
                         for axis, n in zip(spec.axes, back, strict=True)
@@ -285,7 +262,7 @@ class _Workspace:
         calls = k.variable(passes * spec.points)
         with k.loop(0, spec.points) as point:
             with k.loop(0, count) as row:
-                factors = self.factors.at(row * self.factor_pitch + point * self.point_pitch)
+                factors = self.factors.at(row * self.grid.pitch + point * self.grid.point_pitch)
                 self.addresses.store(row, k.address(factors))
             position = (point + panel * spec.points) * size
             following = weights.at(where(position + size < whole, position + size, 0))
@@ -301,25 +278,90 @@ class _Workspace:
                 )
                 calls.value -= 1
 
-    def finish(self, at: Emitter, patch: Value, panel: Int, products: Memory) -> None:
-        k, spec = self.k, self.spec
-        image, corner = self._corner(at, patch)
+    def finish(self, at: Emitter, group: Int, panel: Int, row: Value) -> None:
+        k, spec, grid = self.k, self.spec, self.grid
+        image, corner = grid.corner(at, self.patches.load(row))
+        products = self.products.at(row * self.product_pitch)
 
         def vector(at: Emitter, done: Int) -> None:
             def load(steps: Sequence[Int]) -> Value:
-                offset = self._point(steps) * self.product_width
+                offset = grid.point(steps) * self.product_width
                 return products.at(done).load(offset, k.lanes, at.mask)
 
             def store(steps: Sequence[Int], value: Value) -> None:
-                place = {axis.output: n for axis, n in self._moved(corner, steps).items()}
-                with k.when(_inside(k, {a.output: place[a.output] for a in self.transformed})):
-                    if spec.check is not None:
-                        self.poison.value = value.multiply_add(0, self.poison.value)
-                    at.at(place).given(0, value).assign(spec.target, spec.body)
+                with grid.output_at(at, corner, steps) as output:
+                    output.given(0, value).assign(spec.target, spec.body)
 
-            self._separably(load, Transform.gather, store)
+            if grid.transformed:
+                self._separably(load, Transform.gather, store)
+            else:
+                store((), self._unbundled(load(()), group, row * grid.pitch, at.mask))
 
         k.each_column(image, spec.column, panel, spec.tile.width, vector, unroll=spec.points == 1)
+
+    def compute_directly(self, at: Emitter, group: Int, panel: Int, first: Int, end: Int) -> None:
+        """Multiply and finish the untransformed patches in these rows, one tap at a time."""
+        k, spec, grid, tile = self.k, self.spec, self.grid, self.spec.tile
+        windows = k.scratch(I64, spec._longest_block * math.prod(self.outputs))
+        count = k.variable(0)
+
+        @contextmanager
+        def each_output() -> Iterator[tuple[Emitter, Value]]:
+            """With the place in `factors` where its window begins. `count` numbers them."""
+            count.value = 0
+            with k.loop(first, end) as row:
+                image, corner = grid.corner(at, self.patches.load(row))
+                with k.loops(self.outputs) as steps, grid.output_at(image, corner, steps) as output:
+                    yield output, row * grid.pitch + grid.point(steps) * grid.point_pitch
+                    count.value += 1
+
+        with each_output() as (_, window):
+            windows.store(count.value, window)
+        functions, weights = k.buffer(spec.functions_slot, I64), self._direct_weights(group, panel)
+        with grid.each_tap() as (tap, offset), k.loop(0, count.value, tile.rows) as row:
+            height = k.least(tile.rows, count.value - row)
+            with k.loop(0, height) as n:
+                self.addresses.store(n, k.address(self.factors.at(windows.load(row + n) + offset)))
+            right = weights.at(tap * (grid.channels * tile.width))
+            out, pitch = self.products.at(row * self.product_width), self.product_width
+            multiply(
+                k, functions, height, self.addresses, right, grid.channels, out, pitch, resume=tap
+            )
+        with each_output() as (output, window):
+            sums = self.products.at(count.value * self.product_width)
+
+            def store(at: Emitter, done: Int) -> None:
+                value = self._unbundled(sums.load(done, k.lanes, at.mask), group, window, at.mask)
+                at.given(0, value).assign(spec.target, spec.body)
+
+            k.each_column(output, spec.column, panel, tile.width, store, unroll=False)
+
+    def _direct_weights(self, group: Int, panel: Int) -> Memory:
+        spec = self.spec
+        size = math.prod(axis.length for axis in spec.axes) * self.grid.channels * spec.tile.width
+        return self.k.buffer(spec.direct_slot, F32).at((group * spec._panels + panel) * size)
+
+    def _unbundled(self, sums: Value, group: Int, window: Value, mask: Value | None) -> Value:
+        """The zeros in a bundle turn one group's infinity into NaN in all the others. Sums that
+        hold a NaN are therefore computed again, with each lane reading only its own group."""
+        k, spec, grid = self.k, self.spec, self.grid
+        if spec.bundle == 1:
+            return sums
+        result = k.variable(sums)
+        with k.when(sums.is_nan().across("or")):
+            result.value = 0
+            weights = self._direct_weights(group, 0)
+            owners = k.lane_numbers(k.lanes) // (estimate(spec.column.extent) // spec.bundle)
+            with grid.each_tap() as (tap, offset), k.loop(0, grid.channels) as channel:
+                right = weights.load(
+                    (channel + tap * grid.channels) * spec.tile.width, k.lanes, mask
+                )
+                more = right.multiply_add(
+                    self.factors.load(window + offset + channel), result.value
+                )
+                owner = (channel // (grid.channels // spec.bundle)).cast(I32)
+                result.value = where(owners.equals(owner), more, result.value)
+        return result.value
 
     def _separably(
         self,
@@ -329,9 +371,7 @@ class _Workspace:
     ) -> None:
         """Transform along each axis in turn. The other axis is a loop, to keep the code small."""
         k, lanes = self.k, self.k.lanes
-        match [axis.transform for axis in self.transformed]:
-            case []:
-                store((), load(()))
+        match [axis.transform for axis in self.grid.transformed]:
             case [only]:
                 for n, value in enumerate(apply(only, [load([n]) for n in range(only.points)])):
                     store([n], value)
@@ -349,10 +389,3 @@ class _Workspace:
 
 def _last(axis: Axis) -> Size:
     return axis.window.reach - 1 - axis.window.before
-
-
-def _inside(k: Task, place: dict[Index, Value]) -> Value:
-    inside = k.value(True, BOOL)
-    for index, position in place.items():
-        inside &= (position >= 0) & (position < k.size(index.extent))
-    return inside

@@ -25,7 +25,9 @@ def plan_convolution(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner |
     plan.layout.place(step.output, channels_last(step.output.rank))
     if is_depthwise(step, conv):
         _plan_depthwise(plan, step, conv)
-    elif not (patches and patches.plan_shortcut()):
+    elif patches and patches.saves_products:
+        patches.launch()
+    else:
         _plan_dense(plan, step, conv, patches)
 
 
@@ -55,7 +57,8 @@ def _plan_dense(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner | None
     )
     if unpadded and (few or lies_channels_last(plan, x)) and attempt(x):
         return
-    if patches and patches.plan_gathered():
+    if patches and patches.saves_padding:
+        patches.launch()
         return
 
     # Writing the padding out costs a fraction of one tap, and frees the tile from all tests.

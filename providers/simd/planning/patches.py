@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import Conv
-from mortise.compiler.ir.interpreter import static_shape
+from mortise.compiler.ir.interpreter import interpret, static_shape
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule.constants import constant_key
-from mortise.compiler.schedule.layout import Binding, Buffer
+from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, product
 from mortise.compiler.sizes.indexing import Shape
-from mortise.providers.simd.kernels.patches import RESIDENT_FLOATS, Axis, Patches
+from mortise.providers.simd.kernels.patch_grid import Axis
+from mortise.providers.simd.kernels.patches import RESIDENT_FLOATS, Patches
 from mortise.providers.simd.kernels.task import cost_of
 from mortise.providers.simd.kernels.tile import choose_tile
 from mortise.providers.simd.planning import winograd
@@ -73,8 +74,8 @@ class PatchPlanner:
     axes: tuple[Axis, ...]
     transformed: tuple[Axis, ...] | None
     """The axes with Winograd's transforms, if those pay."""
-    is_bundled: bool
-    """Whether narrow groups were joined, with zeros between them, to fill a vector."""
+    bundle: int
+    """How many narrow groups were joined, with zeros between them, to fill a vector."""
 
     @classmethod
     def of(cls, plan: Plan, step: Step) -> PatchPlanner | None:
@@ -94,12 +95,15 @@ class PatchPlanner:
             for n, (out, source) in enumerate(lengths)
         )
         # Transformed weights need all of float32's bits, and 16-bit ones are to stay small.
-        if not plan.choices.shortcuts or before_widening(matrix).output.dtype != F32:
-            return cls(plan, step, matrix, axes, None, False)
+        if not plan.choices.fusion or before_widening(matrix).output.dtype != F32:
+            return cls(plan, step, matrix, axes, None, 1)
         bundled = _bundled(matrix, plan.target.lanes)
         channels, filters = static_shape(bundled.output.shape[-2:])
         transformed = winograd.choose_transforms(axes, channels, filters, plan.target.lanes)
-        return cls(plan, step, bundled, axes, transformed, bundled is not matrix)
+        if transformed and not _may_transform(plan, step, matrix):
+            transformed = None
+        bundle = filters // estimate(matrix.output.shape[-1])
+        return cls(plan, step, bundled, axes, transformed, bundle)
 
     @property
     def _extents(self) -> tuple[int, int, int]:
@@ -121,36 +125,20 @@ class PatchPlanner:
         each = math.prod(axis.transform.points * axis.pieces for axis in self.transformed or ())
         return each * math.prod(self._extents) * F32.itemsize
 
-    def plan_shortcut(self) -> bool:
-        """Launch it with transforms or bundled groups, if it has either."""
-        if self.transformed:
-            name = tuple(axis.transform for axis in self.transformed)
-            derive = partial(winograd.transformed_weights, axes=self.transformed)
-            pack = partial(pack_derived, name=name, derive=derive)
-            self._launch(self.transformed, pack, is_shortcut=True)
-        elif self.is_bundled:
-            self._launch(self.axes, pack_panels, is_shortcut=True)
-        else:
-            return False
-        self.plan.savings.append(self.saving)
-        return True
+    @property
+    def saves_products(self) -> bool:
+        """Whether it has transforms or bundled groups, which no other kernel offers."""
+        return bool(self.transformed) or self.bundle > 1
 
-    def plan_gathered(self) -> bool:
-        """Launch it plainly, if it has so few weights that a padded copy would tell."""
+    @property
+    def saves_padding(self) -> bool:
+        """Whether it has so few weights that a padded copy of the input would tell."""
         few = estimate(product(self.matrix.output.shape[1:])) <= RESIDENT_FLOATS
-        if few and reads_channels_last(self.plan, self.step.operands[0]):
-            self._launch(self.axes, pack_panels, is_shortcut=False)
-            return True
-        return False
+        return few and reads_channels_last(self.plan, self.step.operands[0])
 
-    def _launch(
-        self,
-        axes: tuple[Axis, ...],
-        pack: Callable[[Plan, Step, int, int], Buffer],
-        *,
-        is_shortcut: bool,
-    ) -> None:
+    def launch(self) -> None:
         plan, step, x = self.plan, self.step, self.step.operands[0]
+        axes = self.transformed or self.axes
         overlaps = any(axis.window.reach != 1 for axis in axes)
         dear = overlaps and cost_of(x.body) > _DEAREST_REPEATED_PROLOGUE
         if dear or not reads_channels_last(plan, x):
@@ -161,20 +149,44 @@ class PatchPlanner:
         source = (batch, group * channels + channel, *(axis.source for axis in axes))
         at = (batch, group * filters + column, *(axis.output for axis in axes))
         tile = choose_tile(plan.target, filters, halves=True)
-        weights = pack(plan, self.matrix, 1, tile.width)
+        transformed = None
+        if self.transformed:  # First, because packing the plain weights releases the originals.
+            name = tuple(axis.transform for axis in axes)
+            derive = partial(winograd.transformed_weights, axes=axes)
+            transformed = pack_derived(plan, self.matrix, 1, tile.width, name, derive)
+        direct = pack_panels(plan, self.matrix, 1, tile.width)
 
         def describe(bind: Binding) -> Patches:
-            element = bind(x.at(source))
-            slots = bind.slot(weights), bind.slot(plan.tile_functions(tile))
-            result = bind(step.at(at)), bind.element(step.output, at)
-            kernel = Patches(tile, group, batch, axes, channel, column, element, *slots, *result)
-            if not is_shortcut:
-                return kernel
-            bind.complaints.append("a convolution met a value that is not finite")
-            return replace(kernel, check=len(bind.complaints) - 1)
+            return Patches(
+                tile=tile,
+                group=group,
+                batch=batch,
+                axes=axes,
+                channel=channel,
+                column=column,
+                element=bind(x.at(source)),
+                weights_slot=bind.slot(transformed or direct),
+                functions_slot=bind.slot(plan.tile_functions(tile)),
+                body=bind(step.at(at)),
+                target=bind.element(step.output, at),
+                direct_slot=bind.slot(direct),
+                saving=self.saving,
+                bundle=self.bundle,
+            )
 
         each = product(a.patches * a.transform.points * a.pieces for a in axes)
         plan.launch(describe, (*x.origins, *step.origins), 2 * product(extents) * each)
+
+
+def _may_transform(plan: Plan, step: Step, matrix: Step) -> bool:
+    if not plan.choices.winograd or not plan.choices.exact_nodes.isdisjoint(step.origins):
+        return False
+    constant = constant_key(matrix)
+    assert constant is not None
+    weight, key = constant
+    return weight.derived(
+        ("suits transforms", key), lambda: winograd.suits_transforms(interpret([matrix.output])[0])
+    )
 
 
 def _bundled(matrix: Step, lanes: int) -> Step:

@@ -38,8 +38,10 @@ class Choices:
     """What the planner may do, beyond the plainest kernels."""
 
     fusion: bool
-    shortcuts: bool
+    winograd: bool
     bfloat16: bool
+    exact_nodes: frozenset[str]
+    """The nodes that may not use Winograd's transforms, as a step's origins name them."""
 
 
 class Plan:
@@ -54,8 +56,6 @@ class Plan:
         self.target = target
         self.slabs = slabs
         self.choices = choices
-        self.savings: list[Size] = []
-        """The cycles that each shortcut gains: at the smallest sizes it may lose some."""
         self.layout = Layout(fused, pitches)
         self.launches: list[Launch] = []
 

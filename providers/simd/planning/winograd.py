@@ -11,10 +11,11 @@ from mortise.compiler.dtypes import F32, Array
 from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Size, maximum, product
-from mortise.providers.simd.kernels.patches import Axis
+from mortise.providers.simd.kernels.patch_grid import Axis
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
 
 DIRECT = Transform(1, 1)
+LARGEST_WEIGHT = 2.0**32
 
 _MOST_POINTS_IN_A_PLANE = 6
 """Along each axis. The two axes' errors multiply: 8 by 8 points would come near 1e-4."""
@@ -24,6 +25,25 @@ _CYCLES_PER_WEIGHT = 0.7
 """For a weight to come from main memory, where that of a whole model lies."""
 _LEAST_GAIN = 1.15
 """Below this, the time saved is not worth the memory and the longer compilation."""
+_FRACTIONS = 256
+"""Multiples of 1/256, as in a binomial blur, give exact sums just as whole numbers do."""
+
+
+def suits_transforms(weights: Array) -> bool:
+    """For `[groups, *window, channels, filters]`. They do not if one could overflow, or if a filter
+    has whole numbers: the direct sum is then often exact, and a model may count on that."""
+
+    def is_whole(values: Array) -> Array:
+        scaled = values * _FRACTIONS
+        whole: Array = scaled == np.rint(scaled)
+        return whole
+
+    if not -LARGEST_WEIGHT < weights.min() <= weights.max() < LARGEST_WEIGHT:
+        return False
+    # The first channel rules out nearly every trained filter, at a fraction of the cost.
+    first = is_whole(weights[..., 0, :]).all(tuple(range(1, weights.ndim - 2)))
+    suspects = (weights[group, ..., n] for group, n in np.argwhere(first))
+    return not any(x.any() and is_whole(x).all() for x in suspects)
 
 
 def cycles(axes: Sequence[Axis], batch: Size, channels: int, filters: int, lanes: int) -> Size:

@@ -4,10 +4,18 @@ import itertools
 
 import numpy as np
 
+from tests.harness import node_case, seeded
+
 
 def distance(found, wanted):
     assert found.shape == wanted.shape
     return np.linalg.norm((found - wanted).ravel()) / np.linalg.norm(wanted.ravel())
+
+
+def layer(weights, **attributes):
+    return node_case(
+        "Conv", seeded(*[1] * weights.ndim), weights, constants=[1], **attributes
+    ).model
 
 
 def names(kernels):
