@@ -1,13 +1,13 @@
 """Checks the caller's values against the inputs and outputs that the model declares."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from mortise.compiler.dtypes import Array, DType
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers import Tensor, ValueType
+from mortise.providers import Tensor, ValueType, stock
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors.bound import require_ready
 
@@ -18,6 +18,17 @@ class Wrapped:
     content: Any
 
 
+def _plainly_wrong(message: str) -> InvalidArgument:
+    error = InvalidArgument(message)
+    vars(error)["is_refused_by_onnxruntime"] = True
+    return error
+
+
+def is_refused_by_onnxruntime(error: Exception) -> bool:
+    """Whether the error is about a feed's name, element type or shape, which it checks too."""
+    return "is_refused_by_onnxruntime" in vars(error)
+
+
 def check_names(feeds: object, required: Mapping[str, ValueType], allowed: Collection[str]) -> None:
     if not isinstance(feeds, Mapping):
         example = ", ".join(f"{name!r}: ..." for name in required)
@@ -25,11 +36,11 @@ def check_names(feeds: object, required: Mapping[str, ValueType], allowed: Colle
             f"feeds come as a dict by name, such as {{{example}}}, not as {_kind_of(feeds)}"
         )
     for name in feeds:
-        if name not in allowed:
-            raise InvalidArgument(f"input {name!r} was given, but the model wants {list(required)}")
+        if name not in allowed and feeds[name] is not None:  # onnxruntime skips those too.
+            raise _plainly_wrong(f"input {name!r} was given, but the model wants {list(required)}")
     for name, known in required.items():
         if name not in feeds and known.kind != "optional":
-            raise InvalidArgument(
+            raise _plainly_wrong(
                 f"input {name!r} is missing: {list(feeds)} came, but the model wants "
                 f"{list(required)}"
             )
@@ -49,7 +60,9 @@ class InputCheck:
         self._title = f"input {name!r}"
         self._declared = declared
         self._fixed = [(n, x) for n, x in enumerate(declared.shape or ()) if isinstance(x, int)]
-        self.dtype = declared.dtype
+        is_text = declared.dtype is not None and declared.dtype.hasobject
+        self.dtype = None if is_text else declared.dtype
+        """An array of this type needs no conversion."""
         self.last_shape: tuple[int, ...] | None = None
         """The last that was allowed."""
 
@@ -57,6 +70,8 @@ class InputCheck:
         """The value as the runtime takes it."""
         if isinstance(value, Wrapped):
             value = value.content
+        elif stock.is_value(value):
+            value = stock.from_value(value)
         if isinstance(value, Tensor) and self.dtype is not None:
             require_ready(value, self._title)
             if value.dtype != self.dtype:
@@ -94,7 +109,7 @@ class InputCheck:
     def _array(self, value: Any, dtype: DType) -> Array:
         if isinstance(value, list | tuple | int | float):
             try:
-                return np.array(value, dtype)
+                return self._as_text(np.array(value, dtype))
             except (ValueError, TypeError, OverflowError) as error:
                 raise self._error(f"cannot become an array ({error})", f"{dtype}") from None
         if not hasattr(value, "__array__"):
@@ -104,18 +119,31 @@ class InputCheck:
         if not is_text and array.dtype.newbyteorder("=") != dtype:
             module = "np" if dtype.isbuiltin == 1 else "ml_dtypes"
             advice = "strings" if dtype.hasobject else f"{dtype}; use .astype({module}.{dtype})"
-            raise self._error(f"is {array.dtype}", advice)
+            kind = _plainly_wrong if array.dtype.kind in "biuf" else InvalidArgument
+            raise self._error(f"is {array.dtype}", advice, kind)
         if not array.dtype.isnative:
             record_copy(self._name, array.nbytes, "its byte order is not this machine's")
-        return (array.astype(str) if is_text else array).astype(dtype, copy=False)
+        return self._as_text(array.astype(dtype, copy=False))
+
+    def _as_text(self, array: Array) -> Array:
+        """Of an array of objects, bytes are decoded, and others are printed as by onnxruntime."""
+        if not array.dtype.hasobject or set(map(type, array.flat)) <= {str}:
+            return array
+        try:
+            texts = [x.decode() if isinstance(x, bytes) else str(x) for x in array.flat]
+        except UnicodeDecodeError as error:
+            raise self._error(f"holds other bytes ({error})", "strings, or UTF-8") from None
+        return np.array(texts, object).reshape(array.shape)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if not self.allows(shape):
             axes = ", ".join("?" if n is None else str(n) for n in self._declared.shape or ())
-            raise self._error(f"has the shape {list(shape)}", f"[{axes}]")
+            raise self._error(f"has the shape {list(shape)}", f"[{axes}]", _plainly_wrong)
 
-    def _error(self, found: str, wanted: str) -> InvalidArgument:
-        return InvalidArgument(f"{self._title} {found}, but the model wants {wanted}")
+    def _error(
+        self, found: str, wanted: str, kind: Callable[[str], InvalidArgument] = InvalidArgument
+    ) -> InvalidArgument:
+        return kind(f"{self._title} {found}, but the model wants {wanted}")
 
 
 def _kind_of(value: object) -> str:

@@ -1,6 +1,8 @@
 """Turns a caller's list of provider names into providers."""
 
+import inspect
 import os
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -10,18 +12,31 @@ from mortise.providers import Provider, Settings, registry
 Request = tuple[str, Mapping[str, object]]
 """A provider's name, and its options."""
 
-_CALLERS_FRAME = 5
+_ABSENT_FROM_ITS_LIST = {
+    f"{name}ExecutionProvider" for name in ("ACL", "ArmNN", "NvTensorRTRTX", "ROCM", "SNPE", "Tvm")
+}
+"""Providers of other releases and builds of onnxruntime, which programs still name."""
 
 
 class ProviderWarning(UserWarning):
     """A provider that was asked for cannot run here, or has failed. The session goes on."""
 
 
+def warn_caller(message: str) -> None:
+    """The warning points at the first line outside Mortise and onnxruntime."""
+    level = 1
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_globals.get("__name__", "").startswith(("mortise.", "onnxruntime.capi.")):
+            break
+        level += 1
+    warnings.warn(message, ProviderWarning, stacklevel=level)
+
+
 def default_names() -> list[str]:
-    return _preferred_names() or registry.defaults()
+    return preferred_names() or registry.defaults()
 
 
-def _preferred_names() -> list[str]:
+def preferred_names() -> list[str]:
     return os.environ.get("MORTISE_PROVIDERS", "").replace(",", " ").split()
 
 
@@ -29,7 +44,7 @@ def with_defaults(requests: Sequence[Request]) -> list[Request]:
     """`MORTISE_PROVIDERS` goes ahead of any list that was written with onnxruntime in mind."""
     if any(registry.contains(name) and name not in registry.FALLBACKS for name, _ in requests):
         return list(requests)
-    names = _preferred_names() if requests else default_names()
+    names = preferred_names() if requests else default_names()
     return [*((name, {}) for name in names), *requests]
 
 
@@ -48,7 +63,7 @@ def create_providers(
                 reason = str(fault)
         if reason is not None:
             problems.append(f"{name} cannot run here: {reason}")
-            warnings.warn(problems[-1], ProviderWarning, stacklevel=_CALLERS_FRAME)
+            warn_caller(problems[-1])
     for name in registry.FALLBACKS if may_fall_back and not protected else ():
         if name not in providers:
             providers[name] = registry.find(name)({}, settings)
@@ -65,6 +80,6 @@ def _unavailable_reason(name: str) -> str | None:
         return registry.unavailable_reason(name)
     import onnxruntime
 
-    if name in onnxruntime.get_all_providers():
+    if name in onnxruntime.get_all_providers() or name in _ABSENT_FROM_ITS_LIST:
         return f"it is onnxruntime's own, and Mortise has {', '.join(registry.available())}"
     raise InvalidArgument(f"there is no provider {name!r}; known: {', '.join(registry.names())}")

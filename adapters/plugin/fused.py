@@ -9,7 +9,7 @@ from mortise.adapters.plugin.graphs import GraphReader, name_of
 from mortise.adapters.plugin.values import Output, copy_out, input_of
 from mortise.compiler.dtypes import DType
 from mortise.providers import Provider, Tensor, Weight
-from mortise.providers.fallback.inner_session import is_shareable
+from mortise.providers.stock import is_shareable
 from mortise.runtime.execution import compile_plan
 from mortise.runtime.partitioning.partitioner import partition
 

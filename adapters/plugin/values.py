@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from mortise.adapters.plugin.abi import Pointer, api, check, ffi, get
 from mortise.compiler.dtypes import Array, DType
 from mortise.providers import Tensor
-from mortise.providers.fallback.inner_session import is_shareable
+from mortise.providers.stock import is_shareable
 from mortise.providers.tensors import HOST
 
 _POINTER, _ELEMENT_TYPE, _COUNT, _LENGTHS = map(

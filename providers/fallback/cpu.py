@@ -2,24 +2,22 @@
 
 from collections.abc import Mapping
 
-from mortise.providers.contract import Capabilities, Executable, Option, Provider, Settings
+from mortise.providers.contract import Capabilities, Executable, Provider, Settings
 from mortise.providers.graph import Graph, Node
+from mortise.providers.stock import is_shareable
 from mortise.providers.value_type import ValueType
 
 
 class CpuProvider(Provider):
     name = "CPUExecutionProvider"
-    accepted_options = (
-        Option("arena_extend_strategy", "Accepted for programs that pass it; it has no effect."),
-        Option("use_arena", "Accepted for programs that pass it; it has no effect."),
-    )
     capabilities = Capabilities(async_execution=True)
     wants_original_graph = True
 
     def __init__(
         self, options: Mapping[str, object] | None = None, settings: Settings | None = None
     ) -> None:
-        super().__init__(options, settings)
+        """As in onnxruntime, any option is accepted, and none has an effect."""
+        super().__init__({}, settings)
         self._probes: dict[object, list[ValueType] | str] = {}
 
     def query(self, node: Node, graph: Graph) -> str | None:
@@ -41,8 +39,6 @@ class CpuProvider(Provider):
         return self._probes[key]
 
     def copy_reason(self, value_type: ValueType) -> str | None:
-        from mortise.providers.fallback.inner_session import is_shareable
-
         if value_type.dtype is not None and is_shareable(value_type.dtype):
             return None
         return f"onnxruntime keeps a {value_type} in a form of its own"

@@ -10,12 +10,11 @@ from numpy.typing import DTypeLike
 
 from mortise.compiler.dtypes import U8, Array
 from mortise.compiler.errors import InvalidArgument
+from mortise.providers.tensors import dlpack
 from mortise.providers.tensors.context import Block, NotShareable
 from mortise.providers.tensors.devices import DeviceLike, context_of, opencl
 from mortise.providers.tensors.host import HOST, Loan, address_of, bytes_of
 from mortise.providers.tensors.storage import Storage
-
-_DLPACK_CPU, _DLPACK_OPENCL = 1, 4
 
 
 class Tensor(Storage):
@@ -76,9 +75,9 @@ class Tensor(Storage):
 
     @classmethod
     def from_dlpack(cls, source: Any, device: DeviceLike = "cpu", *, copy: bool = False) -> Tensor:
-        """From another library's tensor in host memory, such as PyTorch's."""
+        """From another library's tensor in host memory, such as PyTorch's, or from a capsule."""
         try:
-            array = np.from_dlpack(source)
+            array = dlpack.import_array(source)
         except (BufferError, RuntimeError) as error:
             raise NotShareable(f"cannot import the {type(source).__name__}: {error}") from None
         return cls.from_numpy(array, device, copy=copy)
@@ -169,12 +168,12 @@ class Tensor(Storage):
 
     def __dlpack__(self, *, copy: bool | None = None, **arguments: Any) -> Any:
         try:
-            return self.numpy(copy=bool(copy)).__dlpack__(**arguments)
+            return dlpack.export_array(self.numpy(copy=bool(copy)), **arguments)
         except NotShareable as error:
             raise BufferError(str(error)) from None
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_OPENCL if self._memory.host is None else _DLPACK_CPU, 0
+        return dlpack.OPENCL if self._memory.host is None else dlpack.CPU, 0
 
     def _snapshot(self) -> Array:
         """The values now: a view if the host can see them, and otherwise a copy."""

@@ -9,14 +9,14 @@ from mortise.providers import Graph, ValueType, Weight
 from mortise.runtime.loading.functions import inline_functions
 from mortise.runtime.loading.graphs import GraphBuilder, declared_type, plain_domain
 from mortise.runtime.loading.names import separate_scopes
-from mortise.runtime.loading.source import Source, read_model
-from mortise.runtime.loading.tensors import TensorReader
+from mortise.runtime.loading.source import NeedsOnnxruntime, Source, read_model
+from mortise.runtime.loading.tensors import ExternalData, TensorReader
 
 _FIRST_IR_WITH_DEFAULTS = 4
 """Before it, every initializer had to be listed as an input, and none could be overridden."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Metadata:
     producer_name: str
     graph_name: str
@@ -39,10 +39,13 @@ class Model:
     metadata: Metadata
 
 
-def load(source: Source) -> Model:
+def load(source: Source, external: ExternalData | None = None) -> Model:
     proto, payloads, path = read_model(source)
     opsets = _opsets(proto)
-    builder = GraphBuilder(opsets, TensorReader(path))
+    for value in (*proto.graph.input, *proto.graph.output):
+        if value.type.HasField("sparse_tensor_type"):
+            raise NeedsOnnxruntime(f"the model's {value.name!r} is a sparse tensor")
+    builder = GraphBuilder(opsets, TensorReader(path, external))
     constants = builder.take_initializers(proto.graph, payloads)
     if proto.functions:
         inline_functions(proto, constants)

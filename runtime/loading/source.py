@@ -21,6 +21,10 @@ _LOOKALIKES = {
 }
 
 
+class NeedsOnnxruntime(Unsupported):
+    """The model uses a feature that only a whole onnxruntime session has."""
+
+
 class Stored(NamedTuple):
     proto: onnx.ModelProto
     payloads: list[bytes | None]
@@ -42,7 +46,13 @@ def read_model(source: Source) -> Stored:
         raise NoSuchFile(f"cannot read the model {str(path)!r}: {error.strerror}") from None
 
 
+def is_ort_format(start: bytes) -> bool:
+    return start[4:8] == b"ORTM"
+
+
 def _parse(file: BinaryIO, what: str, path: Path | None) -> Stored:
+    if is_ort_format(file.read(8)):
+        raise NeedsOnnxruntime(f"{what} is in onnxruntime's own .ort format")
     try:
         model, payloads = parse_model(file)
         if model.HasField("graph"):

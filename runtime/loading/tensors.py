@@ -3,6 +3,8 @@
 import math
 import mmap
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,21 @@ _LEAST_MAPPED_BYTES = 1 << 20
 """A mapping holds a file descriptor, and some models have a file for each of their tensors."""
 
 
+@dataclass(frozen=True)
+class ExternalData:
+    """What the caller supplies in place of the files beside the model. It must not change."""
+
+    folder: str = ""
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+    """By the name of the tensor."""
+    files: Mapping[str, Array] = field(default_factory=dict)
+    """Their bytes, by the location that the model gives."""
+
+
 class TensorReader:
-    def __init__(self, model_path: Path | None) -> None:
+    def __init__(self, model_path: Path | None, supplied: ExternalData | None = None) -> None:
         self._model_path = model_path
+        self._supplied = supplied or ExternalData()
         self._files: dict[str, memoryview] = {}
 
     def read(self, tensor: onnx.TensorProto, payload: bytes | None = None) -> Array:
@@ -27,8 +41,11 @@ class TensorReader:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError("a length is negative")
             external = tensor.data_location == onnx.TensorProto.EXTERNAL
-            data = self._mapped(tensor) if external else payload
-            array = numpy_helper.to_array(tensor) if data is None else _decoded(tensor, data)
+            if external and tensor.name in self._supplied.arrays:
+                array = _checked(tensor, self._supplied.arrays[tensor.name])
+            else:
+                data = self._mapped(tensor) if external else payload
+                array = numpy_helper.to_array(tensor) if data is None else _decoded(tensor, data)
         except (ValueError, TypeError, KeyError) as error:
             raise InvalidGraph(
                 f"the data of {tensor.name!r} does not suit its type and its shape "
@@ -69,7 +86,11 @@ class TensorReader:
         return file[offset : offset + length]
 
     def _file(self, location: str, name: str) -> memoryview:
-        if location not in self._files:
+        if location in self._files:
+            return self._files[location]
+        if (supplied := self._supplied.files.get(os.path.normpath(location))) is not None:
+            self._files[location] = supplied.data
+        else:
             path = self._locate(location, name)
             try:
                 size = path.stat().st_size
@@ -89,19 +110,30 @@ class TensorReader:
         return self._files[location]
 
     def _locate(self, location: str, name: str) -> Path:
-        if self._model_path is None:
+        if self._supplied.folder:
+            folders = [Path(self._supplied.folder).resolve()]
+        elif self._model_path is not None:
+            # Download caches make the model and its data links into one folder of blobs.
+            folders = [self._model_path.parent.resolve(), self._model_path.resolve().parent]
+        else:
             raise NoSuchFile(
                 f"the data of {name!r} is in the file {location!r}; open the model by its path, "
-                "not as bytes, so that the file can be found"
+                "not as bytes, or name the folder in the config entry "
+                "session.model_external_initializers_file_folder_path"
             )
-        path = Path(os.path.realpath(self._model_path.parent / location))
-        # Download caches make the model and its data links into one folder of blobs.
-        folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
+        path = Path(os.path.realpath(folders[0] / location))
         if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
             raise InvalidGraph(
                 f"the data of {name!r} lies outside the model's folder: {location!r}"
             )
         return path
+
+
+def _checked(tensor: onnx.TensorProto, array: Array) -> Array:
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if (array.dtype, array.shape) != (dtype, tuple(tensor.dims)):
+        raise ValueError(f"{array.dtype} {list(array.shape)} was added for it")
+    return array.view()
 
 
 def _decoded(tensor: onnx.TensorProto, data: bytes | memoryview) -> Array:
