@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from mortise.adapters.values import ElementType, OrtValue, device_of, tensor_at
-from mortise.compiler.errors import Fail, InvalidArgument
-from mortise.providers import Tensor, registry
+from mortise.adapters.options import RunOptions
+from mortise.adapters.values import ElementType, OrtValue, device_of, is_stock_device, tensor_at
+from mortise.compiler.dtypes import Array
+from mortise.compiler.errors import Fail, InvalidArgument, Unsupported
+from mortise.providers import Tensor, registry, stock
 from mortise.providers.tensors import HOST
 from mortise.providers.tensors.bound import note_user
 from mortise.providers.tensors.devices import DeviceLike, context_of
@@ -17,6 +20,8 @@ from mortise.runtime.feeds import check_target
 
 if TYPE_CHECKING:
     from mortise.adapters.session import InferenceSession
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class _Bond:
@@ -28,19 +33,49 @@ class _Bond:
             note_user(value, self)
 
 
+def _or_stock(method: Method) -> Method:
+    """Once a binding has moved to onnxruntime, or if only that can do this, the call goes there."""
+    name = method.__name__
+    is_reader = name.startswith(("get_", "copy_"))
+
+    @wraps(method)
+    def call(self: IOBinding, *arguments: Any, **keywords: Any) -> Any:
+        is_left = self._session._reason is not None and not (is_reader and self._results)
+        if is_left or self._stock is not None:
+            return self._call_stock(name, arguments, keywords)
+        try:
+            return method(self, *arguments, **keywords)
+        except Exception as error:
+            given = (*arguments, *keywords.values())
+            result = self._move_after(
+                error,
+                partial(self._call_stock, name, arguments, keywords),
+                needed=any(is_stock_device(x) or stock.is_beyond_us(x) for x in given),
+            )
+            self._session._delegate.log_failure(error)
+            return result
+
+    return cast(Method, call)
+
+
 class IOBinding:
     """Wherever onnxruntime takes an `OrtValue`, a `Tensor` will do too."""
 
     def __init__(self, session: InferenceSession) -> None:
-        self._session = session
+        self._session: InferenceSession = getattr(session, "_mortise", None) or session
+        """After `install`, onnxruntime's class holds our session."""
+        self._stock: Any = None
+        """onnxruntime's binding, which takes over all that was bound when it is needed."""
         self._inputs: dict[str, _Bond] = {}
         self._outputs: dict[str, _Bond] = {}
         self._results: dict[str, Any] = {}
 
+    @_or_stock
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """The array is read afresh by each run."""
-        self.bind_ortvalue_input(name, arr_on_cpu)
+        self._bind_input(name, arr_on_cpu)
 
+    @_or_stock
     def bind_input(
         self,
         name: str,
@@ -50,14 +85,13 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self.bind_ortvalue_input(name, tensor_at(buffer_ptr, device_type, element_type, shape))
+        self._bind_input(name, tensor_at(buffer_ptr, device_type, element_type, shape))
 
+    @_or_stock
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        runtime = self._session._runtime
-        if name not in runtime.inputs and name not in runtime.overridable:
-            raise Fail(f"input {name!r} was bound, but the model wants {list(runtime.inputs)}")
-        self._inputs[name] = _Bond(ortvalue.content if type(ortvalue) is OrtValue else ortvalue)
+        self._bind_input(name, ortvalue)
 
+    @_or_stock
     def bind_output(
         self,
         name: str,
@@ -73,35 +107,58 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise InvalidArgument("buffer_ptr needs an element_type and a shape")
         else:
-            self.bind_ortvalue_output(name, tensor_at(buffer_ptr, device_type, element_type, shape))
+            self._bind_output(name, _Bond(tensor_at(buffer_ptr, device_type, element_type, shape)))
 
+    @_or_stock
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         if isinstance(ortvalue, OrtValue):
             ortvalue = ortvalue.tensor
-        elif not isinstance(ortvalue, Tensor):  # An array, or a value of onnxruntime's own.
+        elif stock.is_value(ortvalue):
+            array = stock.from_value(ortvalue)
+            if not stock.is_shareable(array.dtype):
+                raise Unsupported(f"output {name!r} is bound to packed {array.dtype}")
+            ortvalue = Tensor.from_numpy(array)
+        elif not isinstance(ortvalue, Tensor):
             ortvalue = Tensor.from_numpy(np.asarray(ortvalue, copy=False))
         self._bind_output(name, _Bond(ortvalue))
 
+    @_or_stock
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were first bound."""
-        return [OrtValue(result) for result in self._known_results()]
+        return [self._session._value_type(result) for result in self._known_results()]
 
+    @_or_stock
+    def get_outputs_as_ortvaluevector(self) -> Any:
+        """Copies, in onnxruntime's native list, since that does not keep memory alive."""
+        from onnxruntime.capi.onnxruntime_pybind11_state import OrtValueVector
+
+        vector = OrtValueVector()
+        for result in self._known_results():
+            content = result.numpy(copy=True) if isinstance(result, Tensor) else result
+            vector.push_back(stock.to_value(content, copy=True)._ortvalue)
+        return vector
+
+    @_or_stock
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [
             result.numpy(copy=True) if isinstance(result, Tensor) else result
             for result in self._known_results()
         ]
 
+    @_or_stock
     def clear_binding_inputs(self) -> None:
         self._inputs = {}
 
+    @_or_stock
     def clear_binding_outputs(self) -> None:
         self._outputs, self._results = {}, {}
 
+    @_or_stock
     def synchronize_inputs(self) -> None:
         """Wait for what has been enqueued on the inputs' devices."""
         _finish(self._inputs)
 
+    @_or_stock
     def synchronize_outputs(self) -> None:
         _finish(self._outputs)
 
@@ -112,6 +169,16 @@ class IOBinding:
             if device == "opencl" and provider.name == registry.OPENCL:
                 return provider
         return None if context_of(device) is HOST else device
+
+    def _bind_input(self, name: str, value: Any) -> None:
+        runtime = self._session._runtime
+        if name not in runtime.inputs and name not in runtime.overridable:
+            raise Fail(f"input {name!r} was bound, but the model wants {list(runtime.inputs)}")
+        if isinstance(value, OrtValue):
+            value = value.content
+        elif stock.is_beyond_us(value):
+            raise InvalidArgument(f"input {name!r} is sparse, or on a device of onnxruntime's")
+        self._inputs[name] = _Bond(value)
 
     def _bind_output(self, name: str, bond: _Bond) -> None:
         types = self._session._runtime.output_types
@@ -128,7 +195,63 @@ class IOBinding:
                 raise Fail(f"output {name!r} has no value until run_with_iobinding is called")
         return [self._results.get(name, bond.value) for name, bond in self._outputs.items()]
 
-    def _run(self) -> None:
+    @property
+    def _iobinding(self) -> Any:
+        """onnxruntime's native binding, for programs that reach in."""
+        return _NativeBinding(self) if self._stock is None else self._stock._iobinding
+
+    def _moved(self) -> Any:
+        if self._stock is None:
+            binding = self._session._delegate.session().io_binding()
+            for name, bond in self._inputs.items():
+                binding.bind_ortvalue_input(name, _stock_value(name, bond.value))
+            for name, bond in self._outputs.items():
+                if bond.value is None:
+                    binding.bind_output(name)
+                else:
+                    binding.bind_ortvalue_output(name, _stock_value(name, bond.value))
+            self._stock = binding
+        return self._stock
+
+    def _call_stock(self, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if name in ("bind_ortvalue_input", "bind_ortvalue_output"):
+            bound, value = _name_and_value(*arguments, **keywords)
+            arguments, keywords = (bound, _stock_value(bound, value)), {}
+        return getattr(self._moved(), name)(*arguments, **keywords)
+
+    def _move_after(self, error: Exception, attempt: Callable[[], Any], *, needed: bool) -> Any:
+        try:
+            return self._session._try_stock(error, attempt, needed=needed)
+        except Exception:
+            self._stock = None
+            raise
+
+    def _run(self, options: RunOptions | None) -> None:
+        session = self._session
+        if reason := session._reason_for_run(options):
+            session._stock_session(reason)
+        if reason or self._stock is not None:
+            return self._run_stock(options)
+        try:
+            return session._call(options, self._run_ours)
+        except Exception as error:
+            if (options is not None and options.terminate) or self._updates_in_place():
+                raise
+            self._move_after(error, partial(self._run_stock, options), needed=False)
+            session._note_failure(error, needed=False)
+
+    def _updates_in_place(self) -> bool:
+        """If so, a failed run may have made some of its updates, and must not be repeated."""
+        inputs, outputs = (
+            [_memory_of(bond.value) for bond in bonds.values()]
+            for bonds in (self._inputs, self._outputs)
+        )
+        return any(np.may_share_memory(x, y) for x in inputs for y in outputs)
+
+    def _run_stock(self, options: RunOptions | None) -> None:
+        self._session._delegate.session().run_with_iobinding(self._moved(), options)
+
+    def _run_ours(self) -> None:
         runtime, targets = self._session._runtime, {}
         if not self._outputs:
             raise InvalidArgument("no output has been bound")
@@ -142,6 +265,43 @@ class IOBinding:
         feeds = {name: bond.value for name, bond in self._inputs.items()}
         results = runtime.run_bound(list(self._outputs), feeds, targets)
         self._results = dict(zip(self._outputs, results, strict=True))
+
+
+class _NativeBinding:
+    """It has the outputs of our runs. Any other use moves the binding to onnxruntime."""
+
+    def __init__(self, binding: IOBinding) -> None:
+        self._binding = binding
+        self.get_outputs = binding.get_outputs_as_ortvaluevector
+        self.copy_outputs_to_cpu = binding.copy_outputs_to_cpu
+
+    def __getattr__(self, name: str) -> Any:
+        self._binding._session._stock_session("the program uses onnxruntime's native IOBinding")
+        return getattr(self._binding._moved()._iobinding, name)
+
+
+def _name_and_value(name: str, ortvalue: Any) -> tuple[str, Any]:
+    return name, ortvalue
+
+
+def _memory_of(value: Any) -> Array:
+    """Empty for what is no tensor on the host."""
+    if stock.is_value(value):
+        value = stock.from_value(value)
+    if isinstance(value, Tensor) and value.is_allocated and value.context is HOST:
+        return value.numpy()
+    return value if isinstance(value, np.ndarray) else np.empty(0)
+
+
+def _stock_value(name: str, value: Any) -> Any:
+    """Our `OrtValue` will do, if onnxruntime can read and write its memory in place."""
+    if stock.is_value(value):
+        return value
+    ours = value if isinstance(value, OrtValue) else OrtValue(value)
+    held = ours.content
+    if isinstance(held, Tensor) and not (held.context is HOST and held.is_contiguous):
+        raise Unsupported(f"onnxruntime cannot bind {name!r} to {held}")
+    return ours
 
 
 def _finish(bonds: dict[str, _Bond]) -> None:

@@ -1,26 +1,48 @@
 """onnxruntime's functions that concern the whole process."""
 
+import logging
 import sys
 
+from mortise.adapters.options import SessionOptions
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import registry
+
+WITHOUT_KERNELS = "AzureExecutionProvider"
+"""onnxruntime lists it first among those available, and callers pass that list on."""
 
 _INFO, _WARNING, _FATAL = 1, 2, 4
 _default_severity = _WARNING
 
 
+def stock_accelerators() -> list[str]:
+    """The providers, such as CUDA's, that the installed onnxruntime can use besides the CPU's."""
+    import onnxruntime
+
+    # Its sessions ask the native module, and programs ask the package; either may be replaced.
+    names = [
+        *onnxruntime.get_available_providers(),
+        *onnxruntime.capi._pybind_state.get_available_providers(),
+        *(device.ep_name for device in onnxruntime.get_ep_devices()),
+    ]
+    return [n for n in dict.fromkeys(names) if n != WITHOUT_KERNELS and not registry.contains(n)]
+
+
 def get_available_providers() -> list[str]:
-    """The providers that can run here, best first."""
-    return registry.available()
+    """The providers that can run here, best first. Those of onnxruntime's GPU builds lead."""
+    return [*stock_accelerators(), *registry.available()]
 
 
 def get_all_providers() -> list[str]:
-    return registry.names()
+    return [*stock_accelerators(), *registry.names()]
 
 
 def get_device() -> str:
-    """`GPU` if a session that names no provider would use one, and otherwise `CPU`."""
-    return "GPU" if registry.OPENCL in registry.defaults() else "CPU"
+    """`GPU` if a session that names no provider would use one, and otherwise onnxruntime's word."""
+    if registry.OPENCL in registry.defaults():
+        return "GPU"
+    import onnxruntime
+
+    return str(onnxruntime.get_device())
 
 
 def set_default_logger_severity(severity: int) -> None:
@@ -52,5 +74,16 @@ def is_informative(severity: int) -> bool:
     return (_default_severity if severity < 0 else severity) <= _INFO
 
 
+def warn(options: SessionOptions, message: str) -> None:
+    """Through `logging`, because a program that turns warnings into errors must not fail."""
+    severity = options.log_severity_level
+    if (_default_severity if severity < 0 else severity) <= _WARNING:
+        logging.getLogger("mortise").warning("%s %s", _prefix(options.logid), message)
+
+
+def _prefix(logid: str) -> str:
+    return f"[mortise:{logid}]" if logid else "[mortise]"
+
+
 def log(logid: str, message: str) -> None:
-    print(f"[mortise{f':{logid}' if logid else ''}] {message}", file=sys.stderr)
+    print(_prefix(logid), message, file=sys.stderr)

@@ -1,46 +1,32 @@
-"""From the arguments of onnxruntime's `InferenceSession` to a session of our runtime."""
+"""From the arguments of onnxruntime's `InferenceSession` to a session of ours, or of its own."""
 
 import contextlib
-import copy
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
 
+from mortise.adapters import seeds
 from mortise.adapters.environment import is_informative, log
-from mortise.adapters.options import DISABLE_FALLBACK, PROTECTED_CONTENT, SessionOptions
+from mortise.adapters.options import (
+    DATA_FOLDER,
+    DISABLE_FALLBACK,
+    PROTECTED_CONTENT,
+    SessionOptions,
+)
+from mortise.adapters.shapes import OutputShapes
+from mortise.adapters.stock_options import hides_changes, to_stock
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers import Settings, ValueType, Weight
+from mortise.providers import Settings, ValueType, Weight, registry, stock
 from mortise.providers.host import usable_cores
 from mortise.runtime.loading.model import Model, load
-from mortise.runtime.loading.source import Source
+from mortise.runtime.loading.source import NeedsOnnxruntime, Source
+from mortise.runtime.loading.tensors import ExternalData
 from mortise.runtime.selection import Request, create_providers, with_defaults
 from mortise.runtime.session import Session
 
 Providers = Sequence[str | Request]
 ProviderOptions = Sequence[Mapping[str, object]]
-
-
-def own_options(given: Any) -> SessionOptions:
-    """A copy of our options, or of onnxruntime's, that later changes do not reach."""
-    options = SessionOptions()
-    if given is None:
-        return options
-    # The class that `install` puts in onnxruntime keeps a twin, for what cannot be read back.
-    twin = getattr(given, "mortise_twin", given)
-    for name in (field.name for field in fields(options)):
-        default = getattr(options, name)
-        if name.startswith("_"):
-            setattr(options, name, copy.copy(getattr(twin, name, default)))
-        else:
-            value = getattr(given, name)
-            setattr(options, name, type(default)(getattr(value, "value", value)))
-    for key in (DISABLE_FALLBACK, PROTECTED_CONTENT):
-        with contextlib.suppress(RuntimeError):
-            options.add_session_config_entry(key, given.get_session_config_entry(key))
-    return options
 
 
 def requests_of(providers: Providers | None, options: ProviderOptions | None) -> list[Request]:
@@ -64,11 +50,44 @@ def requests_of(providers: Providers | None, options: ProviderOptions | None) ->
     return requests
 
 
-def open_session(source: Source, options: SessionOptions, requests: Sequence[Request]) -> Session:
+def stock_opener(
+    options: SessionOptions,
+    providers: Any,
+    provider_options: Any,
+    keywords: Mapping[str, Any],
+    source: Callable[[], Source],
+    stock_options: Any = None,
+    *,
+    spare: bool = False,
+) -> Callable[[], Any]:
+    """What opens a real onnxruntime session with these arguments, less our own providers.
+
+    A `spare` one only takes the calls that our runtime cannot, so it writes no profile.
+    """
+    with contextlib.suppress(InvalidArgument, TypeError):  # Else onnxruntime judges the list.
+        requests = requests_of(providers, provider_options)
+        theirs = [r for r in requests if r[0] == stock.CPU or not registry.contains(r[0])]
+        providers, provider_options = theirs or None, None
+
+    def opener() -> Any:
+        given = stock_options or to_stock(options)
+        if spare:
+            given.enable_profiling = False
+        return stock.open_session(source(), given, providers, provider_options, **keywords)
+
+    return opener
+
+
+def open_session(
+    source: Source,
+    options: SessionOptions,
+    requests: Sequence[Request],
+    opaque_options: Any = None,
+    seeded: bool = False,
+) -> tuple[Session, OutputShapes]:
+    """`opaque_options` are onnxruntime's, of which `options` may be only a part."""
     if options.intra_op_num_threads < 0:
         raise InvalidArgument(f"intra_op_num_threads is {options.intra_op_num_threads}")
-    if options.optimized_model_filepath:
-        warnings.warn("optimized_model_filepath is ignored: Mortise writes no model", stacklevel=4)
     settings = Settings(
         threads=options.intra_op_num_threads or usable_cores(),
         optimize=options.graph_optimization_level != 0,
@@ -79,13 +98,25 @@ def open_session(source: Source, options: SessionOptions, requests: Sequence[Req
     providers = create_providers(
         with_defaults(requests), settings, may_fall_back=may_fall_back, protected=protected
     )
-    model = load(source)
+    # As with onnxruntime, the caller may reuse this memory once the session is open.
+    for supplied in (options._external_values, options._external_files):
+        supplied.update({name: array.copy() for name, array in supplied.items()})
+    folder = options._entries.get(DATA_FOLDER, "")
+    model = load(source, ExternalData(folder, options._external_values, options._external_files))
+    if opaque_options is not None and may_fall_back and hides_changes(opaque_options, model):
+        raise NeedsOnnxruntime(
+            "its SessionOptions change the model in a way that Mortise cannot read back; "
+            "make them after mortise.install()"
+        )
+    if seeded:
+        seeds.follow_onnxruntime(model.graph)
     _fix_lengths(model, options)
     _replace_constants(model, options)
+    shapes = OutputShapes(model, options._libraries)
     session = Session(model, providers, may_fall_back=may_fall_back)
     if is_informative(options.log_severity_level):
         log(options.logid, f"placement:\n{session.placement()}")
-    return session
+    return session, shapes
 
 
 def _fix_lengths(model: Model, options: SessionOptions) -> None:

@@ -7,7 +7,7 @@ import onnx
 from onnx import external_data_helper
 
 from mortise.compiler.errors import Fail
-from mortise.runtime.loading.source import Source
+from mortise.runtime.loading.source import Source, is_ort_format
 
 
 class Origin:
@@ -35,6 +35,9 @@ class Origin:
 
 
 def _whole(path: Path) -> bytes | Path:
+    with path.open("rb") as file:
+        if is_ort_format(file.read(8)):
+            return path.read_bytes()
     model = onnx.load(path, "protobuf", load_external_data=False)
     tensors = filter(external_data_helper.uses_external_data, model.graph.initializer)
     files = {external_data_helper.ExternalDataInfo(tensor).location for tensor in tensors}

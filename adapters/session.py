@@ -1,50 +1,60 @@
-"""onnxruntime's `InferenceSession`, over our runtime."""
+"""onnxruntime's `InferenceSession`, over our runtime or else over a real onnxruntime session."""
 
 import contextlib
 import contextvars
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+from mortise.adapters import seeds
 from mortise.adapters.binding import IOBinding
+from mortise.adapters.delegation import Delegate, reason_in_arguments, refused_by_both, stock_feeds
+from mortise.adapters.metadata import ModelMetadata, NodeArg
 from mortise.adapters.opening import (
     ProviderOptions,
     Providers,
     open_session,
-    own_options,
     requests_of,
+    stock_opener,
 )
-from mortise.adapters.options import DISABLE_FALLBACK, RunOptions, SessionOptions
+from mortise.adapters.options import DISABLE_FALLBACK, PROTECTED_CONTENT, RunOptions, SessionOptions
 from mortise.adapters.origin import Origin
 from mortise.adapters.profiling import Profile
-from mortise.adapters.values import OrtValue
-from mortise.compiler.errors import InvalidArgument
-from mortise.providers import ValueType, raise_if_cancelled
+from mortise.adapters.stock_options import has_adapters, is_opaque, own_options
+from mortise.adapters.values import OrtValue, is_stock_device
+from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.providers import ValueType, raise_if_cancelled, stock
 from mortise.providers.run_state import AmendedRun
 from mortise.runtime.feeds import check_names
-from mortise.runtime.loading.model import Metadata
-from mortise.runtime.loading.source import Source
+from mortise.runtime.loading.source import NeedsOnnxruntime, Source
 from mortise.runtime.partitioning.placement import Placement
 from mortise.runtime.selection import Request
 
 T = TypeVar("T")
 Feeds = Mapping[str, Any]
-ModelMetadata = Metadata
+
+on_open: list[Callable[["InferenceSession"], object]] = []
+on_first_run: list[Callable[["InferenceSession"], object]] = []
+"""For `mortise exec`, which reports on sessions that it does not make."""
+
+_NOT_PICKLED = ("_runtime", "_shapes", "_delegate", "_profile", "_stock_options")
 
 
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output, as the model declares it."""
+class _NativeSession:
+    """For onnxruntime's own `IOBinding`, and programs that reach in. Subclasses may set it."""
 
-    name: str
-    type: str
-    shape: list[int | str | None]
+    def __get__(self, session: "InferenceSession | None", kind: type) -> Any:
+        if session is None:
+            return self
+        return session._stock_session("the program uses onnxruntime's native session")._sess
 
 
 class InferenceSession:
+    _argument_type: ClassVar[type[NodeArg]] = NodeArg
+    _value_type: ClassVar[type[OrtValue]] = OrtValue
+
     def __init__(
         self,
         path_or_bytes: Source,
@@ -60,28 +70,98 @@ class InferenceSession:
         """
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None
+        self._model_bytes = None if is_path else path_or_bytes
         self._origin = Origin(path_or_bytes)
         self._sess_options = own_options(sess_options)
+        self._stock_options = None if isinstance(sess_options, SessionOptions) else sess_options
         self._enable_fallback = bool(int(kwargs.get("enable_fallback", True)))
+        self._keywords = kwargs
         self._begin_profile()
-        self._open(path_or_bytes, self._requests(providers, provider_options))
+        self._open(path_or_bytes, providers, provider_options)
 
     def _begin_profile(self) -> None:
         options = self._sess_options
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
 
-    def _requests(
-        self, providers: Providers | None, provider_options: ProviderOptions | None
-    ) -> list[Request]:
-        return requests_of(providers, provider_options)
+    def _open(
+        self, source: Source, providers: Providers | None, options: ProviderOptions | None
+    ) -> None:
+        title = "a model in memory" if self._model_path is None else repr(str(self._model_path))
+        opener = partial(stock_opener, self._sess_options, providers, options, self._keywords)
+        whole = Delegate(title, self._sess_options, opener(lambda: source, self._stock_options))
+        try:
+            reason = self._open_ours(source, requests_of(providers, options), whole)
+        except NeedsOnnxruntime as need:
+            reason = str(need)
+        except Exception as error:
+            self._try_stock(error, whole.session)
+            reason = f"Mortise cannot open it: {error}"
+        if reason is None:
+            spare = opener(self._origin.source, spare=True)
+            self._delegate = Delegate(title, self._sess_options, spare)
+            self._runtime.may_hand_on &= self._enable_fallback
+            self._providers = [provider.name for provider in self._runtime.providers]
+        else:
+            self._require_unprotected(reason)
+            self._providers = whole.because(reason).get_providers()
+            self._delegate, self._profile = whole, None
+            vars(self).pop("_runtime", None)
+        self._reason = reason
+        """Why onnxruntime runs the whole model; None if our runtime does."""
+        self._requested = providers, options
+        self._has_run = self._is_plain = False
+        for observer in on_open:
+            observer(self)
 
-    def _open(self, source: Source, requests: list[Request]) -> None:
+    def _open_ours(self, source: Source, requests: list[Request], whole: Delegate) -> str | None:
+        """Open our runtime, or say why onnxruntime has to have the model."""
+        if reason := reason_in_arguments(self._sess_options, requests, self._keywords):
+            return reason
+        opaque = self._stock_options if is_opaque(self._stock_options) else None
         profile = self._profile
         with profile.span("session_initialization") if profile else contextlib.nullcontext():
-            self._runtime = open_session(source, self._sess_options, requests)
-        self._runtime.may_hand_on &= self._enable_fallback
-        self._requested = requests
-        self._providers = [provider.name for provider in self._runtime.providers]
+            self._runtime, self._shapes = open_session(
+                source, self._sess_options, self._in_order(requests), opaque, self._is_seeded()
+            )
+        return None
+
+    def _in_order(self, requests: list[Request]) -> list[Request]:
+        return requests
+
+    def _is_seeded(self) -> bool:
+        return seeds.was_set
+
+    def _is_worth_retrying(self, error: Exception) -> bool:
+        """Whether onnxruntime gets whatever raised this. The takeover says yes far more often."""
+        return False
+
+    @property
+    def _may_fall_back(self) -> bool:
+        entries = self._sess_options._entries
+        return "1" not in (entries.get(DISABLE_FALLBACK), entries.get(PROTECTED_CONTENT))
+
+    def _require_unprotected(self, reason: str) -> None:
+        if self._sess_options._entries.get(PROTECTED_CONTENT) == "1":
+            raise Unsupported(f"the content is protected, so onnxruntime cannot have it: {reason}")
+
+    def _stock_session(self, reason: str) -> Any:
+        self._require_unprotected(reason)
+        return self._delegate.because(self._reason or reason)
+
+    def _try_stock(
+        self,
+        error: Exception,
+        attempt: Callable[[], T],
+        *,
+        needed: bool = False,
+    ) -> T:
+        """After our error, try onnxruntime if a value of its own `needed` it, or that may help."""
+        if not (self._may_fall_back and (needed or self._is_worth_retrying(error))):
+            raise error
+        try:
+            return attempt()
+        except Exception as theirs:
+            raise refused_by_both(error, theirs) from error
 
     def run(
         self,
@@ -90,9 +170,12 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them. Several threads may call this at once."""
-        if run_options is None and self._profile is None:
-            return self._runtime.run(output_names, input_feed)
-        return self._call(run_options, self._runtime.run, output_names, input_feed)
+        if run_options is None and self._is_plain:
+            try:
+                return self._runtime.run(output_names, input_feed)
+            except Exception as error:
+                return self._run_again(error, "run", output_names, input_feed, None)
+        return self._run_anywhere("run", output_names, input_feed, run_options)
 
     def run_with_ort_values(
         self,
@@ -100,8 +183,59 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        outputs = self._call(run_options, self._runtime.run, output_names, input_dict_ort_values)
-        return list(map(OrtValue, outputs))
+        outputs = self._run_anywhere(
+            "run_with_ort_values", output_names, input_dict_ort_values, run_options
+        )
+        return [y if stock.is_value(y) else self._value_type(y) for y in outputs]
+
+    def _run_anywhere(
+        self, method: str, names: Sequence[str] | None, feeds: Feeds, options: RunOptions | None
+    ) -> list[Any]:
+        if reason := self._reason_for_run(options):
+            return self._run_stock(self._stock_session(reason), method, names, feeds, options)
+        try:
+            return self._call(options, self._runtime.run, names, feeds)
+        except Exception as error:
+            return self._run_again(error, method, names, feeds, options)
+
+    def _reason_for_run(self, options: RunOptions | None) -> str | None:
+        if self._reason is not None or options is None:
+            return self._reason
+        # An adapter's parameters override initializers, so other models need not be asked about.
+        if self._runtime.overridable and has_adapters(options):
+            return "Mortise does not implement LoRA adapters"
+        return None
+
+    def _run_again(
+        self,
+        error: Exception,
+        method: str,
+        names: Sequence[str] | None,
+        feeds: Feeds,
+        options: RunOptions | None,
+    ) -> list[Any]:
+        if (options is not None and options.terminate) or not isinstance(feeds, Mapping):
+            raise error
+        needed = any(map(stock.is_beyond_us, feeds.values()))
+        outputs = self._try_stock(
+            error,
+            lambda: self._run_stock(self._delegate.session(), method, names, feeds, options),
+            needed=needed,
+        )
+        self._note_failure(error, needed=needed)
+        return outputs
+
+    def _note_failure(self, error: Exception, *, needed: bool) -> None:
+        """onnxruntime has done what our runtime failed to."""
+        self._delegate.log_failure(error)
+
+    @staticmethod
+    def _run_stock(
+        session: Any, method: str, names: Sequence[str] | None, feeds: Feeds, options: Any
+    ) -> list[Any]:
+        given = stock_feeds(feeds, as_values=method != "run")
+        outputs: list[Any] = getattr(session, method)(names, given, options)
+        return outputs
 
     def run_async(
         self,
@@ -115,8 +249,9 @@ class InferenceSession:
 
         `error` is empty after a success. The future has the same outputs, or the exception.
         """
-        runtime = self._runtime
-        check_names(input_feed, runtime.inputs, runtime.inputs | runtime.overridable)
+        if self._reason is None:
+            runtime = self._runtime
+            check_names(input_feed, runtime.inputs, runtime.inputs | runtime.overridable)
         feeds = dict(input_feed)
 
         def report(done: Future[list[Any]]) -> None:
@@ -125,7 +260,7 @@ class InferenceSession:
                 problem = "" if error is None else f"{type(error).__name__}: {error}"
                 callback([] if problem else done.result(), user_data, problem)
 
-        call = partial(self._call, run_options, runtime.run, output_names, feeds)
+        call = partial(self._run_anywhere, "run", output_names, feeds, run_options)
         future = _background(os.getpid()).submit(contextvars.copy_context().run, call)
         future.add_done_callback(report)
         return future
@@ -136,9 +271,13 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        if getattr(iobinding, "_session", None) is not self:
+        if not isinstance(iobinding, IOBinding):
+            session = self._stock_session("the IOBinding is onnxruntime's own")
+            session.run_with_iobinding(iobinding, run_options)
+        elif iobinding._session is not self:
             raise InvalidArgument("the IOBinding was made for another session")
-        self._call(run_options, iobinding._run)
+        else:
+            iobinding._run(run_options)
 
     def get_working_memory(self, input_feed: Feeds | IOBinding) -> dict[str, int]:
         """By provider, the bytes that `RunOptions.working_memory` needs for inputs like these.
@@ -148,17 +287,19 @@ class InferenceSession:
         needs: dict[str, int] = {}
         with AmendedRun(memory_needs=needs):
             if isinstance(input_feed, IOBinding):
-                self.run_with_iobinding(input_feed)
+                InferenceSession.run_with_iobinding(self, input_feed)
             else:
-                self._runtime.run(None, input_feed)
+                self._run_anywhere("run", None, input_feed, None)
         return needs
 
     def _call(self, options: RunOptions | None, run: Callable[..., T], *arguments: Any) -> T:
         if options is None:
-            if self._profile is None:
+            if self._is_plain:
                 return run(*arguments)
-            with self._profile.span("model_run"):
-                return run(*arguments)
+            with self._profile.span("model_run") if self._profile else contextlib.nullcontext():
+                result = run(*arguments)
+            self._note_run()
+            return result
         memory = getattr(options, "working_memory", {})  # onnxruntime's own class has none.
         for name in memory:
             able = [p.name for p in self._runtime.providers if p.capabilities.external_memory]
@@ -168,39 +309,71 @@ class InferenceSession:
             raise_if_cancelled()
             return self._call(None, run, *arguments)
 
+    def _note_run(self) -> None:
+        """From now on, a run without options or a profile goes straight to our runtime."""
+        is_first, self._has_run = not self._has_run, True
+        self._is_plain = self._profile is None and self._reason is None
+        for observer in on_first_run if is_first else ():
+            observer(self)
+
     def end_profiling(self) -> str:
         """Write the Chrome trace, and give its path; or '' if the session is not profiling."""
+        if self._reason is not None:
+            return str(self._delegate.session().end_profiling())
         path = self._profile.write() if self._profile else ""
         self._profile = None
         return path
 
     def get_profiling_start_time_ns(self) -> int:
+        if self._reason is not None:
+            return int(self._delegate.session().get_profiling_start_time_ns())
         return self._profile.start_time_ns if self._profile else 0
 
     def get_placement(self) -> Placement:
         """Which provider runs each node and why, and how values pass between the partitions."""
+        if self._reason is not None:
+            return self._delegate.placement(self._reason)
         return self._runtime.placement()
 
     def get_inputs(self) -> list[NodeArg]:
-        return _arguments(self._runtime.inputs)
+        if self._reason is not None:
+            return self._copied(self._delegate.session().get_inputs())
+        return self._declared(self._runtime.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        by_name = {argument.name: argument for argument in _arguments(self._runtime.outputs)}
-        return [by_name[name] for name in self._runtime.output_names]  # A model may repeat one.
+        if self._reason is not None:
+            return self._copied(self._delegate.session().get_outputs())
+        types, infer = self._runtime.outputs, self._shapes.of
+        return [
+            self._argument_type._inferred(name, str(types[name]), partial(infer, name))
+            for name in self._runtime.output_names  # A model may repeat one.
+        ]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return _arguments(self._runtime.overridable)
+        if self._reason is not None:
+            return self._copied(self._delegate.session().get_overridable_initializers())
+        return self._declared(self._runtime.overridable)
+
+    def _declared(self, types: Mapping[str, ValueType]) -> list[NodeArg]:
+        return [self._argument_type(n, str(t), list(t.shape or ())) for n, t in types.items()]
+
+    def _copied(self, arguments: Sequence[Any]) -> list[NodeArg]:
+        return [self._argument_type(x.name, x.type, x.shape) for x in arguments]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._runtime.metadata
+        return self._runtime.metadata if self._reason is None else self._delegate.metadata()
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
 
     def get_providers(self) -> list[str]:
+        if self._reason is not None:  # After a provider's failure, it changes them by itself.
+            return list(self._delegate.session().get_providers())
         return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        if self._reason is not None:
+            return dict(self._delegate.session().get_provider_options())
         return {
             provider.name: {k: str(v) for k, v in provider.options.items() if v is not None}
             for provider in self._runtime.providers
@@ -210,28 +383,90 @@ class InferenceSession:
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         """Load the model again, for other providers."""
-        self._open(self._origin.source(), self._requests(providers, provider_options))
+        self._open(self._origin.source(), providers, provider_options)
 
     def disable_fallback(self) -> None:
         """From now on a device's fault is raised, and moves no nodes."""
-        self._enable_fallback = self._runtime.may_hand_on = False
+        self._enable_fallback = self._keywords["enable_fallback"] = False
+        if self._reason is None:
+            self._runtime.may_hand_on = False
+        else:
+            self._delegate.session().disable_fallback()
 
     def enable_fallback(self) -> None:
-        self._enable_fallback = True
-        self._runtime.may_hand_on = self._sess_options._entries.get(DISABLE_FALLBACK) != "1"
+        self._enable_fallback = self._keywords["enable_fallback"] = True
+        if self._reason is None:
+            self._runtime.may_hand_on = self._sess_options._entries.get(DISABLE_FALLBACK) != "1"
+        else:
+            self._delegate.session().enable_fallback()
+
+    # A real onnxruntime session of the same model answers the rest of its API.
+
+    def _ask_stock(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        session = self._stock_session(f"Mortise does not implement {method}")
+        return getattr(session, method)(*arguments, **keywords)
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> Any:
+        arguments = shape, element_type, device_type, device_id, vendor_id
+        if self._reason is None and not is_stock_device(device_type):
+            return self._value_type.ortvalue_from_shape_and_type(*arguments)
+        return self._ask_stock("create_ortvalue_from_shape_and_type", *arguments)
+
+    def get_input_epdevices(self) -> Any:
+        return self._ask_stock("get_input_epdevices")
+
+    def get_input_memory_infos(self) -> Any:
+        return self._ask_stock("get_input_memory_infos")
+
+    def get_output_memory_infos(self) -> Any:
+        return self._ask_stock("get_output_memory_infos")
+
+    def get_provider_graph_assignment_info(self) -> Any:
+        return self._ask_stock("get_provider_graph_assignment_info")
+
+    def get_tuning_results(self) -> Any:
+        return self._ask_stock("get_tuning_results")
+
+    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
+        self._ask_stock("set_tuning_results", results, error_on_invalid=error_on_invalid)
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        self._ask_stock("set_ep_dynamic_options", options)
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        self._ask_stock("release_captured_graph", graph_annotation_id)
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Any,
+    ) -> None:
+        arguments = run_options, feed_names, feeds, fetch_names, fetches, fetch_devices
+        self._ask_stock("run_with_ortvaluevector", *arguments)
+
+    _sess = _NativeSession()
 
     def __getstate__(self) -> dict[str, Any]:
         """The model and what was asked for. The receiver places and compiles it for itself."""
-        return {k: v for k, v in vars(self).items() if k not in ("_runtime", "_profile")}
+        if self._reason is not None and is_opaque(self._stock_options):
+            raise Unsupported("the session cannot be pickled, since its options cannot be read")
+        return {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _stock_options=None)
         self._begin_profile()
-        self._open(self._origin.source(), self._requested)
-
-
-def _arguments(types: Mapping[str, ValueType]) -> list[NodeArg]:
-    return [NodeArg(name, str(known), list(known.shape or ())) for name, known in types.items()]
+        self._open(self._origin.source(), *self._requested)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,13 +13,15 @@ from onnx import helper
 
 from mortise.compiler.dtypes import Array, DType
 from mortise.compiler.errors import InvalidArgument, Unsupported
-from mortise.providers import Tensor, ValueType
-from mortise.providers.tensors import HOST, NotShareable
+from mortise.providers import Tensor, ValueType, stock
+from mortise.providers.tensors import HOST, NotShareable, dlpack
 from mortise.providers.tensors.bound import extent_of
 from mortise.providers.tensors.devices import DeviceLike
 from mortise.runtime.feeds import Wrapped
 
 ElementType = DTypeLike | int
+
+_STOCK_DEVICES = ("cann", "cuda", "dml", "gpu", "npu", "webgpu")
 
 _lent: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 """Device memory has no address, so `data_ptr` gives a number that stands for the tensor."""
@@ -32,9 +34,28 @@ def dtype_of(element_type: ElementType) -> DType:
     if element_type not in helper.get_all_tensor_dtypes():
         raise InvalidArgument(f"ONNX has no element type {element_type}")
     dtype = helper.tensor_dtype_to_np_dtype(element_type)
-    if re.search(r"(int|float)[246](_|$)", dtype.name):
+    if _is_packed(element_type):
         raise Unsupported(f"packed {dtype} cannot be bound; use an array of ml_dtypes.{dtype}")
     return dtype
+
+
+def is_stock_device(device_type: DeviceLike) -> bool:
+    return isinstance(device_type, str) and device_type in _STOCK_DEVICES
+
+
+def _is_packed(element_type: ElementType) -> bool:
+    if not isinstance(element_type, int) or element_type not in helper.get_all_tensor_dtypes():
+        return False
+    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+    return not dtype.hasobject and not stock.is_shareable(dtype)
+
+
+def _made_by_stock(method: str, *arguments: Any) -> OrtValue:
+    """onnxruntime's own value, for a device or a kind that Mortise lacks. Sessions take both."""
+    import onnxruntime
+
+    value: OrtValue = getattr(onnxruntime.OrtValue, method)(*arguments)
+    return value
 
 
 def device_of(device_type: DeviceLike, device_id: int) -> DeviceLike:
@@ -63,7 +84,15 @@ def tensor_at(
 class OrtValue(Wrapped):
     """`OrtValue(tensor)` wraps a `Tensor`. Strings, sequences and maps stay Python's values."""
 
+    # onnxruntime goes by the class's name and by these attributes, so it takes our values too.
+    _session = None
+    _is_webgpu_buffer = False
+
+    _stock_value: Any = None
+
     def __init__(self, content: Any) -> None:
+        if stock.is_value(content):
+            content = stock.from_value(content)
         if isinstance(content, np.ndarray) and content.dtype.kind not in "OUS":
             try:
                 content = Tensor.from_numpy(content)
@@ -85,10 +114,16 @@ class OrtValue(Wrapped):
             raise InvalidArgument(f"a NumPy array is needed, not {type(numpy_obj).__name__}")
         if device_type == "cpu":
             return cls(numpy_obj)
+        if is_stock_device(device_type):
+            return _made_by_stock(
+                "ortvalue_from_numpy", numpy_obj, device_type, device_id, vendor_id
+            )
         return cls(Tensor.from_numpy(numpy_obj, device_of(device_type, device_id), copy=True))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        if _is_packed(onnx_element_type):
+            return _made_by_stock("ortvalue_from_numpy_with_onnx_type", data, onnx_element_type)
         dtype = dtype_of(onnx_element_type)
         if dtype.itemsize != data.itemsize:
             raise InvalidArgument(f"{dtype} and {data.dtype} are not equally wide")
@@ -102,14 +137,58 @@ class OrtValue(Wrapped):
         device_type: DeviceLike = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
+        memory_info: Any = None,
     ) -> OrtValue:
+        if memory_info is not None or is_stock_device(device_type) or _is_packed(element_type):
+            place = device_type, device_id, vendor_id, *filter(None, [memory_info])
+            return _made_by_stock("ortvalue_from_shape_and_type", shape, element_type, *place)
         return cls(
             Tensor(dtype_of(element_type), shape, device_of(device_type, device_id)).allocate()
         )
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """From an object with `__dlpack__`, or from a capsule."""
+        if dlpack.device_of(data) not in (dlpack.CPU, dlpack.OPENCL):
+            return _made_by_stock("from_dlpack", data)
         return cls(Tensor.from_dlpack(data))
+
+    @classmethod
+    def ort_value_from_sparse_tensor(cls, sparse_tensor: Any) -> OrtValue:
+        return _made_by_stock("ort_value_from_sparse_tensor", sparse_tensor)
+
+    def as_sparse_tensor(self) -> Any:
+        raise InvalidArgument("this OrtValue is no sparse tensor")
+
+    def _get_c_value(self) -> Any:
+        return self._as_stock()._ortvalue
+
+    def _as_stock(self) -> Any:
+        """onnxruntime's value: the same memory if it can be, and otherwise a fresh copy.
+
+        It is kept, because onnxruntime's options point to a value without keeping it alive.
+        """
+        content, kept = self.content, self._stock_value
+        if not isinstance(content, Tensor):
+            self._stock_value = kept or stock.to_value(content)
+            return self._stock_value
+        is_shared = (
+            content._memory.host is not None
+            and content.is_contiguous
+            and stock.is_shareable(content.dtype)
+        )
+        value = stock.to_value(content.numpy(copy=not is_shared), copy=not is_shared)
+        if kept is None or kept.shape() != value.shape():
+            self._stock_value = value
+        elif not is_shared:
+            ctypes.memmove(kept.data_ptr(), value.data_ptr(), value.tensor_size_in_bytes())
+        elif kept.data_ptr() != value.data_ptr():
+            self._stock_value = value
+        return self._stock_value
+
+    @property
+    def _ortvalue(self) -> Any:
+        return self._get_c_value()
 
     @property
     def tensor(self) -> Tensor:
@@ -160,7 +239,7 @@ class OrtValue(Wrapped):
         return self.tensor.numpy(copy=self.tensor.context is not HOST)
 
     def update_inplace(self, data: Array | OrtValue) -> None:
-        self.tensor.write(np.asarray(data))
+        self.tensor.write(stock.from_value(data) if stock.is_value(data) else np.asarray(data))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -1,10 +1,13 @@
 """Mortise runs ONNX models on kernels generated for the model and the machine.
 
-Each name is imported when it is first used, so that importing the package costs nothing.
+Each name is imported when it is first used, so that importing the package costs nothing. Every
+other public name of onnxruntime's, such as `capi` or `SparseTensor`, stands for onnxruntime's own.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from mortise import _aliases
 
 __version__ = "0.1.0"
 
@@ -13,10 +16,12 @@ _HOMES = {
     "adapters.environment": """
         disable_telemetry_events enable_telemetry_events get_all_providers get_available_providers
         get_device set_default_logger_severity set_default_logger_verbosity""",
+    "adapters.metadata": "ModelMetadata NodeArg",
     "adapters.options": """
         ExecutionMode ExecutionOrder GraphOptimizationLevel RunOptions SessionOptions""",
     "adapters.recording": "Recording record",
-    "adapters.session": "InferenceSession ModelMetadata NodeArg",
+    "adapters.seeds": "set_seed",
+    "adapters.session": "InferenceSession",
     "adapters.standalone": "CompiledModel get_provider",
     "adapters.takeover": "install uninstall",
     "adapters.values": "OrtValue",
@@ -43,6 +48,8 @@ if TYPE_CHECKING:
     from mortise.adapters.environment import (
         set_default_logger_verbosity as set_default_logger_verbosity,
     )
+    from mortise.adapters.metadata import ModelMetadata as ModelMetadata
+    from mortise.adapters.metadata import NodeArg as NodeArg
     from mortise.adapters.options import ExecutionMode as ExecutionMode
     from mortise.adapters.options import ExecutionOrder as ExecutionOrder
     from mortise.adapters.options import GraphOptimizationLevel as GraphOptimizationLevel
@@ -50,9 +57,8 @@ if TYPE_CHECKING:
     from mortise.adapters.options import SessionOptions as SessionOptions
     from mortise.adapters.recording import Recording as Recording
     from mortise.adapters.recording import record as record
+    from mortise.adapters.seeds import set_seed as set_seed
     from mortise.adapters.session import InferenceSession as InferenceSession
-    from mortise.adapters.session import ModelMetadata as ModelMetadata
-    from mortise.adapters.session import NodeArg as NodeArg
     from mortise.adapters.standalone import CompiledModel as CompiledModel
     from mortise.adapters.standalone import get_provider as get_provider
     from mortise.adapters.takeover import install as install
@@ -78,14 +84,15 @@ if TYPE_CHECKING:
     from mortise.runtime.selection import ProviderWarning as ProviderWarning
 else:
     __all__ = sorted(_HOME_OF)
+    _aliases.register()
 
     def __getattr__(name):
-        if name == "capi":  # Where callers look for onnxruntime's exceptions, which catch ours.
-            return import_module("onnxruntime.capi")
-        if name not in _HOME_OF:
-            raise AttributeError(f"module 'mortise' has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"mortise.{_HOME_OF[name]}"), name)
+        if name in _HOME_OF:
+            value = getattr(import_module(f"mortise.{_HOME_OF[name]}"), name)
+        else:
+            value = _aliases.onnxruntime_attribute(name)
+        globals()[name] = value
         return value
 
     def __dir__():
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, *_aliases.onnxruntime_names()})

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from mortise.adapters.session import InferenceSession, NodeArg
+from mortise.adapters.metadata import NodeArg
+from mortise.adapters.session import InferenceSession
 from mortise.cli.shared.display import printable, say, working
 from mortise.cli.shared.options import assignments
 from mortise.compiler.dtypes import Array
