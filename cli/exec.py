@@ -1,25 +1,36 @@
 """`mortise exec`."""
 
+import os
 import runpy
+import shutil
+import signal
+import subprocess
 import sys
+import sysconfig
 import traceback
+import warnings
 from importlib.util import find_spec
 from itertools import dropwhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NoReturn
 
 import typer
 
 import mortise
+from mortise.adapters.takeover import children
 from mortise.cli.shared import options
-from mortise.cli.shared.display import say
 
 PARSING = {"allow_interspersed_args": False}
 """Whatever follows the script is the script's."""
 
+_SHOW_WARNING = warnings.showwarning
+"""Python's own, which the other commands replace."""
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_LONGEST_SHEBANG = 4096
+
 
 def exec(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or a command.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="For the script.")] = None,
     providers: options.Providers = None,
     provider_options: options.ProviderOptions = None,
@@ -32,39 +43,88 @@ def exec(
 ) -> None:
     """Run a Python program, unchanged, with its onnxruntime sessions on Mortise's providers.
 
+    So are those of the processes that it starts.
+
     \b
     Examples:
       mortise exec transcribe.py talk.wav
       mortise exec -p opencl,simd --explain serve.py --port 8000
+      mortise exec gunicorn --workers 4 app:server
       mortise exec -m piper --model voice.onnx --output-file hello.wav
     """
     requests = options.provider_requests(providers, provider_options)
-    sys.path.insert(0, str(Path.cwd() if module else Path(script).resolve().parent))
-    if not (find_spec(script.partition(".")[0]) if module else Path(script).exists()):
-        raise mortise.NoSuchFile(f"there is no {'module' if module else 'script'} {script!r}")
-    mortise.install(requests)
-    if explain:
-        _explain_sessions()
-    sys.argv = [script, *(arguments or ())]
+    if module:
+        sys.path.insert(0, str(Path.cwd()))
+        if not find_spec(script.partition(".")[0]):
+            raise mortise.NoSuchFile(f"there is no module {script!r}")
+    else:
+        script = _find(script)
+    children.share(requests, explain=explain)
+    if not module:
+        if not _is_python(script):
+            _run_apart(os.path.abspath(script), arguments or [])
+        sys.path.insert(0, str(Path(script).resolve().parent))
+    _run_here(script, arguments or [], module=module)
+
+
+def _find(script: str) -> str:
+    """A file, or else a command, such as one that was installed beside Mortise."""
+    if Path(script).is_file():
+        return script
+    command = shutil.which(script) or shutil.which(script, path=sysconfig.get_path("scripts"))
+    if command is None and not Path(script).exists():
+        raise mortise.NoSuchFile(f"there is no script {script!r}, and no such command")
+    return command or script
+
+
+def _is_python(script: str) -> bool:
+    """Whether it is for this Python, unlike a shell script or another environment's command."""
+    if script.endswith((".py", ".pyz")) or os.path.isdir(script) or not os.access(script, os.X_OK):
+        return True
+    with open(script, "rb") as file:
+        line = os.fsdecode(file.readline(_LONGEST_SHEBANG)).strip()
+    interpreter = Path(line.removeprefix("#!"))
+    return interpreter.parent == Path(sys.executable).parent and "python" in interpreter.name
+
+
+def _run_here(script: str, arguments: list[str], *, module: bool) -> None:
+    """In this process, which has imported Mortise already."""
+    children.take_over()
+    sys.argv = [script, *arguments]
+    warnings.showwarning = _SHOW_WARNING
     try:
         if module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
+            names = runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(script, run_name="__main__")
+            names = runpy.run_path(script, run_name="__main__")
     except Exception as error:
         _show_failure(error)
         raise typer.Exit(1) from None
+    # Threads that outlive the script still pickle its functions, and spawn workers that import it.
+    vars(sys.modules["__main__"]).update(names)
 
 
-def _explain_sessions() -> None:
-    create = mortise.InferenceSession.__init__
+def _run_apart(command: str, arguments: list[str]) -> NoReturn:
+    """As a child process, which gets the signals that are meant for the program."""
+    child = subprocess.Popen([command, *arguments], close_fds=False)
 
-    def explaining(session: mortise.InferenceSession, *args: Any, **kwargs: Any) -> None:
-        create(session, *args, **kwargs)
-        say(f"mortise: {session._model_path or 'a model in memory'!s}", err=True)
-        say(session.get_placement(), err=True)
+    def pass_on(number: int, _: object) -> None:
+        if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches both processes.
+            child.send_signal(number)
 
-    mortise.InferenceSession.__init__ = explaining  # type: ignore[method-assign, assignment]
+    for name in _PASSED_ON:
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), pass_on)
+    status = child.wait()
+    raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def _show_failure(error: Exception) -> None:
