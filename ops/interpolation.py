@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, I64, DType, working_type
-from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.arithmetic import A, where
 from mortise.compiler.ir.scalar import Expr, constant, size_value, trusted_position, when
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes.formula import Size
@@ -29,9 +29,15 @@ def weight_at(distance: Expr, mode: str, cubic_slope: float = -0.75) -> Expr:
     d, a = abs(distance), cubic_slope
     if mode == "linear":
         return (1 - d).maximum(0)
-    near = (d - 1) * (((a + 2) * d - 1) * d - 1)
-    far = a * (d - 1) * (d - 2) * (d - 2)
-    return where(d >= 2, 0, where(d <= 1, near, far))
+    near = ((a + 2) * d - (a + 3)) * d * d + 1
+    far = (((d - 5) * d + 8) * d - 4) * a
+    return where(d >= 2, 0, where(d < 1, near, far))
+
+
+def rounded_away(x: A) -> A:
+    """The nearest whole number, with ties away from 0, as C's `round`."""
+    whole = x.call("trunc")
+    return whole + ((x - whole) * 2).call("trunc")
 
 
 def clamped(position: Expr, low: Size, high: Size) -> Expr:
@@ -64,7 +70,13 @@ def taps_around(points: Tensor, length: Size, mode: str, boundary: Boundary) -> 
     positions = tabulate(shape, lambda at: boundary(whole(at), length).cast(I32))
     if mode == "nearest":
         return Taps(positions, None)
-    return Taps(positions, tabulate(shape, lambda at: weight_at(points[at[1:]] - whole(at), mode)))
+
+    def weight(at: Shape) -> Expr:
+        # Far out, neighbouring whole numbers are the same float, so start from the fraction.
+        rest = points[at[1:]] - points[at[1:]].call("floor")
+        return weight_at(rest - size_value(at[0] + 1 - radius).cast(rest.dtype), mode)
+
+    return Taps(positions, tabulate(shape, weight))
 
 
 def tapped(x: Tensor, plane: Shape, axes: Sequence[Taps], entries: Sequence[Shape]) -> Expr:

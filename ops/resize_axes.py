@@ -1,124 +1,181 @@
-"""Resize's geometry: each axis's new length, and where its elements fall among the old ones."""
+"""Resize's geometry: each axis's new length, and where its elements fall among the old ones.
 
+Lengths and coordinates are rounded to whole numbers, so their last bit can pick another element.
+They are therefore computed in float32, with the same steps as in onnxruntime.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce
 
-from mortise.compiler.dtypes import F32, I64, DType
+from mortise.compiler.dtypes import F32, I32, I64, DType
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import concatenate
 from mortise.compiler.ir.scalar import Expr, constant, size_value
-from mortise.compiler.ir.tensor import Tensor, from_sizes
+from mortise.compiler.ir.tensor import Tensor, from_sizes, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.formula import Size, ceil_div, maximum
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import sizes_of
+from mortise.ops.interpolation import rounded_away
 
 TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
     *("asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
+_HALVES = {
+    "asymmetric": (0, 0),
+    "tf_half_pixel_for_nn": (1, 0),
+    "half_pixel": (1, 1),
+    "pytorch_half_pixel": (1, 1),
+}
+"""How many halves are added to an index before it is scaled, and how many are taken off after."""
 _LARGEST_DENOMINATOR = 4096
 """A constant scale is taken for the fraction that it rounds, if that is no finer than this."""
+_HARMLESS_ERROR = 2.0**-25
+"""A float32 result that is off by no more than this share of itself rounds back to itself."""
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """One axis. Its scale is a fraction wherever possible, so that rounding picks no element."""
+    """One axis. Its coordinates have the type of its scale."""
 
     have: Size
     want: Size
-    scale: tuple[Size, Size] | Expr
+    scale: Expr
+    is_rounded_up: bool = False
+    """Whether `want` may be up to a half more than `have * scale`."""
+    transform: str = "half_pixel"
+    crop: tuple[Expr, Expr] | None = None
+    """For `tf_crop_and_resize`: where the region starts and ends, as shares of the axis."""
 
     @property
     def is_unit(self) -> bool:
-        return isinstance(self.scale, tuple) and guards.is_equal(*self.scale)
+        return self.scale is constant(1, self.scale.dtype)
 
-    def terms(self, real: DType) -> tuple[Expr, Expr]:
-        """The scale's numerator and denominator."""
-        if isinstance(self.scale, Expr):
-            return self.scale.cast(real), constant(1, real)
-        return size_value(self.scale[0]), size_value(self.scale[1])
+    @property
+    def is_identity(self) -> bool:
+        whole = constant(0, self.scale.dtype), constant(1, self.scale.dtype)
+        return self.is_unit and self.crop in (None, whole)
 
-    def source(self, index: Size, transform: str, real: DType) -> tuple[Expr, Expr]:
-        """Where a new element lies among the old, as a fraction. It is above -1."""
-        if transform == "align_corners":
-            steps = size_value(self.want - 1).maximum(1)
-            return size_value(index) * size_value(self.have - 1), steps
-        if transform == "pytorch_half_pixel" and guards.is_equal(self.want, 1):
-            return size_value(0), size_value(1)
-        up, down = self.terms(real)
-        x, have, want = (size_value(n).cast(up.dtype) for n in (index, self.have, self.want))
-        match transform:
-            case "asymmetric":
-                return x * down, up
-            case "tf_half_pixel_for_nn":
-                return (2 * x + 1) * down, 2 * up
-            case "half_pixel_symmetric":
-                return (2 * x + 1 - want) * down + (have - 1) * up, 2 * up
-        return (2 * x + 1) * down - up, 2 * up
+    def widened_radius(self, radius: int) -> Size:
+        """An antialiasing filter's radius in old elements, rounded up."""
+        if self.scale.is_constant:
+            return max(math.ceil(radius / self.scale.detail * (1 - 4 * _HARMLESS_ERROR)), radius)
+        return maximum(ceil_div(2 * radius * self.have, 2 * self.want - self.is_rounded_up), radius)
 
-    def source_in_crop(self, index: Size, start: Expr, end: Expr) -> tuple[Expr, Expr]:
-        """The same for a crop. In this order, one that ends at 1 does not overshoot."""
-        x, last, steps = (
-            size_value(n).cast(start.dtype) for n in (index, self.have - 1, self.want - 1)
-        )
-        blend = where(steps > 0, start * (steps - x) + end * x, (start + end) * 0.5)
-        return blend * last, steps.maximum(1)
+    def source(self, index: Size) -> Expr:
+        """Where a new element lies among the old ones."""
+        scale = self.scale
+        x, have, want = (size_value(n).cast(scale.dtype) for n in (index, self.have, self.want))
+        if self.crop is not None:
+            start, end = self.crop
+            step = x * (end - start) * (have - 1) / (want - 1)
+            point = start * (have - 1) + step
+            point = where(want > 1, point, (start + end) * 0.5 * (have - 1))
+            return where(scale.equals(1) & start.equals(0) & end.equals(1), x, point)
+        if self.transform == "align_corners":
+            return x * (have - 1) / (want - 1).maximum(1)
+        if self.transform == "half_pixel_symmetric":
+            offset = have / 2 * (1 - want / (scale * have))
+            # Here onnxruntime divides in float64, which some devices lack.
+            return ((x + 0.5) / scale - 0.5) + (offset + _lost_in_division(x + 0.5, scale))
+        before, after = _HALVES[self.transform]
+        point = (x + before / 2) / scale - after / 2
+        return where(want > 1, point, 0) if self.transform == "pytorch_half_pixel" else point
+
+    def whole_steps(self) -> tuple[int, int, int] | None:
+        """`(start, step, unit)`, if the axis grows or shrinks by a whole factor.
+
+        Then float32 picks the same elements as the exact `(start + step * index) / unit`.
+        """
+        transform = self.transform
+        if transform == "half_pixel_symmetric" and self.scale.is_constant:
+            transform = "half_pixel" if self.scale.detail >= 1 else transform
+        if not self.scale.is_constant or transform not in _HALVES:
+            return None
+        scale = self.scale.detail
+        up, down = max(round(scale), 1), max(round(1 / scale), 1)
+        if abs(scale * down / up - 1) > _HARMLESS_ERROR:
+            return None
+        if transform == "pytorch_half_pixel" and down > 1 and guards.is_equal(self.want, 1):
+            return None
+        before, after = _HALVES[transform]
+        return before * down - after * up, 2 * down, 2 * up
 
 
-def by_sizes(lengths: Shape, sizes: Sequence[Size], policy: str) -> list[Stretch]:
+def _lost_in_division(top: Expr, bottom: Expr) -> Expr:
+    """The exact quotient less the float32 one, by Dekker's product of halves."""
+    if top.dtype != F32:
+        return constant(0, top.dtype)
+
+    def halves(x: Expr) -> tuple[Expr, Expr]:
+        high = (x.bitcast(I32) & -(1 << 12)).bitcast(F32)
+        return high, x - high
+
+    products = (a * b for a in halves(top / bottom) for b in halves(bottom))
+    return reduce(Expr.__sub__, products, top) / bottom
+
+
+def by_sizes(lengths: Shape, sizes: Sequence[Size], policy: str, real: DType) -> list[Stretch]:
     pairs = list(zip(lengths, sizes, strict=True))
-    if any(guards.is_less(n, 0) or (have == 0 and guards.is_less(0, n)) for have, n in pairs):
+    if any(guards.is_less(n, 0) or guards.is_equal(n, 0) != (have == 0) for have, n in pairs):
         raise InvalidArgument(
             f"cannot resize {guards.describe(lengths)} to {guards.describe(sizes)}"
         )
-    if policy == "stretch" or 0 in lengths or not pairs:
-        return [Stretch(have, want, _cancelled(want, have)) for have, want in pairs]
-    down, up = pairs[0]
-    for have, want in pairs[1:]:
-        if guards.is_less(want * down, up * have) == (policy == "not_larger"):
-            down, up = have, want
-    return [Stretch(n, (2 * n * up + down) // (2 * down), _cancelled(up, down)) for n in lengths]
+    if policy == "stretch" or not pairs:
+        return [Stretch(have, want, _ratio(want, have, real)) for have, want in pairs]
+    choose = Expr.minimum if policy == "not_larger" else Expr.maximum
+    scale = reduce(choose, (_ratio(want, have, real) for have, want in pairs))
+    products = from_sizes(lengths).cast(real) * tabulate((), lambda _: scale)
+    wanted = sizes_of(rounded_away(products).cast(I64))
+    return [Stretch(have, want, scale, True) for have, want in zip(lengths, wanted, strict=True)]
 
 
-def _cancelled(up: Size, down: Size) -> tuple[Size, Size]:
-    """A fraction as two numbers, if it is the same in every run."""
-    ratio = Fraction(guards.hint(up), guards.hint(down) or 1)
+def _ratio(up: Size, down: Size, real: DType) -> Expr:
+    """A constant, if it is the same in every run."""
+    if guards.is_equal(up, down):
+        return constant(1, real)
+    ratio = Fraction(guards.hint(up), guards.hint(down))
     if up * ratio.denominator == down * ratio.numerator:
-        return ratio.numerator, ratio.denominator
-    return up, down
+        up, down = ratio.as_integer_ratio()
+    return size_value(up).cast(real) / size_value(down).cast(real)
 
 
-def by_scales(lengths: Shape, scales: Tensor) -> list[Stretch]:
-    """A length is the product in float32, rounded down, as in onnxruntime: 10 by 0.7 is 7."""
-    if is_static(scales):
-        values = interpret([scales])[0].tolist()
-        exact = [_by_formula(have, scale) for have, scale in zip(lengths, values, strict=True)]
-        if None not in exact:
-            return [stretch for stretch in exact if stretch]
+def by_scales(lengths: Shape, scales: Tensor, real: DType, least: float) -> list[Stretch]:
+    """A length is the product in float32, rounded down: 10 by 0.7 is 7."""
+    values = interpret([scales])[0].tolist() if is_static(scales) else []
+    wanted = [_by_formula(have, scale) for have, scale in zip(lengths, values, strict=False)]
+    if values and min(values) >= least and None not in wanted:
+        rows = zip(lengths, wanted, values, strict=True)
+        return [Stretch(have, want or 0, constant(scale, real)) for have, want, scale in rows]
     products = (from_sizes(lengths).cast(F32) * scales).cast(I64)
-    found = sizes_of(concatenate([where(scales > 0, products, -1), scales.equals(1).cast(I64)], 0))
-    wanted, units = found[: len(lengths)], found[len(lengths) :]
-    if any(guards.is_less(want, 0) for want in wanted):
-        raise InvalidArgument("its scales have to be positive and finite")
+    is_valid = (scales > 0) & (scales >= least) & (scales < math.inf)
+    found = sizes_of(concatenate([where(is_valid, products, -1), scales.equals(1).cast(I64)], 0))
+    results, units = found[: len(lengths)], found[len(lengths) :]
+    if any(guards.is_less(want, 0) for want in results):
+        bound = f"at least {least}" if least else "positive"
+        raise InvalidArgument(f"its scales have to be {bound} and finite")
     return [
-        Stretch(have, want, scales[(n,)])
+        Stretch(have, want, constant(values[n], real) if values else scales[n,].cast(real))
         if guards.is_equal(unit, 0)
-        else Stretch(have, have, (1, 1))
-        for n, (have, want, unit) in enumerate(zip(lengths, wanted, units, strict=True))
+        else Stretch(have, have, constant(1, real))
+        for n, (have, want, unit) in enumerate(zip(lengths, results, units, strict=True))
     ]
 
 
-def _by_formula(have: Size, scale: float) -> Stretch | None:
+def _by_formula(have: Size, scale: float) -> Size | None:
     if not 1 / _LARGEST_DENOMINATOR <= scale < 2**24:
         return None
     ratio = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
     up, down = ratio.as_integer_ratio()
     error = Fraction(scale) / ratio - 1
+    is_exact = error == 0 and 1 in (up, down)
     # Within these bounds, rounding restores a whole product, and makes no other one whole.
-    if error == 0 or (-(2**-25) < error < 2**-23 and guards.is_less(have * up, 2**22)):
-        return Stretch(have, have * up // down, (up, down))
+    if is_exact or (-_HARMLESS_ERROR < error < 2**-23 and guards.is_less(have * up, 2**22)):
+        return have * up // down
     return None

@@ -28,6 +28,8 @@ from mortise.ops.windows import slide, window_of
 
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
 _MODES |= {"bilinear": "linear", "bicubic": "cubic"}
+_FARTHEST = 2.0**62
+"""As in onnxruntime, a coordinate beyond this, or a NaN, stands for the image's first edge."""
 
 
 def _sampled(x: Tensor, points: Sequence[Tensor], mode: str, boundary: Boundary) -> Tensor:
@@ -74,10 +76,7 @@ def grid_sample(
         length = size_value(x.shape[axis]).cast(real)
         share = grid[at[0], *at[2:], x.rank - 1 - axis].cast(real) + 1
         point = share / 2 * (length - 1) if align_corners else (share * length - 1) / 2
-        if padding_mode != "border":
-            return point
-        margin = 0 if align_corners else 0.5
-        return where(point < -margin, 0, where(point > length - (1 - margin), length - 1, point))
+        return where(abs(point) <= _FARTHEST, point, 0 if align_corners else -0.5)
 
     shape = (x.shape[0], 1, *grid.shape[1:-1])
     points = [tabulate(shape, partial(coordinate, axis)) for axis in range(2, x.rank)]
@@ -100,7 +99,9 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
 
     def centre(index: Size, length: Size) -> Expr:
         i, n = (size_value(value).cast(matrix.dtype) for value in (index, length))
-        return (2 * i / (n - 1).maximum(1) if align_corners else (2 * i + 1) / n) - 1
+        if align_corners:  # As in onnxruntime, a single element is the last corner.
+            return where(n > 1, 2 * i / (n - 1) - 1, 1)
+        return (2 * i + 1) / n - 1
 
     def element(at: Shape) -> Expr:
         row, point = (at[0], at[-1]), list(map(centre, at[1:-1], image))

@@ -14,7 +14,17 @@ def test_grid_sample_in_each_mode(padding):
         for mode in ("nearest", "linear", "cubic")
         for corners in (0, 1)
     ]
-    check_each(SIMD, *map(by_reference, cases))
+    check_each(SIMD, *cases)
+
+
+def test_cubic_taps_beyond_the_border_repeat_it(provider):
+    check(provider, node_case("GridSample", X, GRID, mode="cubic", padding_mode="border"))
+
+
+def test_grid_sample_rounds_ties_as_onnxruntime_does(provider):
+    x, ties = seeded(1, 1, 1, 1333), (2 * np.arange(1334) / 1333 - 1).astype(np.float32)
+    grid = np.stack([ties, 0 * ties], -1)[None, None]
+    check(provider, node_case("GridSample", x, grid, mode="nearest"), rtol=0, atol=0)
 
 
 def test_grid_sample_of_a_volume(provider):
@@ -26,9 +36,24 @@ def test_grid_sample_had_other_names_for_its_modes():
 
 
 def test_points_far_outside_read_nothing():
-    grid = floats([[[np.inf], [-1e30], [np.nan], [0]]])
+    grid = floats([[[3], [-1e10], [1e18], [0]]])
     x = floats([[[np.inf, 2, np.inf]]])
     check(SIMD, node_case("GridSample", x, grid, mode="nearest"), floats([[[0, 0, 0, 2]]]))
+
+
+def test_points_that_are_not_finite_read_the_first_edge(provider):
+    grid = floats([[[[np.nan, 0], [0.5, np.inf], [-np.inf, 1e30]]]])
+    check_each(
+        provider,
+        *(node_case("GridSample", X[:1], grid, align_corners=corners) for corners in (0, 1)),
+    )
+
+
+def test_points_too_far_for_a_fraction_still_read_the_border():
+    case = node_case(
+        "GridSample", floats([[[5, 6, 7]]]), floats([[[-1e9], [1e9]]]), padding_mode="border"
+    )
+    check(SIMD, case, floats([[[5, 7]]]))
 
 
 def test_affine_grid(provider):
@@ -36,6 +61,7 @@ def test_affine_grid(provider):
         provider,
         node_case("AffineGrid", seeded(2, 2, 3), [2, 3, 4, 5]),
         node_case("AffineGrid", seeded(1, 3, 4), [1, 1, 2, 3, 4], align_corners=1),
+        node_case("AffineGrid", seeded(1, 2, 3), [1, 1, 1, 4], align_corners=1),
     )
 
 

@@ -1,0 +1,202 @@
+"""Resize's linear and cubic modes.
+
+Floats are filtered one axis at a time, in the cheapest order. For integers the order and the
+rounding decide the result, so the types that onnxruntime has kernels for follow its steps.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from mortise.compiler.dtypes import F32, I8, I32, I64, INTEGERS, U8, DType, highest, lowest
+from mortise.compiler.ir import movement
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.interpreter import precomputed
+from mortise.compiler.ir.movement import replaced
+from mortise.compiler.ir.scalar import Expr, at_least, constant, size_value, trusted_position
+from mortise.compiler.ir.tensor import Tensor, fold, tabulate
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.interpolation import (
+    RADIUS,
+    blending_type,
+    clamped,
+    rounded_away,
+    weight_at,
+)
+from mortise.ops.resize_axes import Stretch
+
+_LINEAR_BITS = 10
+"""The fractional bits of a linear weight, for 8-bit images with their channels last."""
+_FILTER_BITS = 22
+"""The fractional bits of any other filter's weight for 8-bit elements."""
+_LONGEST_UNROLLED_SUM = 32
+
+
+class Filter(NamedTuple):
+    mode: str
+    cubic_slope: float = -0.75
+    antialias: bool = False
+    exclude_outside: bool = False
+
+
+def filtered(x: Tensor, stretches: Mapping[int, Stretch], shaping: Filter) -> Tensor:
+    is_plain = shaping.mode == "linear" and not shaping.antialias
+    plane = _plane(x.rank, {axis for axis, one in stretches.items() if not one.is_unit})
+    if x.dtype in (I8, U8, I32) and is_plain and plane:
+        others = {axis: one for axis, one in stretches.items() if axis not in plane}
+        return _truncated(_in_floats(x, others, shaping), stretches, plane)
+    if shaping.antialias or (shaping.mode == "cubic" and plane == (1, 2)):
+        # onnxruntime's kernel for these passes over any axis that keeps its length.
+        kept = {n for n, one in stretches.items() if not one.crop and _keeps_length(one)}
+        stretches = {axis: one for axis, one in stretches.items() if axis not in kept}
+    if x.dtype in (I8, U8, I32) and not is_plain:
+        for axis in sorted(stretches, reverse=True):
+            x = _rounded_pass(x, axis, stretches[axis], shaping)
+        return x
+    return _in_floats(x, stretches, shaping)
+
+
+def _in_floats(x: Tensor, stretches: Mapping[int, Stretch], shaping: Filter) -> Tensor:
+    if not stretches:
+        return x
+    y = x.cast(blending_type(x.dtype))
+    # Shrink first, and leave the last axis, whose reads are gathers, the least to do.
+    shrinking = [n for n in sorted(stretches) if estimate(stretches[n].want) < estimate(x.shape[n])]
+    for axis in [*shrinking, *sorted(stretches.keys() - shrinking, reverse=True)]:
+        y = _blended(y, axis, *_taps(stretches[axis], shaping, y.dtype))
+    return _saturated(y.call("rint"), x.dtype) if x.dtype in INTEGERS else y.cast(x.dtype)
+
+
+def _keeps_length(stretch: Stretch) -> bool:
+    return guards.is_equal(stretch.want, stretch.have)
+
+
+def _plane(rank: int, axes: set[int]) -> tuple[int, ...] | None:
+    """The axes of the image or volume that onnxruntime sees, if it supports resizing these."""
+    layouts = {2: [(0, 1)], 3: [(0, 1, 2)], 4: [(2, 3), (1, 2)], 5: [(2, 3, 4)]}
+    return next((plane for plane in layouts.get(rank, ()) if axes <= set(plane)), None)
+
+
+def _saturated(whole: Tensor, dtype: DType) -> Tensor:
+    held = whole.maximum(lowest(dtype)).cast(dtype)
+    return where(whole >= highest(dtype), highest(dtype), held)
+
+
+def _taps(stretch: Stretch, shaping: Filter, real: DType) -> tuple[Tensor, Tensor]:
+    """The positions and the weights, each `[taps, new length]`."""
+    radius: Size = RADIUS[shaping.mode]
+    if shaping.antialias:
+        radius = stretch.widened_radius(RADIUS[shaping.mode])
+    shape, last = (2 * radius, stretch.want), size_value(stretch.have - 1)
+
+    def place(at: Shape) -> Expr:
+        return stretch.source(at[1]).call("floor").cast(I64) + size_value(at[0] + 1 - radius)
+
+    def weight(at: Shape) -> Expr:
+        point, here = stretch.source(at[1]), place(at)
+        if shaping.antialias:
+            share = _widened_weight(here.cast(point.dtype), point, stretch.scale, shaping)
+        else:
+            share = weight_at(here.cast(point.dtype) - point, shaping.mode, shaping.cubic_slope)
+        is_left_out = ((here < 0) | (here > last)) & shaping.exclude_outside
+        return where(is_left_out, 0, share.cast(real))
+
+    weights = precomputed(tabulate(shape, weight))
+    if shaping.antialias or shaping.exclude_outside:
+        totals = _totals(weights)
+        weights = precomputed(weights * where(totals.equals(0), 1, 1 / totals))
+    positions = tabulate(shape, lambda at: clamped(place(at), 0, stretch.have - 1))
+    return precomputed(positions), weights
+
+
+def _widened_weight(here: Expr, point: Expr, scale: Expr, shaping: Filter) -> Expr:
+    """An antialiasing weight. The steps are onnxruntime's, since they decide how integers round."""
+    width, centre = (1 / scale).maximum(1), point + 0.5
+    first, end = (centre + side * RADIUS[shaping.mode] * width + 0.5 for side in (-1, 1))
+    share = weight_at((here - centre + 0.5) * (1 / width), shaping.mode, shaping.cubic_slope)
+    return where((here >= first.call("floor")) & (here < end.call("floor")), share, 0)
+
+
+def _totals(weights: Tensor) -> Tensor:
+    """Summed from the first tap to the last, where their number is known."""
+    count, length = weights.shape
+    if not isinstance(count, int) or count > _LONGEST_UNROLLED_SUM:
+        return movement.reduce("add", weights, [0])
+    return tabulate(
+        [length], lambda at: reduce(Expr.__add__, (weights[n, *at] for n in range(count)))
+    )
+
+
+def _blended(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor:
+    count, length = weights.shape
+
+    def term(at: Shape, tap: Shape) -> Expr:
+        old = trusted_position(positions[*tap, at[axis]], x.shape[axis])
+        return x[replaced(at, axis, old)].cast(weights.dtype) * weights[*tap, at[axis]]
+
+    shape = replaced(x.shape, axis, length)
+    if isinstance(count, int) and count <= 2 * max(RADIUS.values()):
+        return tabulate(
+            shape, lambda at: reduce(Expr.__add__, (term(at, (n,)) for n in range(count)))
+        )
+    return fold("add", shape, [count], term)
+
+
+def _rounded_pass(x: Tensor, axis: int, stretch: Stretch, shaping: Filter) -> Tensor:
+    """Integers filtered along one axis. Those of 8 bits are summed in fixed point."""
+    positions, weights = _taps(stretch, shaping, F32)
+    if x.dtype == I32:
+        return _saturated(rounded_away(_blended(x, axis, positions, weights)), x.dtype)
+    fixed = precomputed(rounded_away(weights * 2.0**_FILTER_BITS).cast(I32))
+    sums = _blended(x, axis, positions, fixed) + (1 << (_FILTER_BITS - 1))
+    return _saturated(sums >> _FILTER_BITS, x.dtype)
+
+
+def _truncated(x: Tensor, stretches: Mapping[int, Stretch], plane: Sequence[int]) -> Tensor:
+    """Integers blended linearly from all corners of their cell at once, and rounded towards 0."""
+    is_fixed = x.dtype != I32 and plane == (1, 2)
+    tables = {}
+    for axis in reversed(plane):
+        unmoved = Stretch(x.shape[axis], x.shape[axis], constant(1, F32), transform="asymmetric")
+        tables[axis] = _corners(stretches.get(axis, unmoved), is_fixed)
+
+    def term(at: Shape, corner: Sequence[int]) -> Expr:
+        place, weights = list(at), []
+        for (axis, (positions, shares)), side in zip(tables.items(), corner[::-1], strict=True):
+            place[axis] = trusted_position(positions[side, at[axis]], x.shape[axis])
+            weights.append(shares[side, at[axis]])
+        weight = reduce(Expr.__mul__, weights)
+        return weight * x[place].cast(weight.dtype)
+
+    def element(at: Shape) -> Expr:
+        corners = itertools.product((0, 1), repeat=len(plane))
+        total = reduce(Expr.__add__, (term(at, corner) for corner in corners))
+        return total / (1 << 2 * _LINEAR_BITS) if is_fixed else total
+
+    shape = [stretches[n].want if n in stretches else x.shape[n] for n in range(x.rank)]
+    y = tabulate(shape, element)
+    return _saturated(y, I32) if x.dtype == I32 else y.cast(x.dtype)
+
+
+def _corners(stretch: Stretch, is_fixed: bool) -> tuple[Tensor, Tensor]:
+    """Like `_taps`, but the point is moved inside first. On the last element, both weigh half."""
+    last, one = size_value(stretch.have - 1).cast(F32), 1 << _LINEAR_BITS if is_fixed else 1
+
+    def point(index: Size) -> Expr:
+        return stretch.source(index).minimum(last).maximum(0)
+
+    def position(at: Shape) -> Expr:
+        return clamped(point(at[1]).cast(I64) + size_value(at[0]), 0, stretch.have - 1)
+
+    def weight(at: Shape) -> Expr:
+        here = point(at[1])
+        rest = (here - here.call("floor")) * one
+        rest = where(here < last, rest.call("floor") if is_fixed else rest, one / 2)
+        return where(at_least(at[0], 1), rest, one - rest).cast(I32 if is_fixed else F32)
+
+    shape = 2, stretch.want
+    return precomputed(tabulate(shape, position)), precomputed(tabulate(shape, weight))
