@@ -7,7 +7,7 @@ from mortise.compiler.ir.tensor import Tensor
 from mortise.ops.arguments import widened
 from mortise.ops.normalisation import per_channel
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, slide, window_of
+from mortise.ops.windows import AUTO_PAD, slide_filters, window_of
 
 
 @op("Conv", choices=AUTO_PAD)
@@ -24,6 +24,6 @@ def conv(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     kernel = window_of(x, weights, kernel_shape)
-    windows, lengths, _ = slide(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    x, windows, lengths = slide_filters(x, kernel, strides, dilations, pads, auto_pad)
     y = convolve(widened(x), widened(weights), windows, lengths, group)
     return (y if bias is None else y + per_channel(widened(bias), y)).cast(x.dtype)

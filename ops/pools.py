@@ -1,6 +1,7 @@
 """Pools."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from mortise.compiler.ir.anchors import Window, window_sources
 from mortise.compiler.ir.arithmetic import where
@@ -13,6 +14,14 @@ from mortise.ops.arguments import require_rank, widened
 from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, Sliding, slide
+
+_slide = partial(slide, is_pool=True, same_is_undilated=True)
+"""Pools slide as in onnxruntime, except that ONNX's suite has AveragePool heed its dilations."""
+
+
+def _image(x: Tensor) -> Shape:
+    require_rank(x, "the input", 3)
+    return x.shape[2:]
 
 
 def pooled(combine: str, x: Tensor, sliding: Sliding) -> Tensor:
@@ -62,8 +71,7 @@ def max_pool(
     strides: Sequence[int] | None = None,
     output_count: int,
 ) -> list[Tensor]:
-    require_rank(x, "the input", 3)
-    sliding = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding = _slide(_image(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     best = pooled("maximum", x, sliding)
     return [best] if output_count == 1 else [best, _winners(x, best, sliding, bool(storage_order))]
 
@@ -71,7 +79,9 @@ def max_pool(
 def _taps_between(window: Window, output: Size, low: Size, high: Size) -> Size:
     start = window.source(output, 0)
     first = maximum(ceil_div(low - start, window.dilation), 0)
-    return minimum(ceil_div(high - start, window.dilation), window.length) - first
+    count = minimum(ceil_div(high - start, window.dilation), window.length) - first
+    # A dilated window can step over the whole image. Its average is then 0.
+    return maximum(count, 1) if window.dilation > 1 else count
 
 
 @op("AveragePool", choices=AUTO_PAD)
@@ -86,8 +96,8 @@ def average_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    require_rank(x, "the input", 3)
-    sliding = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    geometry = kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
+    sliding = _slide(_image(x), *geometry, same_is_undilated=False)
     sums = pooled("add", widened(x), sliding)
     counted = [
         (-window.before, length + after) if count_include_pad else (0, length)
@@ -114,22 +124,25 @@ def lp_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    require_rank(x, "the input", 3)
-    sliding = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding = _slide(_image(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return p_norm(widened(x), p, lambda powers: pooled("add", powers, sliding)).cast(x.dtype)
+
+
+def _spatial_axes(x: Tensor) -> range:
+    return range(2, 2 + len(_image(x)))
 
 
 @op("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
-    y = p_norm(widened(x), p, lambda powers: reduce("add", powers, range(2, x.rank)))
+    y = p_norm(widened(x), p, lambda powers: reduce("add", powers, _spatial_axes(x)))
     return y.cast(x.dtype)
 
 
 @op("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
-    return average(widened(x), range(2, x.rank)).cast(x.dtype)
+    return average(widened(x), _spatial_axes(x)).cast(x.dtype)
 
 
 @op("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
-    return reduce("maximum", x, range(2, x.rank))
+    return reduce("maximum", x, _spatial_axes(x))

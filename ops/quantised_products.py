@@ -14,7 +14,7 @@ from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import broadcast_one_way, require_rank, scalar_of
 from mortise.ops.quantisation import Granularity, centred, coded, zero_for
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, slide
+from mortise.ops.windows import AUTO_PAD, slide_filters
 
 
 def _per_line(values: Tensor, matrix: Tensor, depth_axis: int, what: str) -> Tensor:
@@ -95,7 +95,7 @@ def convolve_codes(
     require_rank(w, "the filters", x.rank, x.rank)
     x_zero = scalar_of(zero_for(x, x_zero_point))
     w_zero = Granularity(axis=0).spread(zero_for(w, w_zero_point), w, "the filters' zero point")
-    windows, lengths, _ = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    x, windows, lengths = slide_filters(x, w.shape[2:], strides, dilations, pads, auto_pad)
     return integer_convolve(x, x_zero, w, w_zero, windows, lengths, group)
 
 

@@ -16,7 +16,14 @@ from mortise.compiler.sizes.formula import Size, maximum, minimum, nonnegative, 
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.ops.arguments import require_count, require_rank, require_shape, sizes_of, widened
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, per_axis, slide, steps_per_axis, window_of
+from mortise.ops.windows import (
+    AUTO_PAD,
+    per_axis,
+    require_one_padding,
+    slide,
+    steps_per_axis,
+    window_of,
+)
 
 _FEW_PHASES = 8
 """Up to this many may each get a convolution of their own, at the price of more kernels."""
@@ -89,7 +96,8 @@ def conv_transpose(
     rank = len(kernel)
     strides = steps_per_axis(strides, rank, "strides")
     dilations = steps_per_axis(dilations, rank, "dilations")
-    pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, "pads", 0)
+    require_one_padding(pads, auto_pad)
+    pads = per_axis(pads, 2 * rank, "pads", 0)
     extras = per_axis(output_padding, rank, "output_padding", 0)
     if output_shape:  # Some exporters count the batch and the channels in.
         given = output_shape[2:] if len(output_shape) == x.rank else output_shape
@@ -101,8 +109,18 @@ def conv_transpose(
         before: Size = pads[axis]
         length = whole - before - pads[rank + axis]
         if output_shape or auto_pad.startswith("SAME"):
-            length = output_shape[axis] if output_shape else have * stride
+            length = output_shape[axis] if output_shape else minimum(have * stride, whole)
             before = (maximum(whole - length, 0) + (auto_pad != "SAME_UPPER")) // 2
+        if extras[axis] >= max(stride, dilations[axis]):
+            raise InvalidArgument(
+                f"output_padding={list(extras)} has to be less than the strides or the dilations"
+            )
+        longest = whole + max(stride - 1 - extras[axis], 0)
+        if guards.is_less(longest, length) or guards.is_less(length, 1):
+            raise InvalidArgument(
+                f"an input of {guards.describe(x.shape)} cannot give {guards.hint(length)} "
+                f"elements along axis {axis + 2}; check output_shape and pads"
+            )
         axes.append(_phases(Window(kernel[axis], stride, dilations[axis], before), length))
         lengths.append(length)
     shape = settled((x.shape[0], weights.shape[1] * group, *lengths))

@@ -1,13 +1,15 @@
 """The geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import Window
+from mortise.compiler.ir.movement import narrow
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, ceil_div, maximum
+from mortise.compiler.sizes.formula import Size, ceil_div, maximum, nonnegative
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import require_rank, require_shape
 
@@ -42,6 +44,11 @@ def steps_per_axis(values: Sequence[int] | None, count: int, what: str) -> Seque
     return steps
 
 
+def require_one_padding(pads: Sequence[int] | None, auto_pad: str) -> None:
+    if pads and auto_pad not in ("", "NOTSET"):
+        raise InvalidArgument(f"it has both pads and auto_pad={auto_pad}; remove one of them")
+
+
 def window_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) -> Shape:
     """The spatial lengths of a convolution's filters, once it is sure that they suit `x`."""
     require_rank(x, "the input", 3)
@@ -61,8 +68,15 @@ def slide(
     pads: Sequence[int] | None,
     auto_pad: str,
     ceil_mode: int = 0,
+    *,
+    is_pool: bool = False,
+    same_is_undilated: bool = False,
 ) -> Sliding:
-    """How windows of the `kernel`'s lengths pass over the spatial axes `source`."""
+    """How windows of the `kernel`'s lengths pass over the spatial axes `source`.
+
+    A pool gets one window even along an axis that is too short by less than a stride. With
+    `same_is_undilated`, SAME padding is chosen as if there were no dilations.
+    """
     rank = len(source)
     if len(kernel) != rank or any(guards.is_less(length, 1) for length in kernel):
         raise InvalidArgument(
@@ -70,22 +84,23 @@ def slide(
         )
     strides = steps_per_axis(strides, rank, "strides")
     dilations = steps_per_axis(dilations, rank, "dilations")
-    pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, "pads", 0)
+    pads = per_axis(pads, 2 * rank, "pads", 0)
     windows, lengths, afters = [], [], []
     for axis, (have, stride) in enumerate(zip(source, strides, strict=True)):
         reach = Window(kernel[axis], stride, dilations[axis]).reach
-        before: Size = pads[axis]
-        after: Size = pads[rank + axis]
+        before: Size
+        after: Size
+        before, after = (0, 0) if auto_pad == "VALID" else pads[axis::rank]
         if auto_pad.startswith("SAME"):
-            length = ceil_div(have, stride)
-            padding = maximum((length - 1) * stride + reach - have, 0)
-            before = (padding + (auto_pad == "SAME_LOWER")) // 2
-            after = padding - before
-        else:
-            room = have + before + after - reach
+            covered = kernel[axis] if same_is_undilated else reach
+            before, after = _same(have, covered, stride, auto_pad, is_pool)
+        room = have + before + after - reach
+        if not guards.is_less(room, 0):
             length = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
-            if ceil_mode and not guards.is_less((length - 1) * stride, have + before):
-                length -= 1  # No window starts in the padding behind.
+        else:
+            length = ceil_div(room, stride) + 1 if is_pool else -1
+        if ceil_mode and not guards.is_less((length - 1) * stride, have + before):
+            length -= 1  # No window starts in the padding behind.
         if guards.is_less(length, 0):
             raise InvalidArgument(
                 f"a window of {guards.describe(kernel)} does not fit into {guards.describe(source)}"
@@ -94,3 +109,36 @@ def slide(
         lengths.append(length)
         afters.append(after)
     return Sliding(tuple(windows), tuple(lengths), tuple(afters))
+
+
+def _same(have: Size, reach: Size, stride: int, auto_pad: str, is_pool: bool) -> tuple[Size, Size]:
+    """The padding in front and behind. It is negative where a long stride leaves elements over."""
+    padding = (ceil_div(have, stride) - 1) * stride + reach - have
+    odd = int(auto_pad == "SAME_LOWER")
+    before = (maximum(padding, 0) + odd) // 2
+    # onnxruntime skips about half of them in front, and rounds that down further for filters.
+    rounding = odd + (not is_pool)
+    if not nonnegative(reach + 1 + rounding - stride):
+        before -= maximum(-padding - rounding, 0) // 2
+    return before, padding - before
+
+
+def slide_filters(
+    x: Tensor,
+    kernel: Sequence[Size],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str,
+) -> tuple[Tensor, tuple[Window, ...], Shape]:
+    """A convolution's input, windows and lengths. Negative padding is cut off the input."""
+    require_one_padding(pads, auto_pad)
+    found, lengths, _ = slide(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    windows = []
+    for axis, window in enumerate(found, 2):
+        if not nonnegative(window.before):
+            cut = maximum(-window.before, 0)
+            x = narrow(x, axis, cut, x.shape[axis] - cut)
+            window = replace(window, before=maximum(window.before, 0))
+        windows.append(window)
+    return x, tuple(windows), lengths

@@ -2,6 +2,7 @@ import itertools
 import math
 
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -20,6 +21,8 @@ def geometries(draw):
     mode = draw(st.sampled_from(["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]))
     if mode == "NOTSET":
         attributes |= {"pads": each(0, 2, 2 * rank), "ceil_mode": draw(st.integers(0, 1))}
+    elif mode != "VALID":  # Beyond these, onnxruntime departs from the specification.
+        attributes |= {"strides": each(1, 2), "dilations": [1] * rank}
     return each(5, 8), attributes | {"auto_pad": mode}
 
 
@@ -101,5 +104,43 @@ def test_zeros_padded_before_a_max_pool_take_part(provider):
     check(provider, Case(model, {"x": floats([[[-3, -1, -2]]])}), floats([[[0, -1, -1, 0]]]))
 
 
-def test_a_window_larger_than_the_image_is_an_error():
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_follows_onnxruntime(auto_pad):
+    x = seeded(1, 16, 12, 9)
+    dilated = {"kernel_shape": [3, 2], "dilations": [2, 3], "auto_pad": auto_pad}
+    sparse = {"kernel_shape": [1, 2], "strides": [6, 5], "auto_pad": auto_pad}
+    check_each(
+        SIMD,
+        node_case("MaxPool", x, outputs=2, **dilated),
+        node_case("LpPool", x, **dilated),
+        node_case("AveragePool", x, **sparse),
+        node_case("Conv", x, seeded(3, 16, 1, 2), constants=[1], **sparse),
+        node_case("Conv", x, seeded(16, 1, 1, 2), group=16, **sparse),
+    )
+
+
+def test_dilated_average_pool_keeps_the_length_with_same_padding():
+    x = floats([[[1, 2, 3, 4]]])
+    case = node_case("AveragePool", x, kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER")
+    check(SIMD, case, floats([[[2, 2, 3, 3]]]))
+
+
+def test_a_pool_has_one_window_where_the_image_is_a_little_too_short():
+    x, window = seeded(1, 2, 2, 7), {"kernel_shape": [3, 3], "strides": [2, 2]}
+    check_each(SIMD, node_case("MaxPool", x, **window), node_case("AveragePool", x, **window))
+
+
+def test_a_window_that_steps_over_the_image_averages_to_zero():
+    check(
+        SIMD,
+        node_case("AveragePool", seeded(1, 2, 2), kernel_shape=[2], dilations=[3], pads=[1, 1]),
+    )
+
+
+def test_impossible_windows_are_errors():
+    refused(node_case("Conv", seeded(1, 1, 2), seeded(1, 1, 3)), "does not fit")
+    refused(
+        node_case("Conv", seeded(1, 1, 4), seeded(1, 1, 3), pads=[1, 1], auto_pad="VALID"), "both"
+    )
+    refused(node_case("GlobalMaxPool", seeded(2, 3)), "not rank 3 or more")
     refused(node_case("MaxPool", seeded(1, 1, 2), kernel_shape=[5]), "does not fit")

@@ -63,6 +63,11 @@ def test_padding_that_follows_from_the_wanted_shape(provider):
     )
 
 
+def test_same_padding_adds_nothing_where_the_kernel_is_shorter_than_the_stride():
+    x, weights = seeded(1, 2, 4), seeded(2, 3, 2)
+    check(SIMD, node_case("ConvTranspose", x, weights, strides=[3], auto_pad="SAME_UPPER"))
+
+
 def test_no_phase_multiplies_by_taps_that_it_lacks():
     """Times a zero that stood in for a tap, the infinity would spread NaN."""
     x, weights = seeded(1, 1, 3, 4), seeded(1, 16, 3, 3)
@@ -78,4 +83,7 @@ def test_col2im_adds_overlapping_blocks(provider):
 
 def test_shapes_that_do_not_fit_are_errors():
     refused(node_case("ConvTranspose", seeded(1, 3, 5), seeded(2, 2, 3)), "channels .* 3 and 2")
+    x, weights = seeded(1, 1, 3), seeded(1, 1, 3)
+    refused(node_case("ConvTranspose", x, weights, strides=[2], output_shape=[9]), "cannot give 9")
+    refused(node_case("ConvTranspose", x, weights, strides=[2], output_padding=[2]), "less than")
     refused(node_case("Col2Im", seeded(1, 4, 5), [3, 3], [2, 2]), r"not \[1, 4, 4\]")
