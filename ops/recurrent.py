@@ -25,17 +25,17 @@ Function = Callable[[Expr], Expr]
 class _Activation(NamedTuple):
     function: Callable[..., Expr]
     defaults: tuple[float, ...] = ()
-    """For alpha, then beta, as far as it takes them."""
+    """For alpha, then beta, as far as it takes them. These are onnxruntime's."""
 
 
 _ACTIVATIONS = {
     "relu": _Activation(lambda x: x.maximum(0)),
     "tanh": _Activation(lambda x: x.call("tanh")),
     "sigmoid": _Activation(logistic),
-    "affine": _Activation(lambda a, b, x: x * a + b, (1, 0)),
+    "affine": _Activation(lambda a, b, x: x * a + b, (0, 0)),
     "leakyrelu": _Activation(lambda a, x: where(x < 0, x * a, x), (0.01,)),
-    "thresholdedrelu": _Activation(lambda a, x: where(x >= a, x, 0), (1,)),
-    "scaledtanh": _Activation(lambda a, b, x: (x * b).call("tanh") * a, (1, 1)),
+    "thresholdedrelu": _Activation(lambda a, x: where(x > a, x, 0), (0,)),
+    "scaledtanh": _Activation(lambda a, b, x: (x * b).call("tanh") * a, (0, 0)),
     "hardsigmoid": _Activation(lambda a, b, x: clipped_line(x, a, b), (0.2, 0.5)),
     "elu": _Activation(lambda a, x: where(x < 0, x.call("expm1") * a, x), (1,)),
     "softsign": _Activation(lambda x: x / (1 + abs(x))),

@@ -24,10 +24,18 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce
 from mortise.compiler.ir.runs import run_number
 from mortise.compiler.ir.scalar import Expr, size_value
-from mortise.compiler.ir.tensor import Tensor, fold, from_array, full, settled, tabulate
+from mortise.compiler.ir.tensor import (
+    Tensor,
+    elementwise,
+    fold,
+    from_array,
+    full,
+    settled,
+    tabulate,
+)
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
-from mortise.ops.arguments import as_scalar, dtype_of, require_rank, scalar_of, widened
+from mortise.ops.arguments import as_scalar, complaint, dtype_of, require_rank, scalar_of, widened
 from mortise.ops.table import op
 
 _STEP = 0x9E3779B97F4A7C15
@@ -156,10 +164,16 @@ def multinomial(
 
 @op("Dropout", outputs=2)
 def dropout_with_float_mask(x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
-    return [x, full(x.shape, 1, x.dtype)]
+    """Before opset 12, ONNX leaves the mask of inference open, and onnxruntime clears it."""
+    return [x, full(x.shape, 0, x.dtype)]
 
 
-@op("Dropout", since=10, outputs=2, random=True)
+@op("Dropout", since=10, outputs=2)
+def dropout_without_training(x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
+    return [x, full(x.shape, False, BOOL)]
+
+
+@op("Dropout", since=12, outputs=2, random=True)
 def dropout(
     x: Tensor,
     ratio: Tensor | float = 0.5,
@@ -171,6 +185,10 @@ def dropout(
     if training[()] is scalar.constant(False, BOOL):
         return [x, full(x.shape, True, BOOL)]
     wide = widened(x)
-    share = where(training, as_scalar(ratio, wide.dtype), 0)
+    message = complaint("its ratio has to be at least 0 and below 1")
+    share = elementwise(
+        lambda v: v + scalar.checked(~((v >= 0) & (v < 1)), 1, message).cast(v.dtype),
+        where(training, as_scalar(ratio, wide.dtype), 0),
+    )
     kept = _uniforms(x.shape, wide.dtype, seed) >= share
     return [(wide * kept.cast(wide.dtype) * (1 / (1 - share))).cast(x.dtype), kept]

@@ -1,13 +1,15 @@
 """Fourier transforms, and the windows and filters that go with them."""
 
+import math
 from collections.abc import Callable, Sequence
 
-from mortise.compiler.dtypes import F32, F64, FLOATS, I32, I64, working_type
+from mortise.compiler.dtypes import F32, F64, FLOATS, I32, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.fourier import fourier, turn
+from mortise.compiler.ir.interpreter import precomputed
 from mortise.compiler.ir.movement import load_or, replaced, reshape
-from mortise.compiler.ir.scalar import Expr, at_least, size_value
+from mortise.compiler.ir.scalar import Expr, at_least, checked, constant, size_value
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, minimum, product
@@ -15,6 +17,7 @@ from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unfla
 from mortise.ops.arguments import (
     as_scalar,
     axis_of,
+    complaint,
     dtype_of,
     require_rank,
     require_shape,
@@ -115,8 +118,6 @@ def stft(
     require_rank(signal, "the signal", 2, 3)
     if signal.rank == 2:  # Exporters leave out the last axis of a real signal.
         signal = reshape(signal, (*signal.shape, 1))
-    if _is_complex(signal) and onesided:
-        raise InvalidArgument("onesided needs a real signal")
     batch, samples, _ = signal.shape
     usual = samples if window is None else window.size
     length = _positive(usual if frame_length is None else frame_length, "the frames' length")
@@ -159,7 +160,8 @@ def _cosine_window(size: Tensor, weights: Sequence[float], periodic: int, code: 
             turn(size_value(at[0] * n), period, F64 if dtype == F64 else F32).real * weight
             for n, weight in enumerate(weights[1:], 1)
         ]
-        return (sum(waves[1:], waves[0] + weights[0])).cast(dtype)
+        # In this order Blackman's peak is exactly 1, which an integer type needs to keep it.
+        return sum(waves[:-1], waves[-1] + weights[0]).cast(dtype)
 
     return tabulate([length], element)
 
@@ -203,21 +205,27 @@ def mel_weight_matrix(
 ) -> Tensor:
     bands, length = size_of(num_mel_bins), _positive(dft_length, "dft_length")
     rate, dtype = _positive(sample_rate, "sample_rate"), dtype_of(output_datatype)
-    exact = working_type(lower_edge_hertz.dtype)
-    # The mel scale is proportional to this logarithm, so even steps are even in both.
-    low, high = (
-        (as_scalar(edge, exact) / 700).call("log1p")
-        for edge in (lower_edge_hertz, upper_edge_hertz)
-    )
+    bins, message = length // 2 + 1, complaint("its edges have to lie from 0 to half the rate")
 
+    # In float32, a corner would now and then fall into another bin than in onnxruntime.
     def number(size: Size) -> Expr:
-        return size_value(size).cast(exact)
+        return size_value(size).cast(F64)
+
+    def bin_of(hertz: Expr) -> Expr:
+        return (number(length + 1) * hertz / number(rate)).call("floor")
+
+    def mels(edge: Tensor) -> Expr:
+        hertz = as_scalar(edge, F64)[()]
+        fits = (hertz >= 0) & ((bin_of(hertz) < number(bins)) | (2 * hertz <= number(rate)))
+        decades = (1 + hertz / 700).call("log") / math.log(10)
+        return 2595 * decades + checked(~fits, 1, message).cast(F64)
 
     def corner(at: Shape) -> Expr:
-        hertz = (number(at[0]) * ((high[()] - low[()]) / number(bands + 2)) + low[()]).call("expm1")
-        return (number(length + 1) * (hertz * 700) / number(rate)).call("floor")
+        low, high = mels(lower_edge_hertz), mels(upper_edge_hertz)
+        here = low + (high - low) / number(bands + 2) * number(at[0])
+        return bin_of(700 * (constant(10, F64).call("pow", here / 2595) - 1)).cast(F32)
 
-    corners = tabulate([bands + 2], corner)
+    corners = precomputed(tabulate([bands + 2], corner))
 
     def element(at: Shape) -> Expr:
         wide = F64 if dtype == F64 else F32
@@ -227,4 +235,4 @@ def mel_weight_matrix(
         inside = (left < here) & (here < right)
         return where(here.equals(peak), 1, where(inside, slope, 0)).cast(dtype)
 
-    return tabulate((length // 2 + 1, bands), element)
+    return tabulate((bins, bands), element)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mortise
-from tests.harness import check, node_case, open_session, oracle, run, seeded
+from tests.harness import SIMD, check, node_case, open_session, oracle, run, seeded
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -94,3 +94,11 @@ def test_a_length_beyond_the_input_is_an_error(provider):
 def test_weights_for_too_few_directions_are_refused(provider):
     with pytest.raises(mortise.InvalidArgument, match=r"W has the shape \[1, 9, 5\], not \[2,"):
         run(provider, case_of("GRU", operands("GRU", 2, 2, 3), direction="bidirectional"))
+
+
+def test_activations_take_their_parameters_as_in_onnxruntime():
+    names = ["Sigmoid", "ThresholdedRelu", "Tanh"]
+    check(SIMD, case_of("LSTM", operands("LSTM", 3, 2, 4), activations=names))
+    both = {"direction": "bidirectional", "activations": ["Tanh", "LeakyRelu"]}
+    inputs = operands("RNN", 3, 2, 4, cells=2)
+    check(SIMD, case_of("RNN", inputs, activation_alpha=[0.1, 0.6], **both))

@@ -1,6 +1,7 @@
 import numpy as np
 
-from tests.harness import open_session, text_model
+from tests.harness import SIMD, check, node_case, open_session, text_model
+from tests.ops.checking import refused
 
 COUNT = 20_000
 ERROR = 5 / COUNT**0.5
@@ -53,3 +54,12 @@ def test_dropout_drops_only_in_training(provider):
     y, kept = session.run(None, {"x": x, "training": np.array(False)})
     assert kept.all()
     np.testing.assert_array_equal(y, x)
+
+
+def test_dropout_refuses_to_drop_everything():
+    refused(node_case("Dropout", np.float32([1, 2]), np.float32(1), True), "below 1")
+
+
+def test_the_mask_of_an_old_dropout_is_that_of_onnxruntime():
+    for opset in (7, 10, 12):
+        check(SIMD, node_case("Dropout", np.float32([1, 2]), outputs=2, opset=opset))

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import mortise
-from tests.harness import check, node_case, open_session, run, seeded
+from tests.harness import SIMD, check, node_case, open_session, oracle, run, seeded
+from tests.ops.checking import refused
 
 
 def as_complex(x):
@@ -87,3 +88,33 @@ def test_every_bin_of_a_constant_frame_has_a_phase(provider):
     (y,) = run(provider, node_case("STFT", np.full((1, 20, 1), 0.25, np.float32), 5, None, 20))
     assert np.isfinite(y[..., 1] / y[..., 0]).all()
     np.testing.assert_allclose(as_complex(y), [[[5] + [0] * 10]], atol=1e-6)
+
+
+def test_mel_corners_fall_into_the_bins_that_float64_finds(provider):
+    model = node_case("MelWeightMatrix", 1, 2, 3, np.float32(0), np.float32(0)).model
+    session = open_session(provider, model)
+    for bands, length, rate, low in [
+        (80, 4096, 44100, 55),
+        (96, 4096, 44100, 15),
+        (96, 4096, 44100, 105),
+    ]:
+        case = node_case(
+            "MelWeightMatrix", bands, length, rate, np.float32(low), np.float32(rate / 2)
+        )
+        np.testing.assert_allclose(session.run(None, case.feeds), oracle(case), atol=1e-6)
+
+
+def test_mel_edges_beyond_the_spectrum_are_refused():
+    refused(
+        node_case("MelWeightMatrix", 8, 64, 8000, np.float32(0), np.float32(7600)), "half the rate"
+    )
+
+
+def test_stft_keeps_half_the_bins_of_a_complex_signal():
+    check(SIMD, node_case("STFT", seeded(1, 20, 2), 4, seeded(8)))
+
+
+def test_an_integer_window_keeps_its_peak():
+    check(
+        SIMD, node_case("BlackmanWindow", 8, output_datatype=6), np.int32([0, 0, 0, 0, 1, 0, 0, 0])
+    )
