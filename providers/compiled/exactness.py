@@ -11,8 +11,8 @@ from mortise.compiler.dtypes import FLOATS
 from mortise.providers.graph import Graph, Node
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-_MEANS = frozenset({"GlobalAveragePool", "ReduceMean"})
-"""A norm divides by a mean of many results, which is as accurate as they typically are."""
+_SUMS = frozenset({"GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"})
+"""A norm divides by a sum over many results, which is as accurate as they typically are."""
 _READ_NO_VALUES = frozenset({"Shape", "Size"})
 _STEP_FUNCTIONS = frozenset(
     {"Ceil", "Floor", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu", "Unique"}
@@ -38,7 +38,7 @@ def exact_nodes(graph: Graph) -> frozenset[str]:
 
     rounded = [name for node in nodes if _is_discrete(node, graph) for name in node.inputs]
     divisors = [name for node in nodes for name in _divisors(node, graph)]
-    return frozenset(map(str, behind(rounded, _PRODUCTS) | behind(divisors, _PRODUCTS | _MEANS)))
+    return frozenset(map(str, behind(rounded, _PRODUCTS) | behind(divisors, _PRODUCTS | _SUMS)))
 
 
 def _is_discrete(node: Node, graph: Graph) -> bool:

@@ -134,8 +134,6 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
             if tile.vectors > 1 or target.isa != "avx512":
                 k.hold(left, *columns, *(sums[row, first].value for first in firsts))
 
-    with k.loop(depth, wish_count) as number:
-        k.prefetch(k.memory(wishes.load(number)), level=2)
     fetched = k.variable(0)
 
     def fetch_ahead(extra: int) -> None:
@@ -143,24 +141,32 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
             k.prefetch(ahead.at(fetched.value), level=2)
             fetched.value += ahead_step
 
-    # The first block is the ragged one, so that single steps never read far past the wishes.
-    with k.loop(((depth - 1) & (BLOCK - 1)) + 1, depth + 1, BLOCK) as end:
-        start = (end - BLOCK).maximum(0)
-        single = end - (end - start.maximum(wish_count)).maximum(0) // _UNROLL * _UNROLL
-        with k.loop(start, single) as number:
-            k.prefetch(k.memory(wishes.load(number)), level=2)
-            step(number, 0)
-            fetch_ahead(0)
-        with k.loop(single, end, _UNROLL) as number:
-            for extra in range(_UNROLL):
-                step(number, extra)
-                fetch_ahead(extra)
-        with k.when(start + resume > 0):
+    def add_to_output(is_first: Value) -> None:
+        with k.when(~is_first):
             for row, first in places:
                 sums[row, first].value += out.load(pitch * row + first, lanes)
         for row, first in places:
             out.store(pitch * row + first, sums[row, first].value)
             sums[row, first].value = 0
+
+    # The first block takes the single steps, so that all others are whole passes.
+    first_block = depth.minimum(BLOCK - (-depth & (_UNROLL - 1)))
+    single = first_block - (first_block - wish_count).maximum(0) // _UNROLL * _UNROLL
+    with k.loop(first_block, wish_count) as number:
+        k.prefetch(k.memory(wishes.load(number)), level=2)
+    with k.loop(0, single) as number:
+        k.prefetch(k.memory(wishes.load(number)), level=2)
+        step(number, 0)
+        fetch_ahead(0)
+    end = k.variable(first_block)
+    with k.loop(single, depth, _UNROLL) as number:
+        with k.when(number.equals(end.value)):
+            add_to_output(number + resume <= first_block)
+            end.value += BLOCK
+        for extra in range(_UNROLL):
+            step(number, extra)
+            fetch_ahead(extra)
+    add_to_output(depth + resume <= first_block)
     return k
 
 

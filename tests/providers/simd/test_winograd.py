@@ -165,6 +165,7 @@ def test_weights_that_do_not_suit_the_transforms_are_used_as_they_are(plans, fir
         ("l = LeakyRelu(c)  s = Sigmoid(l)  y = Softmax(s)", True),
         ("s = Shape(c)  y = Div(s, s)", True),
         ("p = Pow(c, two)  m = ReduceMean(p)  y = Div(c, m)", True),
+        ("s = ReduceSum(c)  y = Reciprocal(s)", True),
         ("p = MatMul(c, c)  y = Greater(p, zero)", True),
     ],
 )
