@@ -8,6 +8,7 @@ from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes.formula import Size
 from mortise.ops import heads
 from mortise.ops.arguments import dtype_of, require_rank, require_shape, widened
+from mortise.ops.attention_masks import Mask
 from mortise.ops.table import Subgraph, op
 
 
@@ -55,7 +56,7 @@ def _register(since: int, mask_may_be_short: bool) -> None:
         k, v = cached(past_key, k, "K"), cached(past_value, v, "V")
         products = heads.scores_of(q, k, v, scale)
 
-        mask = heads.Mask(products.shape)
+        mask = Mask(products.shape)
         offset: Tensor | Size = 0 if past_key is None else past_key.shape[2]
         if attn_mask is not None:
             mask.include(attn_mask, "attn_mask", may_be_short=mask_may_be_short)
@@ -63,12 +64,13 @@ def _register(since: int, mask_may_be_short: bool) -> None:
             require_shape(nonpad_kv_seqlen, q.shape[:1], "nonpad_kv_seqlen")
             mask.limit_to(nonpad_kv_seqlen)
             offset = nonpad_kv_seqlen - tabulate((), lambda _: size_value(q.shape[2]))
-        mask.window(offset, left_window_size, 0 if is_causal else right_window_size)
+        left, right = (None if n < 0 else n for n in (left_window_size, right_window_size))
+        mask.window(offset, left, 0 if is_causal else right)
 
         capped = heads.capped(products, softcap)
         scores = mask.apply(capped)
         weights = heads.weights_of(scores, dtype_of(softmax_precision))
-        y = mask.zero_hidden_rows(heads.mixed(weights, v)).cast(q.dtype)
+        y = mask.zero_hidden_rows(heads.mixed(weights, heads.used_values(v, mask))).cast(q.dtype)
         shown = (products, capped, scores, mask.zero_hidden_rows(weights))[qk_matmul_output_mode]
         return [heads.join_heads(y) if packed else y, k, v, shown.cast(q.dtype)]
 

@@ -1,24 +1,19 @@
 """What every spelling of attention is made of. Tensors are `[batch, heads, tokens, features]`."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-
-from mortise.compiler.dtypes import BOOL, F32, F64, I32, DType
+from mortise.compiler.dtypes import F32, F64, DType
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.anchors import matmul
+from mortise.compiler.ir.anchors import GuardedValues, matmul
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import load_or, reshape, softmax, swap_last_axes, transpose
-from mortise.compiler.ir.scalar import Expr, at_least, constant, size_value
-from mortise.compiler.ir.tensor import Tensor, broadcast_position, fold, full, tabulate
+from mortise.compiler.ir.movement import replaced, reshape, softmax, swap_last_axes, transpose
+from mortise.compiler.ir.scalar import Expr, at_least, size_value, when
+from mortise.compiler.ir.tensor import Map, Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
-from mortise.compiler.sizes.indexing import Shape, loop_indices
-from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
+from mortise.compiler.sizes.formula import Size, minimum
+from mortise.compiler.sizes.indexing import Shape
+from mortise.ops.arguments import require_rank, require_shape, widened
+from mortise.ops.attention_masks import Mask
 
 _BY_TOKEN = (0, 2, 1, 3)
-_FURTHEST = 1 << 29
-"""Positions are compared in 32 bits, which take half the vector lanes of 64."""
 
 
 def split_heads(x: Tensor, count: int, what: str) -> Tensor:
@@ -66,87 +61,19 @@ def capped(scores: Tensor, cap: float) -> Tensor:
     return (scores / cap).call("tanh") * cap if cap > 0 else scores
 
 
+def used_values(v: Tensor, mask: Mask) -> Tensor:
+    """The values of each head of queries, without what lies at keys that no query sees."""
+    # The heads are shared first, or this map would be stored rather than repeated for each.
+    values = widened(shared_heads(v, mask.shape[1]))
+    used = tabulate(values.shape, lambda at: mask.used_value(values[at], at))
+    if used is not values and isinstance(used.form, Map) and not used.is_view:
+        used.form = GuardedValues(used.form.body)
+    return used
+
+
 def mixed(weights: Tensor, v: Tensor) -> Tensor:
-    values = shared_heads(widened(v), weights.shape[1])
+    values = widened(shared_heads(v, weights.shape[1]))
     return matmul(weights.cast(values.dtype), values)
-
-
-@dataclass
-class Mask:
-    """Which keys each query may see, and what is added to their scores, as formulas."""
-
-    shape: Shape
-    rules: list[Callable[[Shape], Expr]] = field(default_factory=list)
-    """Each gives a truth, or a number to add, for a position among the scores."""
-    hides_rows: bool = False
-    """Whether a query may be left with no key."""
-
-    def include(self, mask: Tensor, what: str, *, may_be_short: bool = False) -> None:
-        """A tensor of truths or addends. If it is short, the last keys are hidden."""
-        self.hides_rows = True
-        if may_be_short and mask.rank and guards.is_less(mask.shape[-1], self.shape[-1]):
-            short = mask if mask.dtype == BOOL else mask.cast(F64 if mask.dtype == F64 else F32)
-            hidden = False if mask.dtype == BOOL else -math.inf
-            padded = (*mask.shape[:-1], self.shape[-1])
-            broadcast_one_way(full(padded, 0, F32), self.shape, what)
-            self.rules.append(
-                lambda at: load_or(short, broadcast_position(at, self.shape, padded), hidden)
-            )
-            return
-        broadcast_one_way(mask, self.shape, what)
-        self.rules.append(lambda at: mask[broadcast_position(at, self.shape, mask.shape)])
-
-    def limit_to(self, lengths: Tensor) -> None:
-        """Each sequence has only this many keys."""
-        self.hides_rows = True
-        self.rules.append(lambda at: _index(at[3]) < _clamped(lengths[at[:1]]))
-
-    def window(self, offset: Tensor | Size, left: int, right: int) -> None:
-        """Query `i` stands at key `offset + i`, and sees so far to each side; -1 is no limit."""
-
-        def reaches(at: Shape, direction: int, reach: int) -> Expr:
-            reach = min(reach, _FURTHEST)
-            if not isinstance(offset, Tensor):
-                return at_least(reach, (at[3] - at[2] - offset) * direction)
-            return (_index(at[3] - at[2]) - _clamped(offset[at[:1]])) * direction <= reach
-
-        if left >= 0:
-            self.hides_rows = True
-            self.rules.append(lambda at: reaches(at, -1, left))
-        if right >= 0:
-            self.hides_rows |= isinstance(offset, Tensor)
-            self.rules.append(lambda at: reaches(at, 1, right))
-
-    def _masked(self, score: Expr, at: Shape) -> Expr:
-        # Addends come first, so that none can turn a hidden score into NaN.
-        for value in sorted((rule(at) for rule in self.rules), key=lambda x: x.dtype == BOOL):
-            is_truth = value.dtype == BOOL
-            score = where(value, score, -math.inf) if is_truth else score + value.cast(score.dtype)
-        return score
-
-    def apply(self, scores: Tensor) -> Tensor:
-        return tabulate(scores.shape, lambda at: self._masked(scores[at], at))
-
-    def zero_hidden_rows(self, x: Tensor) -> Tensor:
-        """A query with no key gets zeros, not the NaN of its softmax. Other NaNs stay."""
-        if not self.hides_rows or 0 in self.shape:
-            return x
-        zero = constant(0, x.dtype)
-        position = loop_indices(self.shape)
-        used = self._masked(zero, position).indices
-        rows = [n if i in used else 1 for i, n in zip(position[:3], self.shape[:3], strict=True)]
-        best = fold(
-            "maximum", (*rows, 1), self.shape[3:], lambda at, key: self._masked(zero, at[:3] + key)
-        )
-        return where(best.equals(-math.inf), 0, x)
-
-
-def _index(size: Size) -> Expr:
-    return size_value(size).cast(I32)
-
-
-def _clamped(position: Expr) -> Expr:
-    return position.maximum(-_FURTHEST).minimum(_FURTHEST).cast(I32)
 
 
 def weights_of(scores: Tensor, precision: DType = F32) -> Tensor:
@@ -159,4 +86,24 @@ def attend(
 ) -> Tensor:
     """Attention in the form that the scheduler turns into one kernel."""
     weights = weights_of(mask.apply(capped(scores_of(q, k, v, scale), cap)))
-    return mask.zero_hidden_rows(mixed(weights, v))
+    return mask.zero_hidden_rows(mixed(weights, used_values(v, mask)))
+
+
+def attend_with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Mask, cap: float, sinks: Tensor
+) -> Tensor:
+    """The same with one more key, whose score is the head's sink and whose value is zero."""
+    count = k.shape[2]
+
+    def extended(x: Tensor) -> Tensor:
+        shape = replaced(x.shape, 2, count + 1)
+        return tabulate(shape, lambda at: x[replaced(at, 2, minimum(at[2], count - 1))])
+
+    def score(at: Shape) -> Expr:
+        sink = sinks[at[1:2]].cast(products.dtype)
+        return when(at_least(at[3], count), sink, mask.masked(products[at], at))
+
+    used = extended(used_values(v, mask))
+    values = tabulate(used.shape, lambda at: where(at_least(at[2], count), 0, used[at]))
+    products = capped(scores_of(q, extended(shared_heads(k, q.shape[1])), values, scale), cap)
+    return mixed(weights_of(tabulate(products.shape, score)), values)

@@ -68,6 +68,11 @@ class Conv(Anchor):
         return fold("add", shape, weights.shape[1:], term)
 
 
+class GuardedValues(Map):
+    """An attention's values as `select(keep, x, 0)`, which drops only elements that have a weight
+    of 0 or are not finite. So a finite result that was computed from `x` itself is right."""
+
+
 @dataclass(eq=False)
 class Attention(Anchor):
     """`softmax(scores) @ values`, over the operands `(queries, keys, values, scores)`.
@@ -77,6 +82,8 @@ class Attention(Anchor):
 
     nan_is_zero: bool
     """Whether a row whose softmax is NaN, as when it is wholly masked, has weights of 0."""
+    guards_values: bool = False
+    """Whether the values are `GuardedValues`."""
 
     def expand(self, shape: Shape) -> Tensor:
         queries, keys, values, scores = self.operands

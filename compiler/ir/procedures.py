@@ -40,6 +40,8 @@ class Scatter(Procedure):
     """Whether no two updates share a place, so that their order is free."""
     in_place: bool = False
     """Whether the result's memory is the base's, so that only the updates have to be written."""
+    buffer: Tensor | None = None
+    """What may stand in for the base in place: it differs only in elements that are unused."""
 
     def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
         base, places, updates = operands
@@ -100,11 +102,12 @@ def scatter(
     combine: str | None = None,
     *,
     distinct: bool = False,
+    buffer: Tensor | None = None,
 ) -> Tensor:
     """`places` and `updates` have one shape, which fits into the base's along the other axes."""
     if 0 in base.shape or 0 in updates.shape:
         return base
-    form = Scatter((base, places.cast(I64), updates), axis, combine, distinct)
+    form = Scatter((base, places.cast(I64), updates), axis, combine, distinct, buffer=buffer)
     return Tensor(base.shape, base.dtype, form)
 
 

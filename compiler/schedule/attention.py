@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir import scalar
-from mortise.compiler.ir.anchors import Attention, MatMul
+from mortise.compiler.ir.anchors import Attention, GuardedValues, MatMul
 from mortise.compiler.ir.scalar import Expr, Rewriter
 from mortise.compiler.ir.tensor import Map, Reduce, Tensor, ancestry
 
@@ -56,7 +56,8 @@ def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
     if not inside.isdisjoint(modified.form.sources()):
         return None
     queries, keys = products.pop().form.sources()
-    return Attention((queries, keys, values, modified), unguarded is not None)
+    operands = queries, keys, values, modified
+    return Attention(operands, unguarded is not None, isinstance(values.form, GuardedValues))
 
 
 def _is_modest(divisor: Expr) -> bool:

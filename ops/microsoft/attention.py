@@ -8,6 +8,7 @@ from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
 from mortise.compiler.ir.procedures import count_up
+from mortise.compiler.ir.scalar import at_least
 from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
@@ -23,12 +24,13 @@ from mortise.ops.arguments import (
     widened,
 )
 from mortise.ops.attention import cached
+from mortise.ops.attention_masks import PADDING_PENALTY, Mask
 from mortise.ops.foreign import foreign_op
 from mortise.ops.gathers import rows_of
 from mortise.ops.microsoft.activations import biased
 from mortise.ops.rotary import rotated
 
-_FILTER = -10000.0
+FLAG = (0, 1)
 
 
 def pieces_of(x: Tensor, widths: Sequence[Size], what: str) -> list[Tensor]:
@@ -57,6 +59,15 @@ def _visible(padding: Tensor, scores: Shape) -> Tensor:
     return reshape(padding, (padding.shape[0], *[1] * (4 - padding.rank), *padding.shape[1:])) > 0
 
 
+def _hide_later_keys(mask: Mask, offset: Size) -> None:
+    """As in onnxruntime, the last query sees every key, even if there are more than queries."""
+    _, _, queries, keys = mask.shape
+    if guards.is_less(offset + queries, keys):
+        mask.rules.append(lambda at: at_least(offset + at[2], at[3]) | at_least(at[2], queries - 1))
+    else:
+        mask.window(offset, None, 0)
+
+
 def _attended(
     qkv: Sequence[Tensor],
     scale: float,
@@ -67,19 +78,23 @@ def _attended(
 ) -> Tensor:
     q, k, v = qkv
     require_rank(k, "the keys", 4, 4)
-    mask = heads.Mask((*q.shape[:3], k.shape[2]))
+    mask = Mask((*q.shape[:3], k.shape[2]))
     if bias is not None:
         mask.include(bias, "attention_bias")
     if padding is not None:  # Padding is only penalised, so a row of nothing else still has a mix.
         visible = broadcast_one_way(_visible(padding, mask.shape), mask.shape, "the mask")
         mask.include(where(visible, 0, full((), penalty, widened(q).dtype)), "the mask")
     if causal_offset is not None:
-        mask.window(causal_offset, -1, 0)
+        _hide_later_keys(mask, causal_offset)
     mask.hides_rows = False
     return heads.join_heads(heads.attend(q, k, v, scale or None, mask))
 
 
-@foreign_op("Attention", (0, 0), choices={"do_rotary": (0,), "past_present_share_buffer": (0,)})
+@foreign_op(
+    "Attention",
+    (0, 0),
+    choices={"do_rotary": (0,), "past_present_share_buffer": (0,), "unidirectional": FLAG},
+)
 def projected_attention(
     x: Tensor,
     weights: Tensor,
@@ -90,7 +105,7 @@ def projected_attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = PADDING_PENALTY,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
@@ -129,7 +144,7 @@ def _unpacked(x: Tensor, count: int, what: str) -> list[Tensor]:
     ]
 
 
-@foreign_op("MultiHeadAttention", (0, 0, 0))
+@foreign_op("MultiHeadAttention", (0, 0, 0), choices={"unidirectional": FLAG})
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None = None,
@@ -141,7 +156,7 @@ def multi_head_attention(
     past_value: Tensor | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = PADDING_PENALTY,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:

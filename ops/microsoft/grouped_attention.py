@@ -4,15 +4,13 @@ from mortise.compiler.dtypes import FLOATS, I32, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import (
-    broadcast_to,
-    concatenate,
     load_or,
     narrow,
     replaced,
     reshape,
 )
 from mortise.compiler.ir.procedures import scatter
-from mortise.compiler.ir.scalar import Expr, checked, size_value
+from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value
 from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
@@ -27,13 +25,15 @@ from mortise.ops.arguments import (
     size_of,
     widened,
 )
+from mortise.ops.attention_masks import Mask
 from mortise.ops.foreign import foreign_op
-from mortise.ops.microsoft.attention import pieces_of, rotated_at
+from mortise.ops.microsoft.attention import FLAG, pieces_of, rotated_at
 from mortise.ops.normalisation import affine, root_mean_scaled
 
 _PLAIN = {
     **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
     **dict.fromkeys(("kv_cache_bit_width", "qk_output", "sliding_window_cache"), (0,)),
+    **dict.fromkeys(("causal", "do_rotary", "rotary_interleaved"), FLAG),
 }
 
 
@@ -79,6 +79,8 @@ def group_query_attention(
         raise InvalidArgument("it needs seqlens_k and total_sequence_length")
     if (past_key is None) != (past_value is None):
         raise InvalidArgument("past_key and past_value have to be given together")
+    if local_window_size != -1 and not causal:
+        raise InvalidArgument("local_window_size has to be -1 if causal is 0")
     q, k, v = _split(query, key, value, num_heads, kv_num_heads)
     q = _normalised(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
@@ -86,35 +88,44 @@ def group_query_attention(
     longest = size_of(total_sequence_length)
     if guards.is_less(longest, 1 if query_seqlens is not None else tokens):
         raise InvalidArgument(f"total_sequence_length is only {guards.hint(longest)}")
+    is_shared = k.shape[2] == 0 and tokens != 0
+    if is_shared and (past_key is None or query_seqlens is not None):
+        raise InvalidArgument("empty keys need a past, and cannot be combined with query_seqlens")
     span = _Span(seqlens_k, query_seqlens, batch, tokens, longest, past_key)
 
     if do_rotary:
         if cos is None or sin is None:
             raise InvalidArgument("do_rotary needs cos_cache and sin_cache")
         positions = shared(span.positions(position_ids))
-        q, k = (rotated_at(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
+        q, k = (
+            rotated_at(x, positions, cos, sin, rotary_interleaved) if x.shape[2] != 0 else x
+            for x in (q, k)
+        )
     keys, values = (
         span.appended(past_key, k, "past_key"),
         span.appended(past_value, v, "past_value"),
     )
 
-    mask = heads.Mask((batch, num_heads, tokens, longest))
+    mask = Mask((batch, num_heads, tokens, longest))
     if attention_bias is not None:
+        require_rank(attention_bias, "attention_bias", 4, 4)
         mask.include(attention_bias, "attention_bias")
+    mask.limit_to(span.ends)
     if causal:
-        mask.window(span.starts, local_window_size - 1 if local_window_size > 0 else -1, 0)
-    else:
-        mask.limit_to(span.ends)
-    mask.hides_rows = False  # Each query sees its own key.
+        mask.window(span.starts, local_window_size - 1 if local_window_size >= 0 else None, 0)
+    mask.hides_rows = False
     if head_sink is None and smooth_softmax == 1:
         head_sink = full([num_heads], 0, q.dtype)
-    k, v = (heads.shared_heads(narrow(x, 2, 0, longest), num_heads) for x in (keys, values))
-    v = span.without_unwritten(v)  # Before the heads are shared, this would be stored.
+    # A layer that shares another's cache adds nothing to it, and so can read it where it lies.
+    seen = (past_key, past_value) if is_shared else (keys, values)
+    k, v = (heads.shared_heads(narrow(x, 2, 0, longest), num_heads) for x in seen)
     if head_sink is None:
         y = heads.attend(q, k, v, scale or None, mask, softcap)
     else:
-        scores = mask.apply(heads.capped(heads.scores_of(q, k, v, scale or None), softcap))
-        y = heads.mixed(_weights_beside(head_sink, scores), v)
+        require_shape(head_sink, [num_heads], "head_sink")
+        y = heads.attend_with_sinks(q, k, v, scale or None, mask, softcap, head_sink)
+    if local_window_size >= 0:
+        y = span.zero_empty_windows(y, local_window_size)
     return [heads.join_heads(y).cast(query.dtype), keys, values]
 
 
@@ -122,6 +133,8 @@ def _split(
     query: Tensor, key: Tensor | None, value: Tensor | None, count: int, kv_count: int
 ) -> list[Tensor]:
     require_rank(query, "the query", 3, 3)
+    if (key is None) != (value is None):
+        raise InvalidArgument("key and value have to be given together")
     if key is None or value is None:
         features = query.shape[2] // max(count + 2 * kv_count, 1)
         widths = [n * features for n in (count, kv_count, kv_count)]
@@ -129,7 +142,9 @@ def _split(
     given = (query, count, "Q"), (key, kv_count, "K"), (value, kv_count, "V")
     q, k, v = (heads.split_heads(*arguments) for arguments in given)
     for x, what in ((k, "K"), (v, "V")):
-        require_shape(x, replaced(q.shape, 1, kv_count), what)
+        require_shape(
+            x, (q.shape[0], kv_count, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]), what
+        )
     return [q, k, v]
 
 
@@ -137,14 +152,6 @@ def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     if weight is None:
         return x
     return affine(root_mean_scaled(widened(x), [3], epsilon)[0], weight).cast(x.dtype)
-
-
-def _weights_beside(sinks: Tensor, scores: Tensor) -> Tensor:
-    """A softmax in which each head has one more score, whose weight goes to no value."""
-    require_shape(sinks, scores.shape[1:2], "head_sink")
-    column = broadcast_to(reshape(sinks, (sinks.size, 1, 1)), (*scores.shape[:3], 1))
-    weights = heads.weights_of(concatenate([scores, column.cast(scores.dtype)], 3))
-    return narrow(weights, 3, 0, scores.shape[3])
 
 
 class _Span:
@@ -173,7 +180,8 @@ class _Span:
 
         def start(at: Shape) -> Expr:
             if counts is None:  # A first prompt may be padded on the right.
-                return checked((end(at) - size_value(tokens)).maximum(0), self._room + 1, message)
+                first = where(at_least(tokens, longest), 0, end(at) - size_value(tokens))
+                return checked(first, self._room + 1, message)
             count = checked(reshape(counts, [batch])[at], tokens + 1, message)
             return checked(end(at) - count, self._room + 1, message)
 
@@ -195,21 +203,26 @@ class _Span:
         return tabulate(shape, lambda at: first[()].cast(I64) + size_value(at[1]))
 
     def appended(self, past: Tensor | None, new: Tensor, what: str) -> Tensor:
-        """The cache after this step. A past with room enough is the scatter's base as it is,
-        which lets the step run in place."""
+        """The cache after this step. Its unused rows are zeros, unless it is updated in place."""
         if past is None:
             past = full(replaced(new.shape, 2, 0), 0, new.dtype)
         require_shape(past, replaced(new.shape, 2, self._room), what)
-        base = past
-        if guards.is_less(self._room, self._longest):
-            base = tabulate(replaced(new.shape, 2, self._longest), lambda at: load_or(past, at, 0))
-        places = tabulate(new.shape, lambda at: self._place(at[0], at[2], -1))
-        return scatter(base, places, new, 2, distinct=True)
-
-    def without_unwritten(self, values: Tensor) -> Tensor:
-        """Spare room may hold NaN, which a weight of 0 would not hide."""
-        if guards.is_less(self._room, self._longest):
-            return values
-        return tabulate(
-            values.shape, lambda at: where(size_value(at[2]) < self.ends[at[:1]], values[at], 0)
+        grows = guards.is_less(self._room, self._longest)
+        if grows and new.shape[2] == 0:
+            raise InvalidArgument(f"{what} is shorter than total_sequence_length")
+        kept = self.ends if new.shape[2] == 0 else self.starts
+        base = tabulate(
+            replaced(new.shape, 2, self._longest) if grows else past.shape,
+            lambda at: where(size_value(at[2]) < kept[at[:1]], load_or(past, at, 0), 0),
         )
+        places = tabulate(new.shape, lambda at: self._place(at[0], at[2], -1))
+        return scatter(base, places, new, 2, distinct=True, buffer=None if grows else past)
+
+    def zero_empty_windows(self, y: Tensor, size: int) -> Tensor:
+        """The window of a query in the padding may lie wholly beyond the sequence's end."""
+
+        def element(at: Shape) -> Expr:
+            first = self.starts[at[:1]] + size_value(at[2] + 1 - size)
+            return where((first < self.ends[at[:1]]) & (size > 0), y[at], 0)
+
+        return tabulate(y.shape, element)

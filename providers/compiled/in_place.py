@@ -19,7 +19,8 @@ def update_in_place(
     for key, (output, given) in pairs.items():
         form = output.form
         alone = readers[given] == uses[output] == 1 and not uses[given]
-        if alone and isinstance(form, Scatter) and form.operands[0] is given:
+        if alone and isinstance(form, Scatter) and given in (form.operands[0], form.buffer):
+            form.operands = (given, *form.operands[1:])
             form.in_place = True
             marked.add(key)
     return marked

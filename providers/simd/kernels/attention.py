@@ -56,6 +56,7 @@ class Attention:
     values: Expr
     scores: Expr
     nan_is_zero: bool
+    guards_values: bool
     body: Expr
     target: Expr
 
@@ -235,23 +236,32 @@ class _Workspace:
 
     def mix_in_place(self, at: Emitter) -> None:
         k, spec, width = self.k, self.spec, self.spec.value_tile.width
+        # The guard would slow this loop by half, and matters only if a sum is not finite.
+        is_guarded = spec.guards_values and spec.values.operation == "select"
         with k.loop(0, k.size(spec.column.extent), width) as column:
-            count = self._columns_from(column)
-            sums = [k.variable(k.value(0, F32, k.lanes)) for _ in range(0, width, k.lanes)]
-            with Totals(k, sums, spec.key.extent).loop(self.key_count) as key:
-                weight, row = self.scores.load(key), at.at({spec.key: key})
-                for number, total in enumerate(sums):
-                    done = number * k.lanes
-                    with k.when(k.value(count) > done):
-                        whole = spec.column.extent % k.lanes == 0
-                        mask = None if whole else k.first_lanes(count - done, k.lanes)
-                        value = row.vector(spec.column, column + done, k.lanes, mask).value(
-                            spec.values
-                        )
-                        total.value = weight.multiply_add(value, total.value)
-            for number, total in enumerate(sums):
-                self.sums.store(number * k.lanes, total.value)
+            self._sum_in_place(at, column, spec.values.operands[1] if is_guarded else spec.values)
+            if is_guarded:
+                sums = self.sums.load(0, k.lanes)
+                for done in range(k.lanes, width, k.lanes):
+                    sums += self.sums.load(done, k.lanes)
+                with k.when((sums - sums).across("add").is_nan()):
+                    self._sum_in_place(at, column, spec.values)
             self._finish(at, 0, column)
+
+    def _sum_in_place(self, at: Emitter, column: Value, values: Expr) -> None:
+        k, spec, count = self.k, self.spec, self._columns_from(column)
+        firsts = range(0, spec.value_tile.width, k.lanes)
+        sums = {done: k.variable(k.value(0, F32, k.lanes)) for done in firsts}
+        with Totals(k, list(sums.values()), spec.key.extent).loop(self.key_count) as key:
+            weight, row = self.scores.load(key), at.at({spec.key: key})
+            for done, total in sums.items():
+                with k.when(k.value(count) > done):
+                    whole = spec.column.extent % k.lanes == 0
+                    mask = None if whole else k.first_lanes(count - done, k.lanes)
+                    value = row.vector(spec.column, column + done, k.lanes, mask).value(values)
+                    total.value = weight.multiply_add(value, total.value)
+        for done, total in sums.items():
+            self.sums.store(done, total.value)
 
     def score(self, at: Emitter, first: Value, count: Int, wishes: Wishlist) -> None:
         k, spec, tile = self.k, self.spec, self.spec.score_tile

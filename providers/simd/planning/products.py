@@ -164,6 +164,7 @@ def plan_attention(plan: Plan, step: Step, form: anchors.Attention) -> None:
             values=bind(values.at((*at, key, column))),
             scores=bind(scores.at((*at, query, key))),
             nan_is_zero=form.nan_is_zero,
+            guards_values=form.guards_values,
             body=bind(step.at((*at, query, column))),
             target=bind.element(step.output, (*at, query, column)),
         )

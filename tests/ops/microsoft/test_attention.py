@@ -70,6 +70,10 @@ def test_multi_head_attention_takes_every_layout():
     )
 
 
+def test_the_last_causal_query_sees_every_key():
+    check_each(SIMD, *(multi_head(Q[:, :queries], K, V, unidirectional=1) for queries in (1, 3)))
+
+
 def rotary(x, positions, pairs=FEATURES // 2, **attributes):
     angles = seeded(9, pairs)
     return microsoft("RotaryEmbedding", x, positions, np.cos(angles), np.sin(angles), **attributes)

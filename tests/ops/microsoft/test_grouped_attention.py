@@ -9,16 +9,15 @@ ANGLES = seeded(32, FEATURES // 2)
 
 
 def grouped(lengths, tokens, room, *optional, packed=False, total=None, rotary=False, **attributes):
-    """A step after which the sequences have these lengths. The past is zero where it is unused."""
+    """A step after which the sequences have these lengths."""
     batch = len(lengths)
     qkv = [
         seeded(batch, tokens, n * FEATURES, seed=i) for i, n in enumerate([HEADS, SHARED, SHARED])
     ]
-    used = np.arange(room)[:, None] < np.reshape(lengths, (-1, 1, 1, 1)) - tokens
     return node_case(
         "GroupQueryAttention",
         *([np.concatenate(qkv, 2), None, None] if packed else qkv),
-        *(seeded(batch, SHARED, room, FEATURES, seed=n) * used for n in range(2)),
+        *(seeded(batch, SHARED, room, FEATURES, seed=n) for n in range(2)),
         *(np.int32(lengths) - 1, np.int32(total or max(lengths))),
         *((np.cos(ANGLES), np.sin(ANGLES)) if rotary else (None, None)),
         *optional,
@@ -70,12 +69,23 @@ def test_a_padded_chunk_gives_what_its_valid_rows_alone_would():
         np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
-def test_what_lies_in_the_spare_room_does_not_reach_the_result(provider):
-    case = grouped([7, 4], 1, 12, packed=True, rotary=True)
-    expected = oracle(case)[0]
-    for name in ("x3", "x4"):
-        case.feeds[name][case.feeds[name] == 0] = np.nan
-    np.testing.assert_allclose(run(provider, case)[0], expected, atol=1e-5)
+def sharing(*arguments, **settings):
+    """A layer with no keys or values of its own."""
+    case = grouped(*arguments, **settings)
+    case.feeds.update({name: case.feeds[name][:, :0] for name in ("x1", "x2")})
+    return case
+
+
+def test_a_layer_may_share_the_cache_of_another():
+    check(SIMD, sharing([7, 4], 1, 9, rotary=True))
+
+
+def test_a_shared_cache_serves_prompts_and_chunks():
+    check_each(SIMD, sharing([5, 3], 5, 5, rotary=True), sharing([7], 2, 7, local_window_size=3))
+
+
+def test_the_padding_of_a_prompt_sees_only_the_prompt():
+    check_each(SIMD, grouped([6, 2], 6, 0), grouped([6, 2], 6, 8, local_window_size=2))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +94,9 @@ def test_what_lies_in_the_spare_room_does_not_reach_the_result(provider):
         (grouped([9], 1, 8, total=8), "seqlens_k does not agree"),
         (grouped([9], 1, 3), "seqlens_k does not agree"),
         (grouped([0], 1, 3, total=4), "seqlens_k does not agree"),
+        (grouped([2], 3, 2, total=5), "seqlens_k does not agree"),
+        (sharing([7], 1, 6), "past_key is shorter than total_sequence_length"),
+        (grouped([9], 3, 6, causal=0, local_window_size=2), "has to be -1"),
         (grouped([2], 5, 0), "total_sequence_length is only 2"),
         (grouped([40], 1, 39, rotary=True), "out of range for (cos|sin)_cache"),
     ],
