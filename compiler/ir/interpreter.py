@@ -23,6 +23,7 @@ from mortise.compiler.ir.tensor import (
     ancestry,
     from_array,
 )
+from mortise.compiler.sizes.bounds import fits, wrapped
 from mortise.compiler.sizes.evaluation import estimate, evaluate
 from mortise.compiler.sizes.formula import Atom, Index, Size, Symbol, all_atoms
 from mortise.compiler.sizes.indexing import only_indices, stride_along
@@ -156,7 +157,10 @@ class _Grid:
         return self._known[expr]
 
     def _size(self, size: Size) -> Any:
-        return evaluate(size, self._leaf)
+        if isinstance(size, int | Index) or fits(size):
+            return evaluate(size, self._leaf)
+        exact = evaluate(size, lambda atom: self._leaf(atom).astype(object))
+        return np.vectorize(wrapped, otypes=[np.int64])(exact)
 
     def _leaf(self, atom: Atom) -> Array:
         if not isinstance(atom, Index):

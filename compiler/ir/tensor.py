@@ -25,6 +25,7 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Index, Size, maximum, minimum, product
 from mortise.compiler.sizes.indexing import Shape, loop_indices
 from mortise.compiler.sizes.limits import MOST_ELEMENTS, require_feasible
+from mortise.compiler.sizes.nesting import is_allowed, nesting
 from mortise.compiler.weights import Weight
 
 _serial_numbers = itertools.count()
@@ -57,8 +58,21 @@ class Pointwise(Form):
     body: Expr
 
     @cached_property
+    def exprs(self) -> list[Expr]:
+        return scalar.walk(self.body)
+
+    @cached_property
     def loads(self) -> list[Expr]:
-        return [expr for expr in scalar.walk(self.body) if expr.operation == "load"]
+        return [expr for expr in self.exprs if expr.operation == "load"]
+
+    def nesting(self, rewrite: Callable[[Size], Size] = lambda size: size) -> int:
+        """Of the body's formulas, after `rewrite`. The test of a sign counts as one more level."""
+        depths = (
+            nesting(rewrite(size)) + (expr.operation == "holds")
+            for expr in self.exprs
+            for size in expr.sizes
+        )
+        return max(depths, default=0)
 
     def sources(self) -> Iterable[Tensor]:
         return (load.detail for load in self.loads)
@@ -142,11 +156,16 @@ class Tensor(Arithmetic):
 
     @cached_property
     def is_view(self) -> bool:
-        """Whether the elements are another tensor's, or all one number, without any work."""
+        """Whether the elements are another tensor's, or all one number, without any work.
+
+        Positions that nest too deeply count as work, which cuts a long chain of views into parts.
+        """
         if not isinstance(self.form, Map):
             return False
         body = self.form.body
-        return body.is_constant or (body.operation == "load" and not list(scalar.children(body)))
+        if body.operation != "load":
+            return body.is_constant
+        return not list(scalar.children(body)) and is_allowed(self.form.nesting())
 
     def __getitem__(self, position: Sequence[Size]) -> Expr:
         """One element. Views dissolve here, so no expression ever loads from one."""
@@ -186,7 +205,7 @@ def settled(shape: Iterable[Size]) -> Shape:
             if not guards.is_equal(length, 0):
                 raise InvalidArgument(f"the result would have the shape {guards.describe(shape)}")
             length = 0
-        lengths.append(length)
+        lengths.append(guards.shortened(length))
     # A node's results are held to the limit later, but its inner tensors are computed first.
     if math.prod(n for n in lengths if isinstance(n, int) and n) > MOST_ELEMENTS:
         require_feasible(lengths)

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS, DType, Number, representable
 from mortise.compiler.ir.arithmetic import Arithmetic, operand_type, result_type
+from mortise.compiler.sizes.bounds import Integers
 from mortise.compiler.sizes.formula import Size
 
 
@@ -161,6 +162,7 @@ class Kernel:
         self.prologue: list[Instruction] = []
         self.body: list[Instruction] = []
         self.arguments: list[Value | Memory] = []
+        self.integers = Integers()
         self._block = self.body
         self._numbers = itertools.count()
 

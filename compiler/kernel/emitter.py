@@ -29,6 +29,7 @@ from mortise.compiler.sizes.formula import (
     nonnegative,
     product,
     varies,
+    within,
 )
 from mortise.compiler.sizes.indexing import stride_along
 
@@ -100,6 +101,7 @@ class Emitter:
             return self.k.size(size)
         if size in self.known:
             return self.known[size]
+        self.k.integers.computed[size] = None
         value = self._atom(size) if isinstance(size, Atom) else self._polynomial(size)
         if isinstance(value, Value):
             self.known[size] = value
@@ -131,6 +133,7 @@ class Emitter:
         if isinstance(atom, Lookup):
             return self.value(atom.operands[0]).cast(k.index_type)
         a, b = map(self.size, atom.operands)
+        k.integers.note_operands(atom)
         if not isinstance(atom, Quotient | Remainder):
             return k.least(a, b) if isinstance(atom, Least) else k.greatest(a, b)
         if isinstance(a, int) or nonnegative(atom.operands[0]):
@@ -142,9 +145,9 @@ class Emitter:
     def _first(self, offset: Size, stride: Size) -> Int:
         """The offset of the first lane."""
         assert self.along is not None
-        return self.size(offset - stride * self.along) + self.indices[self.along] * self.size(
-            stride
-        )
+        self.k.integers.computed[offset] = None
+        start = self.size(offset - stride * self.along)
+        return start + self.indices[self.along] * self.size(stride)
 
     def _memory(self, read: Expr) -> Memory:
         return self.k.buffer(read.detail, storage_type(read.dtype))
@@ -157,6 +160,7 @@ class Emitter:
             case "size":
                 return k.value(self.size(expr.sizes[0])).cast(I64)
             case "holds":
+                k.integers.compared[expr.sizes[0]] = None
                 return k.value(self.size(expr.sizes[0])) >= 0
             case "result":
                 return self.results[expr.detail]
@@ -181,7 +185,7 @@ class Emitter:
         stride = stride_along(offset, self.along)
         if stride == 1:
             return memory.load(self._first(offset, 1), self.lanes, self.mask)
-        if isinstance(stride, Least) and self.mask is None:
+        if isinstance(stride, Least) and within(stride, 2) and self.mask is None:
             # A broadcast that is decided at run time has a stride of 0 or 1.
             first = self._first(offset, stride)
             result = self.k.variable(memory.load(first).spread(self.lanes))

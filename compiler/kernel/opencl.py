@@ -195,8 +195,9 @@ class _Printer:
                 return "pow({0}, {1})"
         if operation not in _OPERATORS:
             return f"{operation}({{0}})"
-        # Data has to wrap round. Offsets never overflow, and saying so lets compilers fold them.
-        is_offset = dtype == self._index_type and not self._is_data(result)
+        # Data has to wrap round, and so have the terms of 64-bit offsets. 32-bit offsets are used
+        # only where nothing overflows, and saying so lets compilers fold them.
+        is_offset = dtype == self._index_type == I32 and not self._is_data(result)
         wraps = operation in _OVERFLOWING and not is_float and not is_offset
         return f"({unsigned})" * wraps + f"{{0}} {_OPERATORS[operation]} {{1}}"
 

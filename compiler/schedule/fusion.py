@@ -2,7 +2,8 @@
 
 An anchor takes the elementwise maps that follow it. Reductions join the map that uses them when
 they run along its rows, which makes one step of a softmax or a norm however it was spelled, and
-cannot mistake a look-alike for one. Any other map is inlined unless that would repeat its work.
+cannot mistake a look-alike for one. Any other map is inlined unless that would repeat its work,
+or nest the divisions of its positions too deeply.
 """
 
 from collections import defaultdict
@@ -29,6 +30,7 @@ from mortise.compiler.schedule.steps import Fused, Part, Reduction, Step, copy_o
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Quotient, Size, all_atoms, product
 from mortise.compiler.sizes.indexing import Shape, only_indices
+from mortise.compiler.sizes.nesting import is_allowed, nesting
 
 _LONGEST_CHAIN = 32
 """Bounds a kernel's size, and the depth of recursion, at the price of a store now and then."""
@@ -206,6 +208,8 @@ class _Fusion:
         (use, (count, depth)), *others = uses.items()
         if depth >= _LONGEST_CHAIN or len(use.group.members) >= _MOST_MEMBERS:
             return False
+        if any(_nests_too_deeply(tensor, form, position) for _, position in uses):
+            return False
         if tensor in self.statistics or tensor in self.normalised:
             if others or not use.group.takes_reductions or not _in_line(use.position, tensor.shape):
                 return False
@@ -218,7 +222,7 @@ class _Fusion:
         return self._is_cheap(tensor, form)
 
     def _is_cheap(self, tensor: Tensor, form: Pointwise) -> bool:
-        work = [e.operation for e in scalar.walk(form.body) if e.operands]
+        work = [e.operation for e in form.exprs if e.operands]
         large = [source for source in form.sources() if source.size == tensor.size]
         # What is broadcast is stored anyway, unless it is cheap itself.
         unsettled = [
@@ -235,8 +239,17 @@ class _Fusion:
         )
 
 
+def _nests_too_deeply(tensor: Tensor, form: Pointwise, position: Shape) -> bool:
+    """Whether the tensor's formulas would pass the limit, were it inlined at the position."""
+    own = form.nesting()
+    if not own or is_allowed(own + max(map(nesting, position), default=0)):
+        return False
+    rewrite = Rewriter(dict(zip(tensor.position, position, strict=True)))
+    return not is_allowed(form.nesting(rewrite.size))
+
+
 def _has_result(form: Map) -> bool:
-    return any(expr.operation == "result" for expr in scalar.walk(form.body))
+    return any(expr.operation == "result" for expr in form.exprs)
 
 
 def _runs_over_merged_axes(form: Reduce) -> bool:

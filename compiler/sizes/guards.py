@@ -24,6 +24,11 @@ from mortise.compiler.sizes.formula import (
     replace_atoms,
     split_multiples,
 )
+from mortise.compiler.sizes.nesting import depth_of
+
+_DEEPEST_LENGTH = 16
+"""Formulas are walked by recursion, and each strided slice of a chain can add a level."""
+_DEFINES = "="
 
 _current: ContextVar[Guards] = ContextVar("guards")
 
@@ -36,6 +41,7 @@ class Guards:
         self._conditions: dict[tuple[Formula, str], None] = {}
         self._solved: dict[Atom, Size] = {}
         self._hints: dict[Atom, int] = {}
+        self._names: dict[Size, Symbol] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -56,6 +62,16 @@ class Guards:
         self.symbols.append(symbol)
         self._hints[symbol] = abs(value)
         return symbol if value > 0 else -symbol
+
+    def name(self, size: Formula) -> Size:
+        """A symbol that stands for a positive size. Each run computes it from its facts."""
+        if size not in self._names:
+            # Facts count up from 0, and -1 is left to the providers.
+            self._names[size] = symbol = Symbol(-2 - len(self._names))
+            self.symbols.append(symbol)
+            self._hints[symbol] = self.hint(size)
+            self._conditions[size, _DEFINES] = None  # In turn, after the guards on its divisors.
+        return self.simplified(self._names[size])
 
     @property
     def solved_count(self) -> int:
@@ -102,11 +118,16 @@ class Guards:
         for number in self._pinned:
             function.lines.append(f"if facts[{number}] != {self.facts[number]}: return None")
         for symbol in self.symbols:
-            number = symbol.operands[0]
+            if (number := symbol.operands[0]) < 0:
+                continue
             function.lines.append(f"{symbol} = {'-' * (self.facts[number] < 0)}facts[{number}]")
             function.lines.append(f"if {symbol} < 1: return None")
         for size, relation in self._conditions:
-            function.lines.append(f"if not {function.name(size)} {relation} 0: return None")
+            value = function.name(size)
+            if relation == _DEFINES:
+                function.lines.append(f"{self._names[size]} = {value}")
+            else:
+                function.lines.append(f"if not {value} {relation} 0: return None")
         return function.finish("facts", f"({''.join(f'{s}, ' for s in self.symbols)})")
 
 
@@ -145,6 +166,13 @@ def clamp(size: Size, low: Size, high: Size) -> Size:
     if is_less(high, size):
         size = high
     return low if is_less(size, low) else size
+
+
+def shortened(length: Size) -> Size:
+    """A length that is known to be positive, as a symbol of its own if its formula is too deep."""
+    if isinstance(length, int) or depth_of(length) <= _DEEPEST_LENGTH:
+        return length
+    return _current.get().name(length)
 
 
 def pin(size: Size) -> int:

@@ -7,6 +7,7 @@ from mortise.compiler.sizes.formula import (
     OPERATIONS,
     Atom,
     Index,
+    Quotient,
     Remainder,
     Size,
     all_atoms,
@@ -61,12 +62,23 @@ def unflatten(offset: Size, shape: Sequence[Size]) -> Shape:
 
 @memoised
 def rejoin(size: Size) -> Size:
-    """Undo `unflatten` where that is simpler: `x // n * n + x % n` becomes `x`."""
+    """Undo `unflatten` where that spares a division: `x // n * n + x % n` becomes `x`.
+
+    Otherwise remainders stay. Written as `x - x // n * n`, one has terms far larger than itself,
+    and these would be multiplied by another stride with every view in a chain.
+    """
     atoms = list(all_atoms(size))
     if not any(isinstance(atom, Remainder) for atom in atoms):
         return size
     expanded = _without_remainders(size)
-    return expanded if len(list(all_atoms(expanded))) < len(atoms) else size
+    left = list(all_atoms(expanded))
+    is_simpler = len(left) < len(atoms) and _count_divisions(left) < _count_divisions(atoms)
+    return expanded if is_simpler else size
+
+
+def _count_divisions(atoms: Sequence[Atom]) -> int:
+    """A quotient and the remainder of the same operands are one."""
+    return len({atom.operands for atom in atoms if isinstance(atom, Quotient | Remainder)})
 
 
 @memoised

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, count
 from typing import Any
 
@@ -17,6 +18,8 @@ import numpy as np
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.compiler.memo import compilation
+from mortise.compiler.sizes.bounds import IndexOverflow
+from mortise.compiler.sizes.nesting import without_nesting
 from mortise.providers.compiled.exactness import exact_nodes
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, Recipe
@@ -160,10 +163,17 @@ class Stage(Executable):
         with compiling, compilation():
             found = self._find(sources, shapes)  # Another thread may just have compiled it.
             if found is None:
-                self.variants = [_Variant(self, sources), *self.variants[: MOST_VARIANTS - 1]]
+                self.variants = [self._new_variant(sources), *self.variants[: MOST_VARIANTS - 1]]
                 found = self._find(sources, shapes)
         assert found is not None, "a variant failed its own guards"
         return found
+
+    def _new_variant(self, sources: _Sources) -> _Variant:
+        with suppress(IndexOverflow):
+            return _Variant(self, sources)
+        # The positions of a single operator stay within its tensors' sizes.
+        with without_nesting():
+            return _Variant(self, sources)
 
 
 class _Sources:

@@ -17,6 +17,7 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.kernel.opencl import VECTOR_BYTES
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
+from mortise.compiler.sizes.bounds import require_exact
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.program import Recipe
 from mortise.providers.compiled.workspace import Arena, Workspace
@@ -71,6 +72,7 @@ class OpenCLProgram:
         self._bays = evaluator(recipe.symbols, [self._memory.bays])
         self._shapes = evaluator(recipe.symbols, [tensor.shape for tensor in recipe.outputs])
         self._usual = Table(self._context, self.sites, recipe.symbols)
+        require_exact(self._usual.exact_magnitudes)
         self._idle: dict[Table, list[_Lease]] = {}
         self._operands: list[tuple[int, int]] = []
         self._tenants: list[tuple[int, int]] = []

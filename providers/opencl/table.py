@@ -14,6 +14,7 @@ import numpy as np
 from mortise.compiler.dtypes import Array
 from mortise.compiler.kernel.opencl import render
 from mortise.compiler.schedule.layout import Buffer
+from mortise.compiler.sizes.bounds import wrapped
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.compiler.sizes.formula import Size, Symbol
 from mortise.providers.opencl.driver.context import OpenCLContext
@@ -43,6 +44,8 @@ class _Code:
         self.source = render(group, _NAME, description.group_size, unroll=unroll)
         self.parameters, self.slots = list(group.parameters), group.slots
         self.groups, self.group_cost = description.groups, description.group_cost
+        self.magnitudes = group.integers.magnitudes()
+        self.exact_magnitudes = group.integers.exact_magnitudes()
 
 
 _codes: WeakValueDictionary[tuple[Description, Dialect, bool], _Code] = WeakValueDictionary()
@@ -134,7 +137,7 @@ class Table:
             else:
                 self._places.append(self._place(parameter))
         self._next_check -= len(launch.complaints)
-        bounds = (code.groups * launch.kernel.group_size, *launch.reach)
+        bounds = (code.groups * launch.kernel.group_size, *code.magnitudes)
         reach = [place for place in self._places[first:] if place >= 0]
         reach += map(self._place, bounds)
         name = self._names.setdefault(code.source, f"k{len(self._names)}")
@@ -143,6 +146,10 @@ class Table:
         for position, number in enumerate(entry.arguments):
             self.users[number].append((entry, position))
         return entry
+
+    @property
+    def exact_magnitudes(self) -> list[Size]:
+        return [bound for code in dict.fromkeys(self._codes) for bound in code.exact_magnitudes]
 
     @cached_property
     def program(self) -> Built:
@@ -161,7 +168,6 @@ class Table:
             used = (sizes[place] for one in work for place in one.entry.reach)
             if not self._general and max(map(abs, used), default=0) > _NARROW_LIMIT:
                 return None
-            # Only a bound can pass 64 bits, and no kernel reads those.
-            sizes = tuple(max(min(size, 2**63 - 1), -(2**63)) for size in sizes)
+            sizes = tuple(map(wrapped, sizes))
         values = np.array([*sizes, *[0] * len(self.buffers)], np.int64)
         return Sized([one for one in work if one.groups], values)

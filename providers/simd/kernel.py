@@ -32,13 +32,14 @@ _TASKS_PER_THREAD = 16
 class Kernel:
     parameters: list[Parameter]
     scratch_bytes: Size
+    exact_magnitudes: list[Size]
 
     def __init__(self, description: Description, target: Target) -> None:
         # Writing a kernel's source takes longer than all else in a warm start, so the cache is
         # asked by description first.
         key = cache.key_of(fingerprint((description, target)), generator_version(), jit.toolchain())
         entry = cache.fetch(key, lambda: _generate(description, target))
-        image, self.parameters, self.scratch_bytes = pickle.loads(entry)
+        image, self.parameters, self.scratch_bytes, self.exact_magnitudes = pickle.loads(entry)
         self.code = jit.link(image)
         self.units, cost = description.units, maximum(description.unit_cost, 1)
         self.cost = self.units * cost
@@ -63,7 +64,8 @@ def kernel_of(description: Description, target: Target) -> Kernel:
 def _generate(description: Description, target: Target) -> bytes:
     task, entry = Task(target), io.BytesIO()
     description.emit(task)
-    _FormulaPickler(entry).dump((jit.compiled(task), list(task.parameters), task.scratch_bytes))
+    needs = list(task.parameters), task.scratch_bytes, task.integers.exact_magnitudes()
+    _FormulaPickler(entry).dump((jit.compiled(task), *needs))
     return entry.getvalue()
 
 

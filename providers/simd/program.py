@@ -11,6 +11,7 @@ from mortise.compiler.dtypes import I64, Array, DType
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
+from mortise.compiler.sizes.bounds import require_exact, wrapped
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.compiler.sizes.formula import Size, total
 from mortise.providers.compiled.program import Recipe
@@ -77,6 +78,8 @@ class SimdProgram:
         self._dtypes = [tensor.dtype for tensor in outputs]
         self._complaints = ["", *(text for launch in launches for text in launch.complaints)]
         self._kernels = [kernel_of(launch.kernel, target) for launch in launches]
+        distinct = list(dict.fromkeys(self._kernels))
+        require_exact(bound for kernel in distinct for bound in kernel.exact_magnitudes)
         self._kept: list[Array] = []
         memory = plan_memory([launch.buffers for launch in launches], CACHE_LINE)
 
@@ -116,10 +119,9 @@ class SimdProgram:
         self._template = np.zeros(self._first_size + len(sizes), np.int64)
         for size, place in sizes.items():
             if isinstance(size, int):
-                self._template[place] = size
+                self._template[place] = wrapped(size)
         changing = [size for size in sizes if not isinstance(size, int)]
         self._changing = np.array([sizes[size] for size in changing], np.intp)
-        distinct = list(dict.fromkeys(self._kernels))
         self._evaluate = evaluator(
             [THREADS, *recipe.symbols],
             [
@@ -157,7 +159,7 @@ class SimdProgram:
         try:
             frame.values[self._changing] = sizes
         except OverflowError:
-            raise InvalidArgument(f"a size behind {self._output_names} overflows 64 bits") from None
+            frame.values[self._changing] = list(map(wrapped, sizes))
         seats = self._threads if cost >= _WORTH_WAKING else 1
         frame.workers = seats - 1
         frame.job[Job.SEATS] = seats

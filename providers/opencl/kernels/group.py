@@ -78,6 +78,7 @@ class Group(Kernel):
 
     def size(self, size: Size) -> Int:
         if isinstance(size, int):
+            self.integers.computed[size] = None
             return size
         return self._parameter(size, math.gcd(*(factor for _, factor in terms_of(size))))
 

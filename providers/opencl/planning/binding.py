@@ -1,4 +1,4 @@
-"""What a device adds to the layout: which buffers hold halves, and how large integers can get."""
+"""What a device adds to the layout: which buffers hold halves, and what a launch reads."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,21 +8,7 @@ from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding, Buffer, Layout, View
 from mortise.compiler.schedule.steps import Fused
-from mortise.compiler.sizes.formula import (
-    Atom,
-    Index,
-    Lookup,
-    Quotient,
-    Remainder,
-    Size,
-    ceil_div,
-    has_lookups,
-    nonnegative,
-    product,
-    terms_of,
-    total,
-    varies,
-)
+from mortise.compiler.sizes.formula import Size, ceil_div, has_lookups
 from mortise.compiler.sizes.indexing import Shape, dense_strides
 from mortise.providers.opencl.kernels.group import Description
 
@@ -33,8 +19,6 @@ class Launch:
     buffers: list[Buffer]
     halves: frozenset[int]
     complaints: list[str]
-    reach: frozenset[Size]
-    """Bounds on the integers that the kernel computes."""
     dtypes: Mapping[int, DType]
     looks_up: bool
     """Whether data decides where it reads."""
@@ -86,7 +70,6 @@ class DeviceLayout(Layout):
 class DeviceBinding(Binding):
     def __init__(self, layout: DeviceLayout) -> None:
         super().__init__(layout)
-        self.reach: set[Size] = set()
         self.dtypes: dict[int, DType] = {}
         self.looks_up = False
         self._device_layout = layout
@@ -94,38 +77,10 @@ class DeviceBinding(Binding):
     def launch(self, kernel: Description) -> Launch:
         in_halves = self._device_layout.half_buffers
         halves = frozenset(n for n, buffer in enumerate(self.buffers) if buffer in in_halves)
-        return Launch(
-            *(kernel, list(self.buffers), halves, self.complaints),
-            *(frozenset(self.reach), self.dtypes, self.looks_up),
-        )
+        buffers = list(self.buffers)
+        return Launch(kernel, buffers, halves, self.complaints, self.dtypes, self.looks_up)
 
     def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Expr:
-        self._bound(offset)
         self.dtypes[self.slot(buffer)] = dtype
         self.looks_up |= has_lookups(offset)
         return super().read(buffer, dtype, offset)
-
-    def _visit(self, expr: Expr) -> Expr:
-        if expr.operation in ("size", "holds", "checked"):
-            self._bound(expr.sizes[0])
-        return super()._visit(expr)
-
-    def _bound(self, size: Size) -> Size:
-        """What neither the formula nor any of its partial sums can exceed in magnitude."""
-        bound = total(
-            abs(factor) * product(map(self._atom_bound, atoms)) for atoms, factor in terms_of(size)
-        )
-        self.reach.add(bound)
-        return bound
-
-    def _atom_bound(self, atom: Atom) -> Size:
-        if not varies(atom) and nonnegative(atom):
-            return atom
-        if isinstance(atom, Index | Lookup):
-            extent: Size = atom.operands[1]
-            return extent
-        a, b = map(self._bound, atom.operands)
-        if isinstance(atom, Quotient):
-            divisor: Size = atom.operands[1]
-            return a if varies(divisor) else a // divisor + 1
-        return b if isinstance(atom, Remainder) else a + b
