@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+from functools import partial
 
 from onnx import printer
 
+from tests.differential.chains import random_chain
 from tests.differential.comparison import compare, random_graph
 from tests.harness import trials
 from tests.harness.setups import SETUPS
@@ -17,7 +19,11 @@ def main():
     trials.add_range_options(parser, count=2000)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--print", action="store_true", help="only print the first seed's graph")
+    parser.add_argument("--chains", action="store_true", help="deep chains of views, on images")
     arguments = parser.parse_args()
+    if arguments.print and arguments.chains:
+        print(printer.to_text(random_chain(arguments.first).model().graph))
+        return 0
     if arguments.print:
         g, outputs = random_graph(arguments.first)
         print(*map(printer.to_text, g.nodes), sep="")
@@ -30,9 +36,10 @@ def main():
         return 0
 
     def trial(seed, if_killed):
+        check = random_chain(seed).check if arguments.chains else partial(compare, seed)
         for name in arguments.setups:
             if_killed(trials.FAULT, name)
-            compare(seed, SETUPS[name])
+            check(SETUPS[name])
         return "right", ""
 
     return trials.report(trial, arguments, _SECONDS)

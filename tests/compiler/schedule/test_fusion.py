@@ -3,11 +3,13 @@ import pytest
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import Attention, MatMul, matmul
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import concatenate, reduce, softmax, transpose
+from mortise.compiler.ir.movement import concatenate, reduce, reshape, softmax, transpose
 from mortise.compiler.ir.procedures import Scan, scan
 from mortise.compiler.ir.tensor import Input, Tensor
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
+from mortise.compiler.sizes.formula import all_atoms
+from mortise.compiler.sizes.guards import Guards
 
 
 def given(*shape):
@@ -65,6 +67,33 @@ def test_a_long_chain_is_cut_into_steps_of_bounded_size():
     for _ in range(2000):
         x = x.call("tanh")
     assert 10 < len(kinds(x)) < 200
+
+
+@pytest.mark.parametrize("between", [lambda x: x, abs], ids=["views", "views and maps"])
+def test_the_formulas_of_a_chain_of_views_do_not_grow_with_its_length(between):
+    def atoms_of_each_step(length):
+        with (guards := Guards()).active():
+            x = given(guards.add_fact(1080), guards.add_fact(1920))
+            for _ in range(length):
+                x = between(reshape(transpose(x, [1, 0]), x.shape))
+            loads = [load for step in fuse([x]).steps for load in step.loads]
+        return [len({atom for size in load.sizes for atom in all_atoms(size)}) for load in loads]
+
+    short, long = map(atoms_of_each_step, (25, 200))
+    assert max(long) == max(short) < 30
+    assert len(long) <= 8 * len(short)
+
+
+def test_windows_and_shuffles_around_a_map_are_one_step():
+    with (guards := Guards()).active():
+        batch, down, across = map(guards.add_fact, (2, 8, 6))
+        x = given(batch, down * 7, across * 7, 32)
+        windows = transpose(reshape(x, (batch, down, 7, across, 7, 32)), [0, 1, 3, 2, 4, 5])
+        y = abs(reshape(windows, (batch * down * across, 49, 32)))
+        y = transpose(reshape(y, (batch, down * across * 49, 4, 8)), [0, 1, 3, 2])
+        y = transpose(reshape(y, (batch, down, across, 7, 7, 32)), [0, 1, 3, 2, 4, 5])
+        y = transpose(reshape(y, (batch, down * 7, across * 7, 2, 2, 8)), [0, 1, 3, 2, 4, 5])
+        assert kinds(reshape(y, (batch, down * 14, across * 14, 8))) == [0]
 
 
 def test_pieces_are_computed_into_their_place():

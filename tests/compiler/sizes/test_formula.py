@@ -117,6 +117,13 @@ def test_a_product_of_many_sums_is_not_multiplied_out():
     assert 0 < floor_of(size) <= 3**30
 
 
+def test_a_transposed_reshape_has_no_term_beyond_the_tensor():
+    row, column = unflatten(flat := Index(0, A * B), (A, B))
+    offset, values = flatten((column, row), (A, 1)), {A: 1080, B: 1920, flat: 1080 * 1920 - 1}
+    terms = [product(atoms) * factor for atoms, factor in offset.terms]
+    assert sum(abs(evaluate(term, values.get)) for term in terms) == 1080 * 1920 - 1
+
+
 def test_a_reshape_and_its_inverse_leave_no_division():
     first, second = (A, 12, B), (A * 3, 4 * B)
     offset = flatten(loop_indices(first), dense_strides(first))
