@@ -25,11 +25,11 @@ def run_far_apart():
         return address_of(np.frombuffer(pages, np.uint8))
 
     def link_beside_a_gap(code, image):
-        gap = mmap.mmap(-1, GAP, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ)
         pages = [mmap.mmap(-1, mmap.PAGESIZE)]
-        while not -(1 << 20) < where(pages[-1]) - where(gap) < GAP + (1 << 20):
+        gap = mmap.mmap(-1, GAP, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ)
+        while (where(pages[-1]) < where(gap)) == (where(pages[0]) < where(gap)):
             pages.append(mmap.mmap(-1, mmap.PAGESIZE))
-        pages.pop(0).close()
+        pages.pop(0).close()  # All other free pages now lie on the gap's far side.
         kept.extend([gap, pages])
         link(code, image)
 
