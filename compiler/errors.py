@@ -21,6 +21,10 @@ class InvalidArgument(MortiseError, ValueError):
     """The caller's inputs or options are wrong."""
 
 
+class TooLarge(InvalidArgument):
+    """A size is past a limit that guards against absurd ones, so no other provider tries it."""
+
+
 class NoSuchFile(MortiseError, FileNotFoundError):
     """The model, or data that it points to, is not there."""
 
@@ -43,6 +47,21 @@ class Fail(MortiseError, RuntimeError):
 
 class DeviceFault(Fail):
     """The device failed, not the model or its inputs, so another provider may take the nodes."""
+
+    inputs_intact = False
+    """Whether it is sure that an update of an input in place had not begun."""
+
+
+class Declined(Exception):  # noqa: N818
+    """Tells the runtime that a provider cannot run its partition, and that another one may.
+
+    Callers never see it: if no provider takes over, they get `error`.
+    """
+
+    def __init__(self, error: Exception, value: str | None = None) -> None:
+        """`value` is an output of the node that is at fault, if that is known."""
+        super().__init__(error, value)
+        self.error, self.value = error, value
 
 
 _counterparts: dict[type[MortiseError], str] = {

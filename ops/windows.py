@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import InvalidArgument, TooLarge
 from mortise.compiler.ir.anchors import Window
 from mortise.compiler.ir.movement import narrow
 from mortise.compiler.ir.tensor import Tensor
@@ -40,7 +40,7 @@ def steps_per_axis(values: Sequence[int] | None, count: int, what: str) -> Seque
     """Strides or dilations."""
     steps = per_axis(values, count, what, 1)
     if any(step > _LONGEST_STEP for step in steps):
-        raise InvalidArgument(f"it has {what}={list(steps)}; the limit is {_LONGEST_STEP:,}")
+        raise TooLarge(f"it has {what}={list(steps)}; the limit is {_LONGEST_STEP:,}")
     return steps
 
 

@@ -83,6 +83,9 @@ class Executable(ABC):
 
         A tensor is a NumPy array, a sequence is a list, and an empty optional is None. Inputs
         must not be changed, and nothing may write to an output afterwards.
+
+        `Unsupported`, raised before any target is written, or `DeviceFault` hands nodes on to the
+        next provider.
         """
 
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
@@ -110,8 +113,6 @@ class Provider(ABC):
     ) -> None:
         self.settings = settings or Settings()
         self.options = self._parse(options or {})
-        self.given_up: dict[tuple[str, ...], str] = {}
-        """Kept by the runtime: why nodes, known by their outputs, were moved after a fault."""
 
     def _parse(self, given: Mapping[str, object]) -> dict[str, Any]:
         accepted = {option.name: option for option in self.accepted_options}

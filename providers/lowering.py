@@ -51,7 +51,7 @@ def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
             require_feasible(result.shape)
         return results
     except InvalidArgument as error:
-        raise InvalidArgument(f"{node}: {error}") from None
+        raise type(error)(f"{node}: {error}") from None
     finally:
         origin.reset(token)
 

@@ -27,9 +27,7 @@ Shapes = tuple[tuple[int, ...] | None, ...]
 
 
 def ask(provider: Provider, node: Node, graph: Graph) -> str | None:
-    """`provider.query`, for the nodes that its capabilities and its record allow."""
-    if node.outputs in provider.given_up:
-        return provider.given_up[node.outputs]
+    """`provider.query`, for the nodes that its capabilities allow."""
     if not provider.capabilities.non_constant_weights:
         for name in node.inputs[_WEIGHTS.get(node.op_type, slice(0))]:
             if name not in graph.constants:

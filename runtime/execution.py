@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from mortise.compiler.errors import DeviceFault
+from mortise.compiler.errors import Declined, DeviceFault
 from mortise.providers import Executable, Graph, Tensor, Weight, raise_if_cancelled
 from mortise.providers.run_state import current_run
 from mortise.providers.tensors import HOST, NotShareable
@@ -17,52 +17,74 @@ from mortise.runtime.control_flow import control_flow
 from mortise.runtime.edges import fits_a_handle, handle_for, settle
 from mortise.runtime.overlaps import overlapping_inputs
 from mortise.runtime.partitioning.partitioner import Piece, Plan
+from mortise.runtime.recovery import Recovery
 from mortise.runtime.shared_weights import with_shared_weights
-from mortise.runtime.steps import Step, give_up
+from mortise.runtime.steps import FAILURES, Step, as_declined
 
 
-def compile_plan(plan: Plan, defaults: Mapping[str, Weight], *, nested: bool = False) -> Pipeline:
+def compile_plan(
+    plan: Plan, defaults: Mapping[str, Weight], recovery: Recovery, *, nested: bool = False
+) -> Pipeline:
     """An executable for the plan's graph, less those inputs for which `defaults` has values.
 
     The outputs of a `nested` plan never reach the caller, so they may be its inputs or constants.
     """
     graph = plan.graph.with_constants(defaults)
     returned = [] if nested else graph.outputs
-    steps = [
-        Step(number, piece, *_compile(piece, defaults, returned))
-        for number, piece in enumerate(plan.pieces)
-    ]
-    return Pipeline(steps, graph, returned)
+    return Pipeline(compile_steps(plan, defaults, returned, recovery), graph, returned, recovery)
+
+
+def compile_steps(
+    plan: Plan, defaults: Mapping[str, Weight], returned: list[str], recovery: Recovery
+) -> list[Step]:
+    steps, pending = [], plan.pieces[::-1]
+    while pending:
+        piece = pending.pop()
+        try:
+            executable, inputs = _compile(piece, defaults, returned, recovery)
+        except FAILURES as error:
+            if not isinstance(failure := as_declined(error, piece), Declined):
+                raise
+            pending += reversed(recovery.replace(plan, piece, failure))
+        else:
+            steps.append(Step(plan, piece, executable, inputs, defaults))
+    return steps
 
 
 def _compile(
-    piece: Piece, defaults: Mapping[str, Weight], returned: list[str]
+    piece: Piece, defaults: Mapping[str, Weight], returned: list[str], recovery: Recovery
 ) -> tuple[Executable, list[str]]:
     provider, graph = piece.provider, piece.graph
     if provider is None:
         bodies = {
-            name: (compile_plan(b, {}, nested=True), b.graph) for name, b in piece.bodies.items()
+            name: (compile_plan(body, {}, recovery, nested=True), body.graph)
+            for name, body in piece.bodies.items()
         }
-        executable = control_flow(graph, bodies, returned)
-        return executable, executable.inputs
+        kept = control_flow(graph, bodies, returned)
+        return kept, kept.inputs
     if not provider.wants_original_graph:
         # A default that is not overridden may be packed like any weight, though never folded.
-        graph = with_shared_weights(graph.with_constants(defaults), provider)
-    try:
-        return compile_for(provider, graph), graph.inputs
-    except DeviceFault as fault:
-        give_up(piece, fault)
-        raise
+        graph = graph.with_constants(defaults)
+    executable = piece.compiled.get(key := tuple(graph.inputs))
+    if executable is None:
+        if not provider.wants_original_graph:
+            graph = with_shared_weights(graph, provider)
+        executable = piece.compiled[key] = compile_for(provider, graph)
+    return executable, graph.inputs
 
 
 class Pipeline(Executable):
     """Unlike a provider's executable, it takes handles of any context, which may overlap."""
 
-    def __init__(self, steps: list[Step], graph: Graph, returned: list[str]) -> None:
+    def __init__(
+        self, steps: list[Step], graph: Graph, returned: list[str], recovery: Recovery
+    ) -> None:
+        self._recovery = recovery
         self._steps, self._inputs, self._outputs = steps, graph.inputs, graph.outputs
         self._makers = {name: step for step in steps for name in step.outputs}
         needed = set(graph.outputs)
-        for step in reversed(steps):
+        for number, step in reversed(list(enumerate(steps))):
+            step.number = number
             step.finished = set(step.inputs) - needed
             needed.update(step.inputs)
             for name in step.inputs:
@@ -97,9 +119,14 @@ class Pipeline(Executable):
             values = [*inputs, *self._constants.values()]
             values += only.executable.run([values[place] for place in self._places[0]])
             return [values[place] for place in self._places[1]]
-        except DeviceFault as fault:
-            give_up(only.piece, fault)
-            raise
+        except FAILURES as error:
+            if not isinstance(failure := as_declined(error, only.piece), Declined):
+                raise
+        known = self._values(inputs)
+        known.update(
+            zip(only.outputs, self._recovery.finish(only, failure, known, {}), strict=True)
+        )
+        return [known[name] for name in self._outputs]
 
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
         values = self._values(inputs)
@@ -147,21 +174,39 @@ class Pipeline(Executable):
     def _walk(
         self, values: dict[str, Any], places: Mapping[str, Tensor], *, handles: bool
     ) -> list[Any]:
-        state = current_run.get()
-        for step in self._steps:
-            raise_if_cancelled()
-            if state and state.is_observed:
-                run = partial(step.run, values, places, handles=handles)
-                results = step.observe(state, values, run)
-            else:
-                results = step.run(values, places, handles=handles)
-            values.update(zip(step.outputs, results, strict=True))
-            for name in step.finished:
-                del values[name]
-        if handles:
-            for name in self._outputs:
-                if name not in places and isinstance(values[name], Tensor):
-                    values[name] = on_host(values[name], name, "it is returned as an array")
+        try:
+            self._run_steps(values, places, handles=handles)
+            if handles:
+                for name in self._outputs:
+                    if name not in places and isinstance(values[name], Tensor):
+                        values[name] = on_host(values[name], name, "it is returned as an array")
+        except DeviceFault as fault:
+            # What earlier steps have left on a device may be lost, so they have to move as well.
+            for step in self._steps:
+                if step.home is not HOST and any(name in values for name in step.resident):
+                    self._recovery.abandon(step, fault)
+            raise
         for name in self._passed_through:  # Whoever gets a result may write to it.
             values[name] = copy.deepcopy(values[name])
         return [values[name] for name in self._outputs]
+
+    def _run_steps(
+        self, values: dict[str, Any], places: Mapping[str, Tensor], *, handles: bool
+    ) -> None:
+        state = current_run.get()
+        for step in self._steps:
+            raise_if_cancelled()
+            failure = None
+            try:
+                if state and state.is_observed:
+                    run = partial(step.run, values, places, handles=handles)
+                    results = step.observe(state, values, run)
+                else:
+                    results = step.run(values, places, handles=handles)
+            except Declined as declined:
+                failure = declined
+            if failure:  # Out here, so that the caller's error does not carry it as its context.
+                results = self._recovery.finish(step, failure, values, places)
+            values.update(zip(step.outputs, results, strict=True))
+            for name in step.finished:
+                del values[name]

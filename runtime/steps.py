@@ -1,30 +1,43 @@
 """One compiled partition, as a run meets it."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mortise.compiler.dtypes import DType
-from mortise.compiler.errors import DeviceFault
-from mortise.providers import Executable, Tensor
-from mortise.providers.run_state import Event, RunState, record_copy
+from mortise.compiler.errors import Declined, DeviceFault, Unsupported
+from mortise.providers import Executable, Tensor, Weight
+from mortise.providers.run_state import Event, RunState, current_run, record_copy
 from mortise.runtime.edges import deliver, home_of
-from mortise.runtime.partitioning.partitioner import Piece
+from mortise.runtime.partitioning.partitioner import Piece, Plan
+
+FAILURES = (Declined, DeviceFault, Unsupported)
+"""What a provider raises when another one may do better."""
 
 
-def give_up(piece: Piece, fault: DeviceFault) -> None:
-    """Keep the piece's provider from being offered its nodes again."""
-    if piece.provider is not None:
-        for node in piece.graph.all_nodes():
-            piece.provider.given_up[node.outputs] = f"its device failed: {fault}"
+def as_declined(error: Exception, piece: Piece) -> Exception:
+    """What comes out of control flow has been dealt with by its bodies, and stays as it is."""
+    return error if piece.provider is None or isinstance(error, Declined) else Declined(error)
 
 
 class Step:
     def __init__(
-        self, number: int, piece: Piece, executable: Executable, inputs: list[str]
+        self,
+        plan: Plan,
+        piece: Piece,
+        executable: Executable,
+        inputs: list[str],
+        defaults: Mapping[str, Weight],
     ) -> None:
-        self.number, self.piece, self.executable = number, piece, executable
+        self.plan, self.piece, self.executable, self.defaults = plan, piece, executable, defaults
+        self.number = 0
+        """Its partition's, in the placement."""
+        self.successors: dict[object, list[Step]] = {}
+        """For each way in which it has failed, the steps that may take its place."""
         self.provider = provider = piece.provider
         self.home = home_of(provider)
         self.takes_handles = provider is not None and provider.capabilities.preimported_io
@@ -37,18 +50,28 @@ class Step:
     def run(
         self, values: Mapping[str, Any], targets: Mapping[str, Tensor], *, handles: bool
     ) -> Sequence[Any]:
-        """Without `handles`, all values are known to be arrays, and there are no targets."""
+        """Without `handles`, all values are known to be arrays, and there are no targets.
+
+        Raises `Declined` if its provider fails, but not if an input's device does.
+        """
         inputs = [values[name] for name in self.inputs]
+        if handles:
+            inputs = list(map(deliver, inputs, self.inputs, [self.provider] * len(inputs)))
         try:
-            if handles:
-                inputs = list(map(deliver, inputs, self.inputs, [self.provider] * len(inputs)))
-                if self.takes_handles:
-                    places = [targets.get(name) or self._new_place(name) for name in self.outputs]
-                    return self.executable.run_bound(inputs, places)
+            if handles and self.takes_handles:
+                places = [targets.get(name) or self._new_place(name) for name in self.outputs]
+                return self.executable.run_bound(inputs, places)
             return self.executable.run(inputs)
-        except DeviceFault as fault:
-            give_up(self.piece, fault)
-            raise
+        except FAILURES as error:
+            raise as_declined(error, self.piece) from error.__cause__
+
+    def run_instead_of(self, failed: Step, given: Mapping[str, Any]) -> Sequence[Any]:
+        """Unlike the failed step, it may take constants and defaults as inputs."""
+        weights = {**self.defaults, **self.plan.graph.constants}
+        values = {n: given[n] if n in given else _read_only(weights[n]) for n in self.inputs}
+        run, state = partial(self.run, values, {}, handles=True), current_run.get()
+        self.number = failed.number
+        return self.observe(state, values, run) if state and state.is_observed else run()
 
     def _new_place(self, name: str) -> Tensor | None:
         return Tensor(self.resident[name], None, self.provider) if name in self.resident else None
@@ -73,6 +96,12 @@ class Step:
         if made := state.copies:
             made[copies:] = [replace(copy, partition=self.number) for copy in made[copies:]]
         return results
+
+
+def _read_only(weight: Weight) -> Any:
+    array = weight.array()
+    array.flags.writeable = False
+    return array
 
 
 def _nbytes(value: Any) -> int:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import reduce
 
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import InvalidArgument, TooLarge
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.scalar import Expr, Rewriter, constant, size_value, substitute
@@ -75,7 +75,7 @@ class Contents:
         self._requests += 1
         tensor = self._answers.get(self._requests, tensor)
         if guards.is_less(MOST_STEERING_ELEMENTS, tensor.size):
-            raise InvalidArgument(
+            raise TooLarge(
                 f"it is given {guards.hint(tensor.size):,} sizes or axes; "
                 f"the limit is {MOST_STEERING_ELEMENTS:,}"
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import InvalidArgument, TooLarge
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, product
 
@@ -22,7 +22,7 @@ def require_feasible(shape: Sequence[Size]) -> None:
         raise InvalidArgument(f"its result would have {len(shape)} axes; the limit is {MOST_AXES}")
     # The strides of an empty tensor have to fit as well.
     if guards.is_less(MOST_ELEMENTS, product(length or 1 for length in shape)):
-        raise InvalidArgument(
+        raise TooLarge(
             f"its result would have the shape {guards.describe(shape)}; "
             f"the limit is {MOST_ELEMENTS:,} elements"
         )

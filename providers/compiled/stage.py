@@ -6,6 +6,7 @@ can, and hands the rest to the next, for which that data is an input like any ot
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from collections.abc import Hashable, Mapping, Sequence
@@ -16,14 +17,15 @@ from typing import Any
 import numpy as np
 
 from mortise.compiler.dtypes import Array
-from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.compiler.errors import Declined, InvalidArgument, MortiseError, Unsupported
 from mortise.compiler.memo import compilation
 from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.compiler.sizes.nesting import without_nesting
 from mortise.providers.compiled.exactness import exact_nodes
+from mortise.providers.compiled.failures import decline, declining
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, Recipe
-from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Pitches, trace
+from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Element, Pitches, trace
 from mortise.providers.contract import Executable
 from mortise.providers.graph import Graph, Node
 from mortise.providers.run_state import record_copy
@@ -65,6 +67,7 @@ class Stage(Executable):
         self._last: tuple[object, _Variant, tuple[int, ...]] | None = None
         self._no_targets = [None] * len(outputs)
         self._special: dict[object, Stage] = {}
+        self._declined: list[tuple[_Seen, Declined]] = []
         self.depth = 0
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -160,13 +163,24 @@ class Stage(Executable):
     def _compile(
         self, sources: _Sources, shapes: list[tuple[int, ...]]
     ) -> tuple[_Variant, tuple[int, ...]]:
-        with compiling, compilation():
-            found = self._find(sources, shapes)  # Another thread may just have compiled it.
-            if found is None:
-                self.variants = [self._new_variant(sources), *self.variants[: MOST_VARIANTS - 1]]
-                found = self._find(sources, shapes)
-        assert found is not None, "a variant failed its own guards"
-        return found
+        for seen, failure in self._declined:
+            if sources.match(seen):
+                raise _afresh(failure)
+        try:
+            # An `InvalidArgument` that no node accounts for is about a target or an allocator.
+            with compiling, compilation(), declining(InvalidArgument):
+                found = self._find(sources, shapes)  # Another thread may just have compiled it.
+                if found is None:
+                    older = self.variants[: MOST_VARIANTS - 1]
+                    self.variants = [self._new_variant(sources), *older]
+                    found = self._find(sources, shapes)
+                assert found is not None, "a variant failed its own guards"
+                return found
+        except Declined as failure:
+            if isinstance(failure.error, MortiseError):
+                entry = (shapes, sources.read), _afresh(failure)
+                self._declined = [entry, *self._declined[: MOST_VARIANTS - 1]]
+            raise
 
     def _new_variant(self, sources: _Sources) -> _Variant:
         with suppress(IndexOverflow):
@@ -176,11 +190,21 @@ class Stage(Executable):
             return _Variant(self, sources)
 
 
+def _afresh(failure: Declined) -> Declined:
+    """A copy without the traceback, which would keep a run's tensors alive."""
+    return Declined(copy.copy(failure.error), failure.value)
+
+
+_Seen = tuple[list[tuple[int, ...]], dict[Element, int]]
+"""All that lowering knew of a run's inputs: their shapes, and some of their elements."""
+
+
 class _Sources:
     """A run's inputs, of which some elements may decide shapes."""
 
     def __init__(self, names: Sequence[Hashable], values: Sequence[Any], run_number: int) -> None:
         self.values = values
+        self.read: dict[Element, int] = {}
         self._names = names
         self._arrays: dict[int, Any] = {RUN_NUMBER: np.array(run_number)}
 
@@ -190,7 +214,14 @@ class _Sources:
             if isinstance(value, Tensor):
                 value = on_host(value, self._names[number], "its values decide a shape")
             self._arrays[number] = value
-        return int(self._arrays[number][position])
+        found = self.read[number, position] = int(self._arrays[number][position])
+        return found
+
+    def match(self, seen: _Seen) -> bool:
+        shapes, elements = seen
+        return shapes == [value.shape for value in self.values] and all(
+            self.element(*place) == element for place, element in elements.items()
+        )
 
 
 class _Variant:
@@ -217,10 +248,11 @@ class _Variant:
             )
             self.rest.depth = stage.depth + 1
             if self.rest.depth > MOST_STAGES:
-                raise Unsupported(
+                problem = (
                     f"{traced.waiting[0]} follows more than {MOST_STAGES} sizes in a row that "
                     "depend on data; put the repeated part in a Loop"
                 )
+                decline(Unsupported(problem), traced.waiting[0])
         outputs = [values[key] for key in results]
         for key, output in zip(results, outputs, strict=True):
             if key in stage.pitches and len(stage.pitches[key]) != output.rank:
@@ -228,7 +260,10 @@ class _Variant:
         read_later = self.rest.inputs if self.rest else ()
         pairs = {o: (values[o], values[i]) for o, i in stage.aliases.items() if o in results}
         safe = {o: pair for o, pair in pairs.items() if stage.aliases[o] not in read_later}
-        self.detours = set(pairs) - update_in_place(safe, outputs)
+        # If a later stage fails, other providers run the whole partition again.
+        if self.rest and (RUN_NUMBER, ()) in traced.elements:  # Random places would differ then.
+            safe = {}
+        self.detours = set(pairs) - update_in_place(safe, outputs, repeatable=bool(self.rest))
         """The outputs that would overwrite an input too early, and so are copied afterwards."""
         self.results = {key: values[key].dtype for key in results}
         recipe = Recipe(

@@ -10,8 +10,10 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import runs
 from mortise.compiler.ir.contents import Contents, NeedsData, read_sizes
 from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
+from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.guards import Guards, describe, is_equal
+from mortise.providers.compiled.failures import decline
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
 from mortise.providers.run_state import raise_if_cancelled
@@ -134,6 +136,11 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Con
         except NeedsData as need:
             values[Answer(node, need.request)] = need.tensor
             result.waiting.append(node)
+        except IndexOverflow:  # The stage has a remedy of its own.
+            raise
+        except Exception as error:
+            decline(error, node)
+            raise
 
 
 def _condition(node: Node, flag: Tensor) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from mortise.compiler.dtypes import Array, DType
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import DeviceFault, InvalidArgument
 from mortise.compiler.kernel.opencl import VECTOR_BYTES
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
@@ -116,8 +116,21 @@ class OpenCLProgram:
     def run(
         self, symbols: tuple[int, ...], inputs: Sequence[Any], targets: Sequence[Tensor | None]
     ) -> list[Any]:
-        resources, queue = self._resources, self._context.queue
-        transfers, state = _Transfers(resources), current_run.get()
+        transfers = _Transfers(self._resources)
+        try:
+            return self._run(transfers, symbols, inputs, targets)
+        except DeviceFault as fault:
+            fault.inputs_intact = not transfers.has_launched
+            raise
+
+    def _run(
+        self,
+        transfers: _Transfers,
+        symbols: tuple[int, ...],
+        inputs: Sequence[Any],
+        targets: Sequence[Tensor | None],
+    ) -> list[Any]:
+        resources, queue, state = self._resources, self._context.queue, current_run.get()
         with driver_call("run its kernels"):
             try:
                 blocks = [
@@ -133,6 +146,8 @@ class OpenCLProgram:
                 arena = resources.workspace.lease(lease.bays[0], state)
                 frame = lease.frame
                 self._bind(lease, arena, blocks)
+                frame.prepare()
+                transfers.has_launched = True
                 if state is None or state.events is None:
                     frame.enqueue(transfers.commands)
                 else:
@@ -179,6 +194,7 @@ class _Transfers:
         self._context, self._pool = resources.uploads.context, resources.stagings
         self.commands: list[cl.Event] = []
         """The events of the run's transfers and launches."""
+        self.has_launched = False
         self._leased: list[Staging] = []
         self._outputs: list[Any] = []
         self._fetched: list[tuple[Staging, Array]] = []

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import TooLarge
 from mortise.compiler.ir.contents import Contents, NeedsData
 from mortise.compiler.ir.interpreter import interpret, largest_grid
 from mortise.compiler.ir.tensor import Constant, from_weight
 from mortise.compiler.memo import compilation
 from mortise.compiler.sizes.guards import Guards
 from mortise.providers import Graph, Node, Weight, lowering
+from mortise.providers.compiled.failures import is_compilers_own
 from mortise.runtime.loading.graphs import needed_nodes
 from mortise.runtime.loading.types import is_plain_if
 
@@ -73,10 +74,12 @@ def _fold(node: Node, constants: dict[str, Weight]) -> dict[str, Weight] | None:
             if nbytes > sum(w.nbytes for w in weights) + _MOST_NEW_BYTES:
                 return None
             arrays = interpret(results)
-    except InvalidArgument:
-        return None  # It may lie in a branch that is never taken; a run that gets there fails.
     except NeedsData:
         return None  # Its size depends on what only a kernel computes.
+    except Exception as error:
+        if not (isinstance(error, TooLarge | MemoryError) or is_compilers_own(error)):
+            raise
+        return None  # A run that gets there hands it on, or fails. Perhaps none ever does.
     return {
         name: x.form.weight if isinstance(x.form, Constant) else Weight(np.array(array, order="C"))
         for (name, x), array in zip(tensors.items(), arrays, strict=True)

@@ -1,6 +1,6 @@
 """Asks the providers about each node, in their order of priority."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mortise.providers import Graph, Node, Provider
@@ -21,14 +21,17 @@ def is_control_flow(node: Node) -> bool:
     return not node.domain and node.op_type in KINDS
 
 
-def claim(node: Node, graph: Graph, providers: Sequence[Provider]) -> Claim:
+def claim(
+    node: Node, graph: Graph, providers: Sequence[Provider], refused: Mapping[str, str]
+) -> Claim:
+    """The providers in `refused` are not asked, and those are their reasons."""
     # A tensor's Identity costs a provider nothing, and would cut its partition in two.
     copies_tensor = node.op_type == "Identity" and graph.types[node.outputs[0]].kind == "tensor"
     if is_control_flow(node) and not copies_tensor:
         providers = [provider for provider in providers[:1] if provider.wants_original_graph]
     result = Claim()
     for provider in providers:
-        reason = ask(provider, node, graph)
+        reason = refused.get(provider.name) or ask(provider, node, graph)
         if reason is None:
             result.owner = provider
             break

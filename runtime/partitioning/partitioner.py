@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from weakref import WeakValueDictionary
 
 from onnx import helper
 
 from mortise.compiler.errors import Unsupported
-from mortise.providers import Graph, Node, Provider
+from mortise.providers import Executable, Graph, Node, Provider
 from mortise.runtime.loading.folding import fold_constants
 from mortise.runtime.partitioning.branches import foreseeable_ifs
 from mortise.runtime.partitioning.claims import Claim, claim, is_control_flow
@@ -17,14 +18,21 @@ from mortise.runtime.partitioning.waves import group_in_waves
 
 _MOST_LISTED = 10
 
+Refusals = Mapping[tuple[str, ...], Mapping[str, str]]
+"""For nodes, known by their outputs, the providers that are not to run them, and why."""
 
-@dataclass
+
+@dataclass(eq=False)
 class Piece:
     """A provider's partition, or one node of control flow; with the plans of any bodies."""
 
     provider: Provider | None
     graph: Graph
     bodies: dict[str, Plan] = field(default_factory=dict)
+    compiled: WeakValueDictionary[tuple[str, ...], Executable] = field(
+        default_factory=WeakValueDictionary
+    )
+    """By their inputs, the executables in use. They stay when other pieces change."""
 
 
 @dataclass
@@ -43,9 +51,14 @@ class Plan:
             for body in piece.bodies.values():
                 yield from body.homeless()
 
+    def replace(self, old: Piece, new: Sequence[Piece], claims: Mapping[Node, Claim]) -> None:
+        """Other threads may be reading the plan, so its list is not changed but replaced."""
+        self.claims = {**self.claims, **claims}
+        self.pieces = [x for piece in self.pieces for x in (new if piece is old else [piece])]
+
 
 def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: bool) -> Plan:
-    plan = _plan(graph, providers, may_fall_back)
+    plan = _folded_plan(graph, providers, may_fall_back, {})
     problems = _grouped(plan.homeless())
     if problems:
         note = "" if may_fall_back else ", and session.disable_cpu_ep_fallback allows no others"
@@ -54,6 +67,11 @@ def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: boo
             lines.append(f"and {len(problems) - _MOST_LISTED} more kinds of node")
         raise Unsupported("\n  ".join(lines))
     return plan
+
+
+def plan_again(graph: Graph, providers: Sequence[Provider], refusals: Refusals) -> Plan:
+    """For a part of a planned graph. Only the refused nodes move, and no island follows them."""
+    return _plan(graph, providers, False, refusals)
 
 
 def _grouped(homeless: Iterator[tuple[Node, Claim]]) -> list[str]:
@@ -67,40 +85,48 @@ def _grouped(homeless: Iterator[tuple[Node, Claim]]) -> list[str]:
     ]
 
 
-def _plan(graph: Graph, providers: Sequence[Provider], may_fall_back: bool) -> Plan:
+def _folded_plan(
+    graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
+) -> Plan:
     folded: list[Node] = []
     if not providers[0].wants_original_graph:
         graph, folded = fold_constants(graph)
-    claims = {node: claim(node, graph, providers) for node in graph.nodes}
+    return replace(_plan(graph, providers, join_islands, refusals), folded=folded)
+
+
+def _plan(
+    graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
+) -> Plan:
+    claims = {n: claim(n, graph, providers, refusals.get(n.outputs, {})) for n in graph.nodes}
     bodies = {
-        node: _plan_bodies(node, graph, providers, may_fall_back)
+        node: _plan_bodies(node, graph, providers, join_islands, refusals)
         for node, found in claims.items()
         if found.owner is None and is_control_flow(node)
     }
-    graph = _dissolve_ifs(graph, providers, claims, bodies)
+    graph = _dissolve_ifs(graph, providers, claims, bodies, refusals)
 
     def grouped() -> list[list[Node]]:
         return group_in_waves(graph.nodes, [claims[node].owner or node for node in graph.nodes])
 
     waves = grouped()
-    if may_fall_back and hand_back_islands(graph, waves, claims, providers):
+    if join_islands and hand_back_islands(graph, waves, claims, providers):
         waves = grouped()
     pieces = []
-    for wave, outputs in zip(waves, _shared_outputs(waves, graph.outputs), strict=True):
+    for wave, outputs in zip(waves, shared_outputs(waves, graph.outputs), strict=True):
         piece = Piece(claims[wave[0]].owner, graph.part(wave, outputs))
         for node in filter(bodies.__contains__, wave):
             prefix = f"{node.name}/" if piece.provider else ""
             piece.bodies |= {prefix + name: plan for name, plan in bodies[node].items()}
         pieces.append(piece)
-    return Plan(graph, pieces, claims, folded)
+    return Plan(graph, pieces, claims, [])
 
 
 def _plan_bodies(
-    node: Node, graph: Graph, providers: Sequence[Provider], may_fall_back: bool
+    node: Node, graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
 ) -> dict[str, Plan]:
     known = {name: graph.constants[name] for name in node.captures if name in graph.constants}
     return {
-        name: _plan(body.with_constants(known), providers, may_fall_back)
+        name: _folded_plan(body.with_constants(known), providers, join_islands, refusals)
         for name, body in node.subgraphs.items()
     }
 
@@ -110,6 +136,7 @@ def _dissolve_ifs(
     providers: Sequence[Provider],
     claims: dict[Node, Claim],
     bodies: dict[Node, dict[str, Plan]],
+    refusals: Refusals,
 ) -> Graph:
     """Give each foreseeable `If`, with its branches as folded, to the provider that has both."""
     dissolved = {}
@@ -118,6 +145,9 @@ def _dissolve_ifs(
         owners = {piece.provider for plan in plans.values() for piece in plan.pieces}
         owner, *others = owners or providers[:1]
         if others or owner is None or not owner.capabilities.branches:
+            continue
+        if reason := refusals.get(node.outputs, {}).get(owner.name):
+            claims[node].reasons[owner.name] = reason
             continue
         whole = replace(node, subgraphs={name: plan.graph for name, plan in plans.items()})
         copies = [
@@ -130,7 +160,7 @@ def _dissolve_ifs(
     return replace(graph, nodes=[dissolved.get(node, node) for node in graph.nodes])
 
 
-def _shared_outputs(waves: Sequence[Sequence[Node]], results: Collection[str]) -> list[list[str]]:
+def shared_outputs(waves: Sequence[Sequence[Node]], results: Collection[str]) -> list[list[str]]:
     """For each wave, the values that are needed after it."""
     needed, outputs = set(results), []
     for wave in reversed(waves):

@@ -90,9 +90,12 @@ def _census(nodes: tuple[PlacedNode, ...]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in kinds)
 
 
-def placement_of(plan: Plan) -> Placement:
+def placement_of(plan: Plan, absent: Mapping[str, str]) -> Placement:
+    """`absent` has the reasons of providers that the session could not even create."""
+    pieces = plan.pieces
+
     def placed(node: Node) -> PlacedNode:
-        reasons = dict(plan.claims[node].reasons) if node in plan.claims else {}
+        reasons = {**absent, **plan.claims[node].reasons} if node in plan.claims else {}
         return PlacedNode(node.name, node.op_type, node.domain, reasons)
 
     partitions = tuple(
@@ -101,14 +104,14 @@ def placement_of(plan: Plan) -> Placement:
             tuple(map(placed, piece.graph.nodes)),
             tuple(piece.graph.inputs),
             tuple(piece.graph.outputs),
-            {name: placement_of(body) for name, body in piece.bodies.items()},
+            {name: placement_of(body, absent) for name, body in piece.bodies.items()},
         )
-        for piece in plan.pieces
+        for piece in pieces
     )
-    makers = {name: n for n, piece in enumerate(plan.pieces) for name in piece.graph.outputs}
+    makers = {name: n for n, piece in enumerate(pieces) for name in piece.graph.outputs}
     edges = tuple(
-        Edge(name, makers[name], target, *_crossing(name, plan.pieces[makers[name]], piece))
-        for target, piece in enumerate(plan.pieces)
+        Edge(name, makers[name], target, *_crossing(name, pieces[makers[name]], piece))
+        for target, piece in enumerate(pieces)
         for name in piece.graph.inputs
         if name in makers
     )

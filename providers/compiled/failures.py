@@ -1,0 +1,41 @@
+"""Tells the failures of compiling that another provider may not share from all others."""
+
+import signal
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mortise.compiler.errors import Declined, DeviceFault, Fail, TooLarge
+from mortise.providers.graph import Node
+
+
+@contextmanager
+def declining(*passed_on: type[Exception]) -> Iterator[None]:
+    """Turns a failure of the compiler, other than those given, into `Declined`."""
+    try:
+        yield
+    except DeviceFault as fault:
+        fault.inputs_intact = True
+        raise
+    except (Declined, *passed_on):
+        raise
+    except Exception as error:
+        decline(error, None)
+        raise
+
+
+def decline(error: Exception, node: Node | None) -> None:
+    """Raise `Declined`, unless the error is meant to end the run."""
+    if is_compilers_own(error):
+        raise Declined(error, next(filter(None, node.outputs)) if node else None) from None
+
+
+def is_compilers_own(error: Exception) -> bool:
+    ends_the_run = isinstance(error, TooLarge | Fail | MemoryError | Warning)
+    return not (ends_the_run or _is_from_a_signal(error))
+
+
+def _is_from_a_signal(error: Exception) -> bool:
+    """Programs put a time limit on a call by raising from the handler of an alarm."""
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,0 +1,72 @@
+"""A graph with its plan and its pipelines, which are compiled again whenever nodes move."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mortise.compiler.errors import DeviceFault
+from mortise.providers import Provider, Tensor, Weight
+from mortise.runtime.execution import Pipeline, compile_plan, compile_steps
+from mortise.runtime.overlaps import overlapping_inputs
+from mortise.runtime.partitioning.partitioner import Plan
+from mortise.runtime.recovery import Recovery
+
+_MOST_OVERRIDE_SETS = 8
+
+
+class PlacedGraph:
+    def __init__(
+        self,
+        plan: Plan,
+        providers: Sequence[Provider],
+        defaults: Mapping[str, Weight],
+        *,
+        may_hand_on: bool,
+    ) -> None:
+        self.plan, self._defaults = plan, defaults
+        self.recovery = Recovery(providers, compile_steps, self._compile)
+        self.recovery.is_enabled = may_hand_on
+        self._compile()
+
+    def _compile(self) -> None:
+        pipeline = compile_plan(self.plan, self._defaults, self.recovery)
+        self._with_overrides: dict[tuple[str, ...], Pipeline] = {}
+        self.pipeline = pipeline
+        """For the inputs that have no default."""
+
+    def run(
+        self,
+        values: Sequence[Any],
+        targets: Sequence[Tensor | None] = (),
+        names: tuple[str, ...] | None = None,
+    ) -> Sequence[Any]:
+        """`names` lists the inputs if some of them override defaults.
+
+        A run whose values were lost with a device starts again, unless it writes to its inputs.
+        """
+        while True:
+            usual = self.pipeline
+            try:
+                pipeline = usual if names is None else self._overriding(names)
+                if targets or Tensor in map(type, values):
+                    return pipeline.run_bound(
+                        values, targets or [None] * len(self.plan.graph.outputs)
+                    )
+                return pipeline.run(values)
+            except DeviceFault:
+                if self.pipeline is usual or _overlap(values, targets):
+                    raise
+
+    def _overriding(self, names: tuple[str, ...]) -> Pipeline:
+        known = self._with_overrides  # If nodes move meanwhile, this one is dropped.
+        pipeline = known.get(names)
+        if pipeline is None:
+            defaults = {name: w for name, w in self._defaults.items() if name not in names}
+            pipeline = known[names] = compile_plan(self.plan, defaults, self.recovery)
+            for oldest in list(known)[:-_MOST_OVERRIDE_SETS]:
+                known.pop(oldest, None)
+        return pipeline
+
+
+def _overlap(values: Sequence[Any], targets: Sequence[Tensor | None]) -> bool:
+    bound = {str(number): x for number, x in enumerate(targets) if x is not None}
+    return bool(overlapping_inputs({str(number): x for number, x in enumerate(values)}, bound))
