@@ -52,7 +52,7 @@ class DeviceFault(Fail):
     """Whether it is sure that an update of an input in place had not begun."""
 
 
-class Declined(Exception):  # noqa: N818
+class Declined(Exception):
     """Tells the runtime that a provider cannot run its partition, and that another one may.
 
     Callers never see it: if no provider takes over, they get `error`.

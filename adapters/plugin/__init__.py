@@ -49,10 +49,11 @@ def _offer_nothing(library_path: str) -> object:
     """Unlike cffi, ctypes can make a callback without executable memory. The cache keeps it."""
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
 
-    @ctypes.CFUNCTYPE(pointer, pointer, pointer, pointer, size, ctypes.POINTER(size))
     def create_factories(*arguments: Any) -> None:
         arguments[-1][0] = 0
 
+    kind = ctypes.CFUNCTYPE(pointer, pointer, pointer, pointer, size, ctypes.POINTER(size))
+    callback = kind(create_factories)
     hook = pointer.in_dll(ctypes.CDLL(library_path), "mortise_create_factories")
-    hook.value = ctypes.cast(create_factories, pointer).value
-    return create_factories
+    hook.value = ctypes.cast(callback, pointer).value
+    return callback

@@ -1,5 +1,6 @@
 """A group of nodes that onnxruntime has fused into one, compiled by our provider."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,15 +11,16 @@ from mortise.adapters.plugin.values import Output, copy_out, input_of
 from mortise.compiler.dtypes import DType
 from mortise.providers import Provider, Tensor, Weight
 from mortise.providers.stock import is_shareable
-from mortise.runtime.execution import compile_plan
 from mortise.runtime.partitioning.partitioner import partition
+from mortise.runtime.placed import PlacedGraph
 
 _WORTH_A_HANDLE = 1 << 16
 """In bytes. Copying a smaller output takes less time than arranging to write it in place."""
 
 
 class FusedNode:
-    def __init__(self, provider: Provider, source: Pointer, fused: Pointer) -> None:
+    def __init__(self, providers: Sequence[Provider], source: Pointer, fused: Pointer) -> None:
+        """The first provider has claimed the nodes. The others take those that it fails on."""
         graph = GraphReader(source).graph
         inputs, outputs = (
             list(map(name_of, get_all(f"Node_Get{side}", fused))) for side in ("Inputs", "Outputs")
@@ -26,7 +28,8 @@ class FusedNode:
         # onnxruntime frees its own once this is compiled.
         constants = {name: Weight(np.array(w.array())) for name, w in graph.constants.items()}
         graph = replace(graph, outputs=outputs, constants=constants)
-        self._pipeline = compile_plan(partition(graph, [provider], may_fall_back=False), {})
+        plan = partition(graph, providers[:1], may_fall_back=False)
+        self._placed = PlacedGraph(plan, providers, {}, may_hand_on=len(providers) > 1)
         self._inputs = list(map(inputs.index, graph.inputs))
         dtypes = (graph.types[name].dtype for name in outputs)
         self._large: dict[int, DType] = {
@@ -42,9 +45,9 @@ class FusedNode:
         inputs = [input_of(context, number) for number in self._inputs]
         if large := self._large:
             targets = {number: Output(context, number, dtype) for number, dtype in large.items()}
-            results = self._pipeline.run_bound(inputs, list(map(targets.get, range(self._count))))
+            results = self._placed.run(inputs, list(map(targets.get, range(self._count))))
         else:
-            results = self._pipeline.run(inputs)
+            results = self._placed.run(inputs)
         large = {}
         for number, result in enumerate(results):
             if not isinstance(result, Tensor):

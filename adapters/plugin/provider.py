@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from mortise.adapters.options import DISABLE_FALLBACK
 from mortise.adapters.plugin import abi
 from mortise.adapters.plugin.abi import Pointer, api, check, ffi, forever, get, text
 from mortise.adapters.plugin.fused import FusedNode
 from mortise.adapters.plugin.graphs import GraphReader
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import Node, Provider, Settings
+from mortise.providers.fallback.cpu import CpuProvider
 from mortise.runtime.accommodation import ask
 from mortise.runtime.partitioning.waves import group_in_waves
 
@@ -22,13 +24,16 @@ _alive: dict[Pointer, Any] = forever({})
 
 
 def create(kind: type[Provider], session_options: Pointer, logger: Pointer) -> Pointer:
-    options = _options(kind.name, session_options)
+    entries, prefix = _config_entries(session_options), f"ep.{kind.name.lower()}."
+    options = {
+        k.removeprefix(prefix): value for k, value in entries.items() if k.startswith(prefix)
+    }
     threads = options.pop(_THREADS, "0")
     if not threads.isdecimal():
         raise InvalidArgument(f"{kind.name} cannot take {_THREADS}={threads!r}")
     provider = kind(options, Settings(threads=int(threads)) if int(threads) else Settings())
     struct = ffi.new("Ep *", _EP)
-    _alive[struct] = _Ep(provider, logger)
+    _alive[struct] = _Ep(provider, logger, may_fall_back=entries.get(DISABLE_FALLBACK) != "1")
     return struct
 
 
@@ -37,22 +42,20 @@ def release(struct: Pointer, _pop: Callable[..., Any] = _alive.pop) -> None:
     _pop(struct, None)
 
 
-def _options(name: str, session_options: Pointer) -> dict[str, str]:
+def _config_entries(session_options: Pointer) -> dict[str, str]:
     entries = get("GetSessionOptionsConfigEntries", "void *", session_options)
     keys, values, count = ffi.new("char ***"), ffi.new("char ***"), ffi.new("size_t *")
     api["GetKeyValuePairs"](entries, keys, values, count)
     found = {text(keys[0][number]): text(values[0][number]) for number in range(count[0])}
     api["ReleaseKeyValuePairs"](entries)
-    prefix = f"ep.{name.lower()}."
-    return {
-        key.removeprefix(prefix): value for key, value in found.items() if key.startswith(prefix)
-    }
+    return found
 
 
 class _Ep:
-    def __init__(self, provider: Provider, logger: Pointer) -> None:
+    def __init__(self, provider: Provider, logger: Pointer, *, may_fall_back: bool) -> None:
         self.name = ffi.new("char[]", provider.name.encode())
         self._provider, self._logger = provider, logger
+        self._fallbacks = [CpuProvider({}, provider.settings)] if may_fall_back else []
 
     def claim(self, source: Pointer, support: Pointer) -> None:
         reader = GraphReader(source)
@@ -77,9 +80,8 @@ class _Ep:
             check(api["Logger_LogMessage"](self._logger, _INFO, message, b"mortise", 0, b"claim"))
 
     def compile(self, graphs: Pointer, fused: Pointer, count: int, infos: Pointer) -> None:
-        nodes = [
-            FusedNode(self._provider, graphs[number], fused[number]) for number in range(count)
-        ]
+        providers = [self._provider, *self._fallbacks]
+        nodes = [FusedNode(providers, graphs[number], fused[number]) for number in range(count)]
         for number, node in enumerate(nodes):
             infos[number] = struct = ffi.new("ComputeInfo *", _COMPUTE_INFO)
             _alive[struct] = node

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import reduce
 
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS
-from mortise.compiler.errors import InvalidArgument, TooLarge
+from mortise.compiler.errors import TooLarge
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.scalar import Expr, Rewriter, constant, size_value, substitute

@@ -5,19 +5,22 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mortise.compiler.errors import Declined, DeviceFault, Fail, TooLarge
+from mortise.compiler.errors import Declined, DeviceFault, Fail, InvalidArgument, TooLarge
 from mortise.providers.graph import Node
 
 
 @contextmanager
-def declining(*passed_on: type[Exception]) -> Iterator[None]:
-    """Turns a failure of the compiler, other than those given, into `Declined`."""
+def declining() -> Iterator[None]:
+    """Turns a failure of the compiler into `Declined`.
+
+    An `InvalidArgument` that no node has accounted for is about a target or an allocator.
+    """
     try:
         yield
     except DeviceFault as fault:
         fault.inputs_intact = True
         raise
-    except (Declined, *passed_on):
+    except (Declined, InvalidArgument):
         raise
     except Exception as error:
         decline(error, None)

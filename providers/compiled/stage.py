@@ -167,8 +167,7 @@ class Stage(Executable):
             if sources.match(seen):
                 raise _afresh(failure)
         try:
-            # An `InvalidArgument` that no node accounts for is about a target or an allocator.
-            with compiling, compilation(), declining(InvalidArgument):
+            with compiling, compilation(), declining():
                 found = self._find(sources, shapes)  # Another thread may just have compiled it.
                 if found is None:
                     older = self.variants[: MOST_VARIANTS - 1]

@@ -257,3 +257,11 @@ def test_without_the_library_only_this_route_says_what_it_needs(monkeypatch):
     monkeypatch.setattr(plugin, "find_spec", lambda name: None)
     with pytest.raises(Unsupported, match="no C compiler"):
         plugin.get_library_path()
+
+
+def test_a_node_that_cannot_be_compiled_runs_on_onnxruntime(stock):
+    model = text_model("(float[2] x, int64[k] shape) => (y) { h = Reshape(x, shape) y = Neg(h) }")
+    feeds = {"x": np.float32([1, 2]), "shape": np.array([1] * 32 + [2])}
+    assert stock(SIMD, model, fallback=True).run(None, feeds)[0].ravel().tolist() == [-1, -2]
+    with pytest.raises(Exception, match="33 axes; the limit is 32"):
+        stock(SIMD, model).run(None, feeds)
