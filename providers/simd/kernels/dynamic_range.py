@@ -1,24 +1,26 @@
 """Tells whether the inputs of a patch are alike enough for Winograd's transforms.
 
 A transform mixes all pixels of a patch, so the rounding error of the largest reaches every output.
-A pixel's *magnitude* is that of its largest channel. Magnitudes are compared by their bits, which
-are ordered as they are, with infinity and NaN above them all.
+That is harmless to an output whose own window holds a pixel nearly as large. A pixel's *magnitude*
+is that of its largest channel. Magnitudes are compared by their bits, which are ordered as they
+are, with infinity and NaN above them all.
 """
 
 import numpy as np
 
-from mortise.compiler.dtypes import BOOL, I32, U32
+from mortise.compiler.dtypes import I32, I64, U32
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Int, Value
-from mortise.providers.simd.kernels.task import Task
+from mortise.providers.simd.kernels.patch_grid import Corner, PatchGrid
 
-WIDEST_RANGE = 32
-"""The most by which two pixels of a patch may differ. The error bound is proportional to it."""
+WINDOW_RANGE = 32
+"""How much larger a patch's largest pixel may be than the largest in any one output's window.
+The error bound is proportional to it."""
+PIXEL_RANGE = 1024
+"""How much larger it may be than any pixel that is not zero. An outlier that all windows share
+would otherwise blur the outputs that give it little weight."""
 LARGEST_INPUT = 2.0**64
 """Below this no transform overflows, given weights below `planning.winograd.LARGEST_WEIGHT`."""
-
-_PADDING = -1
-"""Below every magnitude as a signed integer, and above every one as an unsigned."""
 
 
 def _bits(number: float) -> int:
@@ -26,31 +28,52 @@ def _bits(number: float) -> int:
 
 
 class DynamicRange:
-    def __init__(self, k: Task, pixels: int) -> None:
-        self._k, self._size = k, pixels * k.lanes
-        self._magnitudes = k.scratch(I32, self._size)
-        """A vector for each pixel, whose largest lane is its magnitude."""
+    """Of one patch, from the place in the kernel where it is made."""
 
-    def clear(self) -> None:
-        k = self._k
-        with k.loop(0, self._size, k.lanes) as n:
-            self._magnitudes.store(n, k.value(_PADDING, I32, k.lanes))
+    def __init__(self, grid: PatchGrid) -> None:
+        self._grid, k = grid, grid.k
+        self._magnitudes = k.scratch(I32, grid.points)
+        """The largest pixel that windows see at each point, among the filter's pieces."""
+        self._largest = k.variable(k.value(0, I32))
+        self._below_smallest = k.variable(k.value(_bits(np.inf), U32))
+        """One less than the smallest magnitude. A zero wraps round, and so does not count."""
+        if grid.pieces > 1:
+            with k.loop(0, grid.points) as point:
+                self._magnitudes.store(point, 0)
 
-    def note(self, pixel: Int, channels: Value, mask: Value | None) -> None:
-        place, bits = self._magnitudes.at(pixel * self._k.lanes), abs(channels).bitcast(I32)
-        bits = bits if mask is None else where(mask, bits, 0)
-        place.store(0, place.load(0, self._k.lanes).maximum(bits))
+    def note(self, point: Int, magnitude: Value, *, is_whole_piece: Value) -> None:
+        """A filter's last piece may be padded with zeros, so a window need not see its pixels."""
+        self._largest.value = self._largest.value.maximum(magnitude)
+        self._below_smallest.value = self._below_smallest.value.minimum(magnitude.bitcast(U32) - 1)
+        if self._grid.pieces > 1:
+            magnitude = where(is_whole_piece, magnitude, 0).maximum(self._magnitudes.load(point))
+        self._magnitudes.store(point, magnitude)
 
-    def is_narrow(self) -> Value:
-        """Whether all that was noted is finite and within the range, or else all zeros."""
-        k = self._k
-        greatest = k.variable(k.value(0, I32, k.lanes))
-        with k.loop(0, self._size, k.lanes) as n:
-            greatest.value = greatest.value.maximum(self._magnitudes.load(n, k.lanes))
-        largest = greatest.value.across("maximum")
-        least = (largest - (_bits(WIDEST_RANGE) - _bits(1))).maximum(largest.minimum(1))
-        narrow = k.variable(k.value(largest < _bits(LARGEST_INPUT), BOOL))
-        with k.loop(0, self._size, k.lanes) as n:
-            lanes = self._magnitudes.load(n, k.lanes).bitcast(U32)
-            narrow.value &= (lanes >= least.bitcast(U32)).across("or")
-        return narrow.value
+    def is_narrow(self, corner: Corner) -> Value:
+        """Whether the pixels are finite and within both ranges, or else all zeros."""
+        largest = self._largest.value
+        spread = largest - self._below_smallest.value.bitcast(I32)
+        least = (largest - (_bits(WINDOW_RANGE) - _bits(1))).maximum(largest.minimum(1))
+        return (
+            (largest < _bits(LARGEST_INPUT))
+            & (spread <= _bits(PIXEL_RANGE) - _bits(1))
+            & self._each_window_reaches(least, corner)
+        )
+
+    def _each_window_reaches(self, least: Value, corner: Corner) -> Value:
+        """Sets of points are the bits of integers. An output has the bit of its first point."""
+        grid, k = self._grid, self._grid.k
+        large = k.variable(0)
+        with k.loop(0, grid.points) as point:
+            large.value |= (self._magnitudes.load(point) >= least).cast(I64) << point
+        reached, outputs, stride = large.value, k.value(1), 1
+        for axis in reversed(grid.transformed):
+            seen, line = reached, outputs
+            for tap in range(1, axis.transform.taps):
+                reached |= seen >> (tap * stride)
+            outputs = k.value(0)
+            for step in range(axis.transform.outputs):
+                position = k.value(corner[axis] + step * axis.window.dilation)
+                outputs |= where(position < k.size(axis.output.extent), line << (step * stride), 0)
+            stride *= axis.transform.points
+        return (outputs & ~reached).equals(0)

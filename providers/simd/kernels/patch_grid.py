@@ -59,6 +59,7 @@ class PatchGrid:
         self.transformed = [axis for axis in axes if axis.transform.points > 1]
         self.points = math.prod(axis.transform.points for axis in axes)
         self.pieces = math.prod(axis.pieces for axis in axes)
+        self.taps = math.prod(axis.length for axis in axes)
         # Whole vectors are stored, so the last of a ragged piece runs over.
         depth = self.pieces * channels + -channels % k.lanes
         self.point_pitch = -(-depth // k.lanes) * k.lanes
@@ -88,18 +89,19 @@ class PatchGrid:
         return point
 
     @contextmanager
-    def each_piece(self, corner: Corner) -> Iterator[tuple[Int, Corner]]:
-        """The piece's number, and its first input."""
+    def each_piece(self, corner: Corner) -> Iterator[tuple[Int, Corner, Value]]:
+        """The piece's number, its first input, and whether it has all of a transform's taps."""
         k = self.k
         number: Int = 0
-        sources = {}
+        sources, is_whole = {}, k.value(True, BOOL)
         with k.loops([axis.pieces for axis in self.axes]) as pieces:
             for axis, piece in zip(self.axes, pieces, strict=True):
                 number = number * axis.pieces + piece
                 window, tap = axis.window, piece * axis.transform.taps
                 start = corner[axis] * window.stride - k.size(window.before)
                 sources[axis] = start + tap * window.dilation
-            yield number, sources
+                is_whole &= k.value(tap) <= axis.length - axis.transform.taps
+            yield number, sources, is_whole
 
     @contextmanager
     def each_tap(self) -> Iterator[tuple[Int, Int]]:

@@ -13,8 +13,8 @@ convolution, are applied as it is gathered, so neither reaches memory.
 An axis without a transform has one output and one point to a patch, and its taps join the
 channels in `depth`. So do the pieces of a filter that is too long for one transform.
 
-A patch whose inputs are not finite, or span too wide a range, is gathered again without transforms
-and multiplied by the original weights. That is decided for each patch, so that how threads share
+A patch whose inputs are not finite, or span too wide a range, is left as it was gathered, and is
+multiplied by the original weights. That is decided for each patch, so that how threads share
 the blocks changes no bit.
 """
 
@@ -24,7 +24,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from mortise.compiler.dtypes import BOOL, F32, I32, I64
+from mortise.compiler.dtypes import F32, I32, I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value
@@ -34,7 +34,7 @@ from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, product
 from mortise.providers.simd.kernels.dynamic_range import DynamicRange
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.patch_grid import Axis, PatchGrid
+from mortise.providers.simd.kernels.patch_grid import Axis, Corner, PatchGrid
 from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
 from mortise.providers.simd.kernels.tile import NextPanel, Tile, multiply
@@ -67,6 +67,8 @@ class Patches:
     target: Expr
     direct_slot: int
     """The weights without transforms, as `[group, panel, *window, channel, tile.width]`."""
+    direct_functions_slot: int
+    """Those of the indirect tile, if there are transforms."""
     saving: Size
     """The cycles that the transforms gain. At sizes where they lose, no patch uses them."""
     bundle: int
@@ -137,15 +139,14 @@ class Patches:
             count = (block + 1) * patches // blocks - first
             with k.once_for(rest):
                 work.gather_block(at, first, count)
-            # The patches that take the transforms come first in scratch, and the others last.
             regular = work.regular.load() if self.points > 1 else count
             with k.when(regular > 0):
                 work.multiply(group, panel, regular, work.wish(at, first, count, panel))
-            with k.loop(0, regular) as row:
-                work.finish(at, group, panel, row)
+            with k.loop(0, regular) as number:
+                work.finish(at, group, panel, first, number)
             if self.points > 1:
                 with k.when(regular < count):
-                    work.compute_directly(at, group, panel, regular, count)
+                    work.compute_directly(at, group, panel, first, count)
 
 
 class _Workspace:
@@ -163,61 +164,62 @@ class _Workspace:
         self.products = k.scratch(F32, rows * self.product_pitch)
         self.addresses = k.scratch(I64, rows)
         self.halfway = k.scratch(F32, spec.points * lanes)
-        self.patches = k.scratch(I64, rows)
-        """Which patch each row of `factors` holds."""
+        self.order = k.scratch(I64, rows)
+        """The rows of `factors`: first the `regular` ones, which are transformed, then the rest."""
         self.regular = k.scratch(I64, 1)
 
     def gather_block(self, at: Emitter, first: Value, count: Value) -> None:
         k, grid = self.k, self.grid
-        if not grid.transformed:
-            with k.loop(0, count) as row:
-                self.patches.store(row, first + row)
-                self._gather(at, first + row, row, None)
-            return
-        regular, inputs = k.variable(0), DynamicRange(k, grid.pieces * grid.points)
-        with k.loop(0, count) as number:
-            is_regular = k.variable(k.value(False, BOOL))
-            with k.when(k.value(k.size(self.spec.saving)) >= 0):
-                inputs.clear()
-                self._gather(at, first + number, regular.value, inputs)
-                is_regular.value = inputs.is_narrow()
-            with k.when(is_regular.value):
-                self.patches.store(regular.value, first + number)
-                regular.value += 1
-            with k.otherwise():
-                row = count - 1 - (number - regular.value)
-                self.patches.store(row, first + number)
-                self._gather(at, first + number, row, None)
+        regular = k.variable(0)
+        with k.loop(0, count) as row:
+            image, corner = grid.corner(at, first + row)
+            factors = self.factors.at(row * grid.pitch)
+            inputs = DynamicRange(grid) if grid.transformed else None
+            self._gather(image, corner, factors, inputs)
+            if inputs:
+                with k.when(inputs.is_narrow(corner) & (k.value(k.size(self.spec.saving)) >= 0)):
+                    self._transform(factors)
+                    self.order.store(regular.value, row)
+                    regular.value += 1
+                with k.otherwise():
+                    self.order.store(count - 1 - (row - regular.value), row)
         self.regular.store(0, regular.value)
 
-    def _gather(self, at: Emitter, patch: Value, row: Value, inputs: DynamicRange | None) -> None:
-        """Fill a row of `factors`. Given `inputs`, it is transformed, and they note its range."""
+    def _gather(
+        self, image: Emitter, corner: Corner, factors: Memory, inputs: DynamicRange | None
+    ) -> None:
         k, spec, grid = self.k, self.spec, self.grid
-        image, corner = grid.corner(at, patch)
-        with grid.each_piece(corner) as (piece, sources):
+        points = [axis.transform.points for axis in grid.transformed]
+        with grid.each_piece(corner) as (piece, sources, is_whole), k.loops(points) as steps:
+            place = factors.at(grid.point(steps) * grid.point_pitch + piece * grid.channels)
+            magnitudes = k.variable(k.value(0, I32, k.lanes))
 
-            def vector(at: Emitter, channel: Int) -> None:
-                def load(steps: Sequence[Int]) -> Value:
-                    value = k.variable(k.value(0, F32, k.lanes))
-                    with grid.input_at(at, sources, steps) as pixel:
-                        value.value = pixel.value(spec.element)
-                        if inputs:
-                            inputs.note(
-                                piece * grid.points + grid.point(steps), value.value, at.mask
-                            )
-                    return value.value
+            def copy(at: Emitter, channel: Int) -> None:
+                value = at.value(spec.element).spread(k.lanes)
+                value = value if at.mask is None else where(at.mask, value, 0)
+                place.store(channel, value)
+                magnitudes.value = magnitudes.value.maximum(abs(value).bitcast(I32))
 
-                def store(steps: Sequence[Int], value: Value) -> None:
-                    place = self.factors.at(row * grid.pitch + piece * grid.channels + channel)
-                    place.store(grid.point(steps) * grid.point_pitch, value)
+            with grid.input_at(image, sources, steps) as pixel:
+                k.each_vector(pixel, spec.channel, 0, grid.channels, copy)
+            with k.otherwise(), k.loop(0, grid.channels, k.lanes) as channel:
+                place.store(channel, k.value(0, F32, k.lanes))
+            if inputs:
+                magnitude = magnitudes.value.across("maximum")
+                inputs.note(grid.point(steps), magnitude, is_whole_piece=is_whole)
 
-                if inputs:
-                    self._separably(load, Transform.spread, store)
-                    return
-                with k.loops([axis.transform.points for axis in grid.transformed]) as steps:
-                    store(steps, load(steps))
+    def _transform(self, factors: Memory) -> None:
+        k, grid = self.k, self.grid
+        with k.loop(0, self.spec.depth, k.lanes) as first:
+            vectors = factors.at(first)
+            self._separably(
+                lambda steps: vectors.load(grid.point(steps) * grid.point_pitch, k.lanes),
+                Transform.spread,
+                lambda steps, value: vectors.store(grid.point(steps) * grid.point_pitch, value),
+            )
 
-            k.each_vector(image, spec.channel, 0, grid.channels, vector, unroll=False)
+    def _row(self, number: Value) -> Value:
+        return self.order.load(number) if self.grid.transformed else number
 
     def wish(self, at: Emitter, first: Value, count: Value, panel: Int) -> Wishlist | None:
         """What this unit's epilogue touches, and its share of the next block's input."""
@@ -262,7 +264,9 @@ class _Workspace:
         calls = k.variable(passes * spec.points)
         with k.loop(0, spec.points) as point:
             with k.loop(0, count) as row:
-                factors = self.factors.at(row * self.grid.pitch + point * self.grid.point_pitch)
+                factors = self.factors.at(
+                    self._row(row) * self.grid.pitch + point * self.grid.point_pitch
+                )
                 self.addresses.store(row, k.address(factors))
             position = (point + panel * spec.points) * size
             following = weights.at(where(position + size < whole, position + size, 0))
@@ -278,10 +282,10 @@ class _Workspace:
                 )
                 calls.value -= 1
 
-    def finish(self, at: Emitter, group: Int, panel: Int, row: Value) -> None:
+    def finish(self, at: Emitter, group: Int, panel: Int, first: Value, number: Value) -> None:
         k, spec, grid = self.k, self.spec, self.grid
-        image, corner = grid.corner(at, self.patches.load(row))
-        products = self.products.at(row * self.product_pitch)
+        image, corner = grid.corner(at, first + self._row(number))
+        products = self.products.at(number * self.product_pitch)
 
         def vector(at: Emitter, done: Int) -> None:
             def load(steps: Sequence[Int]) -> Value:
@@ -295,53 +299,59 @@ class _Workspace:
             if grid.transformed:
                 self._separably(load, Transform.gather, store)
             else:
-                store((), self._unbundled(load(()), group, row * grid.pitch, at.mask))
+                window = self.factors.at(number * grid.pitch)
+                store((), self._unbundled(load(()), group, window, at.mask))
 
         k.each_column(image, spec.column, panel, spec.tile.width, vector, unroll=spec.points == 1)
 
-    def compute_directly(self, at: Emitter, group: Int, panel: Int, first: Int, end: Int) -> None:
-        """Multiply and finish the untransformed patches in these rows, one tap at a time."""
+    def compute_directly(
+        self, at: Emitter, group: Int, panel: Int, first: Value, count: Value
+    ) -> None:
+        """Multiply and finish the patches that were not transformed. Each output is a row."""
         k, spec, grid, tile = self.k, self.spec, self.grid, self.spec.tile
+        depth = grid.taps * grid.channels
+        offsets = k.scratch(I64, depth)
+        with grid.each_tap() as (tap, offset), k.loop(0, grid.channels) as channel:
+            offsets.store(channel + tap * grid.channels, channel + offset)
         windows = k.scratch(I64, spec._longest_block * math.prod(self.outputs))
-        count = k.variable(0)
+        done = k.variable(0)
 
         @contextmanager
-        def each_output() -> Iterator[tuple[Emitter, Value]]:
-            """With the place in `factors` where its window begins. `count` numbers them."""
-            count.value = 0
-            with k.loop(first, end) as row:
-                image, corner = grid.corner(at, self.patches.load(row))
+        def each_output() -> Iterator[tuple[Emitter, Memory]]:
+            """With the place where its window begins. `done` counts them."""
+            done.value = 0
+            with k.loop(self.regular.load(), count) as number:
+                row = self._row(number)
+                image, corner = grid.corner(at, first + row)
                 with k.loops(self.outputs) as steps, grid.output_at(image, corner, steps) as output:
-                    yield output, row * grid.pitch + grid.point(steps) * grid.point_pitch
-                    count.value += 1
+                    start = row * grid.pitch + grid.point(steps) * grid.point_pitch
+                    yield output, self.factors.at(start)
+                    done.value += 1
 
         with each_output() as (_, window):
-            windows.store(count.value, window)
-        functions, weights = k.buffer(spec.functions_slot, I64), self._direct_weights(group, panel)
-        with grid.each_tap() as (tap, offset), k.loop(0, count.value, tile.rows) as row:
-            height = k.least(tile.rows, count.value - row)
-            with k.loop(0, height) as n:
-                self.addresses.store(n, k.address(self.factors.at(windows.load(row + n) + offset)))
-            right = weights.at(tap * (grid.channels * tile.width))
-            out, pitch = self.products.at(row * self.product_width), self.product_width
+            windows.store(done.value, k.address(window))
+        functions = k.buffer(spec.direct_functions_slot, I64)
+        weights, pitch = self._direct_weights(group, panel), self.product_width
+        with k.loop(0, done.value, tile.rows) as row:
+            height, out = k.least(tile.rows, done.value - row), self.products.at(row * pitch)
             multiply(
-                k, functions, height, self.addresses, right, grid.channels, out, pitch, resume=tap
+                k, functions, height, windows.at(row), weights, depth, out, pitch, offsets=offsets
             )
         with each_output() as (output, window):
-            sums = self.products.at(count.value * self.product_width)
+            sums = self.products.at(done.value * pitch)
 
-            def store(at: Emitter, done: Int) -> None:
-                value = self._unbundled(sums.load(done, k.lanes, at.mask), group, window, at.mask)
+            def store(at: Emitter, column: Int) -> None:
+                value = self._unbundled(sums.load(column, k.lanes, at.mask), group, window, at.mask)
                 at.given(0, value).assign(spec.target, spec.body)
 
             k.each_column(output, spec.column, panel, tile.width, store, unroll=False)
 
     def _direct_weights(self, group: Int, panel: Int) -> Memory:
         spec = self.spec
-        size = math.prod(axis.length for axis in spec.axes) * self.grid.channels * spec.tile.width
+        size = self.grid.taps * self.grid.channels * spec.tile.width
         return self.k.buffer(spec.direct_slot, F32).at((group * spec._panels + panel) * size)
 
-    def _unbundled(self, sums: Value, group: Int, window: Value, mask: Value | None) -> Value:
+    def _unbundled(self, sums: Value, group: Int, window: Memory, mask: Value | None) -> Value:
         """The zeros in a bundle turn one group's infinity into NaN in all the others. Sums that
         hold a NaN are therefore computed again, with each lane reading only its own group."""
         k, spec, grid = self.k, self.spec, self.grid
@@ -356,9 +366,7 @@ class _Workspace:
                 right = weights.load(
                     (channel + tap * grid.channels) * spec.tile.width, k.lanes, mask
                 )
-                more = right.multiply_add(
-                    self.factors.load(window + offset + channel), result.value
-                )
+                more = right.multiply_add(window.load(channel + offset), result.value)
                 owner = (channel // (grid.channels // spec.bundle)).cast(I32)
                 result.value = where(owners.equals(owner), more, result.value)
         return result.value

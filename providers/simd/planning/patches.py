@@ -149,6 +149,7 @@ class PatchPlanner:
         source = (batch, group * channels + channel, *(axis.source for axis in axes))
         at = (batch, group * filters + column, *(axis.output for axis in axes))
         tile = choose_tile(plan.target, filters, halves=True)
+        direct_tile = replace(tile, indirect=bool(self.transformed))
         transformed = None
         if self.transformed:  # First, because packing the plain weights releases the originals.
             name = tuple(axis.transform for axis in axes)
@@ -170,6 +171,7 @@ class PatchPlanner:
                 body=bind(step.at(at)),
                 target=bind.element(step.output, at),
                 direct_slot=bind.slot(direct),
+                direct_functions_slot=bind.slot(plan.tile_functions(direct_tile)),
                 saving=self.saving,
                 bundle=self.bundle,
             )

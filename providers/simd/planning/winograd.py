@@ -30,20 +30,27 @@ _FRACTIONS = 256
 
 
 def suits_transforms(weights: Array) -> bool:
-    """For `[groups, *window, channels, filters]`. They do not if one could overflow, or if a filter
-    has whole numbers: the direct sum is then often exact, and a model may count on that."""
+    """Whether `[groups, *window, channels, filters]` may be transformed.
 
-    def is_whole(values: Array) -> Array:
+    Not if a sum could overflow. Not if a filter has whole numbers, because its direct sums are
+    often exact. And not if a filter ignores a tap, as a masked one does, because its outputs would
+    feel the rounding error of inputs that they do not depend on.
+    """
+
+    def is_special(values: Array) -> Array:
+        """For `[..., taps, channels]`."""
         scaled = values * _FRACTIONS
-        whole: Array = scaled == np.rint(scaled)
-        return whole
+        found: Array = (scaled == np.rint(scaled)).all((-2, -1)) | ~values.any(-1).all(-1)
+        return found
 
     if not -LARGEST_WEIGHT < weights.min() <= weights.max() < LARGEST_WEIGHT:
         return False
+    filters = np.moveaxis(weights, -1, 1)
+    taps = math.prod(weights.shape[1:-2])
     # The first channel rules out nearly every trained filter, at a fraction of the cost.
-    first = is_whole(weights[..., 0, :]).all(tuple(range(1, weights.ndim - 2)))
-    suspects = (weights[group, ..., n] for group, n in np.argwhere(first))
-    return not any(x.any() and is_whole(x).all() for x in suspects)
+    first = filters[..., 0].reshape(*filters.shape[:2], taps, 1)
+    suspects = (filters[*place].reshape(taps, -1) for place in np.argwhere(is_special(first)))
+    return not any(x.any() and is_special(x) for x in suspects)
 
 
 def cycles(axes: Sequence[Axis], batch: Size, channels: int, filters: int, lanes: int) -> Size:

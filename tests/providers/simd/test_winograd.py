@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mortise import OrtValue
-from mortise.providers.simd.kernels.dynamic_range import WIDEST_RANGE
+from mortise.providers.simd.kernels.dynamic_range import WINDOW_RANGE
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
 from mortise.providers.simd.planning import patches
 from tests.harness import SIMD, Case, open_session, run, run_each, seeded, text_model
@@ -101,17 +101,17 @@ def test_a_window_of_zeros_gives_exactly_zero(shape, attributes, sizes):
     wanted = convolution(x, weights, **attributes)
     assert 0.1 < np.mean(wanted == 0) < 0.9
     assert_array_equal(y == 0, wanted == 0)
-    assert_allclose(y, wanted, rtol=1e-5, atol=1e-5)
+    assert_allclose(y, wanted, rtol=1e-4, atol=2e-4)
 
 
 @pytest.mark.parametrize("shape", [(32, 32, 3, 3), (32, 32, 5, 5), (64, 64, 7)], ids=str)
 def test_the_documented_error_bound_holds_at_the_widest_range(plans, shape):
     dense = seeded(*shape)
     flat = abs(dense).reshape(len(dense), -1)
-    lone = dense * (flat == flat.max(1, keepdims=True)).reshape(shape)
+    dominated = dense * np.float32(1e-6 + (flat == flat.max(1, keepdims=True))).reshape(shape)
     x = np.sign(seeded(1, shape[1], *[(40, 40), (1600,)][4 - len(shape)]))
-    x[..., np.arange(x.shape[-1]) % 17 > 7] *= 0.99 * WIDEST_RANGE
-    for weights, bound in ((dense, 1e-6), (lone, 1e-5)):
+    x[..., np.arange(x.shape[-1]) % 17 > 7] *= 0.99 * WINDOW_RANGE
+    for weights, bound in ((dense, 1e-6), (dominated, 3e-5)):
         (y,) = run(SIMD, Case(layer(weights), {"x0": x}))
         scale = abs(weights).reshape(len(weights), -1).sum(1) * abs(x).max()
         errors = abs(y - convolution(x, weights)).reshape(len(weights), -1).max(1)
@@ -148,6 +148,14 @@ def test_weights_that_do_not_suit_the_transforms_are_used_as_they_are(plans, fir
     (y,) = run(SIMD, Case(layer(weights), {"x0": x}))
     assert points(plans[0]) <= [1]
     assert_allclose(y[:, 0], convolution(x, weights)[:, 0], rtol=1e-6 * (first_filter > 1e30))
+
+
+def test_a_masked_filter_feels_nothing_of_the_taps_that_it_ignores():
+    weights, x = seeded(32, 32, 3, 3), seeded(1, 32, 18, 18)
+    weights[3, :, 1:] = x[:, :, ::2] = 0
+    (y,) = run(SIMD, Case(layer(weights), {"x0": x}))
+    assert_array_equal(y[0, 3, ::2], 0)
+    assert distance(y, convolution(x, weights)) < 3e-7
 
 
 @pytest.mark.parametrize(
