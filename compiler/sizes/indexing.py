@@ -1,6 +1,6 @@
 """Arithmetic between positions in a grid and flat offsets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.formula import (
@@ -68,26 +68,36 @@ def rejoin(size: Size) -> Size:
     and these would be multiplied by another stride with every view in a chain.
     """
     atoms = list(all_atoms(size))
-    if not any(isinstance(atom, Remainder) for atom in atoms):
+    chosen = frozenset(atom for atom in atoms if isinstance(atom, Remainder) and atom.indices)
+    if not chosen:
         return size
-    expanded = _without_remainders(size)
-    left = list(all_atoms(expanded))
-    is_simpler = len(left) < len(atoms) and _count_divisions(left) < _count_divisions(atoms)
-    return expanded if is_simpler else size
+    best = _expanded(size, chosen)
+    left = list(all_atoms(best))
+    if len(left) >= len(atoms) or _count_divisions(left) >= _count_divisions(atoms):
+        return size
+    # Often only some of the remainders were in the way.
+    for remainder in filter(chosen.__contains__, atoms if _count_divisions(left) else ()):
+        other = _expanded(size, chosen - {remainder})
+        if _count_divisions(all_atoms(other)) <= _count_divisions(left):
+            best, chosen = other, chosen - {remainder}
+    return best
 
 
-def _count_divisions(atoms: Sequence[Atom]) -> int:
-    """A quotient and the remainder of the same operands are one."""
-    return len({atom.operands for atom in atoms if isinstance(atom, Quotient | Remainder)})
+def _count_divisions(atoms: Iterable[Atom]) -> int:
+    """Those that a kernel does. A quotient and the remainder of the same operands are one."""
+    return len({a.operands for a in atoms if isinstance(a, Quotient | Remainder) and a.indices})
 
 
-@memoised
-def _without_remainders(size: Size) -> Size:
+def _expanded(size: Size, remainders: frozenset[Atom]) -> Size:
+    known: dict[Atom, Size] = {}
+
     def expand(atom: Atom) -> Size:
         if type(atom) not in OPERATIONS or not atom.indices:
             return atom
-        a, b = map(_without_remainders, atom.operands)
-        return a - a // b * b if isinstance(atom, Remainder) else OPERATIONS[type(atom)](a, b)
+        if atom not in known:
+            a, b = (replace_atoms(operand, expand) for operand in atom.operands)
+            known[atom] = a - a // b * b if atom in remainders else OPERATIONS[type(atom)](a, b)
+        return known[atom]
 
     return replace_atoms(size, expand)
 

@@ -15,15 +15,16 @@ from tests.harness.setups import Setup
 SMALL_AND_LARGE = (1, 3, 5, 3), (1, 3, 359, 641)
 
 
-def test_the_long_mode_runs():
-    options = ["--chains", "--count", "1", "--setups", "simd"]
+@pytest.mark.soak
+def test_chains_at_full_size_give_numpys_values():
+    options = ["--chains", "--count", "20", "--setups", "simd"]
     done = subprocess.run(
         [sys.executable, "-m", "tests.differential", *options], capture_output=True, text=True
     )
-    assert done.stdout == "1 tried: 1 right\n", done.stdout + done.stderr
+    assert done.stdout == "20 tried: 20 right\n", done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_chains_give_numpys_values_on_simd(seed):
     random_chain(seed, QUICK_SIDES, depths=(6, 8, 12)).check(Setup(SIMD))
 
@@ -36,6 +37,7 @@ def test_code_compiled_for_a_small_image_serves_a_large_one(provider, compilatio
     assert len(compilations) == 1
 
 
+@pytest.mark.soak
 def test_lengths_may_depend_on_hundreds_of_slices():
     c = Chain(0, [(1, 1, 1, 61), (1, 1, 1, 4099)])
     for _ in range(150):

@@ -124,6 +124,13 @@ def test_a_transposed_reshape_has_no_term_beyond_the_tensor():
     assert sum(abs(evaluate(term, values.get)) for term in terms) == 1080 * 1920 - 1
 
 
+def test_axes_that_rejoin_leave_a_transposed_one_as_it_is():
+    flat = Index(0, A * B * C)
+    plane, row, column = unflatten(flat, (A, B, C))
+    offset = flatten((column, plane, row), (A * B, B, 1))
+    assert offset == flat % C * A * B + flat // C
+
+
 def test_a_reshape_and_its_inverse_leave_no_division():
     first, second = (A, 12, B), (A * 3, 4 * B)
     offset = flatten(loop_indices(first), dense_strides(first))

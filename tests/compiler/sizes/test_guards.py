@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.evaluation import evaluate
+from mortise.compiler.sizes.evaluation import evaluate, evaluator
 from mortise.compiler.sizes.formula import Symbol
 from mortise.compiler.sizes.guards import Guards
 from tests.compiler.sizes.test_formula import MANY, SYMBOLS, compute, trees
@@ -56,3 +57,17 @@ def test_an_equality_removes_the_later_symbol():
         assert recorded.simplified(a) is Symbol(0)
         with pytest.raises(InvalidArgument, match="the lengths differ: 3 and 6"):
             guards.require_equal(a, b, "the lengths")
+
+
+def test_a_length_stays_right_after_a_thousand_divisions():
+    def thinned(length, number):
+        return (length * 3 + 1) // 2 if number % 2 else (length * 2 + 2) // 3
+
+    recorded = guards.Guards()
+    with recorded.active():
+        length = recorded.add_fact(61)
+        for number in range(1000):
+            length = guards.shortened(thinned(length, number))
+    function, match = evaluator(recorded.symbols, [[length]]), recorded.matcher()
+    for first in (1, 61, 4099):
+        assert function(*match([first])) == ((functools.reduce(thinned, range(1000), first),),)
