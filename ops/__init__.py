@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from mortise.ops.table import Lowering, find
+from mortise.ops.table import Lowering, check_inputs, find
 
-__all__ = ["Lowering", "find"]
+__all__ = ["Lowering", "check_inputs", "find"]
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")

@@ -19,7 +19,10 @@ Integers = Tensor | Sequence[int]
 
 def sizes_of(values: Integers) -> list[Size]:
     """Integers that may change from run to run without another compilation."""
-    return read_sizes(values) if isinstance(values, Tensor) else list(values)
+    if not isinstance(values, Tensor):
+        return list(values)
+    require_rank(values, "a list of sizes or axes", 1, 1)
+    return read_sizes(values)
 
 
 def numbers_of(values: Integers) -> list[int]:
@@ -53,6 +56,11 @@ def axes_of(axes: Integers, rank: int) -> list[int]:
     if len(set(found)) < len(found):
         raise InvalidArgument(f"the axes {given} name one axis twice")
     return found
+
+
+def axis_set(axes: Integers, rank: int) -> list[int]:
+    """In order, for operators where naming an axis twice means the same as naming it once."""
+    return sorted({axis_of(axis, rank) for axis in numbers_of(axes)})
 
 
 def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> None:

@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from mortise.compiler.dtypes import BOOL, F64, FLOATS, I64, working_type
+import ml_dtypes
+
+from mortise.compiler.dtypes import BOOL, F64, FLOATS, I64, DType, working_type
+from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr, constant
+from mortise.compiler.ir.scalar import Expr, checked, constant
 from mortise.compiler.ir.tensor import Tensor, elementwise
-from mortise.ops.arguments import as_scalar, widened
+from mortise.ops.arguments import as_scalar, complaint, require_shape, widened
 from mortise.ops.table import op
 
 _UNARY = {
@@ -27,7 +30,6 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
-    "Div": lambda a, b: a / b,
     "Equal": lambda a, b: a.equals(b),
     "Less": lambda a, b: a < b,
     "LessOrEqual": lambda a, b: a <= b,
@@ -48,17 +50,33 @@ def _variadic(operation: str) -> Callable[..., Tensor]:
     return lambda first, *others: reduce(lambda a, b: a.call(operation, b), others, first)
 
 
+def _mean(first: Tensor, *others: Tensor) -> Tensor:
+    return (sum(map(widened, others), widened(first)) / (1 + len(others))).cast(first.dtype)
+
+
+def _without_broadcasting(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def lower(first: Tensor, *others: Tensor) -> Tensor:
+        for other in others:
+            require_shape(other, first.shape, "an input, which only opset 8 would broadcast,")
+        return function(first, *others)
+
+    return lower
+
+
+_VARIADIC = {
+    "Sum": _variadic("add"),
+    "Max": _variadic("maximum"),
+    "Min": _variadic("minimum"),
+    "Mean": _mean,
+}
+
 for _name, _operation in _UNARY.items():
     op(_name)(_unary(_operation))
 for _name, _function in _BINARY.items():
     op(_name)(_function)
-for _name, _operation in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items():
-    op(_name)(_variadic(_operation))
-
-
-@op("Mean")
-def mean(first: Tensor, *others: Tensor) -> Tensor:
-    return (sum(map(widened, others), widened(first)) / (1 + len(others))).cast(first.dtype)
+for _name, _function in _VARIADIC.items():
+    op(_name, since=8)(_function)
+    op(_name)(_without_broadcasting(_function))
 
 
 @op("Not")
@@ -85,7 +103,20 @@ def sign(x: Tensor) -> Tensor:
     return elementwise(element, x)
 
 
-@op("Mod", choices={"fmod": (0, 1)})
+def _divisor(x: Tensor) -> Tensor:
+    """The tensor itself, but a run fails if it uses an integer of it that is 0."""
+    if x.dtype in FLOATS:
+        return x
+    message = complaint("an integer is divided by zero")
+    return elementwise(lambda v: v + checked(v.equals(0), 1, message).cast(v.dtype), x)
+
+
+@op("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / _divisor(b)
+
+
+@op("Mod", since=28, choices={"fmod": (0, 1)})
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     def floored(x: Expr, y: Expr) -> Expr:
         rest = x % y
@@ -94,7 +125,14 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
             return where(rest.equals(0), where(y < 0, -abs(rest), abs(rest)), rest)
         return rest
 
-    return a % b if fmod else elementwise(floored, a, b)
+    return a % _divisor(b) if fmod else elementwise(floored, a, _divisor(b))
+
+
+@op("Mod", choices={"fmod": (0, 1)})
+def modulo_that_floors_only_integers(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if a.dtype in FLOATS and not fmod:
+        raise InvalidArgument(f"before opset 28, {a.dtype} needs fmod=1")
+    return modulo(a, b, fmod=fmod)
 
 
 @op("BitShift", choices={"direction": ("LEFT", "RIGHT")})
@@ -150,13 +188,24 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
 def clip(
     x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None
 ) -> Tensor:
+    if x.dtype in FLOATS:
+        largest = float(ml_dtypes.finfo(x.dtype).max)
+        low, high = _bound(low, -largest, x.dtype), _bound(high, largest, x.dtype)
     if low is not None:
         x = x.maximum(as_scalar(low, x.dtype))
     return x if high is None else x.minimum(as_scalar(high, x.dtype))
+
+
+def _bound(given: Tensor | float | None, default: float, dtype: DType) -> Tensor:
+    """A missing bound still clips an infinity. One that is NaN clips nothing, as in onnxruntime."""
+    value = as_scalar(default if given is None else given, dtype)
+    return elementwise(lambda v: where(v.is_nan(), default * math.inf, v), value)
 
 
 @op("Clip")
 def clip_by_attributes(
     x: Tensor, *, min: float = -3.4028235e38, max: float = 3.4028235e38
 ) -> Tensor:
+    if min > max:
+        raise InvalidArgument(f"its min, {min}, is above its max, {max}")
     return clip(x, min, max)

@@ -11,6 +11,7 @@ from mortise.compiler.dtypes import (
     F64,
     I32,
     MINIFLOATS,
+    NARROW,
     U8,
     U16,
     DType,
@@ -26,6 +27,8 @@ from mortise.ops.table import op
 
 _ROUNDING_INCREMENTS = {"down": 0, "nearest": 0x400000, "up": 0x7FFFFF}
 """Added to a float32's bits before its fraction is dropped."""
+_SUB_BYTE_INTEGERS = {dtype for dtype in NARROW if "int" in dtype.name}
+"""onnxruntime rounds a float to these, though it truncates one to any other integer type."""
 _ROUND_MODES = {"round_mode": tuple(_ROUNDING_INCREMENTS)}
 
 
@@ -55,13 +58,20 @@ def _single(x: Expr) -> Expr:
 
 
 def _power_of_two(x: Expr, saturate: int, round_mode: str) -> Expr:
-    size, least, most = abs(x), 2.0**-127, 2.0**127
-    bits = size.maximum(least).minimum(most).bitcast(I32)
+    """ONNX leaves negative numbers open. In onnxruntime they are below the range."""
+    least, most = 2.0**-127, 2.0**127
+    bits = x.maximum(least).minimum(most).bitcast(I32)
     # The least power is a subnormal float32, whose leading bit lies one place lower.
     bits = where(bits < 0x800000, 2 * bits - 0x800000, bits)
     code = (bits + _ROUNDING_INCREMENTS[round_mode]) >> 23
-    valid = size.equals(size) if saturate else (size >= least) & (size <= most)
+    valid = x.equals(x) if saturate else (x >= least) & (x <= most)
     return where(valid, code, 0xFF).cast(U8).bitcast(E8M0)
+
+
+def _nearest_integer(x: Expr) -> Expr:
+    """Ties go away from zero."""
+    whole = x.call("trunc")
+    return whole + ((x - whole) * 2).call("trunc")
 
 
 def _register(since: int, infinity_saturates: bool) -> None:
@@ -70,9 +80,11 @@ def _register(since: int, infinity_saturates: bool) -> None:
             if not infinity_saturates and dtype.name.endswith("fnuz"):
                 value = value if value.dtype == F64 else value.cast(F32)
                 value = where(abs(value).equals(math.inf), math.nan, value)
+            if dtype in _SUB_BYTE_INTEGERS and working_type(value.dtype).kind == "f":
+                value = _nearest_integer(value.cast(working_type(value.dtype)))
             return converted(value, dtype, saturate, round_mode)
 
-        return x if dtype == x.dtype and dtype not in MINIFLOATS else elementwise(element, x)
+        return x if dtype == x.dtype else elementwise(element, x)
 
     @op("Cast", since=since, choices=_ROUND_MODES)
     def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:

@@ -35,11 +35,18 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 @op("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     dtype = start.dtype
+    for x in (start, limit, delta):
+        require_rank(x, "an input", 0, 1)
     if dtype in FLOATS:
         first, last, step = (widened(scalar_of(x)) for x in (start, limit, delta))
         steps = ((last.cast(F64) - first.cast(F64)) / step.cast(F64)).call("ceil")
+        length = size_of(where(step.equals(0), -1, steps.maximum(0).cast(I64)))
+        if guards.is_less(length, 0):
+            raise InvalidArgument(
+                "its delta cannot be 0, and its start and limit have to be finite"
+            )
         return tabulate(
-            [size_of(steps.maximum(0).cast(I64))],
+            [length],
             lambda at: (first[()] + size_value(at[0]).cast(first.dtype) * step[()]).cast(dtype),
         )
     begin, end, stride = map(size_of, (start, limit, delta))
@@ -72,9 +79,12 @@ def triangle(x: Tensor, k: Tensor | int = 0, *, upper: int = 1) -> Tensor:
 
 @op("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    require_rank(indices, "the indices", 1)
     axis = axis_of(axis, indices.rank + 1)
     require_shape(values, [2], "the values")
     count = size_of(depth.cast(I64))
+    if guards.is_less(count, 1):
+        raise InvalidArgument(f"its depth has to be positive, not {guards.hint(count)}")
 
     def element(at: Shape) -> Expr:
         index = indices[replaced(at, axis)].cast(I64)

@@ -69,6 +69,9 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list
     if left.count(",") + 1 != len(ranks):
         raise InvalidArgument(f"{equation!r} does not have a term for each of {len(ranks)} inputs")
     inputs = list(map(labels, left.split(","), ranks))
+    dotted = (x for x, text in zip(inputs, left.split(","), strict=True) if "..." in text)
+    if len({sum(isinstance(label, int) for label in term) for term in dotted}) > 1:
+        raise InvalidArgument(f"each ellipsis of {equation!r} has to stand for equally many axes")
     known = set[Label]().union(*inputs)
     if not arrow:
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))

@@ -13,11 +13,12 @@ from mortise.compiler.ir.tensor import Tensor, elementwise, fold
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import (
-    axes_of,
     axis_of,
+    axis_set,
     broadcast_one_way,
     dtype_of,
     require_rank,
+    require_shape,
     widened,
 )
 from mortise.ops.foreign import foreign_op
@@ -35,6 +36,7 @@ def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
     """A vector, shaped to broadcast along the second axis of `x`."""
+    require_rank(values, "an input with a value for each channel", 1, 1)
     return reshape(values, (x.shape[1] if x.rank > 1 else 1, *[1] * (x.rank - 2)))
 
 
@@ -79,7 +81,7 @@ def rms_norm(
 
 @op("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    require_rank(x, "the input", 2)
+    require_rank(x, "the input", 3)
     y, _, _ = standardised(widened(x), range(2, x.rank), epsilon)
     return affine(y, per_channel(scale, x), per_channel(bias, x)).cast(x.dtype)
 
@@ -128,6 +130,8 @@ def batch_norm(
 ) -> list[Tensor]:
     y = widened(x)
     shape = per_channel(scale, x).shape if spatial else x.shape[1:]
+    for parameter in (scale, bias, mean, variance):
+        require_shape(parameter, shape[:1] if spatial else shape or (1,), "a parameter")
     gain, shift, centre, spread = (
         reshape(v.cast(y.dtype), shape) for v in (scale, bias, mean, variance)
     )
@@ -142,12 +146,14 @@ def batch_norm(
     own_centre = reshape(average(y, axes), shape)
     centred = y - own_centre
     own_spread = reshape(mean_square(centred, axes), shape)
+    deviation = (own_spread + epsilon).call("sqrt")
     statistics = (
         centre * momentum + own_centre * (1 - momentum),
         spread * momentum + own_spread * (1 - momentum),
-        *(own_centre, own_spread),
+        own_centre,
+        1 / deviation,  # What onnxruntime gives as `saved_var`.
     )
-    y = affine(centred, gain / (own_spread + epsilon).call("sqrt"), shift)
+    y = affine(centred, gain / deviation, shift)
     return [y.cast(x.dtype), *(reshape(v, mean.shape).cast(mean.dtype) for v in statistics)]
 
 
@@ -164,14 +170,20 @@ def batch_norm_that_trains_if_asked_for_statistics(
     )
 
 
-@op("MeanVarianceNormalization")
+@op("MeanVarianceNormalization", since=29)
 def mean_variance_norm(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
-    chosen = axes_of(axes, x.rank) or range(x.rank)
+    chosen = axis_set(axes, x.rank) or range(x.rank)
     wide = widened(x)
     centred = wide - average(wide, chosen)
     return (centred / (mean_square(centred, chosen).call("sqrt") + epsilon)).cast(x.dtype)
+
+
+@op("MeanVarianceNormalization")
+def mean_variance_norm_without_epsilon(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    """onnxruntime adds nothing to the deviation. This adds only enough to keep 0 / 0 from NaN."""
+    return mean_variance_norm(x, axes=axes, epsilon=1e-37)
 
 
 @op("LpNormalization", choices={"p": (1, 2)})

@@ -29,10 +29,10 @@ def pad(
     afters = befores.copy()
     for number, axis in enumerate(chosen):
         befores[axis], afters[axis] = amounts[number], amounts[len(chosen) + number]
+    filler = as_scalar(value, x.dtype)[()]
     if mode != "constant":
         return _continued(x, befores, afters, mode)
     shape = [sum(parts) for parts in zip(befores, x.shape, afters, strict=True)]
-    filler = as_scalar(value, x.dtype)[()]
     return tabulate(shape, lambda at: load_or(x, _moved(at, befores), filler))
 
 

@@ -22,7 +22,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x * factor if x.dtype in FLOATS else (x.cast(F64) * factor).cast(x.dtype)
 
 
-@op("Gemm")
+@op("Gemm", since=29)
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -41,6 +41,21 @@ def gemm(
     if c is not None and beta != 0:
         y = y + broadcast_one_way(_scaled(widened(c), beta), y.shape, "C")
     return y.cast(a.dtype)
+
+
+@op("Gemm")
+def gemm_of_matrices(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    require_rank(a, "A", 2, 2)
+    return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
 
 
 @op("GroupedMatMul")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, I64, highest
+from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, I64, DType, highest, lowest
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce, replaced, reshape
@@ -12,7 +12,7 @@ from mortise.compiler.ir.tensor import Tensor, elementwise, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import product
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import Integers, axes_of, axis_of, widened
+from mortise.ops.arguments import Integers, axis_of, axis_set, widened
 from mortise.ops.table import op
 
 Reducer = Callable[[Tensor, Sequence[int]], Tensor]
@@ -45,6 +45,11 @@ def p_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
     return add_up(abs(x).call("pow", p)).call("pow", 1 / p)
 
 
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """In onnxruntime, the mean of no elements is 0."""
+    return reduce("add", x, axes) if 0 in x.shape else average(x, axes)
+
+
 def _real(x: Tensor) -> Tensor:
     return x if x.dtype in FLOATS else x.cast(F64)
 
@@ -61,7 +66,7 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceProd": lambda x, axes: reduce("multiply", x, axes),
     "ReduceMax": lambda x, axes: reduce("or" if x.dtype == BOOL else "maximum", x, axes),
     "ReduceMin": lambda x, axes: reduce("and" if x.dtype == BOOL else "minimum", x, axes),
-    "ReduceMean": average,
+    "ReduceMean": _mean,
     "ReduceL1": lambda x, axes: reduce("add", abs(x), axes),
     "ReduceL2": lambda x, axes: reduce("add", _real(x) * _real(x), axes).call("sqrt"),
     "ReduceSumSquare": lambda x, axes: reduce("add", x * x, axes),
@@ -70,12 +75,21 @@ _REDUCERS: dict[str, Reducer] = {
 }
 
 
+def _saturated(x: Tensor, dtype: DType) -> Tensor:
+    """onnxruntime holds a reduction of integers to the range of their type."""
+    if dtype not in (I32, I64) or x.dtype == dtype:
+        return x.cast(dtype)
+    low, high = lowest(dtype), highest(dtype)
+    return elementwise(lambda v: where(v >= high, high, where(v < low, low, v.cast(dtype))), x)
+
+
 def _lowering(reducer: Reducer) -> Callable[..., Tensor]:
     def lower(
         x: Tensor, axes: Integers = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
-        chosen = axes_of(axes, x.rank) or ([] if noop_with_empty_axes else range(x.rank))
-        result = reducer(widened(x), chosen).cast(x.dtype)
+        named = axis_set(axes, x.rank) if x.rank else []  # onnxruntime ignores a scalar's axes.
+        chosen = named or ([] if noop_with_empty_axes else range(x.rank))
+        result = _saturated(reducer(x.cast(I64) if x.dtype == I32 else widened(x), chosen), x.dtype)
         if keepdims:
             return result
         return reshape(result, [n for axis, n in enumerate(x.shape) if axis not in chosen])

@@ -7,7 +7,7 @@ from mortise.compiler.ir.movement import load_or, narrow, replaced
 from mortise.compiler.ir.procedures import scan
 from mortise.compiler.ir.tensor import Tensor, identity_of, tabulate
 from mortise.compiler.sizes import guards
-from mortise.ops.arguments import axis_of, size_of
+from mortise.ops.arguments import axis_of, require_rank, size_of
 from mortise.ops.table import op
 
 
@@ -17,6 +17,7 @@ def _flipped(x: Tensor, axis: int) -> Tensor:
 
 def _lowering(combine: str) -> Callable[..., Tensor]:
     def lower(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        require_rank(axis, "the axis", 0, 1)
         along = axis_of(guards.pin(size_of(axis)), x.rank)
         ordered = terms = _flipped(x, along) if reverse else x
         if exclusive:

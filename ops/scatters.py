@@ -144,9 +144,9 @@ def max_unpool(
     rank = len(kernel_shape)
     require_rank(x, "the input", rank + 2, rank + 2)
     require_shape(indices, x.shape, "the indices")
+    kernel = per_axis(kernel_shape, rank, "kernel_shape", 1)
+    steps, pads = steps_per_axis(strides, rank, "strides"), per_axis(pads, 2 * rank, "pads", 0)
     if output_shape is None:
-        kernel = per_axis(kernel_shape, rank, "kernel_shape", 1)
-        steps, pads = steps_per_axis(strides, rank, "strides"), per_axis(pads, 2 * rank, "pads", 0)
         shape = [*x.shape[:2]] + [
             (x.shape[2 + n] - 1) * steps[n] + kernel[n] - pads[n] - pads[rank + n]
             for n in range(rank)

@@ -2,7 +2,7 @@
 
 from mortise.compiler.dtypes import BOOL, I64
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.movement import load_or, reduce, replaced, reshape
+from mortise.compiler.ir.movement import load_or, narrow, reduce, replaced, reshape
 from mortise.compiler.ir.procedures import (
     count_up,
     scan,
@@ -18,7 +18,6 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import maximum, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.ops.arguments import axis_of, require_rank, size_of
-from mortise.ops.gathers import position_along
 from mortise.ops.table import op
 
 
@@ -37,6 +36,8 @@ def _rows(x: Tensor, axis: int) -> Tensor:
 def top_k(
     x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
+    if isinstance(k, Tensor):
+        require_rank(k, "K", 1, 1)
     axis, count = axis_of(axis, x.rank), size_of(k)
     length, strides = x.shape[axis], dense_strides(replaced(x.shape, axis))
     if guards.is_less(count, 0) or guards.is_less(length, count):
@@ -53,8 +54,9 @@ def top_k(
 
 @op("NonZero")
 def non_zero(x: Tensor) -> Tensor:
+    x = x if x.rank else reshape(x, [1])  # As in onnxruntime, a scalar's position has one index.
     found = true_positions(reshape(x, [x.size]).cast(BOOL))
-    if x.rank == 0 or 0 in found.shape:
+    if 0 in found.shape:
         return full((x.rank, found.size), 0, I64)
     strides, lengths = from_sizes(dense_strides(x.shape)), from_sizes(x.shape)
     return tabulate(
@@ -64,16 +66,13 @@ def non_zero(x: Tensor) -> Tensor:
 
 @op("Compress")
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    require_rank(condition, "the condition", 1, 1)
+    require_rank(x, "the input", 1)
     data = reshape(x, [x.size]) if axis is None else x
     along = axis_of(axis or 0, data.rank)
-    found = true_positions(condition)
-    if data.shape[along] == 0 and found.size != 0:
-        raise InvalidArgument(f"the condition selects from the empty axis {along}")
-    return tabulate(
-        replaced(data.shape, along, found.size),
-        lambda at: data[replaced(at, along, position_along(data, along, found[at[along],]))],
-    )
+    # onnxruntime reads a condition of any shape, and ignores the part that is beyond the data.
+    length = guards.clamp(condition.size, 0, data.shape[along])
+    found = true_positions(narrow(reshape(condition, [condition.size]), 0, 0, length))
+    return take(data, found, along)
 
 
 def _order(keys: Tensor) -> Tensor:

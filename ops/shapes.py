@@ -9,8 +9,11 @@ from mortise.compiler.ir.scalar import size_value
 from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, from_sizes, settled, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size, ceil_div, product, total
-from mortise.ops.arguments import Integers, axes_of, axis_of, numbers_of, sizes_of
+from mortise.ops.arguments import Integers, axes_of, axis_of, axis_set, numbers_of, sizes_of
 from mortise.ops.table import op
+
+_OPEN_ENDS = 2**31 - 1, 2**63 - 1
+"""In onnxruntime, a slice with such an end runs as far as it can, backwards too."""
 
 
 @op("Identity")
@@ -40,28 +43,38 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
             length = x.shape[axis]
         lengths.append(guards.pin(length) if guards.is_less(length, 0) else length)
     if -1 in lengths:
-        known = product(length for length in lengths if length != -1)
+        size, known = x.size, product(length for length in lengths if length != -1)
+        if allowzero and guards.is_equal(known, 0):  # onnxruntime then compares the other lengths.
+            size = product(length or 1 for length in x.shape)
+            known = product(n for n in lengths if n != -1 and not guards.is_equal(n, 0))
         if (
             lengths.count(-1) > 1
             or guards.is_less(known, 1)
-            or not guards.is_equal(x.size % known, 0)
+            or not guards.is_equal(size % known, 0)
         ):
             raise InvalidArgument(problem)
-        lengths[lengths.index(-1)] = x.size // known
+        lengths[lengths.index(-1)] = size // known
     return movement.reshape(x, lengths)
 
 
-@op("Flatten")
+@op("Flatten", since=11)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     cut = axis if axis == x.rank else axis_of(axis, x.rank)
     return movement.reshape(x, (product(x.shape[:cut]), product(x.shape[cut:])))
 
 
+@op("Flatten")
+def flatten_from_the_front(x: Tensor, *, axis: int = 1) -> Tensor:
+    if axis < 0:
+        raise InvalidArgument(f"its axis is {axis}, but cannot be negative before opset 11")
+    return flatten(x, axis=axis)
+
+
 @op("Squeeze")
-def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
-    if axes is None:
+def squeeze(x: Tensor, axes: Integers = ()) -> Tensor:
+    dropped = axis_set(axes, x.rank)
+    if not dropped:
         return movement.reshape(x, [n for n in x.shape if not guards.is_equal(n, 1)])
-    dropped = axes_of(axes, x.rank)
     if not all(guards.is_equal(x.shape[axis], 1) for axis in dropped):
         raise InvalidArgument(f"cannot squeeze the axes {dropped} of {guards.describe(x.shape)}")
     return movement.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
@@ -69,6 +82,8 @@ def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
 
 @op("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
+    if isinstance(axes, Tensor) and axes.rank == 0:  # Some exporters write a single axis so.
+        axes = movement.reshape(axes, [1])
     given = numbers_of(axes)
     lengths = list(x.shape)
     for axis in sorted(axes_of(given, x.rank + len(given))):
@@ -113,6 +128,8 @@ def split(
     axis = axis_of(axis, x.rank)
     if num_outputs not in (None, output_count):
         raise InvalidArgument(f"num_outputs is {num_outputs}, but it has {output_count} outputs")
+    if num_outputs is not None and split is not None:
+        raise InvalidArgument("it cannot have both num_outputs and a list of lengths")
     whole = x.shape[axis]
     lengths = [] if split is None else sizes_of(split)
     if not lengths:
@@ -153,6 +170,8 @@ def _slice_axis(x: Tensor, axis: int, first: Size, last: Size, step: Size) -> Te
     length = x.shape[axis]
     if length == 0:
         return x
+    if guards.is_less(step, 0) and any(guards.is_equal(last, end) for end in _OPEN_ENDS):
+        last = -length - 1
     first, last = (n + length if guards.is_less(n, 0) else n for n in (first, last))
     if guards.is_less(0, step):
         first = guards.clamp(first, 0, length)

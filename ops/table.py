@@ -18,6 +18,7 @@ from mortise.compiler.ir.tensor import Tensor
 
 Attributes = Mapping[str, Any]
 Subgraph = Callable[..., Sequence[Tensor]]
+Check = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 _OUTPUT_COUNT = "output_count"
@@ -94,6 +95,7 @@ class Lowering:
 
 
 _table: dict[tuple[str, str], list[Lowering]] = defaultdict(list)
+_preconditions: dict[str, Check] = {}
 
 
 def op(
@@ -121,6 +123,21 @@ def op(
         return function
 
     return register
+
+
+def precondition(*names: str) -> Callable[[Check], Check]:
+    """Register a check of the inputs, for operators whose function bodies would miss an error."""
+
+    def register(check: Check) -> Check:
+        _preconditions.update(dict.fromkeys(names, check))
+        return check
+
+    return register
+
+
+def check_inputs(name: str, inputs: Sequence[Tensor | None]) -> None:
+    if name in _preconditions:
+        _preconditions[name](*inputs)
 
 
 def find(domain: str, name: str, opset: int) -> Lowering | None:

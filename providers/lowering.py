@@ -88,6 +88,7 @@ def _lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if lowering is None:
         body = function_body(node, [None if x is None else x.dtype for x in inputs])
         assert body is not None
+        ops.check_inputs(node.op_type, inputs)
         results = _lower_graph(body, {}, *(x for x in inputs if x is not None))
         return dict(zip(filter(None, node.outputs), results, strict=True))
     subgraphs = {

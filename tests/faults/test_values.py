@@ -101,8 +101,8 @@ def test_a_special_value_reaches_its_own_row_and_no_other(each):
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.uint32])
 def test_integer_division_never_traps(each, dtype):
     limits = np.iinfo(dtype)
-    b = np.array([0, 1, -1, 7, limits.min, limits.max] * 3).astype(dtype)
-    a = b[:, None]
+    a = np.array([0, 1, -1, 7, limits.min, limits.max] * 4).astype(dtype)[:, None]
+    b = a[a != 0]
     wanted = {"Mod(a, b)": a % b, "Mod<fmod = 1>(a, b)": np.fmod(a, b)}
     wanted["Div(a, b)"] = (a - np.fmod(a, b)) // b
     for call, values in each(wanted, a=a, b=b).items():

@@ -1,6 +1,7 @@
 """Elementwise arithmetic and activations."""
 
 import numpy as np
+import pytest
 
 from tests.harness import SIMD, node_case, seeded
 from tests.ops.checking import by_reference, check_each, floats, refused
@@ -61,3 +62,25 @@ def test_halves_round_to_even_and_nan_spreads(provider):
 
 def test_shapes_that_do_not_broadcast_are_an_error():
     refused(node_case("Add", seeded(2, 3), seeded(2)), r"\[2, 3\] and \[2\] do not broadcast")
+
+
+@pytest.mark.parametrize("name", ["Div", "Mod"])
+def test_integer_division_by_zero_is_an_error(provider, name):
+    a, b = np.arange(19), np.arange(19) - 17
+    refused(node_case(name, a, b), "divided by zero", provider)
+    refused(node_case(name, a, 0, constants=[0, 1]), "divided by zero", provider)
+
+
+def test_a_missing_bound_clips_infinity_and_a_nan_bound_clips_nothing(provider):
+    x, largest = floats([-np.inf, 1, np.nan, np.inf]), np.finfo(np.float32).max
+    check_each(
+        provider,
+        (node_case("Clip", x, floats(0)), floats([0, 1, np.nan, largest])),
+        (node_case("Clip", x, floats(np.nan), floats(2)), floats([-np.inf, 1, np.nan, 2])),
+    )
+
+
+def test_what_only_a_later_opset_allows_is_an_error():
+    refused(node_case("Sum", X, X[:1], opset=7), "only opset 8 would broadcast")
+    refused(node_case("Mod", X, X), "needs fmod=1")
+    refused(node_case("Clip", X, min=1.0, max=-1.0, opset=10), "above its max")

@@ -4,7 +4,7 @@ import pytest
 from onnx import helper
 
 import mortise
-from tests.harness import check, node_case, open_session, run, text_model
+from tests.harness import SIMD, check, node_case, open_session, run, text_model
 
 MINIFLOATS = [
     ml_dtypes.float8_e4m3fn,
@@ -104,8 +104,15 @@ def test_float16_results_are_not_rounded_between_the_steps_of_a_sum(provider):
     np.testing.assert_allclose(y.astype(float), np.log1p(np.exp(-10)), 5e-3)
 
 
-def test_floats_beyond_a_sub_byte_integer_wrap(provider):
-    """ONNX leaves them undefined, and its suite keeps the low bits, as for whole numbers."""
-    x = np.float32([-9, -8.9, 7.9, 8])
+def test_floats_are_rounded_to_a_sub_byte_integer_and_then_wrap(provider):
+    """onnxruntime rounds ties away from zero, and ONNX's suite keeps the low bits."""
+    x = np.float32([-9, -8.4, -2.5, 0.49999997, 0.5, 4.6, 7.9, 8])
     (y,) = open_session(provider, there_and_back(np.float32, [ml_dtypes.int4])).run(None, {"x": x})
-    np.testing.assert_array_equal(y, [7, -8, 7, -8])
+    np.testing.assert_array_equal(y, [7, -8, -3, 0, 1, 5, -8, -8])
+
+
+@pytest.mark.parametrize(("saturate", "lowest"), [(1, 2.0**-127), (0, np.nan)])
+def test_a_negative_number_is_below_every_power_of_two(saturate, lowest):
+    model = there_and_back(np.float32, [ml_dtypes.float8_e8m0fnu], saturate=saturate)
+    (y,) = open_session(SIMD, model).run(None, {"x": np.float32([-4, 4])})
+    np.testing.assert_array_equal(y, [lowest, 4])

@@ -54,7 +54,8 @@ def test_group_norm_scaled_whole_groups_before_opset_21():
 def test_a_batch_norm_in_training_uses_the_batch(settings):
     mean, variance = X.mean((0, 2, 3)), X.var((0, 2, 3))
     y = standardised(X, (0, 2, 3)) * by_channel(SCALE) + by_channel(BIAS)
-    outputs = y, 0.75 * MEAN + 0.25 * mean, 0.75 * VARIANCE + 0.25 * variance, mean, variance
+    outputs = y, 0.75 * MEAN + 0.25 * mean, 0.75 * VARIANCE + 0.25 * variance
+    outputs += mean, (variance + 1e-5) ** -0.5
     case = node_case(
         "BatchNormalization", X, SCALE, BIAS, MEAN, VARIANCE, momentum=0.75, **settings
     )
@@ -142,3 +143,13 @@ def test_losses_weigh_and_ignore_classes(opset):
 def test_parameters_of_the_wrong_shape_are_errors():
     refused(node_case("LayerNormalization", seeded(1, 4), seeded(3, 4)), "the scale has the shape")
     refused(node_case("GroupNormalization", X, SCALE, BIAS, num_groups=4), "cannot form 4 groups")
+
+
+def test_mean_variance_normalisation_does_not_depend_on_the_scale():
+    x = np.float32([[1e-9, 3e-9], [5, 5]])
+    check(SIMD, node_case("MeanVarianceNormalization", x, axes=[1]), np.float32([[-1, 1], [0, 0]]))
+
+
+def test_parameters_for_each_channel_have_to_be_vectors():
+    refused(node_case("InstanceNormalization", X, SCALE[None], BIAS), "not rank 1")
+    refused(node_case("BatchNormalization", X, SCALE, BIAS, MEAN[None], VARIANCE), r"not \[6\]")

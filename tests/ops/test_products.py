@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import mortise
-from tests.harness import check, node_case, run, seeded
+from tests.harness import SIMD, check, node_case, run, seeded
+from tests.ops.checking import refused
 
 
 @pytest.mark.parametrize(
@@ -29,3 +30,9 @@ def test_gemm_transposes_and_scales(provider):
 def test_gemm_refuses_an_addend_larger_than_the_product(provider):
     with pytest.raises(mortise.InvalidArgument, match=r"Gemm 'node': C has the shape \[4, 5\]"):
         run(provider, node_case("Gemm", seeded(1, 7), seeded(7, 5), seeded(4, 5)))
+
+
+def test_gemm_takes_a_batch_only_from_opset_29():
+    a, b = seeded(2, 3, 4), seeded(4, 5)
+    check(SIMD, node_case("Gemm", a, b, opset=29), a @ b)
+    refused(node_case("Gemm", a, b), "not rank 2")

@@ -62,5 +62,26 @@ def test_nan_is_the_extreme():
 
 
 def test_impossible_axes_are_errors():
-    refused(node_case("ReduceSum", seeded(2, 3), [1, -1]), "name one axis twice")
+    refused(node_case("ReduceSum", seeded(2, 3), [2]), "axis 2 is out of range")
     refused(node_case("ArgMax", seeded(0, 3)), "axis 0 is empty")
+
+
+def test_int32_is_reduced_without_overflow_and_then_saturates(provider):
+    most = 2**31 - 1
+    check_each(
+        provider,
+        (node_case("ReduceMean", np.int32([most, most - 2])), np.int32([most - 1])),
+        (node_case("ReduceSum", np.int32([-most, -5])), np.int32([-most - 1])),
+        (node_case("ReduceProd", np.int32([2**20, 2**20])), np.int32([most])),
+        (node_case("ReduceL2", np.int32([most, most])), np.int32([most])),
+    )
+
+
+def test_repeated_axes_a_scalars_axes_and_an_empty_mean_follow_onnxruntime():
+    x = seeded(2, 3)
+    check_each(
+        SIMD,
+        (node_case("ReduceSum", x, [1, -1]), x.sum(1, keepdims=True)),
+        (node_case("ReduceSum", floats(3), [0]), floats(3)),
+        (node_case("ReduceMean", seeded(2, 0), [1]), floats([[0], [0]])),
+    )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mortise
-from tests.harness import check, node_case, open_session, run, seeded
+from tests.harness import SIMD, check, node_case, open_session, run, seeded
 
 
 @pytest.mark.parametrize("largest", [0, 1])
@@ -56,3 +56,12 @@ def test_unique_rows_in_order(provider):
 def test_unique_in_order_of_arrival(provider):
     case = node_case("Unique", np.float32([2, 1, 1, 3, 2, 2]), sorted=0, outputs=4)
     check(provider, case, np.float32([2, 1, 3]), [0, 1, 3], [0, 1, 1, 2, 0, 0], [3, 2, 1])
+
+
+def test_compress_ignores_the_condition_beyond_the_data(provider):
+    x = seeded(3, 2)
+    check(provider, node_case("Compress", x, [False, True, True], axis=1), x[:, 1:])
+
+
+def test_a_scalars_position_has_one_index():
+    check(SIMD, node_case("NonZero", np.float32(3)), [[0]])

@@ -90,17 +90,44 @@ def test_a_transpose_that_moves_nothing_does_not_transpose_a_gemm(provider):
     check(provider, Case(text_model(graph), {"a": a, "b": b}), a @ b)
 
 
+def test_a_length_is_inferred_beside_a_true_zero():
+    check(SIMD, node_case("Reshape", seeded(0, 6), [0, 2, -1], allowzero=1), seeded(0, 2, 3))
+
+
+def test_an_empty_list_squeezes_every_axis_of_length_1():
+    x = seeded(1, 3, 1, 2)
+    check_each(
+        SIMD,
+        (node_case("Squeeze", x, np.zeros(0, np.int64)), x[0, :, 0]),
+        (node_case("Squeeze", x, [0, -4]), x[0]),
+    )
+
+
+@pytest.mark.parametrize("constants", [(), (1, 2, 3, 4)])
+def test_a_backward_slice_to_the_largest_integer_reaches_the_start(constants):
+    x = floats([0, 1, 2, 3])
+    wanted = {2**63 - 1: x[2::-1], 2**31 - 1: x[2::-1], 2**31: x[:0]}
+    for end, y in wanted.items():
+        check(SIMD, node_case("Slice", x, [2], [end], [0], [-1], constants=constants), y)
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
         (node_case("Reshape", X, [5, -1]), r"cannot reshape \[2, 3, 4\] to \[5, -1\]"),
         (node_case("Squeeze", X, [1]), "cannot squeeze"),
         (node_case("Split", X, [1, 2], outputs=2), "cannot split 2"),
+        (node_case("Split", X, [1, 1], outputs=2, num_outputs=2), "cannot have both"),
+        (node_case("Range", *floats([1, 0, 0])), "delta cannot be 0"),
         (node_case("Expand", X, [3, 3]), "do not broadcast"),
         (node_case("Pad", X, [1, 1]), "2 pads were given, not 6"),
         (node_case("Pad", X[0, 0], [-3, -2]), r"shape \[-1\]"),
         (node_case("DepthToSpace", X[None], blocksize=2), "2 channels cannot form blocks of 4"),
-        (node_case("OneHot", [0], -2, [0, 1]), r"shape \[1, -2\]"),
+        (node_case("OneHot", [0], 0, [0, 1]), "depth has to be positive"),
+        (node_case("OneHot", 0, 2, [0, 1]), "not rank 1 or more"),
+        (node_case("Reshape", X, [[4, 6]]), r"shape \[1, 2\], not rank 1"),
+        (node_case("Flatten", X, axis=-1, opset=10), "cannot be negative before opset 11"),
+        (node_case("Pad", X[0, 0], [1, 1], floats([0, 0]), mode="edge"), "one value was expected"),
     ],
 )
 def test_impossible_shapes_are_errors(case, message):
