@@ -133,6 +133,10 @@ class Draw:
             if edges and self._has_edges:
                 wide = float if is_float(dtype) else np.uint64 if dtype.kind == "u" else np.int64
                 special = np.array(_edge_values(dtype), wide).astype(dtype)
+                if (
+                    is_float(dtype) and self.generator.random() < 0.7
+                ):  # They hide all else in a sum.
+                    special = special[~np.isfinite(special) | (abs(special.astype(float)) <= 100)]
                 chosen = self.generator.random(shape) < self.pick([0.1, 0.4, 0.9])
                 found[chosen] = self.generator.choice(special, shape)[chosen]
         return found

@@ -102,7 +102,9 @@ def versions(operator):
     ends = [schema.since for schema in schemas[1:]]
     ends.append(max(schemas[-1].since, newest_opset_of_onnxruntime()) + 1)
     spans = [range(max(x.since, OLDEST_OPSET), end) for x, end in zip(schemas, ends, strict=True)]
-    return [(x, span) for x, span in zip(schemas, spans, strict=True) if span and not x.deprecated]
+    if schemas[-1].deprecated:  # The operator was withdrawn.
+        spans[-1] = None
+    return [(schema, span) for schema, span in zip(schemas, spans, strict=True) if span]
 
 
 @cache
