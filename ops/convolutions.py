@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mortise.compiler.ir.anchors import convolve
 from mortise.compiler.ir.tensor import Tensor
-from mortise.ops.arguments import widened
+from mortise.ops.arguments import require_shape, widened
 from mortise.ops.normalisation import per_channel
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, slide_filters, window_of
@@ -24,6 +24,8 @@ def conv(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     kernel = window_of(x, weights, kernel_shape)
+    if bias is not None:
+        require_shape(bias, weights.shape[:1], "the bias")
     x, windows, lengths = slide_filters(x, kernel, strides, dilations, pads, auto_pad)
     y = convolve(widened(x), widened(weights), windows, lengths, group)
     return (y if bias is None else y + per_channel(widened(bias), y)).cast(x.dtype)

@@ -49,13 +49,15 @@ def non_max_suppression(
     require_shape(boxes, (images, count, 4), "boxes")
     most, overlap, floor = map(_given, (max_output_boxes_per_class, iou_threshold, score_threshold))
     limit = 0 if most is None else size_of(most)
+    threshold = _fraction(as_scalar(0 if overlap is None else overlap, F32))
     if guards.is_less(limit, 1) or 0 in scores.shape:
+        size_of(threshold.cast(I64))  # Nothing else reads it, and reading it runs its check.
         return full((0, 3), 0, I64)
     operands = (
         _edges(boxes, center_point_box),
         elementwise(sort_key, scores),
         full(scores.shape, True, BOOL) if floor is None else scores > as_scalar(floor, F32),
-        _fraction(as_scalar(0 if overlap is None else overlap, F32)),
+        threshold,
     )
     chosen = Tensor((images, classes, minimum(limit, count)), I64, Suppression(operands))
     found = true_positions(reshape(chosen, [chosen.size]) >= 0)

@@ -90,6 +90,8 @@ def _register_align(since: int, default_transform: str) -> None:
         bins = output_height, output_width
         _require_regions(x, rois, 4, bins)
         require_shape(batch_indices, rois.shape[:1], "the batch indices")
+        if sampling_ratio < 0:
+            raise InvalidArgument(f"its sampling_ratio is {sampling_ratio}; use 0 to adapt it")
         shift = 0.5 if coordinate_transformation_mode == "half_pixel" else 0.0
         corners = widened(rois) * spatial_scale - shift
 

@@ -18,7 +18,7 @@ from mortise.compiler.ir.scalar import Expr, at_least, constant, size_value, tru
 from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.interpolation import (
     RADIUS,
@@ -160,24 +160,37 @@ def _truncated(x: Tensor, stretches: Mapping[int, Stretch], plane: Sequence[int]
     """Integers blended linearly from all corners of their cell at once, and rounded towards 0."""
     is_fixed = x.dtype != I32 and plane == (1, 2)
     tables = {}
-    for axis in reversed(plane):
+    for axis in plane:
         unmoved = Stretch(x.shape[axis], x.shape[axis], constant(1, F32), transform="asymmetric")
         tables[axis] = _corners(stretches.get(axis, unmoved), is_fixed)
+    shape = [stretches[n].want if n in stretches else x.shape[n] for n in range(x.rank)]
+
+    def old(axis: int, side: int, index: Size) -> Size:
+        return trusted_position(tables[axis][0][side, index], x.shape[axis])
+
+    def columns(side: int) -> Tensor:
+        narrowed = *x.shape[:-1], shape[-1]
+        return tabulate(narrowed, lambda at: x[*at[:-1], old(x.rank - 1, side, at[-1])])
+
+    # Reads along the last axis are gathers. If rows multiply, gather and store the old rows once.
+    is_gathered = x.rank - 1 in plane and estimate(product(x.shape[:-1])) <= estimate(
+        product(shape[:-1])
+    )
+    source = movement.concatenate([columns(0), columns(1)], x.rank - 1) if is_gathered else x
 
     def term(at: Shape, corner: Sequence[int]) -> Expr:
-        place, weights = list(at), []
-        for (axis, (positions, shares)), side in zip(tables.items(), corner[::-1], strict=True):
-            place[axis] = trusted_position(positions[side, at[axis]], x.shape[axis])
-            weights.append(shares[side, at[axis]])
-        weight = reduce(Expr.__mul__, weights)
-        return weight * x[place].cast(weight.dtype)
+        sides = dict(zip(plane, corner, strict=True))
+        place = [old(n, sides[n], i) if n in sides else i for n, i in enumerate(at)]
+        if is_gathered:
+            place[-1] = corner[-1] * shape[-1] + at[-1]
+        weight = reduce(Expr.__mul__, (tables[n][1][sides[n], at[n]] for n in reversed(plane)))
+        return weight * source[place].cast(weight.dtype)
 
     def element(at: Shape) -> Expr:
         corners = itertools.product((0, 1), repeat=len(plane))
         total = reduce(Expr.__add__, (term(at, corner) for corner in corners))
         return total / (1 << 2 * _LINEAR_BITS) if is_fixed else total
 
-    shape = [stretches[n].want if n in stretches else x.shape[n] for n in range(x.rank)]
     y = tabulate(shape, element)
     return _saturated(y, I32) if x.dtype == I32 else y.cast(x.dtype)
 

@@ -68,9 +68,9 @@ def dft(
     along = axis_of(guards.pin(size_of(axis)), x.rank)
     if along == x.rank - 1:
         raise InvalidArgument("its axis cannot be the last, which holds the parts of a number")
-    if _is_complex(x) != bool(inverse) and onesided:
-        raise InvalidArgument("onesided needs real input, or for the inverse complex input")
     from_half = bool(inverse and onesided)
+    if not _is_complex(x) and from_half:
+        raise InvalidArgument("the inverse of a onesided transform needs complex input")
     usual = 2 * (x.shape[along] - 1) if from_half else x.shape[along]
     length = _positive(usual if dft_length is None else dft_length, "the transform's length")
     wide = widened(x)
@@ -123,6 +123,7 @@ def stft(
     length = _positive(usual if frame_length is None else frame_length, "the frames' length")
     step = _positive(frame_step, "frame_step")
     if window is not None:
+        window = reshape(window, [window.size])
         require_shape(window, (length,), "the window")
     if guards.is_less(samples, length):
         raise InvalidArgument(

@@ -90,6 +90,7 @@ def grid_sample(
 
 @op("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    require_rank(size, "the size", 1, 1)
     lengths = sizes_of(size)
     if len(lengths) not in (4, 5):
         raise InvalidArgument(f"the size {guards.describe(lengths)} should have 4 or 5 lengths")
@@ -134,6 +135,8 @@ def deformable_conv(
         if groups < 1 or not guards.is_equal(count % groups, 0):
             raise InvalidArgument(f"{guards.hint(count)} {what} cannot form {groups} groups")
     require_shape(weights, (filters, channels // group, *kernel), "the filters")
+    if bias is not None:
+        require_shape(bias, (filters,), "the bias")
     rank, area = len(kernel), product(kernel)
     require_shape(offset, (batch, offset_group * area * rank, *lengths), "the offsets")
     real = working_type(x.dtype)

@@ -59,7 +59,7 @@ def test_stft_transforms_each_windowed_frame(provider, parts):
     [
         (node_case("DFT", seeded(1, 4, 3)), "not 1 .real. or 2"),
         (node_case("DFT", seeded(1, 4, 2), 0), "length is 0"),
-        (node_case("DFT", seeded(1, 4, 2), onesided=1), "onesided needs real"),
+        (node_case("DFT", seeded(1, 4, 1), onesided=1, inverse=1), "needs complex"),
         (node_case("STFT", seeded(1, 4, 1), 1, seeded(5)), "longer than the signal"),
         (node_case("STFT", seeded(1, 4, 1), 0, seeded(2)), "frame_step is 0"),
     ],

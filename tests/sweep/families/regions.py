@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.sweep import lacks, recipe
+from tests.sweep import THEY_REFUSE, known, lacks, recipe
 
 
 def _image(draw, rank):
@@ -54,7 +54,7 @@ def region_pool(draw):
         return
     draw.attribute("output_height", bins[:1])
     draw.attribute("output_width", bins[1:])
-    draw.attribute("sampling_ratio", [0, 0, 1, 2, 3, -1])
+    draw.attribute("sampling_ratio", [0, 0, 1, 2, 3] * 3 + [-1])
     draw.attribute("mode", ["avg", "max"])
     draw.attribute("coordinate_transformation_mode", ["half_pixel", "output_half_pixel"])
     draw.input("rois", value=boxes)
@@ -77,3 +77,10 @@ def non_max_suppression(draw):
 
 lacks(["GridSample"], "Only 4-D or 5-D|Only support GridSample Cubic|must be non-empty")
 lacks(["AffineGrid"], r"=0\) must be positive")
+known(
+    "RoiAlign of a box that ends before it starts",
+    ["RoiAlign"],
+    THEY_REFUSE,
+    lambda case: (case.inputs["rois"][:, 2:] < case.inputs["rois"][:, :2]).any(),
+    "onnxruntime's number of samples becomes negative",
+)

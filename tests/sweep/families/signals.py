@@ -41,6 +41,8 @@ def stft(draw):
 @recipe("HannWindow", "HammingWindow", "BlackmanWindow")
 def window(draw):
     draw.attribute("output_datatype", _TYPES)
+    draw.attribute("alpha", [0.54, 0.5])
+    draw.attribute("beta", [0.46, 0.25])
     draw.input("size", value=_signal_length(draw))
 
 
@@ -80,11 +82,11 @@ def _ends_at_half_an_odd_rate(case):
 
 lacks(["STFT"], r"Tensor shape.Size\(\) must be >= 0")
 known(
-    "an inverse one-sided DFT of more bins than its length needs",
+    "an inverse one-sided DFT of more or fewer bins than its length needs",
     ["DFT"],
     VALUES,
-    lambda case: _is_from_half(case) and _given_length(case) > _transform_length(case) // 2 + 1,
-    "onnxruntime folds the surplus bins onto the others",
+    lambda case: _is_from_half(case) and _given_length(case) != _transform_length(case) // 2 + 1,
+    "onnxruntime mirrors the wrong bins",
 )
 known(
     "a Fourier transform whose length is no power of two",
