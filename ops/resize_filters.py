@@ -34,6 +34,9 @@ _LINEAR_BITS = 10
 _FILTER_BITS = 22
 """The fractional bits of any other filter's weight for 8-bit elements."""
 _LONGEST_UNROLLED_SUM = 32
+_SPARE_WEIGHT = 2.0**-64
+"""A tap beyond an antialiasing filter reads the nearest element again, with this weight. So it
+brings in no NaN from outside the filter, and makes none of an infinity inside."""
 
 
 class Filter(NamedTuple):
@@ -109,8 +112,16 @@ def _taps(stretch: Stretch, shaping: Filter, real: DType) -> tuple[Tensor, Tenso
     if shaping.antialias or shaping.exclude_outside:
         totals = _totals(weights)
         weights = precomputed(weights * where(totals.equals(0), 1, 1 / totals))
-    positions = tabulate(shape, lambda at: clamped(place(at), 0, stretch.have - 1))
-    return precomputed(positions), weights
+
+    def position(at: Shape) -> Expr:
+        nearest = stretch.source(at[1]).call("rint").cast(I64)
+        is_spare = weights[at].equals(0) & shaping.antialias
+        return clamped(where(is_spare, nearest, place(at)), 0, stretch.have - 1)
+
+    positions = precomputed(tabulate(shape, position))
+    if not shaping.antialias:
+        return positions, weights
+    return positions, precomputed(where(weights.equals(0), _SPARE_WEIGHT, weights))
 
 
 def _widened_weight(here: Expr, point: Expr, scale: Expr, shaping: Filter) -> Expr:

@@ -130,3 +130,10 @@ def test_impossible_targets_are_errors():
     refused(resized(scales=[1, 1, 2, 2], sizes=[1, 2, 3, 4]), "not both")
     refused(resized(sizes=[1, 2, 0, 4]), "cannot resize")
     refused(node_case("Upsample", X, floats([1, 1, 0.5, 2]), opset=9), "at least 1")
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_antialiasing_spreads_a_value_no_further_than_its_filter(value):
+    x = seeded(6, 8)
+    x[2, 3] = value
+    check(SIMD, resized(x, sizes=[4, 5], mode="linear", antialias=1, static=True))

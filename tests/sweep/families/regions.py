@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tests.sweep import THEY_REFUSE, known, lacks, recipe
+from tests.sweep import THEY_REFUSE, VALUES, known, lacks, recipe
+from tests.sweep.non_finite import holds_non_finite, plant_non_finite
 
 
 def _image(draw, rank):
@@ -14,7 +15,7 @@ def _image(draw, rank):
 @recipe("GridSample")
 def grid_sample(draw):
     rank = 2 if draw.opset < 20 else draw.pick([1, 2, 2, 2, 3, 3])
-    shape = draw.input("X", _image(draw, rank)).shape
+    shape = plant_non_finite(draw, draw.input("X", _image(draw, rank))).shape
     prefix = "bi" * (draw.opset < 20)
     draw.attribute("mode", ["nearest", f"{prefix}linear", f"{prefix}cubic"])
     draw.attribute("padding_mode", ["zeros", "border", "reflection"])
@@ -44,7 +45,7 @@ def _boxes(draw, count, height, width):
 
 @recipe("RoiAlign", "MaxRoiPool")
 def region_pool(draw):
-    batch, _, height, width = draw.input("X", _image(draw, 2)).shape
+    batch, _, height, width = plant_non_finite(draw, draw.input("X", _image(draw, 2))).shape
     scale = draw.attribute("spatial_scale", [1.0, 0.5, 0.0625, 0.3, 1 / 3])
     count, bins = draw.length(), [draw.pick([1, 2, 3, 6, 7, 14]) for _ in range(2)]
     boxes, images = _boxes(draw, count, height, width) / scale, draw.values(count, np.int64) % batch
@@ -83,4 +84,18 @@ known(
     THEY_REFUSE,
     lambda case: (case.inputs["rois"][:, 2:] < case.inputs["rois"][:, :2]).any(),
     "onnxruntime's number of samples becomes negative",
+)
+known(
+    "a NaN or an infinity whose weight is 0",
+    ["RoiAlign"],
+    VALUES,
+    holds_non_finite,
+    "onnxruntime reads the first element for a point outside the image",
+)
+known(
+    "the maximum of a window that holds a NaN",
+    ["MaxRoiPool"],
+    VALUES,
+    holds_non_finite,
+    "onnxruntime gives NaN or a number, depending on where the NaN lies",
 )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.sweep import VALUES, known, lacks, recipe
+from tests.sweep.non_finite import holds_non_finite, plant_non_finite
 
 _SCALES = 0.25, 0.3, 1 / 3, 0.5, 0.6, 2 / 3, 0.7, 0.9, 1, 1.01, 1.1, 1.2, 1.5, 1.7, 2, 2, 2.3, 3, 4
 _TRANSFORMS = [
@@ -24,7 +25,7 @@ def _image(draw):
         [draw.length(), draw.between(8, 120), 10 * draw.between(1, 200), draw.between(100, 3000)]
     )
     bounds = {} if "float" in draw.dtype("X").name else {"low": -128, "high": 255}
-    draw.input("X", shape, **bounds)
+    plant_non_finite(draw, draw.input("X", shape, **bounds))
     return shape, axes
 
 
@@ -108,4 +109,11 @@ known(
     VALUES,
     lambda case: case.inputs["X"].dtype == np.int8 and _filters(case),
     "onnxruntime clips the results to the range of uint8",
+)
+known(
+    "a NaN or an infinity whose weight is 0",
+    ["Resize", "Upsample"],
+    VALUES,
+    lambda case: case.attribute("mode") != "nearest" and holds_non_finite(case),
+    "onnxruntime reads more elements that have no share in the result",
 )

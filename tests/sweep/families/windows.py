@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from tests.sweep import THEY_REFUSE, VALUES, known, lacks, recipe
+from tests.sweep.non_finite import holds_non_finite, plant_non_finite
 
 _POOLS = ["MaxPool", "AveragePool", "LpPool"]
 _GLOBAL_POOLS = ["GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"]
@@ -44,7 +45,7 @@ def convolution(draw):
     image, kernel, _ = _geometry(draw, rank)
     groups, channels, filters = _channels(draw)
     draw.attribute("kernel_shape", [kernel])
-    draw.input("X", (min(draw.length(), 2), groups * channels, *image))
+    plant_non_finite(draw, draw.input("X", (min(draw.length(), 2), groups * channels, *image)))
     draw.input("B", (groups * filters,))
     sides = (groups * filters, channels) if draw.op_type == "Conv" else (groups * channels, filters)
     bound = 1 / math.sqrt(channels * math.prod(kernel))
@@ -105,6 +106,11 @@ def _is_dilated(case):
     return max(case.attribute("dilations") or [1]) > 1
 
 
+def _has_uneven_phases(case):
+    strides = case.attribute("strides") or 1
+    return np.mod(case.inputs["W"].shape[2:], strides).any() or _is_dilated(case)
+
+
 def _holds_nan(case):
     return np.isnan(case.inputs["X"].astype(float)).any()
 
@@ -136,4 +142,11 @@ known(
     (VALUES, THEY_REFUSE),
     lambda case: "SAME" in case.attribute("auto_pad") and _is_dilated(case),
     "onnxruntime pads as if there were no dilations, and fails ONNX's suite",
+)
+known(
+    "ConvTranspose of a NaN or an infinity",
+    ["ConvTranspose"],
+    VALUES,
+    lambda case: holds_non_finite(case) and _has_uneven_phases(case),
+    "our filters are padded with zeros, which turn it into NaN for some neighbours",
 )
