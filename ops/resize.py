@@ -56,8 +56,7 @@ def resize(
     if scales is not None and sizes is None:
         found = by_scales(lengths, _vector(scales, len(lengths), "scales"), real, 0)
     elif sizes is not None and scales is None:
-        require_shape(sizes, (len(lengths),), "sizes")
-        wanted = sizes_of(sizes)
+        wanted = sizes_of(_vector(sizes, len(lengths), "sizes"))
         found = by_sizes(lengths, wanted, keep_aspect_ratio_policy, real)
     else:
         raise InvalidArgument("it needs either scales or sizes, and not both")

@@ -129,7 +129,8 @@ def deformable_conv(
 ) -> Tensor:
     """Every tap of every window is sampled once, and a matrix product applies the filters."""
     kernel = window_of(x, weights, kernel_shape)
-    windows, lengths, _ = slide(x.shape[2:], kernel, strides, dilations, pads, "NOTSET")
+    # onnxruntime counts these windows as it counts a pool's.
+    windows, lengths, _ = slide(x.shape[2:], kernel, strides, dilations, pads, "", is_pool=True)
     (batch, channels), filters = x.shape[:2], weights.shape[0]
     for count, groups, what in ((channels, offset_group, "channels"), (filters, group, "filters")):
         if groups < 1 or not guards.is_equal(count % groups, 0):

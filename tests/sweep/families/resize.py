@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.sweep import VALUES, known, lacks, recipe
+from tests.sweep import THEY_REFUSE, VALUES, known, lacks, recipe
 from tests.sweep.non_finite import holds_non_finite, plant_non_finite
 
 _SCALES = 0.25, 0.3, 1 / 3, 0.5, 0.6, 2 / 3, 0.7, 0.9, 1, 1.01, 1.1, 1.2, 1.5, 1.7, 2, 2, 2.3, 3, 4
@@ -116,4 +116,22 @@ known(
     VALUES,
     lambda case: case.attribute("mode") != "nearest" and holds_non_finite(case),
     "onnxruntime reads more elements that have no share in the result",
+)
+known(
+    "cubic or antialiased Resize of int32",
+    ["Resize"],
+    VALUES,
+    lambda case: case.inputs["X"].dtype == np.int32 and _filters(case),
+    "both sum in float32, and a last bit can decide a tie",
+    within=1,
+)
+known(
+    "lengths given with a surplus axis",
+    ["Resize", "Col2Im"],
+    THEY_REFUSE,
+    lambda case: (
+        case.spoiled in ("sizes", "scales", "roi", "image_shape", "block_shape")
+        and case.inputs[case.spoiled].ndim != 1
+    ),
+    "only onnxruntime's shape inference refuses them; its kernels read the elements, as we do",
 )

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto
 
-from tests.sweep import THEY_REFUSE, VALUES, known, lacks, recipe
+from tests.sweep import THEY_REFUSE, VALUES, WE_REFUSE, known, lacks, recipe
 
 _TYPES = [TensorProto.FLOAT] * 3 + [TensorProto.DOUBLE, TensorProto.INT32, TensorProto.FLOAT16]
 
@@ -80,6 +80,7 @@ def _ends_at_half_an_odd_rate(case):
     return (length % 2 == 1) & (2 * edge == rate)
 
 
+lacks(["DFT"], "signal dimension must be greater than zero")
 lacks(["STFT"], r"Tensor shape.Size\(\) must be >= 0")
 known(
     "an inverse one-sided DFT of more or fewer bins than its length needs",
@@ -109,4 +110,15 @@ known(
     THEY_REFUSE,
     lambda case: np.shape(case.inputs.get(case.spoiled)) == (1,),
     "only onnxruntime's shape inference refuses it; its kernels read the element, as we do",
+)
+known(
+    "a frame or a DFT length below 1",
+    ["STFT", "MelWeightMatrix"],
+    WE_REFUSE,
+    lambda case: (
+        case.inputs["dft_length"].min() < 1
+        if "dft_length" in case.inputs
+        else _transform_length(case) < 1
+    ),
+    "onnxruntime fails to check it where the result is small or empty",
 )
