@@ -96,7 +96,7 @@ def _vector(x: Tensor, length: int, what: str) -> Tensor:
 
 def _cropped(stretches: Sequence[Stretch], roi: Tensor | None, real: DType) -> list[Stretch]:
     count = len(stretches)
-    roi = from_array(np.repeat(np.float32([0, 1]), count)) if roi is None else roi
+    roi = from_array(np.repeat(np.arange(2, dtype=F32), count)) if roi is None else roi
     ends = precomputed(_vector(roi, 2 * count, "roi").cast(real))
     return [replace(one, crop=(ends[n,], ends[count + n,])) for n, one in enumerate(stretches)]
 

@@ -80,6 +80,7 @@ def _keeps_length(stretch: Stretch) -> bool:
 
 def _plane(rank: int, axes: set[int]) -> tuple[int, ...] | None:
     """The axes of the image or volume that onnxruntime sees, if it supports resizing these."""
+    layouts: dict[int, list[tuple[int, ...]]]
     layouts = {2: [(0, 1)], 3: [(0, 1, 2)], 4: [(2, 3), (1, 2)], 5: [(2, 3, 4)]}
     return next((plane for plane in layouts.get(rank, ()) if axes <= set(plane)), None)
 
