@@ -46,3 +46,112 @@ def speak(voice, folder):
     speaker = PiperVoice.load(voice, folder / "voice.json")
     chunks = speaker.synthesize("Good morning. Measure twice, and cut once.", without_noise)
     return [chunk.audio_float_array for chunk in chunks]
+
+
+def _small_decoder(folder):
+    """Exported by optimum, which checks the export with onnxruntime's sessions."""
+    import torch
+    from optimum.onnxruntime import ORTModelForCausalLM
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=200, n_positions=32, n_embd=64, n_layer=2, n_head=4)
+    config.initializer_range, config.bos_token_id, config.eos_token_id = 0.2, 0, 0
+    GPT2LMHeadModel(config).save_pretrained(folder / "torch")
+    return ORTModelForCausalLM.from_pretrained(folder / "torch", export=True)
+
+
+def _continued(model, **settings):
+    import torch
+
+    prompts = torch.tensor([[5, 17, 3, 99], [8, 8, 120, 64]])
+    found = model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        **{"max_new_tokens": 8, "pad_token_id": 0, "do_sample": False, **settings},
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return found.sequences.tolist(), torch.stack(found.logits).numpy()
+
+
+def generate_and_optimise(folder):
+    from optimum.onnxruntime import AutoOptimizationConfig, ORTModelForCausalLM, ORTOptimizer
+
+    model = _small_decoder(folder)
+    results = [_continued(model), _continued(model, num_beams=2)]
+    model.use_io_binding = True
+    results.append(_continued(model))
+    ORTOptimizer.from_pretrained(model).optimize(AutoOptimizationConfig.O2(), folder / "optimised")
+    (path,) = (folder / "optimised").glob("*.onnx")
+    optimised = ORTModelForCausalLM.from_pretrained(path.parent, file_name=path.name)
+    return [*results, _continued(optimised)], _operators(path)
+
+
+def _operators(path):
+    import onnx
+
+    return sorted(node.op_type for node in onnx.load(path).graph.node)
+
+
+def quantise_an_lstm(folder):
+    import onnx
+    import onnxruntime
+    from onnxruntime import quantization
+
+    random = np.random.default_rng(0)
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 17]>
+        tagger (float[steps, 1, 32] x) => (float[steps, 1, 1, 10] y) {
+            a = MatMul(x, embed)  h = LSTM<hidden_size = 64>(a, w, r)  y = MatMul(h, head) }""")
+    shapes = {"embed": (32, 48), "w": (1, 256, 48), "r": (1, 256, 64), "head": (64, 10)}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32) / 8, name)
+        for name, shape in shapes.items()
+    )
+    samples = [{"x": random.standard_normal((12, 1, 32), np.float32)} for _ in range(4)]
+
+    class Samples(quantization.CalibrationDataReader):
+        def __init__(self):
+            self.rest = iter(samples)
+
+        def get_next(self):
+            return next(self.rest, None)
+
+    plain, prepared, dynamic, static = (folder / f"{name}.onnx" for name in "abcd")
+    onnx.save(model, plain)
+    quantization.quant_pre_process(plain, prepared)
+    quantization.quantize_dynamic(prepared, dynamic)
+    quantization.quantize_static(prepared, static, Samples())
+    return [
+        (_operators(path), onnxruntime.InferenceSession(path).run(None, samples[0])[0])
+        for path in (dynamic, static)
+    ]
+
+
+def classify_with_a_pipeline(folder):
+    import onnxruntime
+    import pandas as pd
+    from skl2onnx import to_onnx
+    from sklearn.compose import make_column_transformer
+    from sklearn.decomposition import PCA
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.neural_network import MLPClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.standard_normal((200, 6), np.float32), columns=list("abcdef"))
+    table["wood"] = pd.Series(random.choice(["ash", "elm", "érable"], 200), dtype=object)
+    labels = np.where(table.a + table.b * (table.wood == "ash") > 0, "sound", "split")
+    feeds, results = {name: table[[name]].to_numpy() for name in table}, []
+    for classifier in (
+        MLPClassifier([96, 96], solver="lbfgs", alpha=1, tol=0.1, random_state=0),
+        RandomForestClassifier(10, random_state=0),
+    ):
+        numbers = make_pipeline(StandardScaler(), PCA(5)), list("abcdef")
+        columns = make_column_transformer(numbers, (OneHotEncoder(), ["wood"]))
+        pipeline = make_pipeline(columns, classifier).fit(table, labels)
+        (folder / "m.onnx").write_bytes(to_onnx(pipeline, table[:1]).SerializeToString())
+        session = onnxruntime.InferenceSession(folder / "m.onnx", None, ["CPUExecutionProvider"])
+        results.append(session.run(None, feeds))
+    return results
