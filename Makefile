@@ -7,7 +7,7 @@ HAS_OPENCL := $(BIN)/python -c 'from mortise.providers import registry as r; exi
 SOURCE := adapters cli compiler ops providers runtime
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
-	test-packages test-soak test-sweep test-arm lint install models benchmark conformance
+	test-packages test-soak test-takeover test-sweep test-arm lint install models benchmark conformance
 
 demo: $(VENV)/.base
 	$(BIN)/python -m models.demo
@@ -22,6 +22,9 @@ test-models: models $(VENV)/.opencl
 
 test-conformance: $(VENV)/.opencl
 	$(PYTEST) -n auto -m conformance
+
+test-takeover: $(VENV)/.dev
+	$(PYTEST) -n auto -m takeover
 
 test-install: $(VENV)/.dev
 	$(PYTEST) -m install
@@ -85,6 +88,10 @@ $(VENV)/.opencl: $(VENV)/.dev
 		&& apt-get install -qq --no-install-recommends pocl-opencl-icd >/dev/null && $(HAS_OPENCL); }
 	@touch $@
 
-$(VENV)/.packages: tests/packages/requirements.txt $(VENV)/.dev
+# optimum needs the catalog's torch, and versions of other packages that the catalog cannot use.
+$(VENV)/.packages: tests/packages/requirements.txt tests/packages/optimum.txt $(VENV)/.dev $(VENV)/.models
 	$(BIN)/pip install --quiet --disable-pip-version-check -r $<
+	rm -rf $(VENV)/optimum
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile \
+		--target $(VENV)/optimum -r tests/packages/optimum.txt
 	@touch $@
