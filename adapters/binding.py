@@ -176,7 +176,7 @@ class IOBinding:
             raise Fail(f"input {name!r} was bound, but the model wants {list(runtime.inputs)}")
         if isinstance(value, OrtValue):
             value = value.content
-        elif stock.is_beyond_us(value):
+        elif type(value) is not np.ndarray and stock.is_beyond_us(value):
             raise InvalidArgument(f"input {name!r} is sparse, or on a device of onnxruntime's")
         self._inputs[name] = _Bond(value)
 
@@ -237,6 +237,9 @@ class IOBinding:
         except Exception as error:
             if (options is not None and options.terminate) or self._updates_in_place():
                 raise
+            if session._runtime.inputs.keys() - self._inputs.keys():
+                # Unlike in `run`, onnxruntime does without an input that no output depends on.
+                error = InvalidArgument(str(error))
             self._move_after(error, partial(self._run_stock, options), needed=False)
             session._note_failure(error, needed=False)
 

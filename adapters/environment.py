@@ -77,8 +77,9 @@ def is_informative(severity: int) -> bool:
 def warn(options: SessionOptions, message: str) -> None:
     """Through `logging`, because a program that turns warnings into errors must not fail."""
     severity = options.log_severity_level
-    if (_default_severity if severity < 0 else severity) <= _WARNING:
-        logging.getLogger("mortise").warning("%s %s", _prefix(options.logid), message)
+    is_shown = (_default_severity if severity < 0 else severity) <= _WARNING
+    level = logging.WARNING if is_shown else logging.INFO
+    logging.getLogger("mortise").log(level, "%s %s", _prefix(options.logid), message)
 
 
 def _prefix(logid: str) -> str:

@@ -192,11 +192,6 @@ class RunOptions(_StandIn):
 
     __getstate__ = _without_counterpart
 
-    def __setattr__(self, name: str, value: object) -> None:
-        object.__setattr__(self, name, value)
-        if name == "terminate" and getattr(self, "_counterpart", None) is not None:
-            self._counterpart.terminate = bool(value)  # onnxruntime may be running with it.
-
     def add_active_adapter(self, adapter: Any) -> None:
         """Runs with a `LoraAdapter` are onnxruntime's."""
         self._adapters.append(adapter)
@@ -208,3 +203,17 @@ class RunOptions(_StandIn):
 
     def get_run_config_entry(self, key: str) -> str:
         return self._entries[key]
+
+
+def _mirrored(slot: Any) -> property:
+    """For `terminate`, which has to reach a run that onnxruntime has begun with the counterpart."""
+
+    def write(options: RunOptions, value: bool) -> None:
+        slot.__set__(options, value)
+        if (theirs := getattr(options, "_counterpart", None)) is not None:
+            theirs.terminate = bool(value)
+
+    return property(slot.__get__, write)
+
+
+RunOptions.terminate = _mirrored(RunOptions.terminate)  # type: ignore[assignment, misc]

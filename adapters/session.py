@@ -22,6 +22,7 @@ from mortise.adapters.opening import (
 from mortise.adapters.options import DISABLE_FALLBACK, PROTECTED_CONTENT, RunOptions, SessionOptions
 from mortise.adapters.origin import Origin
 from mortise.adapters.profiling import Profile
+from mortise.adapters.shapes import declared_shape
 from mortise.adapters.stock_options import has_adapters, is_opaque, own_options
 from mortise.adapters.values import OrtValue, is_stock_device
 from mortise.compiler.errors import InvalidArgument, Unsupported
@@ -94,7 +95,8 @@ class InferenceSession:
         except NeedsOnnxruntime as need:
             reason = str(need)
         except Exception as error:
-            self._try_stock(error, whole.session)
+            # Options that we cannot read may hold what is missing, such as custom operators.
+            self._try_stock(error, whole.session, needed=is_opaque(self._stock_options))
             reason = f"Mortise cannot open it: {error}"
         if reason is None:
             spare = opener(self._origin.source, spare=True)
@@ -155,7 +157,7 @@ class InferenceSession:
         *,
         needed: bool = False,
     ) -> T:
-        """After our error, try onnxruntime if a value of its own `needed` it, or that may help."""
+        """After our error, try onnxruntime if an argument `needed` it, or if that may help."""
         if not (self._may_fall_back and (needed or self._is_worth_retrying(error))):
             raise error
         try:
@@ -355,7 +357,7 @@ class InferenceSession:
         return self._declared(self._runtime.overridable)
 
     def _declared(self, types: Mapping[str, ValueType]) -> list[NodeArg]:
-        return [self._argument_type(n, str(t), list(t.shape or ())) for n, t in types.items()]
+        return [self._argument_type(name, str(t), declared_shape(t)) for name, t in types.items()]
 
     def _copied(self, arguments: Sequence[Any]) -> list[NodeArg]:
         return [self._argument_type(x.name, x.type, x.shape) for x in arguments]

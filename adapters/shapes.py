@@ -16,6 +16,12 @@ _MOST_KEPT_BYTES = 1024
 """A constant that decides a shape is small. Of larger ones only the type and shape are kept."""
 
 
+def declared_shape(known: ValueType) -> Shape:
+    """An optional has that of its tensor."""
+    held = known.element if known.kind == "optional" and known.element else known
+    return list(held.shape or ())
+
+
 class OutputShapes:
     """Made before a session takes the model apart, and cheap until a shape is asked for."""
 

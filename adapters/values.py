@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,6 +22,7 @@ from mortise.runtime.feeds import Wrapped
 
 ElementType = DTypeLike | int
 
+_NATIVE_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 _STOCK_DEVICES = ("cann", "cuda", "dml", "gpu", "npu", "webgpu")
 
 _lent: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -91,6 +93,8 @@ class OrtValue(Wrapped):
     _stock_value: Any = None
 
     def __init__(self, content: Any) -> None:
+        if type(content).__module__ == _NATIVE_MODULE:
+            content = import_module("onnxruntime").OrtValue(content)
         if stock.is_value(content):
             content = stock.from_value(content)
         if isinstance(content, np.ndarray) and content.dtype.kind not in "OUS":

@@ -53,6 +53,7 @@ def exec(
       mortise exec -m piper --model voice.onnx --output-file hello.wav
     """
     requests = options.provider_requests(providers, provider_options)
+    is_command = not Path(script).is_file()
     if module:
         sys.path.insert(0, str(Path.cwd()))
         if not find_spec(script.partition(".")[0]):
@@ -61,7 +62,7 @@ def exec(
         script = _find(script)
     children.share(requests, explain=explain)
     if not module:
-        if not _is_python(script):
+        if not _is_python(script, is_command=is_command):
             _run_apart(os.path.abspath(script), arguments or [])
         sys.path.insert(0, str(Path(script).resolve().parent))
     _run_here(script, arguments or [], module=module)
@@ -77,14 +78,20 @@ def _find(script: str) -> str:
     return command or script
 
 
-def _is_python(script: str) -> bool:
+def _is_python(script: str, *, is_command: bool) -> bool:
     """Whether it is for this Python, unlike a shell script or another environment's command."""
     if script.endswith((".py", ".pyz")) or os.path.isdir(script) or not os.access(script, os.X_OK):
         return True
     with open(script, "rb") as file:
         line = os.fsdecode(file.readline(_LONGEST_SHEBANG)).strip()
-    interpreter = Path(line.removeprefix("#!"))
-    return interpreter.parent == Path(sys.executable).parent and "python" in interpreter.name
+    if not line.startswith("#!"):
+        return "\0" not in line
+    if "python" not in line:
+        return False
+    home = Path(line.removeprefix("#!")).parent
+    # Another environment's console scripts lie beside its interpreter, and need its packages.
+    is_installed = is_command or home == Path(script).resolve().parent
+    return home == Path(sys.executable).parent or not is_installed
 
 
 def _run_here(script: str, arguments: list[str], *, module: bool) -> None:

@@ -20,18 +20,24 @@ _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 
 def share(requests: Sequence[Request], *, explain: bool) -> None:
     """Set the environment for this process and its descendants, and warn at exit if in vain."""
-    # The first process that uses our kernels removes the file, so a later kill leaves none behind.
+    markers = json.loads(os.environ.get(_SETTINGS, "{}")).get("markers", [])
+    with contextlib.suppress(OSError):  # Without a temporary folder, only the warning is lost.
+        markers.append(_make_marker())
+    settings = {"providers": requests, "explain": explain, "markers": markers}
+    os.environ[_SETTINGS] = json.dumps(settings)
+    paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    others = [path for path in paths if path != _STARTUP_FOLDER]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *others])
+
+
+def _make_marker() -> str:
+    """A file that the first process to use our kernels removes, so a later kill leaves none."""
     descriptor, marker = tempfile.mkstemp(prefix="mortise-exec-")
     with open(descriptor, "w") as file:
         file.write("No session has run on Mortise's kernels yet.\n")
     os.chmod(marker, 0o622)  # A server's workers may run as another user.
     atexit.register(_warn_if_unused, marker, os.getpid())
-    outer = json.loads(os.environ.get(_SETTINGS, "{}")).get("markers", [])
-    settings = {"providers": requests, "explain": explain, "markers": [*outer, marker]}
-    os.environ[_SETTINGS] = json.dumps(settings)
-    paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    others = [path for path in paths if path != _STARTUP_FOLDER]
-    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *others])
+    return marker
 
 
 def take_over(shared: str | None = None) -> None:

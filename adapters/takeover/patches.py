@@ -13,7 +13,8 @@ from mortise.adapters.options import SessionOptions
 from mortise.adapters.session import InferenceSession
 from mortise.adapters.stock_options import twins
 from mortise.adapters.takeover.session import IOBinding, Session
-from mortise.providers.stock import STAYS_STOCK
+from mortise.adapters.values import OrtValue
+from mortise.providers.stock import CPU, STAYS_STOCK
 from mortise.runtime.selection import Request
 
 StockSession, StockBase = stock_classes.InferenceSession, stock_classes.Session
@@ -148,6 +149,7 @@ def _creating(original: Callable[..., None]) -> Callable[..., None]:
             raise
         for name in (*_STOCK_ATTRIBUTES, "_providers", "_sess"):
             state.pop(name, None)
+        self._fallback_providers = [CPU]
         _taken_over[id(self)] = self
         return None
 
@@ -163,6 +165,15 @@ def _binding(original: Callable[..., None]) -> Callable[..., None]:
         return IOBinding.__init__(self, ours)
 
     return initialise
+
+
+def _taking_our_values(original: Callable[..., None]) -> Callable[..., None]:
+    """For the one method of onnxruntime's that checks a value's class, and not its attributes."""
+
+    def update_inplace(self: Any, data: Any) -> None:
+        original(self, data._as_stock() if isinstance(data, OrtValue) else data)
+
+    return update_inplace
 
 
 def _with_twin(original: Callable[..., None]) -> Callable[..., None]:
@@ -197,6 +208,7 @@ def apply(ahead: Sequence[Request]) -> None:
         wrappers = {
             (StockSession, "_create_inference_session"): _creating,
             (stock_classes.IOBinding, "__init__"): _binding,
+            (stock_classes.OrtValue, "update_inplace"): _taking_our_values,
             (native.SessionOptions, "__init__"): _with_twin,
             **{(native.SessionOptions, name): _noting for name in setters},
         }

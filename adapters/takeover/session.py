@@ -60,6 +60,8 @@ class Session(session.InferenceSession):
         return [*(self._ahead or [(name, {}) for name in default_names()]), *known]
 
     def _open_ours(self, source: Any, requests: list[Request], whole: Delegate) -> str | None:
+        options = self._sess_options  # onnxruntime takes a negative number to mean the default.
+        options.intra_op_num_threads = max(options.intra_op_num_threads, 0)
         if reason := super()._open_ours(source, requests, whole):
             return reason
         asked_for = _REFERENCE in dict(with_defaults([*self._ahead, *requests]))

@@ -1,6 +1,7 @@
 """What Mortise cannot do goes to a real onnxruntime session, with the reason logged."""
 
 import pickle
+import threading
 
 import numpy as np
 import onnx
@@ -11,11 +12,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 import mortise
 from mortise.providers import stock
+from mortise.providers.fallback.cpu import CpuProvider
 from mortise.runtime.session import Session
 from tests.adapters.observing import CPU, providers_used, serialised
 from tests.harness import SIMD, seeded, text_model
 
-CUDA = "CUDAExecutionProvider"
+CUDA, REFERENCE = "CUDAExecutionProvider", "ReferenceExecutionProvider"
 MODEL = serialised("(float[n] x) => (y) { y = Neg(x) }")
 X = seeded(3)
 
@@ -81,7 +83,7 @@ def test_a_session_moves_to_the_gpu_and_back(ort, gpu_build):
     assert providers_used(session.run, None, {"x": X}) == {SIMD}
 
 
-def test_the_reason_is_not_logged_above_the_severity_of_warnings(ort, gpu_build, caplog):
+def test_the_reason_is_no_warning_if_the_options_ask_for_errors_only(ort, gpu_build, caplog):
     options = ort.SessionOptions()
     options.log_severity_level = 3
     ort.InferenceSession(MODEL, options, [CUDA])
@@ -201,3 +203,38 @@ def test_a_stock_binding_works_on_our_session():
     binding.bind_output("y")
     session.run_with_iobinding(binding)
     assert_allclose(binding.copy_outputs_to_cpu()[0], -X)
+
+
+@pytest.mark.usefixtures("installed")
+def test_an_input_that_no_output_needs_may_stay_unbound():
+    session = onnxruntime.InferenceSession(
+        serialised("(float[n] x, float[n] spare) => (y) { y = Neg(x) }")
+    )
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    assert_allclose(binding.get_outputs()[0].numpy(), -X)
+
+
+@pytest.mark.usefixtures("installed")
+def test_the_slow_reference_provider_gets_only_models_that_onnxruntime_refuses(monkeypatch, caplog):
+    graph = "(string[n] x) => (y) { y = StringConcat(x, x) }"
+    monkeypatch.setattr(CpuProvider, "query", lambda *_: "its probe is mistaken")
+    assert onnxruntime.InferenceSession(serialised(graph)).get_providers() == [CPU]
+    assert REFERENCE in caplog.text
+    too_new = text_model(graph)
+    too_new.ir_version = 99
+    session = onnxruntime.InferenceSession(too_new.SerializeToString())
+    assert session.get_placement().node_counts() == {REFERENCE: 1}
+
+
+def test_terminate_reaches_a_run_that_onnxruntime_has_begun():
+    endless = """(float[3] x) => (y) { y = Loop<body = b (int64 i, bool go, float[3] a) =>
+        (bool again, float[3] b) { again = Identity(go)  b = Neg(a) }>(most, yes, x) }"""
+    session = onnxruntime.InferenceSession(serialised(endless, most=10**8, yes=True))
+    options = mortise.RunOptions()
+    threading.Timer(0.1, setattr, [options, "terminate", True]).start()
+    with pytest.raises(native.Fail, match="terminate"):
+        session.run(None, {"x": X}, options)
+    assert pickle.loads(pickle.dumps(options)).terminate

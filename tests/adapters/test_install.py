@@ -147,6 +147,8 @@ def test_onnxruntimes_own_options_and_values_are_understood():
     binding.bind_ortvalue_output("y", y)
     session.run_with_iobinding(binding, run_options)
     assert_allclose(y.numpy(), -X)
+    y.update_inplace(mortise.OrtValue(x._ortvalue))
+    assert_allclose(y.numpy(), X)
     run_options.terminate = True
     with pytest.raises(mortise.Fail, match="terminate"):
         session.run(None, {"x": x}, run_options)

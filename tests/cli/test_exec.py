@@ -149,11 +149,12 @@ def test_other_children_pay_nothing_and_keep_their_own_sitecustomize(execute, fo
 def test_a_python_without_mortise_keeps_stock_onnxruntime(execute, folder):
     venv.create(folder / "other", symlinks=True)
     add_command(folder, "serve", f"#!{folder}/other/bin/python\n{CHILD}")
+    (folder / "commands/serve").rename(folder / "other/bin/serve")
     (folder / "packages").mkdir()
     for module in (numpy, onnxruntime):
         for part in Path(module.__file__).parents[1].glob(f"{module.__name__}*"):
             (folder / "packages" / part.name).symlink_to(part)
-    finished = execute("-p simd serve other", PYTHONPATH=str(folder / "packages"))
+    finished = execute("-p simd other/bin/serve other", PYTHONPATH=str(folder / "packages"))
     assert finished.stdout == "other CPUExecutionProvider\n"
     assert [WARNING in line for line in finished.stderr.splitlines()] == [True]
 

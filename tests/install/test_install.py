@@ -61,6 +61,7 @@ def test_the_wheel_claims_one_top_level_name(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"mortise"}
     assert "mortise/py.typed" in names
+    assert "mortise/adapters/takeover/startup/sitecustomize.py" in names
 
 
 @pytest.mark.parametrize("source", ["wheel", "git", "git without a compiler"])
