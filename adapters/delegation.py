@@ -20,16 +20,19 @@ from mortise.runtime.partitioning.placement import Partition, PlacedNode, Placem
 from mortise.runtime.selection import Request
 
 
-def reason_in_arguments(
-    options: SessionOptions, requests: Sequence[Request], keywords: Mapping[str, Any]
-) -> str | None:
-    """Why these arguments of a session call for onnxruntime, if they do."""
+def first_choice(requests: Sequence[Request]) -> str | None:
+    """The first provider that can run here, ours or onnxruntime's, apart from the fallbacks."""
     for name, _ in requests:
         if not registry.contains(name):
             if name in environment.stock_accelerators():
-                return f"{name} is available, and is onnxruntime's own"
+                return name
         elif name not in registry.FALLBACKS and not registry.unavailable_reason(name):
-            break  # The caller prefers one of ours.
+            return name
+    return None
+
+
+def reason_in_options(options: SessionOptions, keywords: Mapping[str, Any]) -> str | None:
+    """What the options ask for that only onnxruntime does, if anything."""
     if options.optimized_model_filepath:
         return "optimized_model_filepath asks for the model as onnxruntime optimises it"
     for name, _, _ in options._unimplemented:

@@ -62,7 +62,7 @@ def stock_opener(
 ) -> Callable[[], Any]:
     """What opens a real onnxruntime session with these arguments, less our own providers.
 
-    A `spare` one only takes the calls that our runtime cannot, so it writes no profile.
+    A `spare` one only takes the calls that our runtime cannot, so it writes no files.
     """
     with contextlib.suppress(InvalidArgument, TypeError):  # Else onnxruntime judges the list.
         requests = requests_of(providers, provider_options)
@@ -72,7 +72,7 @@ def stock_opener(
     def opener() -> Any:
         given = stock_options or to_stock(options)
         if spare:
-            given.enable_profiling = False
+            given.enable_profiling, given.optimized_model_filepath = False, ""
         return stock.open_session(source(), given, providers, provider_options, **keywords)
 
     return opener

@@ -10,7 +10,13 @@ from typing import Any, ClassVar, TypeVar
 
 from mortise.adapters import seeds
 from mortise.adapters.binding import IOBinding
-from mortise.adapters.delegation import Delegate, reason_in_arguments, refused_by_both, stock_feeds
+from mortise.adapters.delegation import (
+    Delegate,
+    first_choice,
+    reason_in_options,
+    refused_by_both,
+    stock_feeds,
+)
 from mortise.adapters.metadata import ModelMetadata, NodeArg
 from mortise.adapters.opening import (
     ProviderOptions,
@@ -26,12 +32,12 @@ from mortise.adapters.shapes import declared_shape
 from mortise.adapters.stock_options import has_adapters, is_opaque, own_options
 from mortise.adapters.values import OrtValue, is_stock_device
 from mortise.compiler.errors import InvalidArgument, Unsupported
-from mortise.providers import ValueType, raise_if_cancelled, stock
+from mortise.providers import ValueType, raise_if_cancelled, registry, stock
 from mortise.providers.run_state import AmendedRun
 from mortise.runtime.feeds import check_names
 from mortise.runtime.loading.source import NeedsOnnxruntime, Source
 from mortise.runtime.partitioning.placement import Placement
-from mortise.runtime.selection import Request
+from mortise.runtime.selection import Request, warn_caller
 
 T = TypeVar("T")
 Feeds = Mapping[str, Any]
@@ -117,13 +123,25 @@ class InferenceSession:
 
     def _open_ours(self, source: Source, requests: list[Request], whole: Delegate) -> str | None:
         """Open our runtime, or say why onnxruntime has to have the model."""
-        if reason := reason_in_arguments(self._sess_options, requests, self._keywords):
-            return reason
+        options = self._sess_options
+        unimplemented = reason_in_options(options, self._keywords)
+        is_foreign = not all(registry.contains(name) for name, _ in requests)
+        first = first_choice(requests) if unimplemented or is_foreign else None
+        if first is not None and not registry.contains(first):
+            return f"{first} is available, and is onnxruntime's own"
+        if unimplemented:
+            if first is None and (self._may_fall_back or options.has_providers()):
+                return unimplemented
+            # The caller insists on our providers, so onnxruntime may at most write its files.
+            if self._may_fall_back:
+                whole.session()
+            else:
+                warn_caller(f"with fallback disabled, this is ignored: {unimplemented}")
         opaque = self._stock_options if is_opaque(self._stock_options) else None
         profile = self._profile
         with profile.span("session_initialization") if profile else contextlib.nullcontext():
             self._runtime, self._shapes = open_session(
-                source, self._sess_options, self._in_order(requests), opaque, self._is_seeded()
+                source, options, self._in_order(requests), opaque, self._is_seeded()
             )
         return None
 

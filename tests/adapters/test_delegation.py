@@ -238,3 +238,14 @@ def test_terminate_reaches_a_run_that_onnxruntime_has_begun():
     with pytest.raises(native.Fail, match="terminate"):
         session.run(None, {"x": X}, options)
     assert pickle.loads(pickle.dumps(options)).terminate
+
+
+def test_a_provider_of_ours_that_is_named_keeps_a_model_that_onnxruntime_saves(ort, tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(path := tmp_path / "optimised.onnx")
+    session = ort.InferenceSession(MODEL, options, [SIMD])
+    assert providers_used(session.run, None, {"x": X}) == {SIMD}
+    assert onnx.load(path).graph.node[0].op_type == "Neg"
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with pytest.warns(mortise.ProviderWarning, match="ignored: optimized_model_filepath"):
+        assert ort.InferenceSession(MODEL, options).get_providers()[0] == SIMD
