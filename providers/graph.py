@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 from mortise.compiler.weights import Weight
 from mortise.providers.value_type import ValueType
 
+StaticShape = tuple[int | str | None, ...]
+
 
 @dataclass(eq=False)
 class Node:
@@ -22,6 +24,8 @@ class Node:
     subgraphs: dict[str, Graph] = field(default_factory=dict)
     """By attribute. A subgraph's inputs end with the outer values that it captures."""
     captures: tuple[str, ...] = ()
+    static_shape: Callable[[str], StaticShape | None] | None = None
+    """For a `Loop` or `Scan`: what is known of any value's shape before a run."""
 
     def __post_init__(self) -> None:
         self.op_type: str = self.proto.op_type

@@ -9,6 +9,7 @@ from mortise.compiler.errors import DeviceFault, InvalidArgument
 from mortise.providers import Provider, Tensor, registry
 from mortise.runtime.feeds import InputCheck, check_names, check_target
 from mortise.runtime.loading.model import Model
+from mortise.runtime.loading.static_shapes import note_static_shapes
 from mortise.runtime.loading.types import TypeInference
 from mortise.runtime.partitioning.partitioner import partition
 from mortise.runtime.partitioning.placement import Placement, placement_of
@@ -17,6 +18,7 @@ from mortise.runtime.placed import PlacedGraph
 
 class Session:
     def __init__(self, model: Model, providers: Sequence[Provider], *, may_fall_back: bool) -> None:
+        note_static_shapes(model)
         TypeInference(model.opsets, providers).run(model.graph, model.inputs)
         self.providers = providers
         self.metadata = model.metadata

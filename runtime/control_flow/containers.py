@@ -18,6 +18,8 @@ from mortise.runtime.control_flow.node import ControlFlow, Values
 
 def _place(position: Array | None, sequence: list[Array], last: int) -> int:
     """A position from the front. `last` is the greatest allowed, and the default."""
+    if position is not None and position.size != 1:
+        raise ValueError(f"the position has the shape {list(position.shape)}")
     number = last if position is None else int(position.item())
     if not -len(sequence) <= number <= last:
         raise ValueError(f"position {number} is outside a sequence of {len(sequence)}")
@@ -42,6 +44,10 @@ def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int
     axis = normalize_axis_index(axis, x.ndim)
     length = x.shape[axis]
     before: Any = (slice(None),) * axis
+    # ONNX ignores `keepdims` beside a `split`. onnxruntime does not, and PyTorch's `unbind` relies
+    # on that. It also takes an empty list for none.
+    if split is not None and split.tolist() in (1, []):
+        split = None
     if split is None and not keepdims:
         return [x[*before, number, ...] for number in range(length)]
     sizes: Any = 1 if split is None else split.tolist()
@@ -55,7 +61,11 @@ def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int
 
 
 def _concatenate(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
-    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+    if new_axis:
+        return np.stack(sequence, axis)
+    # As in onnxruntime, a tensor that adds nothing along the axis need not match the others.
+    adding = [x for x in sequence if x.shape[normalize_axis_index(axis, x.ndim)]]
+    return np.concatenate(adding or sequence[:1], axis)
 
 
 def _element(optional: Any) -> Any:

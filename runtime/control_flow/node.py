@@ -25,6 +25,8 @@ class Body:
         self.input_shapes = [ValueType(value.type).shape for value in proto.input]
         self._output_shapes = [ValueType(value.type).shape for value in proto.output]
         self._executable = executable
+        self._inputs, self._outputs = graph.inputs, [value.name for value in proto.output]
+        self._static_shape = node.static_shape or (lambda name: None)
 
     def bound(self, values: Values) -> Step:
         """A function of the body's own inputs."""
@@ -36,9 +38,18 @@ class Body:
 
         return step
 
-    def never_run(self, number: int) -> Array:
-        """The stack of an output after no iteration, for which only its declaration can speak."""
-        shape = [n if isinstance(n, int) else 0 for n in self._output_shapes[number] or ()]
+    def never_run(self, number: int, input_shapes: Sequence[tuple[int, ...]] = ()) -> Array:
+        """The stack of an output after no iteration.
+
+        As in onnxruntime, a length that only a run would tell is 0. Given the shapes that the
+        body's inputs would have had, those that follow from them are known too.
+        """
+        lengths: dict[object, int] = {}
+        for name, actual in zip(self._inputs, input_shapes, strict=False):
+            lengths.update(zip(self._static_shape(name) or (), actual, strict=False))
+        lengths.pop(None, None)
+        static = self._static_shape(self._outputs[number]) or self._output_shapes[number] or ()
+        shape = [n if isinstance(n, int) else lengths.get(n, 0) for n in static]
         return np.empty((0, *shape), self.output_types[number].dtype)
 
 
@@ -108,11 +119,17 @@ class ControlFlow(Executable):
             raise InvalidArgument(f"{self.node}: {what} has the shape {list(value.shape)}")
         return value.item()
 
-    def stacked(self, number: int, slices: Sequence[Array], axis: int = 0) -> Array:
+    def stacked(
+        self,
+        number: int,
+        slices: Sequence[Array],
+        axis: int = 0,
+        input_shapes: Sequence[tuple[int, ...]] = (),
+    ) -> Array:
         """One of the body's outputs, from all iterations."""
         try:
             if not slices:
-                return np.moveaxis(self.bodies["body"].never_run(number), 0, axis)
+                return np.moveaxis(self.bodies["body"].never_run(number, input_shapes), 0, axis)
             if axis or slices[0].dtype.isbuiltin != 1 or slices[0].dtype.hasobject:
                 return np.stack(slices, axis)
             return np.array(slices)  # Several times faster for many small slices.

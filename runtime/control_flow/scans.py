@@ -53,8 +53,9 @@ class Scan(ControlFlow):
         sources = self._along(arrays[self._states :], self._input_axes)
         state, slices = self._scan(step, arrays[: self._states], sources)
         ways = zip(slices, self._output_backward, self._output_axes, strict=True)
+        shapes = [x.shape for x in state] + [x.shape[1:] for x in sources]
         return state + [
-            self.stacked(number, found[::-1] if backward else found, axis)
+            self.stacked(number, found[::-1] if backward else found, axis, shapes)
             for number, (found, backward, axis) in enumerate(ways, self._states)
         ]
 

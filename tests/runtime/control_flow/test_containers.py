@@ -65,3 +65,21 @@ def test_an_empty_optional_has_no_element():
     model = text_model("(optional(float[n]) maybe) => (y) { y = OptionalGetElement(maybe) }")
     with pytest.raises(InvalidArgument, match="OptionalGetElement 'y': the optional is empty"):
         open_session(SIMD, model).run(None, {})
+
+
+@pytest.mark.parametrize("split", [1, []], ids=["as unbind is exported", "empty"])
+def test_keepdims_counts_beside_a_split_into_single_rows(split):
+    model = text_model(
+        """(float[n, 2] x, int64 at) => (y) {
+            rows = SplitToSequence<keepdims = 0>(x, split)  y = SequenceAt(rows, at) }""",
+        split=np.array(split, np.int64),
+    )
+    x = seeded(3, 2)
+    (y,) = open_session(SIMD, model).run(None, {"x": x, "at": np.array(1)})
+    assert y.tolist() == x[1].tolist()
+
+
+def test_an_empty_tensor_of_another_shape_is_left_out_of_a_concatenation():
+    model = text_model("(seq(float[a, b]) s) => (y) { y = ConcatFromSequence<axis = 0>(s) }")
+    (y,) = open_session(SIMD, model).run(None, {"s": [seeded(0, 0), seeded(2, 3)]})
+    assert y.tolist() == seeded(2, 3).tolist()

@@ -138,3 +138,34 @@ def test_scan_of_opset_8_has_rows_of_their_own_lengths():
     }
     sums = np.float32([[1, 3, 6], [14, 0, 0]])[..., None]
     check(SIMD, Case(model, feeds), np.float32([[6], [14]]), sums)
+
+
+@pytest.mark.parametrize("provider", [SIMD, "ReferenceExecutionProvider"])
+@pytest.mark.parametrize("declared", ["[2, 3]", "[n, 3]"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out = Neg(turned)",
+        "out = Reshape(x, flat)",
+        """out = Loop(trips, yes) <body = c (int64 j, bool on) => (bool more, inner) {
+            more = Identity(on)  inner = Neg(x) }>""",
+    ],
+    ids=["captured", "constant shape", "nested"],
+)
+def test_a_loop_of_no_trips_has_onnxruntimes_shape(provider, declared, body):
+    model = text_model(
+        f"""(float{declared} x, int64 trips) => (y) {{ turned = Transpose(x)
+            y = Loop(trips, yes) <body = b (int64 i, bool go) => (bool again, out) {{
+                again = Identity(go)  {body} }}> }}""",
+        yes=True,
+        flat=[6],
+    )
+    check(provider, Case(model, {"x": seeded(2, 3), "trips": np.array(0)}))
+
+
+def test_a_scan_of_no_steps_keeps_its_other_lengths():
+    """onnxruntime fails on it."""
+    model = text_model("""(float[a, b, c] x) => (y) {
+        y = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1],
+                 body = step (v) => (w) { w = Transpose(v) }>(x) }""")
+    check(SIMD, Case(model, {"x": seeded(2, 0, 4)}), np.zeros((4, 2, 0), np.float32))
