@@ -146,6 +146,8 @@ class Graph:
         for node in self.all_nodes():
             version = node.schema.since_version if node.schema else node.opset
             opsets[node.domain] = max(opsets.get(node.domain, 1), version)
+        if any(map(_meant_otherwise, self.all_nodes())):
+            opsets[""] = max(node.opset for node in self.all_nodes() if not node.domain)
         imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
 
         def declare(name: str) -> onnx.ValueInfoProto:
@@ -164,3 +166,14 @@ class Graph:
 
 
 _OLDEST_OPSET = 7
+"""onnxruntime has few kernels for older ones, and most of their operators have not changed."""
+
+
+def _meant_otherwise(node: Node) -> bool:
+    """Whether the node would be taken at `_OLDEST_OPSET`, but follow other rules there."""
+    if node.domain or node.opset >= _OLDEST_OPSET or node.schema is None:
+        return False
+    had_own_broadcasting = (
+        "axis" in node.schema.attributes and "broadcast" in node.schema.attributes
+    )
+    return had_own_broadcasting or node.op_type == "PRelu"

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from mortise import ops
 from mortise.compiler.dtypes import NARROW, STORABLE
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.tensor import Tensor, from_weight, origin
 from mortise.compiler.sizes.limits import require_feasible
+from mortise.ops import legacy
 from mortise.providers.function_bodies import function_body
 from mortise.providers.graph import Graph, Node
 from mortise.providers.value_type import ValueType
@@ -34,7 +36,7 @@ def refusal(node: Node, graph: Graph) -> str | None:
             if reason := refusal(member, part):
                 return f"within {node.op_type}, {reason}"
     present = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
-    return lowering.refusal(node.attributes, *present) if lowering else None
+    return lowering.refusal(_attributes(node), *present) if lowering else None
 
 
 def is_foldable(node: Node, graph: Graph) -> bool:
@@ -57,7 +59,20 @@ def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _lowering(node: Node) -> ops.Lowering | None:
+    if _is_legacy(node):
+        return legacy.find(node.op_type, node.opset)
     return ops.find(node.domain, node.op_type, node.opset)
+
+
+def _attributes(node: Node) -> Mapping[str, Any]:
+    if not _is_legacy(node):
+        return node.attributes
+    outputs = sum(map(bool, node.outputs))
+    return legacy.upgraded_attributes(node.op_type, node.opset, node.attributes, outputs)
+
+
+def _is_legacy(node: Node) -> bool:
+    return node.opset < legacy.FIRST_MODERN and not node.domain
 
 
 def _schema_allows(node: Node, known: ValueType) -> bool:
@@ -95,7 +110,7 @@ def _lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         name: partial(_lower_graph, part, {outer: values[outer] for outer in node.captures})
         for name, part in node.subgraphs.items()
     }
-    results = lowering.lower(inputs, node.attributes | subgraphs, len(node.outputs))
+    results = lowering.lower(inputs, {**_attributes(node), **subgraphs}, len(node.outputs))
     return {name: results[number] for number, name in enumerate(node.outputs) if name}
 
 

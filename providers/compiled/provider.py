@@ -4,6 +4,9 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from onnx import helper
+
+from mortise.ops import legacy
 from mortise.ops.foreign import output_types
 from mortise.providers.compiled.program import Program, Recipe
 from mortise.providers.compiled.stage import Stage
@@ -39,6 +42,10 @@ class CompilingProvider(Provider):
         return refusal(node, graph)
 
     def output_types(self, node: Node, graph: Graph) -> Mapping[str, ValueType]:
+        if node.op_type == "Cast" and (dtype := legacy.type_named(node.attributes.get("to"))):
+            return dict.fromkeys(
+                node.outputs, ValueType.tensor(helper.tensor_dtype_to_np_dtype(dtype))
+            )
         inputs = [graph.types[name].dtype if name else None for name in node.inputs]
         found = zip(node.outputs, output_types(node.domain, node.op_type, inputs), strict=False)
         return {name: ValueType.tensor(dtype) for name, dtype in found if dtype is not None}

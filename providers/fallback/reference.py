@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.errors import Fail
+from mortise.compiler.errors import Fail, InvalidArgument
 from mortise.providers.contract import Executable, Provider
 from mortise.providers.graph import Graph, Node
 from mortise.providers.value_type import ValueType
@@ -21,6 +21,11 @@ class ReferenceProvider(Provider):
     wants_original_graph = True
 
     def query(self, node: Node, graph: Graph) -> str | None:
+        # It imports `onnx.reference`, which takes long, and which most sessions never need.
+        from mortise.providers.fallback.corrections import refusal
+
+        if reason := refusal(node, graph):
+            return reason
         alone = graph.part([node], list(filter(None, node.outputs)))
         try:
             _Evaluator(replace(alone, inputs=list(node.needs), constants={}))
@@ -36,6 +41,8 @@ class _Evaluator(Executable):
     def __init__(self, graph: Graph) -> None:
         from onnx.reference import ReferenceEvaluator
 
+        from mortise.providers.fallback.corrections import operators_for
+
         model = graph.to_onnx()
         # Its operators and function bodies are picked by the model's own versions.
         opsets = {node.domain: node.opset for node in graph.all_nodes()}
@@ -43,12 +50,14 @@ class _Evaluator(Executable):
             opset.version = opsets.get(opset.domain, opset.version)
         self._inputs = graph.inputs
         self._types = [graph.types[name] for name in graph.outputs]
-        self._evaluator = ReferenceEvaluator(model)
+        self._evaluator = ReferenceEvaluator(model, new_ops=operators_for(graph))
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             with np.errstate(all="ignore"):
                 outputs = self._evaluator.run(None, dict(zip(self._inputs, inputs, strict=True)))
+        except InvalidArgument:
+            raise
         except Exception as error:
             raise Fail(f"in onnx.reference's partition: {error.__cause__ or error}") from error
         return [_owned(value, known) for value, known in zip(outputs, self._types, strict=True)]
