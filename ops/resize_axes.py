@@ -82,8 +82,10 @@ class Stretch:
             return x * (have - 1) / (want - 1).maximum(1)
         if self.transform == "half_pixel_symmetric":
             offset = have / 2 * (1 - want / (scale * have))
-            # Here onnxruntime divides in float64, which some devices lack.
-            return ((x + 0.5) / scale - 0.5) + (offset + _lost_in_division(x + 0.5, scale))
+            # Here onnxruntime goes on in float64. Some devices lack it, so carry the errors along.
+            point = (x + 0.5) / scale - 0.5
+            lost = _lost_in_division(x + 0.5, scale) + _lost_in_addition(point, offset)
+            return (point + offset) + lost
         before, after = _HALVES[self.transform]
         point = (x + before / 2) / scale - after / 2
         return where(want > 1, point, 0) if self.transform == "pytorch_half_pixel" else point
@@ -106,6 +108,12 @@ class Stretch:
             return None
         before, after = _HALVES[transform]
         return before * down - after * up, 2 * down, 2 * up
+
+
+def _lost_in_addition(a: Expr, b: Expr) -> Expr:
+    """The exact sum less the rounded one, by Knuth's two-sum."""
+    share_of_b = (a + b) - a
+    return (a - ((a + b) - share_of_b)) + (b - share_of_b)
 
 
 def _lost_in_division(top: Expr, bottom: Expr) -> Expr:

@@ -79,6 +79,12 @@ def test_constant_lengths_pick_the_same_elements(old, new):
     check_each(SIMD, *(nearest_in_each_way(old, new, way, **settings) for way in TRANSFORMS))
 
 
+def test_symmetric_coordinates_are_as_exact_as_in_float64():
+    settings = {"coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "floor"}
+    x = np.arange(85, dtype=np.float32)
+    check(SIMD, resized(x, scales=[0.1], static=True, **settings))
+
+
 def test_a_kept_aspect_ratio_is_rounded_in_float32():
     settings = {"keep_aspect_ratio_policy": "not_smaller", "constants": [3]}
     case = resized(np.zeros((22, 11), np.float32), sizes=[13, 1], **settings)
