@@ -22,11 +22,11 @@ from mortise.compiler.memo import compilation
 from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.compiler.sizes.nesting import without_nesting
 from mortise.providers.compiled.exactness import exact_nodes
-from mortise.providers.compiled.failures import decline, declining
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, Recipe
 from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Element, Pitches, trace
 from mortise.providers.contract import Executable
+from mortise.providers.failures import decline, declining
 from mortise.providers.graph import Graph, Node
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors import HOST, Tensor

@@ -13,7 +13,7 @@ from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.guards import Guards, describe, is_equal
-from mortise.providers.compiled.failures import decline
+from mortise.providers.failures import decline
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
 from mortise.providers.run_state import raise_if_cancelled

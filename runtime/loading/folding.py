@@ -12,7 +12,7 @@ from mortise.compiler.ir.tensor import Constant, from_weight
 from mortise.compiler.memo import compilation
 from mortise.compiler.sizes.guards import Guards
 from mortise.providers import Graph, Node, Weight, lowering
-from mortise.providers.compiled.failures import is_compilers_own
+from mortise.providers.failures import is_compilers_own
 from mortise.runtime.loading.graphs import needed_nodes
 from mortise.runtime.loading.types import is_plain_if
 
