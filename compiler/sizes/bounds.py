@@ -86,8 +86,9 @@ class Integers:
 
     def magnitudes(self) -> list[Size]:
         """No value on the way to any of the formulas exceeds the greatest of these."""
-        found = map(magnitude, (*self.computed, *self.compared))
-        return list(dict.fromkeys((*found, *self.divided)))
+        found = dict.fromkeys((*map(magnitude, (*self.computed, *self.compared)), *self.divided))
+        largest = max((bound for bound in found if isinstance(bound, int)), default=0)
+        return [largest, *(bound for bound in found if not isinstance(bound, int))]
 
     def exact_magnitudes(self) -> list[Size]:
         """All results are right, in 64 bits, if each of these fits."""
