@@ -1,13 +1,16 @@
 """ONNX's operators for attention."""
 
-from mortise.compiler.dtypes import F32, F64
+from ml_dtypes import finfo
+
+from mortise.compiler.dtypes import F32, F64, FLOATS
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import concatenate
-from mortise.compiler.ir.scalar import size_value
+from mortise.compiler.ir.scalar import checked, size_value
 from mortise.compiler.ir.tensor import Tensor, tabulate
+from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import Size
 from mortise.ops import heads
-from mortise.ops.arguments import dtype_of, require_rank, require_shape, widened
+from mortise.ops.arguments import complaint, dtype_of, require_rank, require_shape, widened
 from mortise.ops.attention_masks import Mask
 from mortise.ops.table import Subgraph, op
 
@@ -22,7 +25,16 @@ def cached(past: Tensor | None, new: Tensor, what: str) -> Tensor:
     return concatenate([past, new], 2)
 
 
-def _register(since: int, mask_may_be_short: bool) -> None:
+def _checked_lengths(lengths: Tensor, batch: Size, keys: Size) -> Tensor:
+    require_shape(lengths, [batch], "nonpad_kv_seqlen")
+    message = complaint("nonpad_kv_seqlen is negative or exceeds the number of keys")
+    return tabulate([batch], lambda at: checked(lengths[at], keys + 1, message))
+
+
+def _register(since: int) -> None:
+    # onnxruntime has a kernel of its own up to opset 24, and then follows ONNX's function body.
+    is_like_kernel = since < 25
+
     @op("Attention", since=since, outputs=4, choices={"qk_matmul_output_mode": range(4)})
     def attention(
         q: Tensor,
@@ -59,11 +71,17 @@ def _register(since: int, mask_may_be_short: bool) -> None:
         mask = Mask(products.shape)
         offset: Tensor | Size = 0 if past_key is None else past_key.shape[2]
         if attn_mask is not None:
-            mask.include(attn_mask, "attn_mask", may_be_short=mask_may_be_short)
+            mask.include(attn_mask, "attn_mask", may_be_short=since > 23)
+            if is_like_kernel and attn_mask.dtype in FLOATS:
+                mask.floor = float(finfo(attn_mask.dtype).min)
         if nonpad_kv_seqlen is not None:
-            require_shape(nonpad_kv_seqlen, q.shape[:1], "nonpad_kv_seqlen")
+            nonpad_kv_seqlen = _checked_lengths(nonpad_kv_seqlen, q.shape[0], k.shape[2])
             mask.limit_to(nonpad_kv_seqlen)
             offset = nonpad_kv_seqlen - tabulate((), lambda _: size_value(q.shape[2]))
+        if is_causal and is_like_kernel and past_key is not None and offset != 0:
+            has_spare_keys = guards.is_less(past_key.shape[2] + q.shape[2], k.shape[2])
+            if has_spare_keys and guards.is_equal(q.shape[2], 1):
+                is_causal = 0  # That kernel lets a lone query after a past see all the new keys.
         left, right = (None if n < 0 else n for n in (left_window_size, right_window_size))
         mask.window(offset, left, 0 if is_causal else right)
 
@@ -75,8 +93,9 @@ def _register(since: int, mask_may_be_short: bool) -> None:
         return [heads.join_heads(y) if packed else y, k, v, shown.cast(q.dtype)]
 
 
-_register(23, mask_may_be_short=False)
-_register(24, mask_may_be_short=True)
+_register(23)
+_register(24)
+_register(25)
 
 
 def _modified(x: Tensor, modify: Subgraph | None, what: str) -> Tensor:

@@ -36,6 +36,8 @@ class Mask:
     """For each rule, what it gives the query that sees most of a key."""
     hides_rows: bool = False
     """Whether a query may be left with no key."""
+    floor: float = -math.inf
+    """A query has no key if all its addends are this low."""
 
     def include(self, mask: Tensor, what: str, *, may_be_short: bool = False) -> None:
         """A tensor of truths or addends. If it is short, the last keys are hidden."""
@@ -84,6 +86,14 @@ class Mask:
             self.rules.append(lambda at: reaches(at, 1, right))
             self.key_rules.append(lambda at: reaches(replaced(at, 2, self.shape[2] - 1), 1, right))
 
+    def causal_but_last(self, offset: Size) -> None:
+        """Query `i` sees the keys up to `offset + i`, except that the last sees them all."""
+        _, _, queries, keys = self.shape
+        if not guards.is_less(offset + queries, keys):
+            self.window(offset, None, 0)
+            return
+        self.rules.append(lambda at: at_least(offset + at[2], at[3]) | at_least(at[2], queries - 1))
+
     def masked(self, score: Expr, at: Shape) -> Expr:
         is_visible, addends = _evaluated(self.rules, at)
         if addends:
@@ -115,7 +125,7 @@ class Mask:
         best = fold(
             "maximum", (*rows, 1), self.shape[3:], lambda at, key: self.masked(zero, at[:3] + key)
         )
-        return where(best.equals(-math.inf), 0, x)
+        return where(best <= self.floor, 0, x)
 
 
 def _evaluated(rules: list[Rule], at: Shape) -> tuple[Expr, list[Expr]]:

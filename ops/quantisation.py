@@ -73,7 +73,7 @@ def _quotient(x: Tensor, scale: Tensor, precision: DType) -> Tensor:
     return held(held(x) / held(scale))
 
 
-@op("QuantizeLinear")
+@op("QuantizeLinear", since=23)
 def quantise(
     x: Tensor,
     scale: Tensor,
@@ -94,6 +94,27 @@ def quantise(
         steps = _quotient(x, scale, working if working in FLOATS else F32)
         return coded(steps, zero_point, saturate)
     return encode(x.cast(F32), scale.cast(F32), zero_point)
+
+
+@op("QuantizeLinear")
+def quantise_in_float32(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """Before opset 23, onnxruntime does not round the quotient to a half-precision scale's type."""
+    return quantise(
+        *(x, widened(scale), zero_point),
+        axis=axis,
+        block_size=block_size,
+        output_dtype=output_dtype,
+        saturate=saturate,
+    )
 
 
 @op("DequantizeLinear", folds=False)

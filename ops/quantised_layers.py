@@ -1,26 +1,53 @@
 """onnxruntime's operators on codes, which its quantiser and its optimiser write.
 
-All but the products are an ordinary operator between a dequantisation and a quantisation.
+Most are an ordinary operator between a dequantisation and a quantisation. Where results often fall
+exactly between two codes, the steps are in onnxruntime's order, so that ties go the same way.
 """
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mortise.compiler.dtypes import F32, U8
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.codes import decode, encode
-from mortise.compiler.ir.movement import concatenate, swap_last_axes, transpose
-from mortise.compiler.ir.tensor import Tensor, full
+from mortise.compiler.ir.codes import (
+    BYTES,
+    as_signed,
+    as_unsigned,
+    decode,
+    encode,
+    parameter,
+    rounded,
+)
+from mortise.compiler.ir.movement import concatenate, reduce, swap_last_axes, transpose
+from mortise.compiler.ir.scalar import size_value
+from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, full, tabulate
+from mortise.compiler.sizes import guards
+from mortise.compiler.sizes.formula import product
 from mortise.ops.arguments import axis_of, broadcast_one_way, require_rank, scalar_of
 from mortise.ops.foreign import foreign_op
-from mortise.ops.quantisation import dequantise, quantise, quantise_by_range, zero_for
-from mortise.ops.quantised_products import multiply_codes, product_scale, requantised
+from mortise.ops.pools import pooled
+from mortise.ops.quantisation import (
+    centred,
+    dequantise,
+    quantise_by_range,
+    quantise_in_float32,
+    zero_for,
+)
+from mortise.ops.quantised_products import (
+    multiply_codes,
+    product_scale,
+    requantised,
+    without_vector_axes,
+)
 from mortise.ops.table import find
-from mortise.ops.windows import AUTO_PAD
+from mortise.ops.windows import AUTO_PAD, slide
 
 _OPSET = 13
 """That of the ordinary operators which these stand for."""
+_BYTES_AND_SCALES = {*BYTES, F32}
 
-foreign_op("QuantizeLinear", [(2, U8)])(quantise)
+foreign_op("QuantizeLinear", [(2, U8)])(quantise_in_float32)
 foreign_op("DequantizeLinear", [1], folds=False)(dequantise)
 
 
@@ -40,45 +67,67 @@ def _codes(real: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor)
     return encode(real, scalar_of(scale), scalar_of(zero_for(like, zero_point)))
 
 
-def _register_binary(name: str) -> None:
-    @foreign_op(f"QLinear{name}")
-    def binary(
-        a: Tensor,
-        a_scale: Tensor,
-        a_zero: Tensor | None = None,
-        b: Tensor | None = None,
-        b_scale: Tensor | None = None,
-        b_zero: Tensor | None = None,
-        scale: Tensor | None = None,
-        zero: Tensor | None = None,
-    ) -> Tensor:
-        if b is None or b_scale is None or scale is None:
-            raise InvalidArgument("B and all three scales have to be given")
-        real = _ordinary(name, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-        return _codes(real, scale, zero, a)
+def _nearest(steps: Tensor, like: Tensor) -> Tensor:
+    """The codes for steps that already include the zero point, in its unsigned form."""
+    codes = rounded(steps, full((), 0, U8))
+    return codes if like.dtype == U8 else as_signed(codes)
 
 
-_register_binary("Add")
-_register_binary("Mul")
+class _Meaning(NamedTuple):
+    """What unsigned codes stand for."""
+
+    scale: Tensor
+    zero: Tensor
+
+    @classmethod
+    def of(cls, codes: Tensor, scale: Tensor | None, zero: Tensor | None) -> "_Meaning":
+        if scale is None:
+            raise InvalidArgument("every scale has to be given")
+        return cls(scalar_of(scale), as_unsigned(scalar_of(zero_for(codes, zero))).cast(F32))
 
 
-def _unary(
-    name: str,
-    inputs: Sequence[Tensor | None],
-    channels_last: int = 0,
-    opset: int = _OPSET,
-    **attributes: object,
-) -> Tensor:
-    """The inputs are the codes, then the scale and zero point of each side."""
+def _operands(inputs: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, list[_Meaning]]:
+    """From A and B, each with its scale and zero point, and then those of the result."""
+    a, a_scale, a_zero, b, *rest = (*inputs, *[None] * 8)[:8]
+    if a is None or b is None:
+        raise InvalidArgument("A and B have to be given")
+    pairs = (a_scale, a_zero), rest[:2], rest[2:]
+    return a, b, [_Meaning.of(a, *pair) for pair in pairs]
+
+
+@foreign_op("QLinearAdd", dtypes=_BYTES_AND_SCALES)
+def add(*inputs: Tensor | None) -> Tensor:
+    a, b, (left, right, result) = _operands(inputs)
+    first, second = left.scale / result.scale, right.scale / result.scale
+    offset = result.zero - (first * left.zero + second * right.zero)
+    steps = as_unsigned(b).cast(F32) * parameter(second) + parameter(offset)
+    return _nearest(as_unsigned(a).cast(F32) * parameter(first) + steps, a)
+
+
+@foreign_op("QLinearMul", dtypes=_BYTES_AND_SCALES)
+def multiply(*inputs: Tensor | None) -> Tensor:
+    a, b, (left, right, result) = _operands(inputs)
+    first = as_unsigned(a).cast(F32) - parameter(left.zero)
+    second = as_unsigned(b).cast(F32) - parameter(right.zero)
+    factor = parameter(left.scale * right.scale / result.scale)
+    return _nearest(first * second * factor + parameter(result.zero), a)
+
+
+def _parts(inputs: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The codes, and then the scale and zero point of each side as scalars."""
     x, x_scale, x_zero, scale, zero = (*inputs, *[None] * 5)[:5]
     if x is None or x_scale is None or scale is None:
         raise InvalidArgument("the input and both scales have to be given")
-    real = _real(x, x_scale, x_zero)
-    if channels_last:
-        require_rank(x, "the input", 3)
-        real = transpose(real, [0, x.rank - 1, *range(1, x.rank - 1)])
-    y = _codes(_ordinary(name, real, opset=opset, **attributes), scale, zero, x)
-    return transpose(y, [0, *range(2, y.rank), 1]) if channels_last else y
+    x_zero, zero = scalar_of(zero_for(x, x_zero)), scalar_of(zero_for(x, zero))
+    return x, scalar_of(x_scale), x_zero, scalar_of(scale), zero
+
+
+def _unary(
+    name: str, inputs: Sequence[Tensor | None], opset: int = _OPSET, **attributes: object
+) -> Tensor:
+    x, x_scale, x_zero, scale, zero = _parts(inputs)
+    real = _ordinary(name, decode(x, x_scale, x_zero), opset=opset, **attributes)
+    return encode(real, scale, zero)
 
 
 @foreign_op("QLinearSigmoid")
@@ -93,7 +142,10 @@ def leaky_relu(*inputs: Tensor | None, alpha: float = 0.01) -> Tensor:
 
 @foreign_op("QLinearSoftmax")
 def softmax(*inputs: Tensor | None, opset: int, axis: int = -1) -> Tensor:
-    return _unary("Softmax", inputs, opset=opset, axis=axis)
+    """As in onnxruntime, the reciprocal of the result's scale is rounded down to a whole number."""
+    x, x_scale, x_zero, scale, zero = _parts(inputs)
+    real = _ordinary("Softmax", decode(x, x_scale, x_zero), opset=opset, axis=axis)
+    return rounded(real * parameter((1 / scale).call("floor")), zero)
 
 
 @foreign_op("QLinearReduceMean")
@@ -101,12 +153,17 @@ def mean(*inputs: Tensor | None, axes: Sequence[int], keepdims: int) -> Tensor:
     return _unary("ReduceMean", inputs, axes=axes, keepdims=keepdims)
 
 
-@foreign_op("QLinearGlobalAveragePool")
+@foreign_op("QLinearGlobalAveragePool", dtypes=_BYTES_AND_SCALES)
 def global_average_pool(*inputs: Tensor | None, channels_last: int = 0) -> Tensor:
-    return _unary("GlobalAveragePool", inputs, channels_last)
+    x, x_scale, x_zero, scale, zero = _parts(inputs)
+    require_rank(x, "the input", 3)
+    axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    count = tabulate((), lambda _: size_value(product(x.shape[axis] for axis in axes)).cast(F32))
+    sums = reduce("add", centred(as_unsigned(x), parameter(as_unsigned(x_zero))), axes)
+    return requantised(sums, x_scale, scale * count, zero)
 
 
-@foreign_op("QLinearAveragePool", choices=AUTO_PAD)
+@foreign_op("QLinearAveragePool", dtypes=_BYTES_AND_SCALES, choices=AUTO_PAD)
 def average_pool(
     *inputs: Tensor | None,
     kernel_shape: Sequence[int],
@@ -117,15 +174,26 @@ def average_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    return _unary(
-        *("AveragePool", inputs, channels_last),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    x, x_scale, x_zero, scale, zero = _parts(inputs)
+    require_rank(x, "the input", 3)
+    real = decode(x, x_scale, x_zero)
+    if channels_last:
+        real = transpose(real, [0, x.rank - 1, *range(1, x.rank - 1)])
+    if count_include_pad:  # Unlike in AveragePool, what `ceil_mode` adds counts as padding too.
+        geometry = kernel_shape, strides, None, pads, auto_pad, ceil_mode
+        sums = pooled("add", real, slide(real.shape[2:], *geometry, is_pool=True))
+        means = sums / math.prod(kernel_shape)
+    else:
+        means = _ordinary(
+            *("AveragePool", real),
+            kernel_shape=kernel_shape,
+            auto_pad=auto_pad,
+            ceil_mode=ceil_mode,
+            pads=pads,
+            strides=strides,
+        )
+    y = _nearest(means / scale + parameter(as_unsigned(zero).cast(F32)), x)
+    return transpose(y, [0, *range(2, y.rank), 1]) if channels_last else y
 
 
 @foreign_op("QLinearConcat", [1])
@@ -181,6 +249,20 @@ def gemm(
     return requantised(sums, unit, full((), 1, F32) if scale is None else scale, zero)
 
 
+def _result_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+    """Both scales broadcast against the result, so a vector goes with its columns, even for A.
+
+    onnxruntime's optimiser takes them from a `Mul`, and does not know whose each is.
+    """
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2] if a.rank > 1 else 1, b.shape[-1] if b.rank > 1 else 1)
+    first, second = (
+        scalar_of(x) if guards.is_equal(x.size, 1) else broadcast_one_way(x, shape, what)
+        for x, what in ((a_scale, "a_scale"), (b_scale, "b_scale"))
+    )
+    return without_vector_axes(first.cast(F32) * second.cast(F32), a, b)
+
+
 @foreign_op("MatMulIntegerToFloat", [2])
 def multiply_to_real(
     a: Tensor,
@@ -191,9 +273,11 @@ def multiply_to_real(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    y = multiply_codes(a, b, a_zero, b_zero).cast(F32) * product_scale(a, a_scale, b, b_scale)
+    sums = multiply_codes(a, b, a_zero, b_zero)
+    y = sums.cast(F32) * _result_scale(a, a_scale, b, b_scale)
     if bias is not None:
-        y = y + broadcast_one_way(bias.cast(F32), y.shape, "the bias")
+        addend = scalar_of(bias) if y.rank == 0 else broadcast_one_way(bias, y.shape, "the bias")
+        y = y + addend.cast(F32)
     return y.cast(a_scale.dtype)
 
 

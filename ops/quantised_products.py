@@ -11,10 +11,10 @@ from mortise.compiler.ir.quantised import integer_convolve, integer_matmul
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import broadcast_one_way, require_rank, scalar_of
+from mortise.ops.arguments import broadcast_one_way, scalar_of
 from mortise.ops.quantisation import Granularity, centred, coded, zero_for
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, slide_filters
+from mortise.ops.windows import AUTO_PAD, slide_filters, window_of
 
 
 def _per_line(values: Tensor, matrix: Tensor, depth_axis: int, what: str) -> Tensor:
@@ -49,9 +49,13 @@ def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Ten
     """What one unit of `multiply_codes` stands for, shaped to broadcast against it."""
     rows = _per_line(a_scale, a, -1, "the scale of A").cast(F32)
     columns = _per_line(b_scale, b, -2, "the scale of B").cast(F32)
-    scale = rows * columns
+    return without_vector_axes(rows * columns, a, b)
+
+
+def without_vector_axes(scale: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A product lacks the rows if `a` is a vector, and the columns if `b` is."""
     shape: Shape = scale.shape
-    if a.rank == 1:  # The product lacks the axis that a vector does not have.
+    if a.rank == 1:
         shape = (*shape[:-2], *shape[-1:])
     return reshape(scale, shape[:-1] if b.rank == 1 else shape)
 
@@ -91,11 +95,10 @@ def convolve_codes(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     """Every quantised convolution passes through here. Padding stands for the zero point."""
-    require_rank(x, "the input", 3)
-    require_rank(w, "the filters", x.rank, x.rank)
+    kernel = window_of(x, w, kernel_shape)
     x_zero = scalar_of(zero_for(x, x_zero_point))
     w_zero = Granularity(axis=0).spread(zero_for(w, w_zero_point), w, "the filters' zero point")
-    x, windows, lengths = slide_filters(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    x, windows, lengths = slide_filters(x, kernel, strides, dilations, pads, auto_pad)
     return integer_convolve(x, x_zero, w, w_zero, windows, lengths, group)
 
 
@@ -123,6 +126,7 @@ def quantised_conv(
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
+        kernel_shape=kernel_shape,
         pads=pads,
         strides=strides,
     )

@@ -10,7 +10,7 @@ from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
 from mortise.ops import heads
 from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
-from mortise.ops.gathers import gather
+from mortise.ops.gathers import rows_of
 from mortise.ops.table import op
 
 
@@ -73,6 +73,6 @@ def rotary_embedding(
     if position_ids is not None:
         require_rank(position_ids, "position_ids", 2, 2)
         require_shape(sin, cos.shape, "the table of sines")
-        cos, sin = gather(cos, position_ids), gather(sin, position_ids)
+        cos, sin = rows_of(cos, position_ids, "cos_cache"), rows_of(sin, position_ids, "sin_cache")
     y = rotated(split, cos, sin, interleaved)
     return heads.join_heads(y) if x.rank == 3 else y

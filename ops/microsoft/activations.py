@@ -36,6 +36,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 
 @foreign_op("BiasSplitGelu")
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    require_rank(x, "the input", 3, 3)
     y = biased(x, bias)
     if not guards.is_equal(y.shape[-1] % 2, 0):
         raise InvalidArgument(f"the last axis of {guards.describe(x.shape)} cannot be halved")

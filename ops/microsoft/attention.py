@@ -8,7 +8,6 @@ from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
 from mortise.compiler.ir.procedures import count_up
-from mortise.compiler.ir.scalar import at_least
 from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
@@ -59,13 +58,11 @@ def _visible(padding: Tensor, scores: Shape) -> Tensor:
     return reshape(padding, (padding.shape[0], *[1] * (4 - padding.rank), *padding.shape[1:])) > 0
 
 
-def _hide_later_keys(mask: Mask, offset: Size) -> None:
-    """As in onnxruntime, the last query sees every key, even if there are more than queries."""
-    _, _, queries, keys = mask.shape
-    if guards.is_less(offset + queries, keys):
-        mask.rules.append(lambda at: at_least(offset + at[2], at[3]) | at_least(at[2], queries - 1))
-    else:
-        mask.window(offset, None, 0)
+def include_bias(mask: Mask, bias: Tensor) -> None:
+    """Only its batch and its heads may be broadcast."""
+    require_rank(bias, "attention_bias", 4, 4)
+    require_shape(bias, (*bias.shape[:2], *mask.shape[2:]), "attention_bias")
+    mask.include(bias, "attention_bias")
 
 
 def _attended(
@@ -80,12 +77,12 @@ def _attended(
     require_rank(k, "the keys", 4, 4)
     mask = Mask((*q.shape[:3], k.shape[2]))
     if bias is not None:
-        mask.include(bias, "attention_bias")
+        include_bias(mask, bias)
     if padding is not None:  # Padding is only penalised, so a row of nothing else still has a mix.
         visible = broadcast_one_way(_visible(padding, mask.shape), mask.shape, "the mask")
         mask.include(where(visible, 0, full((), penalty, widened(q).dtype)), "the mask")
     if causal_offset is not None:
-        _hide_later_keys(mask, causal_offset)
+        mask.causal_but_last(causal_offset)
     mask.hides_rows = False
     return heads.join_heads(heads.attend(q, k, v, scale or None, mask))
 
@@ -183,10 +180,19 @@ def multi_head_attention(
 
 def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Turn each token's heads by the tables' row for its position."""
+    require_shape(sin, cos.shape, "sin_cache")
     with on_behalf_of("a rotary embedding"):
         angles = rows_of(cos, positions, "cos_cache"), rows_of(sin, positions, "sin_cache")
     cos, sin = map(shared, angles)
     return rotated(x, cos, sin, interleaved)
+
+
+def _with_width(table: Tensor, pairs: int) -> Tensor:
+    """onnxruntime reads rows of `pairs` angles one after another, even from a wider table."""
+    if not guards.is_less(pairs, table.shape[1]):
+        return table
+    rows = table.shape[0]
+    return reshape(narrow(reshape(table, [table.size]), 0, 0, rows * pairs), (rows, pairs))
 
 
 @foreign_op("RotaryEmbedding", choices={"is_packed_batching": (0,)})
@@ -205,6 +211,8 @@ def rotary_embedding(
     require_rank(x, "the input", 3, 4)
     require_rank(cos, "cos_cache", 2, 2)
     if rotary_embedding_dim:
+        require_shape(sin, cos.shape, "sin_cache")
+        cos, sin = (_with_width(table, rotary_embedding_dim // 2) for table in (cos, sin))
         guards.require_equal(rotary_embedding_dim, 2 * cos.shape[1], "the rotated features")
     split = x
     if x.rank == 3:

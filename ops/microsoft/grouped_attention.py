@@ -27,7 +27,7 @@ from mortise.ops.arguments import (
 )
 from mortise.ops.attention_masks import Mask
 from mortise.ops.foreign import foreign_op
-from mortise.ops.microsoft.attention import FLAG, pieces_of, rotated_at
+from mortise.ops.microsoft.attention import FLAG, include_bias, pieces_of, rotated_at
 from mortise.ops.normalisation import affine, root_mean_scaled
 
 _PLAIN = {
@@ -86,7 +86,7 @@ def group_query_attention(
     k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     batch, _, tokens, _ = q.shape
     longest = size_of(total_sequence_length)
-    if guards.is_less(longest, 1 if query_seqlens is not None else tokens):
+    if guards.is_less(longest, 1 if query_seqlens is not None else tokens or 1):
         raise InvalidArgument(f"total_sequence_length is only {guards.hint(longest)}")
     is_shared = k.shape[2] == 0 and tokens != 0
     if is_shared and (past_key is None or query_seqlens is not None):
@@ -108,8 +108,7 @@ def group_query_attention(
 
     mask = Mask((batch, num_heads, tokens, longest))
     if attention_bias is not None:
-        require_rank(attention_bias, "attention_bias", 4, 4)
-        mask.include(attention_bias, "attention_bias")
+        include_bias(mask, attention_bias)
     mask.limit_to(span.ends)
     if causal:
         mask.window(span.starts, local_window_size - 1 if local_window_size >= 0 else None, 0)

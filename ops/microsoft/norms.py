@@ -16,7 +16,16 @@ _EPSILON = 1e-12
 
 def _joined(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     require_rank(x, "the input", 2, 3)
+    require_rank(skip, "the skip", 2, 3)
+    require_shape(skip, (*skip.shape[:-2], *x.shape[-2:]), "the skip")
     return biased(x, bias) + widened(broadcast_one_way(skip, x.shape, "the skip"))
+
+
+def _affine(x: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Tensor:
+    for vector, what in ((gamma, "gamma"), (beta, "beta")):
+        if vector is not None:
+            require_shape(vector, x.shape[-1:], what)
+    return affine(x, gamma, beta)
 
 
 @foreign_op("SkipLayerNormalization", (0, F32, F32, 0))
@@ -31,7 +40,7 @@ def skip_layer_norm(
 ) -> list[Tensor]:
     joined = _joined(x, skip, bias)
     y, mean, factor = standardised(joined, [x.rank - 1], epsilon)
-    y = affine(y, gamma, beta).cast(x.dtype)
+    y = _affine(y, gamma, beta).cast(x.dtype)
     return [y, mean.cast(F32), factor.cast(F32), joined.cast(x.dtype)]
 
 
@@ -41,7 +50,7 @@ def skip_rms_norm(
 ) -> list[Tensor]:
     joined = _joined(x, skip, bias)
     y, factor = root_mean_scaled(joined, [x.rank - 1], epsilon)
-    y = affine(y, gamma).cast(x.dtype)
+    y = _affine(y, gamma).cast(x.dtype)
     return [y, full(factor.shape, 0, F32), factor.cast(F32), joined.cast(x.dtype)]
 
 
@@ -76,5 +85,5 @@ def embed_layer_norm(
     if mask is not None:
         require_shape(mask, ids.shape, "the mask")
         lengths = reduce("add", mask.equals(1).cast(I32), [1], keep=False)
-    y = affine(standardised(joined, [2], epsilon)[0], gamma, beta)
+    y = _affine(standardised(joined, [2], epsilon)[0], gamma, beta)
     return [y.cast(words.dtype), lengths, joined.cast(words.dtype)]

@@ -1,5 +1,6 @@
 """Matrix products with their neighbours written in."""
 
+from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.movement import swap_last_axes, transpose
 from mortise.compiler.ir.tensor import Tensor
@@ -27,6 +28,10 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Tensor:
+    if (transBatchA or transBatchB) and a.rank != b.rank:
+        raise InvalidArgument(
+            f"transBatchA and transBatchB need equal ranks, not {a.rank} and {b.rank}"
+        )
     y = matmul(_arranged(a, transA, transBatchA, "A"), _arranged(b, transB, transBatchB, "B"))
     return (y if alpha == 1 else y * alpha).cast(a.dtype)
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import mortise
-from tests.harness import check, node_case, open_session, run, seeded
+from tests.harness import SIMD, check, node_case, open_session, run, seeded
+from tests.ops.checking import check_each, refused
 
 
 def attention(q, k, v, visible):
@@ -32,6 +33,29 @@ def test_a_query_that_sees_no_key_gets_zeros(provider):
     q, k, v = (seeded(1, 2, 3, 4, seed=n) for n in range(3))
     mask = np.tri(3, k=-1, dtype=bool)
     check(provider, node_case("Attention", q, k, v, mask, opset=23), attention(q, k, v, mask))
+
+
+@pytest.mark.parametrize("opset", [24, 25])
+def test_where_onnxruntime_changes_its_mind_between_opsets(opset):
+    q, k, v = seeded(1, 2, 1, 4), seeded(1, 2, 3, 4), seeded(1, 2, 3, 4, seed=1)
+    lowest = np.full((1, 3), np.finfo(np.float32).min)
+    check_each(
+        SIMD,
+        node_case("Attention", q, k, v, lowest, opset=opset),
+        node_case("Attention", q, k, v, None, v, k, outputs=3, is_causal=1, opset=opset),
+    )
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_a_used_length_has_to_fit_the_keys(length):
+    x = seeded(1, 2, 3, 4)
+    refused(node_case("Attention", x, x, x, None, None, None, [length], opset=24), "nonpad_kv")
+
+
+def test_a_negative_rotary_position_is_an_error():
+    table = seeded(5, 2)
+    case = node_case("RotaryEmbedding", seeded(1, 1, 2, 4), table, table, [[0, -1]], opset=23)
+    refused(case, "out of range")
 
 
 def test_heads_that_cannot_be_shared_are_refused(provider):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mortise
-from tests.harness import check, node_case, run, seeded
+from tests.harness import SIMD, check, node_case, run, seeded
 
 
 def codes(*shape, dtype, seed=0):
@@ -15,6 +15,17 @@ def test_ties_go_to_even_before_an_odd_zero_point_is_added(provider):
     x = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 1e9, -1e9, np.inf], np.float32)
     case = node_case("QuantizeLinear", x, np.float32(1), np.uint8(3))
     check(provider, case, np.array([3, 5, 5, 3, 1, 255, 0, 255], np.uint8))
+
+
+@pytest.mark.parametrize("opset", [21, 23])
+def test_a_float16_quotient_is_rounded_as_onnxruntime_does_at_that_opset(opset):
+    x = seeded(2000, dtype=np.float16)
+    check(SIMD, node_case("QuantizeLinear", x, np.float16(0.023), np.int8(3), opset=opset))
+
+
+def test_a_constant_left_operand_may_be_a_single_word():
+    a, b = codes(1, 4, dtype=np.uint8), codes(4, 5, dtype=np.int8)
+    check(SIMD, node_case("MatMulInteger", a, b, constants=[0]), a.astype(np.int32) @ b)
 
 
 def test_the_last_block_may_be_short(provider):

@@ -89,6 +89,10 @@ def test_rotary_embedding(provider):
     )
 
 
+def test_a_table_may_be_as_wide_as_the_head_though_fewer_features_turn():
+    check(SIMD, rotary(Q, [3], num_heads=HEADS, rotary_embedding_dim=4))
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -96,6 +100,7 @@ def test_rotary_embedding(provider):
         (projected(np.int32([1, 2, 3])), r"the mask has the shape \[3\]"),
         (projected(PADDING[:, :4]), "do not broadcast"),
         (multi_head(Q, K, V, seeded(HIDDEN)), "the bias has the shape"),
+        (multi_head(Q, K, V, None, None, seeded(1, 1, 1, TOKENS)), "attention_bias has the shape"),
         (multi_head(Q, K[:1], V[:1]), "K has the shape"),
     ],
 )

@@ -35,7 +35,12 @@ def test_fused_matmul_transposes_and_scales():
             "FusedMatMul", seeded(5, 2, 3), seeded(5, 2, 6), transBatchA=1, transA=1, transBatchB=1
         ),
         microsoft("FusedMatMul", seeded(5), seeded(5, 3), transA=1),
+        (microsoft("FusedMatMul", seeded(5, 3), seeded(5), transA=1), seeded(5, 3).T @ seeded(5)),
     )
+
+
+def test_gamma_needs_an_element_for_each_feature():
+    refused(microsoft("SkipLayerNormalization", X, SKIP, GAMMA[:1]), "gamma has the shape")
 
 
 def test_skip_norms_also_give_their_sum(provider):

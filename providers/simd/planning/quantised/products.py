@@ -60,6 +60,8 @@ def plan_byte_gemm(
     batch, row, column, depth = (Index(number, extent) for number, extent in enumerate(extents))
     outer = unflatten(batch, batch_shape), unflatten(row, row_shape)
     element = left(*outer, unflatten(depth, depth_shape))
+    if element.operation != "load":  # The one word of a constant has become a number.
+        return False
     along = part_along(plan.layout.offset(element.detail, element.sizes), depth)
     if along is None:
         return False
