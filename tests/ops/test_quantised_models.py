@@ -66,6 +66,8 @@ def quantised(folder, form, activations=None, weights=QuantType.QInt8, per_chann
         quantization.quantize_dynamic(source, target, **settings)
     else:
         settings |= {"quant_format": form, "activation_type": activations}
+        # Weights of 8 bits would saturate onnxruntime's integer products on a CPU without VNNI.
+        settings["reduce_range"] = form == QuantFormat.QOperator
         quantization.quantize_static(source, target, Samples(), **settings)
     return Case(onnx.load(target), FEEDS)
 
