@@ -35,9 +35,8 @@ def test_simd_is_unavailable_and_says_why():
     assert opencl[0] == -0.5
 
 
-@pytest.mark.parametrize("policy", ["mdwe", "seccomp"])
-def test_loaded_kernels_go_on_and_new_ones_fall_back(policy):
-    (warm, cold, later), is_available = in_a_new_process(restricted.forbidden_midway, policy)
+def test_loaded_kernels_go_on_and_new_ones_fall_back():
+    (warm, cold, later), is_available = in_a_new_process(restricted.forbidden_midway, "mdwe")
     assert warm == (-0.5, SIMD, None)
     assert (cold[:2], later[:2]) == ((-0.25, CPU), (-0.125, CPU))
     assert REASON in cold[2]

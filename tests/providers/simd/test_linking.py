@@ -14,6 +14,11 @@ GAP = 5 << 30
 """More than any offset of x86-64 or AArch64 reaches."""
 
 
+def reserved(nbytes):
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ)
+    return np.frombuffer(pages, np.uint8)
+
+
 def run_far_apart():
     """Constants and calls of libm, linked when only a single page is free near the libraries."""
     x = np.linspace(1, 2, 5)
@@ -21,16 +26,15 @@ def run_far_apart():
     model = text_model("(double[n] x) => (y) { s = Sin(x) y = Mul(s, k) }", k=0.3)
     kept, link = [], jit.Code.__init__
 
-    def where(pages):
-        return address_of(np.frombuffer(pages, np.uint8))
-
     def link_beside_a_gap(code, image):
-        pages = [mmap.mmap(-1, mmap.PAGESIZE)]
-        gap = mmap.mmap(-1, GAP, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ)
-        while (where(pages[-1]) < where(gap)) == (where(pages[0]) < where(gap)):
-            pages.append(mmap.mmap(-1, mmap.PAGESIZE))
-        pages.pop(0).close()  # All other free pages now lie on the gap's far side.
-        kept.extend([gap, pages])
+        near, gap = reserved(mmap.PAGESIZE), reserved(GAP)
+        side = address_of(near) < address_of(gap)
+        for nbytes in (mmap.PAGESIZE << n for n in (18, 12, 6, 0)):
+            kept.append(reserved(nbytes))
+            while (address_of(kept[-1]) < address_of(gap)) == side:
+                kept.append(reserved(nbytes))
+        kept.append(gap)
+        del near  # All other free pages now lie on the gap's far side.
         link(code, image)
 
     jit.Code.__init__ = link_beside_a_gap
