@@ -99,6 +99,8 @@ class InferenceSession:
         try:
             reason = self._open_ours(source, requests_of(providers, options), whole)
         except NeedsOnnxruntime as need:
+            if not self._may_fall_back:
+                raise
             reason = str(need)
         except Exception as error:
             # Options that we cannot read may hold what is missing, such as custom operators.

@@ -149,4 +149,7 @@ def open_session(
     options.intra_op_num_threads = threads
     options.add_session_config_entry(DISABLE_FALLBACK, str(int(no_fallback)))
     with working(f"loading {model.name}"):
-        return InferenceSession(model, options, requests)
+        session = InferenceSession(model, options, requests)
+    if session._reason is not None:  # The command would report onnxruntime's work as ours.
+        raise Unsupported(f"Mortise's providers cannot run the model: {session._reason}")
+    return session

@@ -98,11 +98,15 @@ def test_protected_content_never_reaches_onnxruntime(gpu_build):
     assert gpu_build == []
 
 
-def test_an_ort_file_is_pickled_whole(ort, tmp_path):
+def test_an_ort_file_needs_fallback_and_is_pickled_whole(ort, tmp_path):
     options = ort.SessionOptions()
     options.optimized_model_filepath = str(path := tmp_path / "m.ort")
     ort.InferenceSession(MODEL, options)
     data = pickle.dumps(ort.InferenceSession(path))
+    strict = ort.SessionOptions()
+    strict.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with pytest.raises(mortise.Unsupported, match=r"\.ort format"):
+        ort.InferenceSession(path, strict)
     path.unlink()
     assert_allclose(pickle.loads(data).run(None, {"x": X})[0], -X)
 

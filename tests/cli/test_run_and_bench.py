@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+import mortise
 from mortise.providers.simd.native.target import host_targets
 from tests.harness import SIMD, seeded, text_model
 
@@ -159,3 +160,12 @@ def test_bench_shows_work_that_a_fallback_did(command):
 )
 def test_help_has_examples(command, name):
     assert f"  mortise {name} " in command(f"{name} --help").out
+
+
+def test_a_model_that_only_onnxruntime_runs_is_not_timed_as_ours(command):
+    options = mortise.SessionOptions()
+    options.optimized_model_filepath = "add.ort"
+    mortise.InferenceSession("add.onnx", options)
+    status, _, err = command("bench add.ort -p simd")
+    assert status == 1
+    assert ".ort format" in err.partition("error: ")[2]
