@@ -81,7 +81,9 @@ class _Layer:
     def __post_init__(self) -> None:
         require_rank(self.x, "X", 3, 3)
         require_rank(self.recurrent, "R", 3, 3)
-        if self.clip is not None and not self.clip > 0:
+        if self.gates == 1 and self.clip is not None and self.clip < 0:
+            self.clip = None  # Only onnxruntime's RNN takes a clip below 0 for none, or allows 0.
+        if self.gates > 1 and self.clip is not None and not self.clip > 0:
             raise InvalidArgument(f"its clip is {self.clip}, but has to be positive")
         self.x = self._as_laid_out(self.x)
         self.steps, self.batch, features = self.x.shape

@@ -62,7 +62,7 @@ def resize(
         raise InvalidArgument("it needs either scales or sizes, and not both")
     found = [replace(stretch, transform=coordinate_transformation_mode) for stretch in found]
     if coordinate_transformation_mode == "tf_crop_and_resize":
-        found = _cropped(found, roi, real)
+        found = _cropped(found, roi, chosen, x.rank, real)
     stretches = dict(zip(chosen, found, strict=True))
     shaping = Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
     return _resized(x, stretches, shaping, nearest_mode, extrapolation_value)
@@ -94,11 +94,16 @@ def _vector(x: Tensor, length: int, what: str) -> Tensor:
     return movement.reshape(x, [length])
 
 
-def _cropped(stretches: Sequence[Stretch], roi: Tensor | None, real: DType) -> list[Stretch]:
-    count = len(stretches)
-    roi = from_array(np.repeat(np.arange(2, dtype=F32), count)) if roi is None else roi
+def _cropped(
+    stretches: Sequence[Stretch], roi: Tensor | None, axes: Sequence[int], rank: int, real: DType
+) -> list[Stretch]:
+    """The region covers the listed axes, or as onnxruntime allows, all axes."""
+    roi = from_array(np.repeat(np.arange(2, dtype=F32), len(axes))) if roi is None else roi
+    is_for_all = len(axes) < rank and guards.is_equal(roi.size, 2 * rank)
+    count, places = (rank, axes) if is_for_all else (len(axes), range(len(axes)))
     ends = precomputed(_vector(roi, 2 * count, "roi").cast(real))
-    return [replace(one, crop=(ends[n,], ends[count + n,])) for n, one in enumerate(stretches)]
+    pairs = zip(places, stretches, strict=True)
+    return [replace(one, crop=(ends[n,], ends[count + n,])) for n, one in pairs]
 
 
 def _resized(

@@ -102,3 +102,7 @@ def test_activations_take_their_parameters_as_in_onnxruntime():
     both = {"direction": "bidirectional", "activations": ["Tanh", "LeakyRelu"]}
     inputs = operands("RNN", 3, 2, 4, cells=2)
     check(SIMD, case_of("RNN", inputs, activation_alpha=[0.1, 0.6], **both))
+
+
+def test_a_negative_clip_leaves_an_rnn_unclipped():
+    check(SIMD, case_of("RNN", operands("RNN", 2, 2, 3), clip=-1.0))

@@ -103,6 +103,11 @@ def test_a_crop_applies_to_an_axis_that_keeps_its_length():
     check(SIMD, case, floats([0, 2, 4]))
 
 
+def test_a_region_may_cover_more_axes_than_are_listed():
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "axes": [3, 2], "static": True}
+    check(SIMD, resized(sizes=[4, 3], roi=floats([0, 0, 0.1, 0.3, 1, 1, 0.8, 0.9]), **crop))
+
+
 def test_integers_are_blended_bit_for_bit_as_in_onnxruntime():
     image = np.random.default_rng(0).integers(0, 256, (1, 3, 15, 640), np.uint8)
     last, linear = image.transpose(0, 2, 3, 1).copy(), {"mode": "linear", "constants": [3]}

@@ -32,7 +32,7 @@ def recurrent(draw):
     steps, batch, features = min(draw.length(), 7), draw.length(), draw.length()
     units = draw.length(empty=False)
     draw.attribute("hidden_size", [units], present=draw.chance(0.95))
-    draw.attribute("clip", [0.3, 1.0, 5.0], present=draw.chance(0.3))
+    draw.attribute("clip", [0.3, 1.0, 5.0] * 3 + [0.0, -1.0], present=draw.chance(0.3))
     _activations(draw, cells * functions)
     is_batch_first = draw.attribute("layout", [0] * 9 + [1])
     draw.input("X", (batch, steps, features) if is_batch_first else (steps, batch, features))

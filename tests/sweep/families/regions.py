@@ -16,7 +16,7 @@ def _image(draw, rank):
 def grid_sample(draw):
     rank = 2 if draw.opset < 20 else draw.pick([1, 2, 2, 2, 3, 3])
     shape = plant_non_finite(draw, draw.input("X", _image(draw, rank))).shape
-    prefix = "bi" * (draw.opset < 20)
+    prefix = "bi" * ((draw.opset < 20) != draw.chance(0.03))
     draw.attribute("mode", ["nearest", f"{prefix}linear", f"{prefix}cubic"])
     draw.attribute("padding_mode", ["zeros", "border", "reflection"])
     steps = np.maximum(np.array(shape[:1:-1]) - draw.attribute("align_corners", [0, 1]), 1)
@@ -98,4 +98,14 @@ known(
     VALUES,
     holds_non_finite,
     "onnxruntime gives NaN or a number, depending on where the NaN lies",
+)
+known(
+    "GridSample with another opset's name for its mode",
+    ["GridSample"],
+    THEY_REFUSE,
+    lambda case: (
+        case.attribute("mode") != "nearest"
+        and case.attribute("mode").startswith("bi") != (case.opset < 20)
+    ),
+    "the meaning is plain",
 )

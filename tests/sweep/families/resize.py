@@ -40,8 +40,8 @@ def resize(draw):
     mode = draw.attribute("mode", ["nearest", "linear", "linear", "cubic"][: 3 if is_old else 4])
     draw.attribute("nearest_mode", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
     transform = draw.attribute("coordinate_transformation_mode", _TRANSFORMS)
-    antialias = draw.attribute("antialias", [0, int(mode != "nearest")])
-    draw.attribute("exclude_outside", [0, int(mode == "cubic" or bool(antialias))])
+    antialias = draw.attribute("antialias", [0, int(mode != "nearest" or draw.chance(0.1))])
+    draw.attribute("exclude_outside", [0, int(mode == "cubic" or antialias or draw.chance(0.1))])
     draw.attribute("cubic_coeff_a", [-0.5, -0.75, -0.6])
     draw.attribute("extrapolation_value", [0.0, 7.5])
     listed = [axis - rank * draw.chance(0.3) for axis in draw.random.sample(moved, len(moved))]
@@ -85,7 +85,10 @@ def _filters(case):
     return case.attribute("mode") == "cubic" or case.attribute("antialias", 0)
 
 
-lacks(["Resize", "Upsample"], "mode only support|Tensor type mismatch")
+lacks(
+    ["Resize", "Upsample"],
+    "mode only support|only supports mode|exclude_outside can|Tensor type mismatch",
+)
 known(
     "Resize that crops an axis and keeps its length",
     ["Resize"],
