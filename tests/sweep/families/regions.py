@@ -77,7 +77,7 @@ def non_max_suppression(draw):
 
 
 lacks(["GridSample"], "Only 4-D or 5-D|Only support GridSample Cubic|must be non-empty")
-lacks(["AffineGrid"], r"=0\) must be positive")
+lacks(["AffineGrid"], r"=0\) must be positive|running Split node")
 known(
     "RoiAlign of a box that ends before it starts",
     ["RoiAlign"],

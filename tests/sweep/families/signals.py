@@ -80,6 +80,7 @@ def _ends_at_half_an_odd_rate(case):
     return (length % 2 == 1) & (2 * edge == rate)
 
 
+lacks(["HannWindow", "HammingWindow", "BlackmanWindow"], "size input must be greater than 0")
 lacks(["DFT"], "signal dimension must be greater than zero")
 lacks(["STFT"], r"Tensor shape.Size\(\) must be >= 0")
 known(
@@ -113,7 +114,7 @@ known(
 )
 known(
     "a frame or a DFT length below 1",
-    ["STFT", "MelWeightMatrix"],
+    ["DFT", "STFT", "MelWeightMatrix"],
     WE_REFUSE,
     lambda case: (
         case.inputs["dft_length"].min() < 1

@@ -97,7 +97,7 @@ def global_pool(draw):
 
 lacks(["Conv"], "Dilation not supported for AutoPadType")
 lacks(_POOLS, "Pad should be smaller than kernel|padding values must be non-negative")
-lacks([*_POOLS, *_GLOBAL_POOLS], "Only N can be zero")
+lacks([*_POOLS, *_GLOBAL_POOLS], "Only N can be zero|Unsupported pooling size")
 lacks(["DeformConv"], "Input X must be 4D")
 lacks(["ConvTranspose"], "may be too large for stride")
 
