@@ -206,6 +206,6 @@ def _bound(given: Tensor | float | None, default: float, dtype: DType) -> Tensor
 def clip_by_attributes(
     x: Tensor, *, min: float = -3.4028235e38, max: float = 3.4028235e38
 ) -> Tensor:
-    if min > max:
+    if not min <= max:
         raise InvalidArgument(f"its min, {min}, is above its max, {max}")
     return clip(x, min, max)

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 from onnx import helper
 
-from mortise.compiler.dtypes import E8M0, bit_width
+from mortise.compiler.dtypes import E8M0, NARROW, bit_width
 from tests.sweep import THEY_REFUSE, VALUES, known, recipe
 from tests.sweep.drawing import is_float
 
@@ -30,6 +30,8 @@ def with_coefficients(draw):
 def gated(draw):
     shape = draw.shape()
     draw.attribute("approximate", ["none", "tanh"])
+    if draw.op_type == "SwiGLU" and draw.chance():
+        draw.case.opset = 29  # onnxruntime only checks its shapes; there `onnx.reference` judges.
     for number in range(len(draw.schema.inputs)):
         draw.input(number, shape, edges=True)
 
@@ -110,8 +112,9 @@ def cast(draw):
     shape = draw.shape(0, 2)
     draw.dtype("input", [draw.pick(draw.schema.dtypes["T1"])] if draw.chance(0.3) else None)
     draw.input("input", shape, edges=True, **draw.pick([{}, {"low": -600, "high": 600}]))
+    narrow = [x for x in draw.schema.dtypes["T2"] if x in NARROW]
+    target = draw.dtype("output", draw.pick([None, None, narrow, [E8M0]]))
     draw.input("target_type", draw.shape(0, 1))
-    target = draw.dtype("output")
     draw.attribute("to", [_type_code(target)])
     draw.attribute("saturate", [0, 1], present=None if "float8" in target.name else False)
     modes = ["up", "down", "nearest"]
@@ -163,4 +166,18 @@ known(
     VALUES,
     _is_wrong_for_float8,
     "onnxruntime tests the bits for zero, and rounds up into the bits of a NaN",
+)
+known(
+    "The round_mode of CastLike",
+    ["CastLike"],
+    VALUES,
+    lambda case: case.attribute("round_mode", "up") != "up",
+    "onnxruntime ignores it",
+)
+known(
+    "The sign of NaN",
+    ["Sign"],
+    VALUES,
+    lambda case: case.arrays[0].itemsize == 2 and np.isnan(case.arrays[0].astype(float)),
+    "onnxruntime gives 0 for the 16-bit floats, and NaN for the others",
 )

@@ -239,6 +239,13 @@ known(
     "it does not check the shape of an empty input, and leaves a part of its result unwritten",
 )
 known(
+    "An empty input of another rank in Concat",
+    ["Concat"],
+    THEY_REFUSE,
+    lambda case: len({x.ndim for x in case.arrays}) > 1 and not all(x.size for x in case.arrays),
+    "onnxruntime skips such an input only if the model does not give its rank",
+)
+known(
     "A long Range of floats",
     ["Range"],
     VALUES,
@@ -261,6 +268,7 @@ known(
 )
 lacks(["Split"], r"would produce a negative final split|number of splits \(0\)")
 lacks(["CenterCropPad"], r"Optype \(Max\) bound to different types")
+lacks(["Pad"], "Unexpected mode of 3")  # It cannot wrap an empty tensor.
 lacks(["ConstantOfShape"], "Unsupported value attribute datatype")
 lacks(
     ["Pad"],

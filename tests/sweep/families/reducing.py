@@ -36,7 +36,7 @@ def running(draw):
 def layer_norm(draw):
     shape = draw.input("X", draw.shape(1), edges=True).shape
     normalised = shape[draw.axis(len(shape)) :]
-    draw.attribute("stash_type", [1])
+    draw.attribute("stash_type", [1, 1, 1, 11])
     for number in (1, 2):
         draw.input(number, normalised if draw.chance(0.6) else draw.broadcastable(shape))
 
@@ -46,7 +46,7 @@ def channel_norm(draw):
     shape = list(draw.shape(2 if draw.chance(0.1) else 3))
     groups = draw.attribute("num_groups", [1, 2, 3])
     shape[1] *= groups or 1
-    draw.attribute("stash_type", [1])
+    draw.attribute("stash_type", [1, 1, 1, 11])
     draw.input(0, shape, edges=True)
     draw.input(1, [groups if groups and draw.opset < 21 else shape[1]])
     draw.input(2, draw.case.arrays[1].shape)
