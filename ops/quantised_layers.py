@@ -5,7 +5,7 @@ exactly between two codes, the steps are in onnxruntime's order, so that ties go
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import F32, U8
@@ -19,9 +19,9 @@ from mortise.compiler.ir.codes import (
     parameter,
     rounded,
 )
-from mortise.compiler.ir.movement import concatenate, reduce, swap_last_axes, transpose
-from mortise.compiler.ir.scalar import size_value
-from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, full, tabulate
+from mortise.compiler.ir.movement import concatenate, reduce, reshape, swap_last_axes, transpose
+from mortise.compiler.ir.scalar import Expr, size_value
+from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, elementwise, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.formula import product
 from mortise.ops.arguments import axis_of, broadcast_one_way, require_rank, scalar_of
@@ -95,22 +95,33 @@ def _operands(inputs: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, list[_Me
     return a, b, [_Meaning.of(a, *pair) for pair in pairs]
 
 
+def _combined(steps: Callable[..., Expr], a: Tensor, b: Tensor, *numbers: Tensor) -> Tensor:
+    """It is one map, so that the kernel of neither operand takes a part of it and stores floats."""
+    operands = as_unsigned(a), as_unsigned(b), *map(parameter, numbers)
+    return _nearest(elementwise(steps, *operands), a)
+
+
 @foreign_op("QLinearAdd", dtypes=_BYTES_AND_SCALES)
 def add(*inputs: Tensor | None) -> Tensor:
     a, b, (left, right, result) = _operands(inputs)
     first, second = left.scale / result.scale, right.scale / result.scale
     offset = result.zero - (first * left.zero + second * right.zero)
-    steps = as_unsigned(b).cast(F32) * parameter(second) + parameter(offset)
-    return _nearest(as_unsigned(a).cast(F32) * parameter(first) + steps, a)
+
+    def steps(x: Expr, y: Expr, x_factor: Expr, y_factor: Expr, rest: Expr) -> Expr:
+        return x.cast(F32) * x_factor + (y.cast(F32) * y_factor + rest)
+
+    return _combined(steps, a, b, first, second, offset)
 
 
 @foreign_op("QLinearMul", dtypes=_BYTES_AND_SCALES)
 def multiply(*inputs: Tensor | None) -> Tensor:
     a, b, (left, right, result) = _operands(inputs)
-    first = as_unsigned(a).cast(F32) - parameter(left.zero)
-    second = as_unsigned(b).cast(F32) - parameter(right.zero)
-    factor = parameter(left.scale * right.scale / result.scale)
-    return _nearest(first * second * factor + parameter(result.zero), a)
+    factor = left.scale * right.scale / result.scale
+
+    def steps(x: Expr, y: Expr, x_zero: Expr, y_zero: Expr, unit: Expr, zero: Expr) -> Expr:
+        return (x.cast(F32) - x_zero) * (y.cast(F32) - y_zero) * unit + zero
+
+    return _combined(steps, a, b, left.zero, right.zero, factor, result.zero)
 
 
 def _parts(inputs: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -179,10 +190,14 @@ def average_pool(
     real = decode(x, x_scale, x_zero)
     if channels_last:
         real = transpose(real, [0, x.rank - 1, *range(1, x.rank - 1)])
+    image = real.shape[2:]
+    sliding = slide(image, kernel_shape, strides, None, pads, auto_pad, ceil_mode, is_pool=True)
+    if all(map(guards.is_equal, image, kernel_shape)):
+        padding = (*(window.before for window in sliding.windows), *sliding.afters)
+        if all(guards.is_equal(length, 0) for length in padding):
+            return global_average_pool(*inputs, channels_last=channels_last)
     if count_include_pad:  # Unlike in AveragePool, what `ceil_mode` adds counts as padding too.
-        geometry = kernel_shape, strides, None, pads, auto_pad, ceil_mode
-        sums = pooled("add", real, slide(real.shape[2:], *geometry, is_pool=True))
-        means = sums / math.prod(kernel_shape)
+        means = pooled("add", real, sliding) / math.prod(kernel_shape)
     else:
         means = _ordinary(
             *("AveragePool", real),
@@ -276,8 +291,9 @@ def multiply_to_real(
     sums = multiply_codes(a, b, a_zero, b_zero)
     y = sums.cast(F32) * _result_scale(a, a_scale, b, b_scale)
     if bias is not None:
-        addend = scalar_of(bias) if y.rank == 0 else broadcast_one_way(bias, y.shape, "the bias")
-        y = y + addend.cast(F32)
+        columns = b.shape[1:][-1:]
+        guards.require_equal(bias.size, product(columns), "the lengths of the bias and of B's rows")
+        y = y + reshape(bias, columns).cast(F32)
     return y.cast(a_scale.dtype)
 
 

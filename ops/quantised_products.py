@@ -11,7 +11,7 @@ from mortise.compiler.ir.quantised import integer_convolve, integer_matmul
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import broadcast_one_way, scalar_of
+from mortise.ops.arguments import broadcast_one_way, require_shape, scalar_of
 from mortise.ops.quantisation import Granularity, centred, coded, zero_for
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, slide_filters, window_of
@@ -132,6 +132,7 @@ def quantised_conv(
     )
     per_filter = Granularity(axis=1).spread
     if bias is not None:
+        require_shape(bias, w.shape[:1], "the bias")
         sums = sums + per_filter(bias, sums, "the bias")
     unit = scalar_of(x_scale) * per_filter(w_scale, sums, "the filters' scale")
     return requantised(sums, unit, y_scale, y_zero_point)

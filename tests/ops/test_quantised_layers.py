@@ -34,6 +34,7 @@ def test_ties_in_products_and_means_go_the_way_of_onnxruntimes(dtype):
         layer("QLinearMul", a, b, scale=np.float32(0.5)),
         layer("QLinearAveragePool", a, kernel_shape=[2, 2]),
         layer("QLinearAveragePool", a, kernel_shape=[2, 2], **overhanging),
+        layer("QLinearAveragePool", a, kernel_shape=[5, 2]),
         layer("QLinearGlobalAveragePool", a),
     )
 

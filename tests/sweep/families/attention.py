@@ -295,9 +295,13 @@ known(
     ),
     "ONNX's suite wants -inf where onnxruntime has the lowest finite number",
 )
-lacks(["Attention"], r"inconsistent \w+_sequence_length .between attn_mask|requested shape:.*-1")
+lacks(
+    ["Attention"],
+    r"inconsistent \w+_sequence_length .between attn_mask|requested shape:.*-1",
+)
+lacks(["Attention"], "length must be greater than 0")
 lacks(["RotaryEmbedding"], "Updating cos_cache and sin_cache")
-lacks(["CausalConvWithState", "LinearAttention"], "Invalid input shape")
+lacks(["CausalConvWithState", "LinearAttention"], "Invalid input shape|requested shape:.*-1")
 lacks(
     ["Attention"],
     "4D mask in|with 4D data shall have is_uni|both past and attention_bias",

@@ -364,8 +364,8 @@ _LAYERS = (
 _PRODUCTS = "QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"
 
 known(
-    "An empty sum in QGemm",
-    ["QGemm"],
+    "An empty sum of bytes",
+    _PRODUCTS,
     VALUES,
     lambda case: case.inputs["A"].size == 0,
     "onnxruntime leaves the result unwritten",
@@ -416,6 +416,14 @@ known(
     domain=MICROSOFT,
 )
 known(
+    "Weights of the right size in another shape",
+    ["MatMulNBits"],
+    THEY_REFUSE,
+    lambda case: case.spoiled in ("B", "scales", "zero_points", "bias", "g_idx"),
+    "exporters differ in which axes they flatten",
+    domain=MICROSOFT,
+)
+known(
     "MatMulNBits with g_idx",
     ["MatMulNBits"],
     VALUES,
@@ -424,11 +432,11 @@ known(
     domain=MICROSOFT,
 )
 known(
-    "The range of data with NaN",
+    "The range of data that is not finite",
     ["DynamicQuantizeLinear"],
     VALUES,
-    lambda case: np.isnan(case.inputs["x"]).any(),
-    "onnxruntime's range depends on where the NaN lies",
+    lambda case: not np.isfinite(case.inputs["x"]).all(),
+    "the scale is not finite, so the quantised values mean nothing",
 )
 known(
     "an attribute that is an empty list",

@@ -67,6 +67,15 @@ def product_with_gelu(draw):
 
 
 known(
+    "FastGelu of float64",
+    ["FastGelu"],
+    VALUES,
+    lambda case: case.inputs["X"].dtype == float,
+    "onnxruntime's function body has constants of seven digits",
+    domain=MICROSOFT,
+    within=1e-5,
+)
+known(
     "A transposed matrix times a vector",
     ["FusedMatMul", "TransposeMatMul"],
     VALUES,
