@@ -116,7 +116,9 @@ def group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = full([num_heads], 0, q.dtype)
     # A layer that shares another's cache adds nothing to it, and so can read it where it lies.
-    seen = (past_key, past_value) if is_shared else (keys, values)
+    seen = keys, values
+    if is_shared and past_key is not None and past_value is not None:
+        seen = past_key, past_value
     k, v = (heads.shared_heads(narrow(x, 2, 0, longest), num_heads) for x in seen)
     if head_sink is None:
         y = heads.attend(q, k, v, scale or None, mask, softcap)
