@@ -9,7 +9,7 @@ import typer
 
 from mortise.cli.shared import inputs, options
 from mortise.cli.shared.display import milliseconds, say, show_json, show_table, working
-from mortise.cli.shared.kernels import Kernel, time_kernels
+from mortise.cli.shared.kernels import KernelTiming, time_kernels
 from mortise.providers import registry
 from mortise.providers.host import usable_cores
 
@@ -71,7 +71,7 @@ def _simd_peaks(isa: str | None, threads: int) -> _Peaks:
         return _Peaks(count, multiply_add_peak(isa, count), memory_bandwidth(count))
 
 
-def _show(kernels: Sequence[Kernel], peaks: _Peaks | None, top: int, names: bool) -> None:
+def _show(kernels: Sequence[KernelTiming], peaks: _Peaks | None, top: int, names: bool) -> None:
     total = sum(kernel.seconds for kernel in kernels)
     figures = ["calls", "ms", "% time", "GFLOP/s", "% peak", "GB/s"]
     shown = sorted(kernels, key=lambda kernel: -kernel.seconds)[:top] if top else kernels
@@ -80,7 +80,7 @@ def _show(kernels: Sequence[Kernel], peaks: _Peaks | None, top: int, names: bool
     if len(shown) < len(kernels):
         say(f"... and {len(kernels) - len(shown)} more; --top 0 shows all")
 
-    kinds: dict[str, list[Kernel]] = defaultdict(list)
+    kinds: dict[str, list[KernelTiming]] = defaultdict(list)
     for kernel in kernels:
         kinds[_kind(kernel)].append(kernel)
     groups = sorted(kinds.items(), key=lambda pair: -sum(kernel.seconds for kernel in pair[1]))
@@ -95,7 +95,7 @@ def _show(kernels: Sequence[Kernel], peaks: _Peaks | None, top: int, names: bool
         )
 
 
-def _kind(kernel: Kernel) -> str:
+def _kind(kernel: KernelTiming) -> str:
     return f"{options.short_name(kernel.provider)} {kernel.kernel}"
 
 
@@ -108,7 +108,7 @@ def _nodes(nodes: Sequence[str], names: bool) -> str:
     return f"{'+'.join(operators)} {'...' * (len(name) > _NAME_LENGTH)}{name[-_NAME_LENGTH:]}"
 
 
-def _figures(kernels: Sequence[Kernel], total: float, peaks: _Peaks | None) -> list[object]:
+def _figures(kernels: Sequence[KernelTiming], total: float, peaks: _Peaks | None) -> list[object]:
     seconds = sum(kernel.seconds for kernel in kernels)
     flops = sum(kernel.flops for kernel in kernels) / seconds if seconds else 0
     traffic = sum(kernel.nbytes for kernel in kernels) / seconds if seconds else 0

@@ -9,15 +9,15 @@ from mortise.compiler.ir.tensor import Tensor, elementwise
 from mortise.ops.table import op
 
 
-def logistic(x: Expr) -> Expr:
+def sigmoid_of(x: Expr) -> Expr:
     return 1 / (1 + (-x).call("exp"))
 
 
-def smooth_ramp(x: Expr) -> Expr:
+def softplus_of(x: Expr) -> Expr:
     return x.maximum(0) + (-abs(x)).call("exp").call("log1p")
 
 
-def clipped_line(x: Expr, alpha: float, beta: float) -> Expr:
+def hard_sigmoid_of(x: Expr, alpha: float, beta: float) -> Expr:
     return (x * alpha + beta).maximum(0).minimum(1)
 
 
@@ -67,27 +67,27 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @op("Sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
-    return elementwise(logistic, x)
+    return elementwise(sigmoid_of, x)
 
 
 @op("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return elementwise(lambda v: v * logistic(v * alpha), x)
+    return elementwise(lambda v: v * sigmoid_of(v * alpha), x)
 
 
 @op("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return elementwise(lambda v: clipped_line(v, alpha, beta), x)
+    return elementwise(lambda v: hard_sigmoid_of(v, alpha, beta), x)
 
 
 @op("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
-    return elementwise(lambda v: v * clipped_line(v, 1 / 6, 0.5), x)
+    return elementwise(lambda v: v * hard_sigmoid_of(v, 1 / 6, 0.5), x)
 
 
 @op("Softplus")
 def softplus(x: Tensor) -> Tensor:
-    return elementwise(smooth_ramp, x)
+    return elementwise(softplus_of, x)
 
 
 @op("Softsign")
@@ -97,7 +97,7 @@ def softsign(x: Tensor) -> Tensor:
 
 @op("Mish")
 def mish(x: Tensor) -> Tensor:
-    return elementwise(lambda v: v * smooth_ramp(v).call("tanh"), x)
+    return elementwise(lambda v: v * softplus_of(v).call("tanh"), x)
 
 
 @op("Gelu", choices={"approximate": ("none", "tanh")})

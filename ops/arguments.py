@@ -10,8 +10,8 @@ from mortise.compiler.ir.contents import read_sizes
 from mortise.compiler.ir.movement import reshape
 from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, full, origin
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size
 
 Integers = Tensor | Sequence[int]
 """An input, or in older opsets the attribute that it replaced."""
@@ -106,6 +106,6 @@ def widened(x: Tensor) -> Tensor:
     return x.cast(working_type(x.dtype))
 
 
-def complaint(text: str) -> str:
+def check_message(text: str) -> str:
     """The message for a check that is made while the model runs."""
     return f"{origin.get()}: {text}"

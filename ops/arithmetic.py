@@ -9,9 +9,9 @@ import ml_dtypes
 from mortise.compiler.dtypes import BOOL, F64, FLOATS, I64, DType, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr, checked, constant
+from mortise.compiler.ir.scalar import Const, Expr, checked, constant
 from mortise.compiler.ir.tensor import Tensor, elementwise
-from mortise.ops.arguments import as_scalar, complaint, require_shape, widened
+from mortise.ops.arguments import as_scalar, check_message, require_shape, widened
 from mortise.ops.table import op
 
 _UNARY = {
@@ -107,7 +107,7 @@ def _divisor(x: Tensor) -> Tensor:
     """The tensor itself, but a run fails if it uses an integer of it that is 0."""
     if x.dtype in FLOATS:
         return x
-    message = complaint("an integer is divided by zero")
+    message = check_message("an integer is divided by zero")
     return elementwise(lambda v: v + checked(v.equals(0), 1, message).cast(v.dtype), x)
 
 
@@ -143,8 +143,8 @@ def shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
 @op("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     def element(x: Expr, y: Expr) -> Expr:
-        if y.is_constant and y.detail in range(1, _LARGEST_UNROLLED_POWER + 1):
-            return reduce(Expr.__mul__, [x] * int(y.detail))
+        if isinstance(y, Const) and y.value in range(1, _LARGEST_UNROLLED_POWER + 1):
+            return reduce(Expr.__mul__, [x] * int(y.value))
         if x.dtype not in FLOATS and y.dtype not in FLOATS:
             return _integer_power(x, y)
         # float32 would round a large odd exponent to an even one.

@@ -8,9 +8,9 @@ from mortise.compiler.ir.movement import concatenate
 from mortise.compiler.ir.scalar import checked, size_value
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 from mortise.ops import heads
-from mortise.ops.arguments import complaint, dtype_of, require_rank, require_shape, widened
+from mortise.ops.arguments import check_message, dtype_of, require_rank, require_shape, widened
 from mortise.ops.attention_masks import Mask
 from mortise.ops.table import Subgraph, op
 
@@ -27,7 +27,7 @@ def cached(past: Tensor | None, new: Tensor, what: str) -> Tensor:
 
 def _checked_lengths(lengths: Tensor, batch: Size, keys: Size) -> Tensor:
     require_shape(lengths, [batch], "nonpad_kv_seqlen")
-    message = complaint("nonpad_kv_seqlen is negative or exceeds the number of keys")
+    message = check_message("nonpad_kv_seqlen is negative or exceeds the number of keys")
     return tabulate([batch], lambda at: checked(lengths[at], keys + 1, message))
 
 

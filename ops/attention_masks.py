@@ -14,8 +14,8 @@ from mortise.compiler.ir.movement import load_or, reduce, replaced
 from mortise.compiler.ir.scalar import Expr, at_least, constant, size_value
 from mortise.compiler.ir.tensor import Tensor, broadcast_position, fold, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape, loop_indices
+from mortise.compiler.sizes.symbolic import Size
 from mortise.ops.arguments import broadcast_one_way
 
 PADDING_PENALTY = -10000.0

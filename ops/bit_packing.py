@@ -7,8 +7,8 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import load_or, replaced
 from mortise.compiler.ir.scalar import Expr, at_least, size_value, when
 from mortise.compiler.ir.tensor import Tensor, fold, from_sizes, tabulate
-from mortise.compiler.sizes.formula import Size, ceil_div
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, ceil_div
 from mortise.ops.arguments import axis_of, dtype_of, require_shape, size_of
 from mortise.ops.table import op
 

@@ -4,7 +4,7 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import reshape, transpose
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 from mortise.ops.arguments import require_rank
 from mortise.ops.table import op
 

@@ -7,8 +7,8 @@ from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.scalar import Expr, at_least, size_value
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import ceil_div
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import ceil_div
 from mortise.ops.arguments import (
     as_scalar,
     axis_of,

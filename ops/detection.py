@@ -7,9 +7,9 @@ from mortise.compiler.ir.procedures import Suppression, sort_key, true_positions
 from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, elementwise, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import minimum
 from mortise.compiler.sizes.indexing import Shape, unflatten
-from mortise.ops.arguments import as_scalar, complaint, require_rank, require_shape, size_of
+from mortise.compiler.sizes.symbolic import minimum
+from mortise.ops.arguments import as_scalar, check_message, require_rank, require_shape, size_of
 from mortise.ops.table import op
 
 
@@ -30,7 +30,7 @@ def _given(x: Tensor | None) -> Tensor | None:
 
 
 def _fraction(x: Tensor) -> Tensor:
-    message = complaint("iou_threshold has to be between 0 and 1")
+    message = check_message("iou_threshold has to be between 0 and 1")
     return elementwise(lambda v: v + checked(~((v >= 0) & (v <= 1)), 1, message).cast(F32), x)
 
 

@@ -5,7 +5,7 @@ from mortise.compiler.ir.movement import reshape
 from mortise.compiler.ir.procedures import Determinant
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import product
+from mortise.compiler.sizes.symbolic import product
 from mortise.ops.arguments import require_rank, widened
 from mortise.ops.table import op
 

@@ -12,8 +12,8 @@ from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.ir.tensor import Tensor, broadcast_position, broadcast_shapes, fold, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, product
 from mortise.ops.arguments import widened
 from mortise.ops.table import op
 

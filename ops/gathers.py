@@ -14,16 +14,16 @@ from mortise.compiler.ir.scalar import (
 )
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Lookup, Size
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import axis_of, complaint, require_rank, require_shape
+from mortise.compiler.sizes.symbolic import Lookup, Size
+from mortise.ops.arguments import axis_of, check_message, require_rank, require_shape
 from mortise.ops.table import op
 
 
 def position_along(data: Tensor, axis: int, index: Expr) -> Size:
     length = data.shape[axis]
     known = f", whose length is {length}" if isinstance(length, int) else ""
-    message = complaint(f"an index is out of range for axis {axis}{known}")
+    message = check_message(f"an index is out of range for axis {axis}{known}")
     return checked_position(index, length, message)
 
 
@@ -60,7 +60,7 @@ def rows_of(table: Tensor, ids: Tensor, what: str) -> Tensor:
     """A matrix's row for each id. Unlike in Gather, a negative one is an error."""
     require_rank(table, what, 2, 2)
     _refuse_empty(table, range(1), ids)
-    message = complaint(f"an id is out of range for {what}")
+    message = check_message(f"an id is out of range for {what}")
 
     def element(at: Shape) -> Expr:
         row = trusted_position(checked(ids[at[:-1]], table.shape[0], message), table.shape[0])
@@ -115,7 +115,7 @@ def reverse_sequence(
         raise InvalidArgument("its batch_axis and time_axis have to differ")
     require_shape(lengths, [x.shape[batch_axis]], "sequence_lens")
     steps = x.shape[time_axis]
-    message = complaint("a sequence's length is negative, or more than the input has")
+    message = check_message("a sequence's length is negative, or more than the input has")
 
     def element(at: Shape) -> Expr:
         length, step = checked(lengths[at[batch_axis],], steps + 1, message), at[time_axis]

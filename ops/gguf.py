@@ -17,7 +17,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reshape
 from mortise.compiler.ir.scalar import Expr, at_least, size_value, trusted_position, when
 from mortise.compiler.ir.tensor import Tensor, from_array, tabulate
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 from mortise.ops.arguments import dtype_of, require_shape
 from mortise.ops.table import op
 

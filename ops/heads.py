@@ -8,8 +8,8 @@ from mortise.compiler.ir.movement import replaced, reshape, softmax, swap_last_a
 from mortise.compiler.ir.scalar import Expr, at_least, size_value, when
 from mortise.compiler.ir.tensor import Map, Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, minimum
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, minimum
 from mortise.ops.arguments import require_rank, require_shape, widened
 from mortise.ops.attention_masks import Mask
 

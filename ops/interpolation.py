@@ -7,8 +7,8 @@ from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, I64, DType, wor
 from mortise.compiler.ir.arithmetic import A, where
 from mortise.compiler.ir.scalar import Expr, constant, size_value, trusted_position, when
 from mortise.compiler.ir.tensor import Tensor, tabulate
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size
 
 RADIUS = {"linear": 1, "cubic": 2}
 """How many elements on each side of a point have a share in it."""

@@ -6,8 +6,8 @@ from mortise.compiler.ir.linear_attention import LinearAttention
 from mortise.compiler.ir.movement import broadcast_to, narrow, reshape, transpose
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size
 from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape
 from mortise.ops.heads import scaled, shared_heads, split_heads
 from mortise.ops.table import op

@@ -7,8 +7,8 @@ from mortise.compiler.ir.movement import load_or, narrow
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, maximum, minimum
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, maximum, minimum
 from mortise.ops.arguments import Integers, as_scalar, axes_of, require_count, sizes_of
 from mortise.ops.table import op
 

@@ -8,8 +8,8 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import load_or, reduce
 from mortise.compiler.ir.scalar import Expr, in_bounds, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, fold, identity_of, tabulate
-from mortise.compiler.sizes.formula import Size, ceil_div, maximum, minimum, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum, product
 from mortise.ops.arguments import require_rank, widened
 from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op

@@ -8,9 +8,15 @@ from mortise.compiler.ir.movement import swap_last_axes
 from mortise.compiler.ir.scalar import checked_position, size_value
 from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import broadcast_one_way, complaint, require_rank, require_shape, widened
+from mortise.compiler.sizes.symbolic import Size
+from mortise.ops.arguments import (
+    broadcast_one_way,
+    check_message,
+    require_rank,
+    require_shape,
+    widened,
+)
 from mortise.ops.table import op
 
 op("MatMul")(matmul)
@@ -72,7 +78,7 @@ def grouped_matmul(
     guards.require_equal(x.shape[0], indices.shape[0], "the rows of the input and of the indices")
     if groups == 0 and 0 not in indices.shape:
         raise InvalidArgument("there is no group to choose")
-    message = complaint("a group's index is out of range")
+    message = check_message("a group's index is out of range")
 
     def group(at: Shape) -> Size:
         index = indices[at[:2]].cast(I64)  # Unlike in Gather, a negative index is an error.

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from mortise.compiler.dtypes import F32, FLOATS, I32, U8, DType, highest, is_integer
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.codes import decode, encode, parameter, rounded
 from mortise.compiler.ir.movement import reduce, replaced, reshape
+from mortise.compiler.ir.quantisation import dequantise, parameter, quantise, rounded
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import Tensor, elementwise, fold, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import ceil_div
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import ceil_div
 from mortise.ops.arguments import axis_of, dtype_of, widened
 from mortise.ops.casts import converted
 from mortise.ops.table import op
@@ -74,7 +74,7 @@ def _quotient(x: Tensor, scale: Tensor, precision: DType) -> Tensor:
 
 
 @op("QuantizeLinear", since=23)
-def quantise(
+def quantise_linear(
     x: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
@@ -93,7 +93,7 @@ def quantise(
     if working in FLOATS - {F32} or not is_integer(zero_point.dtype):
         steps = _quotient(x, scale, working if working in FLOATS else F32)
         return coded(steps, zero_point, saturate)
-    return encode(x.cast(F32), scale.cast(F32), zero_point)
+    return quantise(x.cast(F32), scale.cast(F32), zero_point)
 
 
 @op("QuantizeLinear")
@@ -108,7 +108,7 @@ def quantise_in_float32(
     saturate: int = 1,
 ) -> Tensor:
     """Before opset 23, onnxruntime does not round the quotient to a half-precision scale's type."""
-    return quantise(
+    return quantise_linear(
         *(x, widened(scale), zero_point),
         axis=axis,
         block_size=block_size,
@@ -118,7 +118,7 @@ def quantise_in_float32(
 
 
 @op("DequantizeLinear", folds=False)
-def dequantise(
+def dequantise_linear(
     x: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
@@ -129,7 +129,7 @@ def dequantise(
 ) -> Tensor:
     spread = Granularity(axis, block_size).spread
     zero_point = spread(zero_for(x, zero_point), x, "the zero point")
-    y = decode(x, spread(scale, x, "the scale"), zero_point)
+    y = dequantise(x, spread(scale, x, "the scale"), zero_point)
     y = y.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
     # Constant matrices and filters stay codes, for the integer kernels. A bias need not.
     return parameter(y) if y.rank <= 1 else y

@@ -5,16 +5,16 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import broadcast_to, replaced, reshape
-from mortise.compiler.ir.quantised import bit_field, block_matmul
+from mortise.compiler.ir.quantised_anchors import bit_field, weight_only_matmul
 from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, ceil_div, product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, ceil_div, product
 from mortise.ops.arguments import (
     axis_of,
     broadcast_one_way,
-    complaint,
+    check_message,
     require_rank,
     require_shape,
 )
@@ -60,7 +60,7 @@ def multiply_blocks(
         scales, zeros = _shaped(scales, grid, "the scales"), _zeros(zero_points, grid, bits)
         if g_idx is None:
             rounds = accuracy_level == _INT8_ACCURACY
-            y = block_matmul(a.cast(F32), codes, scales, zeros, bits, may_round_left=rounds)
+            y = weight_only_matmul(a.cast(F32), codes, scales, zeros, bits, may_round_left=rounds)
         else:
             groups = _shaped(g_idx, (g_idx.size,), "g_idx")
             y = matmul(a.cast(F32), _regrouped(codes, scales, zeros, groups, bits, K))
@@ -85,7 +85,7 @@ def _regrouped(
     if guards.is_less(groups.size, depth):
         raise InvalidArgument(f"g_idx has {guards.hint(groups.size)} elements, but K is {depth}")
     lines = reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
-    blocks, message = scales.shape[1], complaint("an element of g_idx is out of range")
+    blocks, message = scales.shape[1], check_message("an element of g_idx is out of range")
 
     def weight(at: Shape) -> Expr:
         place = at[1], trusted_position(checked(groups[at[:1]], blocks, message), blocks)

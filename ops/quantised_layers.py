@@ -10,26 +10,26 @@ from typing import NamedTuple
 
 from mortise.compiler.dtypes import F32, U8
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.codes import (
+from mortise.compiler.ir.movement import concatenate, reduce, reshape, swap_last_axes, transpose
+from mortise.compiler.ir.quantisation import (
     BYTES,
     as_signed,
     as_unsigned,
-    decode,
-    encode,
+    dequantise,
     parameter,
+    quantise,
     rounded,
 )
-from mortise.compiler.ir.movement import concatenate, reduce, reshape, swap_last_axes, transpose
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, elementwise, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import product
+from mortise.compiler.sizes.symbolic import product
 from mortise.ops.arguments import axis_of, broadcast_one_way, require_rank, scalar_of
 from mortise.ops.foreign import foreign_op
 from mortise.ops.pools import pooled
 from mortise.ops.quantisation import (
     centred,
-    dequantise,
+    dequantise_linear,
     quantise_by_range,
     quantise_in_float32,
     zero_for,
@@ -48,7 +48,7 @@ _OPSET = 13
 _BYTES_AND_SCALES = {*BYTES, F32}
 
 foreign_op("QuantizeLinear", [(2, U8)])(quantise_in_float32)
-foreign_op("DequantizeLinear", [1], folds=False)(dequantise)
+foreign_op("DequantizeLinear", [1], folds=False)(dequantise_linear)
 
 
 def _ordinary(name: str, *inputs: Tensor, opset: int = _OPSET, **attributes: object) -> Tensor:
@@ -60,11 +60,11 @@ def _ordinary(name: str, *inputs: Tensor, opset: int = _OPSET, **attributes: obj
 
 
 def _real(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    return decode(codes, scalar_of(scale), scalar_of(zero_for(codes, zero_point)))
+    return dequantise(codes, scalar_of(scale), scalar_of(zero_for(codes, zero_point)))
 
 
 def _codes(real: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
-    return encode(real, scalar_of(scale), scalar_of(zero_for(like, zero_point)))
+    return quantise(real, scalar_of(scale), scalar_of(zero_for(like, zero_point)))
 
 
 def _nearest(steps: Tensor, like: Tensor) -> Tensor:
@@ -137,8 +137,8 @@ def _unary(
     name: str, inputs: Sequence[Tensor | None], opset: int = _OPSET, **attributes: object
 ) -> Tensor:
     x, x_scale, x_zero, scale, zero = _parts(inputs)
-    real = _ordinary(name, decode(x, x_scale, x_zero), opset=opset, **attributes)
-    return encode(real, scale, zero)
+    real = _ordinary(name, dequantise(x, x_scale, x_zero), opset=opset, **attributes)
+    return quantise(real, scale, zero)
 
 
 @foreign_op("QLinearSigmoid")
@@ -155,7 +155,7 @@ def leaky_relu(*inputs: Tensor | None, alpha: float = 0.01) -> Tensor:
 def softmax(*inputs: Tensor | None, opset: int, axis: int = -1) -> Tensor:
     """As in onnxruntime, the reciprocal of the result's scale is rounded down to a whole number."""
     x, x_scale, x_zero, scale, zero = _parts(inputs)
-    real = _ordinary("Softmax", decode(x, x_scale, x_zero), opset=opset, axis=axis)
+    real = _ordinary("Softmax", dequantise(x, x_scale, x_zero), opset=opset, axis=axis)
     return rounded(real * parameter((1 / scale).call("floor")), zero)
 
 
@@ -187,7 +187,7 @@ def average_pool(
 ) -> Tensor:
     x, x_scale, x_zero, scale, zero = _parts(inputs)
     require_rank(x, "the input", 3)
-    real = decode(x, x_scale, x_zero)
+    real = dequantise(x, x_scale, x_zero)
     if channels_last:
         real = transpose(real, [0, x.rank - 1, *range(1, x.rank - 1)])
     image = real.shape[2:]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from mortise.compiler.dtypes import F32
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
-from mortise.compiler.ir.codes import BYTES, parameter
 from mortise.compiler.ir.movement import reshape
-from mortise.compiler.ir.quantised import integer_convolve, integer_matmul
+from mortise.compiler.ir.quantisation import BYTES, parameter
+from mortise.compiler.ir.quantised_anchors import integer_convolve, integer_matmul
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape

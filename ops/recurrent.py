@@ -13,10 +13,10 @@ from mortise.compiler.ir.movement import narrow, reshape, swap_last_axes, transp
 from mortise.compiler.ir.recurrence import Cell
 from mortise.compiler.ir.scalar import Expr, at_least, checked, constant, size_value
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.activations import clipped_line, logistic, smooth_ramp
-from mortise.ops.arguments import complaint, require_count, require_rank, require_shape, widened
+from mortise.compiler.sizes.symbolic import Size
+from mortise.ops.activations import hard_sigmoid_of, sigmoid_of, softplus_of
+from mortise.ops.arguments import check_message, require_count, require_rank, require_shape, widened
 from mortise.ops.table import op
 
 Function = Callable[[Expr], Expr]
@@ -31,15 +31,15 @@ class _Activation(NamedTuple):
 _ACTIVATIONS = {
     "relu": _Activation(lambda x: x.maximum(0)),
     "tanh": _Activation(lambda x: x.call("tanh")),
-    "sigmoid": _Activation(logistic),
+    "sigmoid": _Activation(sigmoid_of),
     "affine": _Activation(lambda a, b, x: x * a + b, (0, 0)),
     "leakyrelu": _Activation(lambda a, x: where(x < 0, x * a, x), (0.01,)),
     "thresholdedrelu": _Activation(lambda a, x: where(x > a, x, 0), (0,)),
     "scaledtanh": _Activation(lambda a, b, x: (x * b).call("tanh") * a, (0, 0)),
-    "hardsigmoid": _Activation(lambda a, b, x: clipped_line(x, a, b), (0.2, 0.5)),
+    "hardsigmoid": _Activation(lambda a, b, x: hard_sigmoid_of(x, a, b), (0.2, 0.5)),
     "elu": _Activation(lambda a, x: where(x < 0, x.call("expm1") * a, x), (1,)),
     "softsign": _Activation(lambda x: x / (1 + abs(x))),
-    "softplus": _Activation(smooth_ramp),
+    "softplus": _Activation(softplus_of),
 }
 
 _recurrent = partial(
@@ -113,7 +113,7 @@ class _Layer:
     def _within(self, time: Size, sequence: Size) -> Expr:
         if self.lengths is None:
             return constant(True, BOOL)
-        message = complaint("a sequence length is negative, or greater than that of X")
+        message = check_message("a sequence length is negative, or greater than that of X")
         return size_value(time) < checked(self.lengths[sequence,], self.steps + 1, message)
 
     def _term(self, element: Callable[[Shape], Expr]) -> Expr:

@@ -10,8 +10,8 @@ from mortise.compiler.ir.movement import reduce, replaced, reshape
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import Tensor, elementwise, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import product
 from mortise.ops.arguments import Integers, axis_of, axis_set, widened
 from mortise.ops.table import op
 

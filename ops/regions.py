@@ -12,9 +12,9 @@ from mortise.compiler.ir.movement import reduce
 from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position, when
 from mortise.compiler.ir.tensor import Tensor, fold, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import complaint, require_rank, require_shape, size_of, widened
+from mortise.compiler.sizes.symbolic import Size
+from mortise.ops.arguments import check_message, require_rank, require_shape, size_of, widened
 from mortise.ops.gathers import after_checks
 from mortise.ops.interpolation import Taps, clamped, tapped, taps_around, zeros_outside
 from mortise.ops.table import op
@@ -26,7 +26,7 @@ _OUTSIDE = -2.0
 
 
 def _image_number(x: Tensor, index: Expr) -> Size:
-    message = complaint("a region's batch index is out of range")
+    message = check_message("a region's batch index is out of range")
     return trusted_position(checked(index, x.shape[0], message), x.shape[0])
 
 

@@ -14,8 +14,8 @@ from mortise.compiler.ir.interpreter import precomputed
 from mortise.compiler.ir.scalar import Expr, constant, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, from_array, full, settled, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, maximum, minimum
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, maximum, minimum
 from mortise.ops.arguments import axes_of, require_shape, sizes_of
 from mortise.ops.interpolation import RADIUS, clamped
 from mortise.ops.resize_axes import TRANSFORMS, Stretch, by_scales, by_sizes

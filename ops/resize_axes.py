@@ -15,11 +15,11 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import concatenate
-from mortise.compiler.ir.scalar import Expr, constant, size_value
+from mortise.compiler.ir.scalar import Const, Expr, constant, size_value
 from mortise.compiler.ir.tensor import Tensor, from_sizes, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, ceil_div, maximum
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum
 from mortise.ops.arguments import sizes_of
 from mortise.ops.interpolation import rounded_away
 
@@ -64,8 +64,8 @@ class Stretch:
 
     def widened_radius(self, radius: int) -> Size:
         """An antialiasing filter's radius in old elements, rounded up."""
-        if self.scale.is_constant:
-            return max(math.ceil(radius / self.scale.detail * (1 - 4 * _HARMLESS_ERROR)), radius)
+        if isinstance(self.scale, Const):
+            return max(math.ceil(radius / self.scale.value * (1 - 4 * _HARMLESS_ERROR)), radius)
         return maximum(ceil_div(2 * radius * self.have, 2 * self.want - self.is_rounded_up), radius)
 
     def source(self, index: Size) -> Expr:
@@ -96,11 +96,11 @@ class Stretch:
         Then float32 picks the same elements as the exact `(start + step * index) / unit`.
         """
         transform = self.transform
-        if transform == "half_pixel_symmetric" and self.scale.is_constant:
-            transform = "half_pixel" if self.scale.detail >= 1 else transform
-        if not self.scale.is_constant or transform not in _HALVES:
+        if transform == "half_pixel_symmetric" and isinstance(self.scale, Const):
+            transform = "half_pixel" if self.scale.value >= 1 else transform
+        if not isinstance(self.scale, Const) or transform not in _HALVES:
             return None
-        scale = self.scale.detail
+        scale = self.scale.value
         up, down = max(round(scale), 1), max(round(1 / scale), 1)
         if abs(scale * down / up - 1) > _HARMLESS_ERROR:
             return None

@@ -18,8 +18,8 @@ from mortise.compiler.ir.scalar import Expr, at_least, constant, size_value, tru
 from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, product
 from mortise.ops.interpolation import (
     RADIUS,
     blending_type,

@@ -6,8 +6,8 @@ from mortise.compiler.ir.scalar import Expr, at_least, when
 from mortise.compiler.ir.sharing import shared
 from mortise.compiler.ir.tensor import Tensor, broadcast_position, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size
 from mortise.ops import heads
 from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
 from mortise.ops.gathers import rows_of

@@ -23,7 +23,7 @@ from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce
 from mortise.compiler.ir.runs import run_number
-from mortise.compiler.ir.scalar import Expr, size_value
+from mortise.compiler.ir.scalar import Expr, Load, size_value
 from mortise.compiler.ir.tensor import (
     Tensor,
     elementwise,
@@ -33,9 +33,16 @@ from mortise.compiler.ir.tensor import (
     settled,
     tabulate,
 )
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
-from mortise.ops.arguments import as_scalar, complaint, dtype_of, require_rank, scalar_of, widened
+from mortise.compiler.sizes.symbolic import Size
+from mortise.ops.arguments import (
+    as_scalar,
+    check_message,
+    dtype_of,
+    require_rank,
+    scalar_of,
+    widened,
+)
 from mortise.ops.table import op
 
 _STEP = 0x9E3779B97F4A7C15
@@ -54,7 +61,7 @@ def _scrambled(x: Expr) -> Expr:
 def _generator(shape: Sequence[Size], seed: float | None) -> Draw:
     chosen = secrets.token_bytes(8) if seed is None else struct.pack("<d", seed)
     # Indexing would make the key part of the code, and so of every kernel's name in the cache.
-    key = scalar.node("load", U64, detail=from_array(np.frombuffer(chosen, U64).reshape(()).copy()))
+    key = Load(from_array(np.frombuffer(chosen, U64).reshape(()).copy()))
     stream = _scrambled(_scrambled(key) + size_value(run_number()).cast(U64) * _STEP)
     strides = dense_strides(settled(shape))
     return lambda at: _scrambled(stream + size_value(flatten(at, strides)).cast(U64) * _STEP)
@@ -185,7 +192,7 @@ def dropout(
     if training[()] is scalar.constant(False, BOOL):
         return [x, full(x.shape, True, BOOL)]
     wide = widened(x)
-    message = complaint("its ratio has to be at least 0 and below 1")
+    message = check_message("its ratio has to be at least 0 and below 1")
     share = elementwise(
         lambda v: v + scalar.checked(~((v >= 0) & (v < 1)), 1, message).cast(v.dtype),
         where(training, as_scalar(ratio, wide.dtype), 0),

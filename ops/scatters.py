@@ -9,9 +9,16 @@ from mortise.compiler.ir.procedures import scatter
 from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
-from mortise.ops.arguments import axis_of, complaint, require_rank, require_shape, sizes_of, widened
+from mortise.compiler.sizes.symbolic import Size, product
+from mortise.ops.arguments import (
+    axis_of,
+    check_message,
+    require_rank,
+    require_shape,
+    sizes_of,
+    widened,
+)
 from mortise.ops.gathers import position_along
 from mortise.ops.table import op
 from mortise.ops.windows import per_axis, steps_per_axis
@@ -122,7 +129,7 @@ def tensor_scatter(
 
     def place(at: Shape) -> Expr:
         if mode == "linear":
-            message = complaint("a write index leaves no room for the update")
+            message = check_message("a write index leaves no room for the update")
             return checked(starts[at[:1]], room - count + 1, message) + size_value(at[axis])
         length = size_value(room)
         return (starts[at[:1]] % length + size_value(at[axis] + room)) % length
@@ -159,6 +166,6 @@ def max_unpool(
         return zeros
     if 0 in zeros.shape:
         raise _no_room(shape)
-    flat, message = reshape(indices, [x.size]), complaint("an index lies outside the output")
+    flat, message = reshape(indices, [x.size]), check_message("an index lies outside the output")
     places = tabulate(flat.shape, lambda at: checked(flat[at], zeros.size, message))
     return reshape(scatter(reshape(zeros, [zeros.size]), places, reshape(x, [x.size]), 0), shape)

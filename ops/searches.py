@@ -15,8 +15,8 @@ from mortise.compiler.ir.procedures import (
 from mortise.compiler.ir.scalar import Expr, at_least, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, elementwise, from_sizes, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import maximum, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.compiler.sizes.symbolic import maximum, product
 from mortise.ops.arguments import axis_of, require_rank, size_of
 from mortise.ops.table import op
 

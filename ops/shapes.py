@@ -8,7 +8,7 @@ from mortise.compiler.ir import movement
 from mortise.compiler.ir.scalar import size_value
 from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, from_sizes, settled, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, ceil_div, product, total
+from mortise.compiler.sizes.symbolic import Size, ceil_div, product, total
 from mortise.ops.arguments import Integers, axes_of, axis_of, axis_set, numbers_of, sizes_of
 from mortise.ops.table import op
 

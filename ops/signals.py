@@ -12,12 +12,12 @@ from mortise.compiler.ir.movement import load_or, replaced, reshape
 from mortise.compiler.ir.scalar import Expr, at_least, checked, constant, size_value
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, minimum, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.compiler.sizes.symbolic import Size, minimum, product
 from mortise.ops.arguments import (
     as_scalar,
     axis_of,
-    complaint,
+    check_message,
     dtype_of,
     require_rank,
     require_shape,
@@ -206,7 +206,7 @@ def mel_weight_matrix(
 ) -> Tensor:
     bands, length = size_of(num_mel_bins), _positive(dft_length, "dft_length")
     rate, dtype = _positive(sample_rate, "sample_rate"), dtype_of(output_datatype)
-    bins, message = length // 2 + 1, complaint("its edges have to lie from 0 to half the rate")
+    bins, message = length // 2 + 1, check_message("its edges have to lie from 0 to half the rate")
 
     # In float32, a corner would now and then fall into another bin than in onnxruntime.
     def number(size: Size) -> Expr:

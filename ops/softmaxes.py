@@ -6,7 +6,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce, replaced, reshape, softmax
 from mortise.compiler.ir.scalar import size_value
 from mortise.compiler.ir.tensor import Tensor, elementwise, tabulate
-from mortise.compiler.sizes.formula import product
+from mortise.compiler.sizes.symbolic import product
 from mortise.ops.arguments import axis_of, widened
 from mortise.ops.reductions import position_of
 from mortise.ops.table import op

@@ -12,8 +12,8 @@ from mortise.compiler.ir.movement import concatenate
 from mortise.compiler.ir.scalar import Expr, at_least, constant, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor, fold, full, settled, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, maximum, minimum, nonnegative, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative, product
 from mortise.ops.arguments import require_count, require_rank, require_shape, sizes_of, widened
 from mortise.ops.table import op
 from mortise.ops.windows import (

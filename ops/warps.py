@@ -11,8 +11,8 @@ from mortise.compiler.ir.movement import reshape, swap_last_axes
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
+from mortise.compiler.sizes.symbolic import Size, product
 from mortise.ops.arguments import require_rank, require_shape, sizes_of, widened
 from mortise.ops.interpolation import (
     Boundary,

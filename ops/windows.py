@@ -9,8 +9,8 @@ from mortise.compiler.ir.anchors import Window
 from mortise.compiler.ir.movement import narrow
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, ceil_div, maximum, nonnegative
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, nonnegative
 from mortise.ops.arguments import require_rank, require_shape
 
 AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}

@@ -16,14 +16,14 @@ from mortise.runtime.accommodation import compile_for
 from mortise.runtime.control_flow import control_flow
 from mortise.runtime.edges import fits_a_handle, handle_for, settle
 from mortise.runtime.overlaps import overlapping_inputs
-from mortise.runtime.partitioning.partitioner import Piece, Plan
+from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
 from mortise.runtime.recovery import Recovery
 from mortise.runtime.shared_weights import with_shared_weights
-from mortise.runtime.steps import FAILURES, Step, as_declined
+from mortise.runtime.steps import FAILURES, PipelineStep, as_declined
 
 
 def compile_plan(
-    plan: Plan, defaults: Mapping[str, Weight], recovery: Recovery, *, nested: bool = False
+    plan: PartitionPlan, defaults: Mapping[str, Weight], recovery: Recovery, *, nested: bool = False
 ) -> Pipeline:
     """An executable for the plan's graph, less those inputs for which `defaults` has values.
 
@@ -35,8 +35,8 @@ def compile_plan(
 
 
 def compile_steps(
-    plan: Plan, defaults: Mapping[str, Weight], returned: list[str], recovery: Recovery
-) -> list[Step]:
+    plan: PartitionPlan, defaults: Mapping[str, Weight], returned: list[str], recovery: Recovery
+) -> list[PipelineStep]:
     steps, pending = [], plan.pieces[::-1]
     while pending:
         piece = pending.pop()
@@ -47,7 +47,7 @@ def compile_steps(
                 raise
             pending += reversed(recovery.replace(plan, piece, failure))
         else:
-            steps.append(Step(plan, piece, executable, inputs, defaults))
+            steps.append(PipelineStep(plan, piece, executable, inputs, defaults))
     return steps
 
 
@@ -77,7 +77,7 @@ class Pipeline(Executable):
     """Unlike a provider's executable, it takes handles of any context, which may overlap."""
 
     def __init__(
-        self, steps: list[Step], graph: Graph, returned: list[str], recovery: Recovery
+        self, steps: list[PipelineStep], graph: Graph, returned: list[str], recovery: Recovery
     ) -> None:
         self._recovery = recovery
         self._steps, self._inputs, self._outputs = steps, graph.inputs, graph.outputs

@@ -7,7 +7,7 @@ from mortise.compiler.errors import DeviceFault
 from mortise.providers import Provider, Tensor, Weight
 from mortise.runtime.execution import Pipeline, compile_plan, compile_steps
 from mortise.runtime.overlaps import overlapping_inputs
-from mortise.runtime.partitioning.partitioner import Plan
+from mortise.runtime.partitioning.partitioner import PartitionPlan
 from mortise.runtime.recovery import Recovery
 
 _MOST_OVERRIDE_SETS = 8
@@ -16,7 +16,7 @@ _MOST_OVERRIDE_SETS = 8
 class PlacedGraph:
     def __init__(
         self,
-        plan: Plan,
+        plan: PartitionPlan,
         providers: Sequence[Provider],
         defaults: Mapping[str, Weight],
         *,

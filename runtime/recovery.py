@@ -18,7 +18,7 @@ from weakref import WeakMethod
 from mortise.compiler.errors import Declined, DeviceFault, MortiseError
 from mortise.providers import Executable, Node, Provider, Tensor, Weight, raise_if_cancelled
 from mortise.runtime.edges import settle
-from mortise.runtime.partitioning.partitioner import Piece, Plan
+from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
 from mortise.runtime.partitioning.reassignment import (
     blamed_nodes,
     claims_in,
@@ -27,7 +27,7 @@ from mortise.runtime.partitioning.reassignment import (
     reassign,
 )
 from mortise.runtime.selection import ProviderWarning
-from mortise.runtime.steps import Step
+from mortise.runtime.steps import PipelineStep
 
 _MOST_SUCCESSORS = 8
 """For each step. They are kept so that a stream of bad inputs compiles nothing."""
@@ -40,7 +40,9 @@ class Recovery:
     def __init__(
         self,
         providers: Sequence[Provider],
-        compile_steps: Callable[[Plan, Mapping[str, Weight], list[str], Recovery], list[Step]],
+        compile_steps: Callable[
+            [PartitionPlan, Mapping[str, Weight], list[str], Recovery], list[PipelineStep]
+        ],
         on_move: Callable[[], None],
     ) -> None:
         """`on_move` is the method that compiles a changed plan."""
@@ -48,7 +50,7 @@ class Recovery:
         self._providers, self._compile_steps = providers, compile_steps
         self._on_move = WeakMethod(on_move)  # A session is freed with its last user.
 
-    def replace(self, plan: Plan, piece: Piece, failure: Declined) -> list[Piece]:
+    def replace(self, plan: PartitionPlan, piece: Piece, failure: Declined) -> list[Piece]:
         """Move nodes of a piece that failed while the plan was being compiled."""
         with _moving:
             successor = self._reassigned(plan, piece, failure)
@@ -56,14 +58,18 @@ class Recovery:
         _warn_of([failure])
         return successor.pieces
 
-    def abandon(self, step: Step, fault: DeviceFault) -> None:
+    def abandon(self, step: PipelineStep, fault: DeviceFault) -> None:
         """Move a step's nodes for later runs. The run that met the fault cannot go on."""
         if self.is_enabled:
             failure = Declined(fault)
             self._move(step, self._successors(step, failure), [(step, failure)])
 
     def finish(
-        self, step: Step, failure: Declined, values: Mapping[str, Any], places: Mapping[str, Tensor]
+        self,
+        step: PipelineStep,
+        failure: Declined,
+        values: Mapping[str, Any],
+        places: Mapping[str, Tensor],
     ) -> list[Any]:
         """The results of a step that has failed, from the providers that take over."""
         fault = failure.error
@@ -81,12 +87,12 @@ class Recovery:
         return [targets.get(name, results[name]) for name in step.outputs]
 
     def _run_successors(
-        self, step: Step, failure: Declined, values: Mapping[str, Any]
+        self, step: PipelineStep, failure: Declined, values: Mapping[str, Any]
     ) -> dict[str, Any]:
         """A successor may fail in its turn. Its own then take its place in the queue."""
         known = {name: values[name] for name in step.inputs}
         pending = self._successors(step, failure)[::-1]
-        done: list[Step] = []
+        done: list[PipelineStep] = []
         failures = [(step, failure)]
         unanswered = _Unanswered()
         unanswered.note(step, failure)
@@ -112,13 +118,13 @@ class Recovery:
         self._move(step, done, failures)
         return known
 
-    def _reassigned(self, plan: Plan, piece: Piece, failure: Declined) -> Plan:
+    def _reassigned(self, plan: PartitionPlan, piece: Piece, failure: Declined) -> PartitionPlan:
         successor = reassign(plan, piece, failure, self._providers) if self.is_enabled else None
         if successor is None:
             raise failure.error from failure.error.__cause__
         return successor
 
-    def _successors(self, step: Step, failure: Declined) -> list[Step]:
+    def _successors(self, step: PipelineStep, failure: Declined) -> list[PipelineStep]:
         key = failure.value, type(failure.error)
         with _moving:
             if not self.is_enabled or key not in step.successors:
@@ -129,7 +135,10 @@ class Recovery:
             return step.successors[key]
 
     def _move(
-        self, step: Step, successors: Sequence[Step], failures: Sequence[tuple[Step, Declined]]
+        self,
+        step: PipelineStep,
+        successors: Sequence[PipelineStep],
+        failures: Sequence[tuple[PipelineStep, Declined]],
     ) -> None:
         with _moving:
             # A loop may go on with the old step, which should not try its provider each time.
@@ -157,20 +166,20 @@ class _Unanswered:
         self._error: Exception | None = None
         self._node: Node | None = None
 
-    def note(self, step: Step, failure: Declined) -> None:
+    def note(self, step: PipelineStep, failure: Declined) -> None:
         blamed = blamed_nodes(step.piece, failure)
         if blamed and self._error is None and not isinstance(failure.error, DeviceFault):
             self._error, self._node = failure.error, blamed[0]
 
-    def answered_by(self, step: Step) -> None:
+    def answered_by(self, step: PipelineStep) -> None:
         if self._is_in(step):
             self._error = None
 
-    def _is_in(self, step: Step) -> bool:
+    def _is_in(self, step: PipelineStep) -> bool:
         outputs = self._node and self._node.outputs
         return any(node.outputs == outputs for node in step.piece.graph.all_nodes())
 
-    def explain(self, error: Exception, step: Step) -> None:
+    def explain(self, error: Exception, step: PipelineStep) -> None:
         """Raise what tells the caller more than a successor's error does, if anything."""
         if isinstance(self._error, MortiseError) and not isinstance(error, DeviceFault):
             raise self._error from (None if error is self._error else error)

@@ -13,7 +13,7 @@ from mortise.compiler.errors import Declined, DeviceFault, Unsupported
 from mortise.providers import Executable, Tensor, Weight
 from mortise.providers.run_state import Event, RunState, current_run, record_copy
 from mortise.runtime.edges import deliver, home_of
-from mortise.runtime.partitioning.partitioner import Piece, Plan
+from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
 
 FAILURES = (Declined, DeviceFault, Unsupported)
 """What a provider raises when another one may do better."""
@@ -24,10 +24,10 @@ def as_declined(error: Exception, piece: Piece) -> Exception:
     return error if piece.provider is None or isinstance(error, Declined) else Declined(error)
 
 
-class Step:
+class PipelineStep:
     def __init__(
         self,
-        plan: Plan,
+        plan: PartitionPlan,
         piece: Piece,
         executable: Executable,
         inputs: list[str],
@@ -36,7 +36,7 @@ class Step:
         self.plan, self.piece, self.executable, self.defaults = plan, piece, executable, defaults
         self.number = 0
         """Its partition's, in the placement."""
-        self.successors: dict[object, list[Step]] = {}
+        self.successors: dict[object, list[PipelineStep]] = {}
         """For each way in which it has failed, the steps that may take its place."""
         self.provider = provider = piece.provider
         self.home = home_of(provider)
@@ -65,7 +65,7 @@ class Step:
         except FAILURES as error:
             raise as_declined(error, self.piece) from error.__cause__
 
-    def run_instead_of(self, failed: Step, given: Mapping[str, Any]) -> Sequence[Any]:
+    def run_instead_of(self, failed: PipelineStep, given: Mapping[str, Any]) -> Sequence[Any]:
         """Unlike the failed step, it may take constants and defaults as inputs."""
         weights = {**self.defaults, **self.plan.graph.constants}
         values = {n: given[n] if n in given else _read_only(weights[n]) for n in self.inputs}

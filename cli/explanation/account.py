@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from mortise import Edge, InferenceSession, PlacedNode, Placement
-from mortise.cli.shared.kernels import Kernel
+from mortise.cli.shared.kernels import KernelTiming
 from mortise.providers.run_state import Copy
 
 
 @dataclass(frozen=True)
 class Run:
     input_shapes: dict[str, list[int]]
-    kernels: list[Kernel]
+    kernels: list[KernelTiming]
     copies: list[Copy]
 
 
@@ -27,7 +27,7 @@ class Part:
     body: str | None
     """Which of the parent's bodies it is in."""
     seconds: float | None = None
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[KernelTiming] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _reasons(parts: Sequence[Part]) -> Iterator[Reason]:
     return (Reason(*key, nodes) for key, nodes in groups.items())
 
 
-def _hand_out(kernels: Sequence[Kernel], parts: Sequence[Part]) -> None:
+def _hand_out(kernels: Sequence[KernelTiming], parts: Sequence[Part]) -> None:
     """Kernels name their nodes. Where names repeat, or a kernel has none, order decides."""
     homes: dict[tuple[str, str], list[int]] = defaultdict(list)
     for part in parts:

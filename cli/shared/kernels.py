@@ -14,7 +14,7 @@ Key = tuple[str, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelTiming:
     """Its work in one run, over all its calls: a loop's body has many."""
 
     provider: str
@@ -28,7 +28,7 @@ class Kernel:
 
 def time_kernels(
     session: mortise.InferenceSession, feeds: Mapping[str, Array], runs: int
-) -> list[Kernel]:
+) -> list[KernelTiming]:
     """In running order, each with its median time. The session should have run once already."""
     times: dict[Key, list[int]] = defaultdict(list)
     latest: dict[Key, list[Event]] = {}
@@ -41,7 +41,7 @@ def time_kernels(
         for key, events in latest.items():
             times[key].append(sum(event.duration_ns for event in events))
     return [
-        Kernel(
+        KernelTiming(
             *key,
             calls=len(events),
             seconds=statistics.median(times[key]) / 1e9,

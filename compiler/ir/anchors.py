@@ -8,11 +8,11 @@ from mortise.compiler.dtypes import F32, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import broadcast_to, load_or, reshape, softmax
-from mortise.compiler.ir.scalar import Expr, Rewriter
+from mortise.compiler.ir.scalar import Expr, Result, Rewriter
 from mortise.compiler.ir.tensor import Anchor, Map, Tensor, broadcast_shapes, fold, settled
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Attention(Anchor):
         queries, keys, values, scores = self.operands
         products = matmul(queries, keys)
         assert isinstance(scores.form, Map)
-        fill = Rewriter(visit=lambda e: products[e.sizes] if e.operation == "result" else e)
+        fill = Rewriter(visit=lambda e: products[e.sizes] if isinstance(e, Result) else e)
         weights = softmax(Tensor(scores.shape, F32, Map(fill(scores.form.body))), [scores.rank - 1])
         return matmul(where(weights.is_nan(), 0, weights) if self.nan_is_zero else weights, values)
 

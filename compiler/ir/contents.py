@@ -13,11 +13,21 @@ from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS
 from mortise.compiler.errors import TooLarge
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import replaced
-from mortise.compiler.ir.scalar import Expr, Rewriter, constant, size_value, substitute
+from mortise.compiler.ir.scalar import (
+    Const,
+    Expr,
+    Load,
+    NonNegative,
+    Rewriter,
+    SizeValue,
+    constant,
+    size_value,
+    substitute,
+)
 from mortise.compiler.ir.tensor import Concat, Input, Map, Reduce, Tensor
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, maximum, minimum
 from mortise.compiler.sizes.limits import MOST_STEERING_ELEMENTS
+from mortise.compiler.sizes.symbolic import Size, maximum, minimum
 
 _MOST_TERMS = 16
 """A longer reduction is data, not shape arithmetic."""
@@ -91,20 +101,20 @@ class Contents:
         return Rewriter(visit=self._visit)(expr)
 
     def _visit(self, expr: Expr) -> Expr:
-        if expr.operation in ("constant", "size"):
+        if isinstance(expr, Const | SizeValue):
             return expr
         if expr not in self._known:
             if self._depth > _DEEPEST:
                 raise _Unknown
             self._depth += 1
             try:
-                self._known[expr] = self._load(expr) if expr.operation == "load" else _fold(expr)
+                self._known[expr] = self._load(expr) if isinstance(expr, Load) else _fold(expr)
             finally:
                 self._depth -= 1
         return self._known[expr]
 
-    def _load(self, load: Expr) -> Expr:
-        tensor, at = load.detail, load.sizes
+    def _load(self, load: Load) -> Expr:
+        tensor, at = load.tensor, load.sizes
         match tensor.form:
             case Map(body):
                 return self._resolve(substitute(body, tensor.position, at))
@@ -131,10 +141,10 @@ def _size(expr: Expr) -> Size:
     """Resolved integers are a constant, a size, or a size cast to their type."""
     if expr.operation == "cast":
         expr = expr.operands[0]
-    if expr.operation == "size":
+    if isinstance(expr, SizeValue):
         return expr.sizes[0]
-    if expr.is_constant and not isinstance(expr.detail, float):
-        return int(expr.detail)
+    if isinstance(expr, Const) and not isinstance(expr.value, float):
+        return int(expr.value)
     raise _Unknown
 
 
@@ -151,7 +161,7 @@ def _typed(size: Size, like: Expr) -> Expr:
 
 def _fold(expr: Expr) -> Expr:
     """An operation on resolved operands."""
-    if expr.operation == "holds":
+    if isinstance(expr, NonNegative):
         return constant(not guards.is_less(expr.sizes[0], 0), BOOL)
     if expr.dtype not in INTEGERS and expr.dtype != BOOL:
         raise _Unknown

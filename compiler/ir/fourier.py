@@ -11,8 +11,8 @@ from mortise.compiler.ir.interpreter import precomputed
 from mortise.compiler.ir.scalar import Expr, at_least, size_value, when
 from mortise.compiler.ir.tensor import Procedure, Tensor, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, minimum
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, minimum
 
 A = TypeVar("A", bound=Arithmetic)
 

@@ -10,7 +10,7 @@ import numpy as np
 from mortise.compiler.dtypes import F32, F64, Array, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.numerics import compute
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative, RangeCheck, SizeValue, walk
 from mortise.compiler.ir.tensor import (
     Anchor,
     Concat,
@@ -25,8 +25,8 @@ from mortise.compiler.ir.tensor import (
 )
 from mortise.compiler.sizes.bounds import fits, wrapped
 from mortise.compiler.sizes.evaluation import estimate, evaluate
-from mortise.compiler.sizes.formula import Atom, Index, Size, Symbol, all_atoms
 from mortise.compiler.sizes.indexing import only_indices, stride_along
+from mortise.compiler.sizes.symbolic import Atom, Index, Size, Symbol, all_atoms
 
 COMBINE: dict[str, np.ufunc] = {
     "add": np.add,
@@ -119,7 +119,7 @@ def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
             if 0 in shape:
                 return np.empty(shape, tensor.dtype)
             grid = _Grid(only_indices(tensor.position), values)
-            table = grid.view(body) if body.operation == "load" else grid.table(body)
+            table = grid.view(body) if isinstance(body, Load) else grid.table(body)
             return table.astype(tensor.dtype, copy=False).reshape(shape)
         case Reduce(body, combine, inner):
             terms = _Grid(only_indices(tensor.position) + inner, values).table(body)
@@ -169,27 +169,27 @@ class _Grid:
         return np.arange(self._size(atom.extent)).reshape(shape)
 
     def _compute(self, expr: Expr) -> Any:
-        match expr.operation:
-            case "constant":
-                return expr.detail
-            case "size":
+        match expr:
+            case Const():
+                return expr.value
+            case SizeValue():
                 return self._size(expr.sizes[0])
-            case "holds":
+            case NonNegative():
                 return self._size(expr.sizes[0]) >= 0
-            case "load":
-                return self._load(self._values[expr.detail], expr.sizes)
-            case "when":
+            case Load():
+                return self._load(self._values[expr.tensor], expr.sizes)
+            case Expr(operation="when"):
                 condition = self._value(expr.operands[0])
                 sides = [
                     _Grid(self._indices, self._values, self._active & taken)._value(side)
                     for taken, side in zip((condition, ~condition), expr.operands[1:], strict=True)
                 ]
                 return np.where(condition, *sides)
-            case "checked":
+            case RangeCheck():
                 position = self._value(expr.operands[0])
                 outside = (position < 0) | (position >= self._size(expr.sizes[0]))
                 if np.any(outside & self._active):
-                    raise InvalidArgument(expr.detail)
+                    raise InvalidArgument(expr.error)
                 return np.where(outside, 0, position)
         operands = [self._value(operand) for operand in expr.operands]
         return compute(expr.operation, operands, expr.operands[0].dtype, expr.dtype)

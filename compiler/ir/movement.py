@@ -15,8 +15,8 @@ from mortise.compiler.ir.tensor import (
     tabulate,
 )
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, product, total
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
+from mortise.compiler.sizes.symbolic import Size, product, total
 
 
 def replaced(values: Sequence[Size], axis: int, *new: Size) -> Shape:

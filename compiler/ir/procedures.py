@@ -11,11 +11,11 @@ from mortise.compiler.ir.interpreter import COMBINE
 from mortise.compiler.ir.movement import reduce, replaced
 from mortise.compiler.ir.scalar import Expr, size_value, trusted_position
 from mortise.compiler.ir.tensor import Procedure, Tensor, full, settled, tabulate
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 
 
 @dataclass(eq=False)
-class Scan(Procedure):
+class PrefixScan(Procedure):
     """Each element combined with all before it along an axis."""
 
     axis: int
@@ -91,7 +91,7 @@ def scan(combine: str, x: Tensor, axis: int) -> Tensor:
     if 0 in x.shape or x.shape[axis] == 1:
         return x
     wide = x.cast(working_type(x.dtype))
-    return Tensor(x.shape, wide.dtype, Scan((wide,), axis, combine)).cast(x.dtype)
+    return Tensor(x.shape, wide.dtype, PrefixScan((wide,), axis, combine)).cast(x.dtype)
 
 
 def scatter(

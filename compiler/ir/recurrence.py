@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import DType
-from mortise.compiler.ir.scalar import Expr, result
+from mortise.compiler.ir.scalar import Expr, Result
 from mortise.compiler.ir.tensor import Procedure, Tensor, settled, tabulate
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 
 
 class Phase(NamedTuple):
     """Multiplies a state by some matrices, then gives states new values, all at once."""
 
     source: int
-    products: tuple[Expr, ...]
+    products: tuple[Result, ...]
     """The variables that stand for the products in `updates`."""
     updates: tuple[tuple[int, Expr], ...]
 
@@ -24,11 +24,11 @@ class Recurrence(Procedure):
     """`[cells, batch, steps + states, units]`: state 0 after each step, then each state's last.
 
     The operands are each state's first value, each term, and each phase's matrices, as `Cell`
-    describes them. In the phases' formulas, `result` nodes are the variables.
+    describes them. In the phases' formulas, `Result` nodes are the variables.
     """
 
-    states: tuple[Expr, ...]
-    terms: tuple[Expr, ...]
+    states: tuple[Result, ...]
+    terms: tuple[Result, ...]
     phases: tuple[Phase, ...]
 
     is_interpreted = False
@@ -42,15 +42,18 @@ class Cell:
 
     def __init__(self, cells: Size, steps: Size, batch: Size, units: Size) -> None:
         self._shape = cells, steps, batch, units
-        self._states: dict[Expr, Tensor] = {}
-        self._terms: dict[Expr, Tensor] = {}
+        self._states: dict[Result, Tensor] = {}
+        self._terms: dict[Result, Tensor] = {}
         self._matrices: list[Tensor] = []
         self._phases: list[Phase] = []
         self._variables = 0
 
-    def _variable(self, dtype: DType) -> Expr:
+    def _variable(self, dtype: DType) -> Result:
         self._variables += 1
-        return result(self._variables, dtype, ())
+        return Result(self._variables, dtype, ())
+
+    def _number_of(self, state: Expr) -> int:
+        return list[Expr](self._states).index(state)
 
     def state(self, first: Tensor) -> Expr:
         """A state that starts as `[cells, batch, units]`."""
@@ -70,12 +73,12 @@ class Cell:
         assert isinstance(matrices.shape[1], int)
         products = tuple(self._variable(state.dtype) for _ in range(matrices.shape[1]))
         self._matrices.append(matrices)
-        self._phases.append(Phase(list(self._states).index(state), products, ()))
+        self._phases.append(Phase(self._number_of(state), products, ()))
         return products
 
     def update(self, values: Mapping[Expr, Expr]) -> None:
         """End the phase."""
-        updates = tuple((list(self._states).index(state), new) for state, new in values.items())
+        updates = tuple((self._number_of(state), new) for state, new in values.items())
         self._phases[-1] = self._phases[-1]._replace(updates=updates)
 
     def run(self) -> tuple[Tensor, list[Tensor]]:

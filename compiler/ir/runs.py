@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 
 source: ContextVar[Callable[[], Size]] = ContextVar("run_number")
 

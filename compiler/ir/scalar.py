@@ -1,25 +1,15 @@
 """Scalar expressions: the value of one element, in terms of loop indices.
 
-Expressions are interned, so equal ones are one object and are computed once. Beside the
-operations of `numerics`, there are:
-
-| operation | detail | meaning |
-|---|---|---|
-| constant | the number | |
-| size | `sizes[0]` | a formula's value, as int64 |
-| holds | `sizes[0]` | whether the formula is at least 0 |
-| load | a tensor; `sizes` is the position | one of its elements |
-| read | a slot; `sizes[0]` is the offset | a load, once memory is laid out |
-| result | a number | what the kernel's anchor or n-th reduction gave |
-| when | | `select`, but the side not chosen touches no memory |
-| checked | a message; `sizes[0]` is the extent | the operand if in range, else 0 and a failure |
+Expressions are interned, so equal ones are one object and are computed once. A plain `Expr` applies
+one of the operations in `numerics` to its operands, or is a `when`: a `select` whose other side
+touches no memory. Everything else is one of the subclasses below.
 """
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -34,7 +24,8 @@ from mortise.compiler.ir.arithmetic import (
     where,
 )
 from mortise.compiler.ir.numerics import compute
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.indexing import rejoin
+from mortise.compiler.sizes.symbolic import (
     OPERATIONS,
     Atom,
     Index,
@@ -47,7 +38,11 @@ from mortise.compiler.sizes.formula import (
     replace_atoms,
     within,
 )
-from mortise.compiler.sizes.indexing import rejoin
+
+if TYPE_CHECKING:
+    from mortise.compiler.ir.tensor import Tensor
+
+E = TypeVar("E", bound="Expr")
 
 _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 
@@ -63,9 +58,40 @@ class Expr(Arithmetic):
     operation: str
     operands: tuple[Expr, ...]
     sizes: tuple[Size, ...]
-    detail: Any
+    """The symbolic integers that it uses, such as a load's position."""
+    fields: tuple[object, ...]
+    """The values of a subclass's own attributes."""
     indices: frozenset[Index]
+    """The loop indices that its value depends on."""
     order: int
+    """A hash that is the same in every process, by which symbolic integers sort their terms."""
+
+    @classmethod
+    def interned(
+        cls,
+        operation: str,
+        dtype: DType,
+        operands: Iterable[Expr] = (),
+        sizes: Iterable[Size] = (),
+        **fields: object,
+    ) -> Self:
+        """The one expression with these parts. Nothing is simplified."""
+        # As text, 0.0 differs from -0.0 and NaN equals itself.
+        labels = [repr(x) if isinstance(x, float) else x for x in fields.values()]
+        operands, sizes = tuple(operands), tuple(sizes)
+        key = operation, dtype, operands, sizes, *labels
+        if (expr := _interned.get(key)) is None:
+            expr = object.__new__(cls)
+            expr.operation, expr.dtype = operation, dtype
+            expr.operands, expr.sizes = operands, sizes
+            expr.fields = tuple(fields.values())
+            vars(expr).update(fields)
+            parts: tuple[Expr | Size, ...] = (*operands, *sizes)
+            expr.indices = frozenset().union(*map(indices_of, parts))
+            name = operation + "".join(str(x) for x in expr.fields if isinstance(x, int | float))
+            expr.order = hash((zlib.crc32(name.encode()), *map(order_of, parts)))
+            expr = _interned.setdefault(key, expr)
+        return cast(Self, expr)
 
     def apply(self, operation: str, *operands: Any, dtype: DType | None = None) -> Expr:
         common = operand_type(operation, operands)
@@ -74,52 +100,98 @@ class Expr(Arithmetic):
         values = [x if isinstance(x, Expr) else constant(x, common) for x in operands]
         return _operate(operation, result_type(operation, common, dtype), values)
 
-    @property
-    def is_constant(self) -> bool:
-        return self.operation == "constant"
+    def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Expr:
+        """The same kind of expression with other parts, simplified where those allow it."""
+        return _operate(self.operation, self.dtype, operands)
 
     def __repr__(self) -> str:
-        parts = (*self.operands, *self.sizes, *([] if self.detail is None else [self.detail]))
+        parts = *self.fields, *self.operands, *self.sizes
         return f"{self.operation}({', '.join(map(repr, parts))})"
 
 
-def node(
-    operation: str,
-    dtype: DType,
-    operands: Sequence[Expr] = (),
-    sizes: Sequence[Size] = (),
-    detail: Any = None,
-) -> Expr:
-    """The one expression with these parts, as they are."""
-    # As text, 0.0 differs from -0.0 and NaN equals itself.
-    label = repr(detail) if isinstance(detail, float) else detail
-    key = (operation, dtype, tuple(operands), tuple(sizes), label)
-    expr = _interned.get(key)
-    if expr is None:
-        expr = Expr()
-        expr.operation, expr.dtype, expr.operands, expr.sizes, _ = key
-        expr.detail = detail
-        parts: tuple[Expr | Size, ...] = (*operands, *sizes)
-        expr.indices = frozenset().union(*map(indices_of, parts))
-        name = f"{operation}{detail if isinstance(detail, int | float) else ''}"
-        expr.order = hash((zlib.crc32(name.encode()), *map(order_of, parts)))
-        expr = _interned.setdefault(key, expr)
-    return expr
+class Const(Expr):
+    value: Number
+
+
+class SizeValue(Expr):
+    """The value of `sizes[0]`, as int64."""
+
+    def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Expr:
+        return size_value(sizes[0])
+
+
+class NonNegative(Expr):
+    """Whether `sizes[0]` is at least 0."""
+
+    def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Expr:
+        return at_least(sizes[0], 0)
+
+
+class Load(Expr):
+    """The element of a tensor at the position `sizes`. Indexing a tensor makes one."""
+
+    tensor: Tensor
+
+    def __new__(cls, tensor: Tensor, position: Iterable[Size] = ()) -> Self:
+        return cls.interned("load", tensor.dtype, (), position, tensor=tensor)
+
+    def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Expr:
+        return self.tensor[sizes]
+
+
+class Read(Expr):
+    """What a load becomes once memory is laid out: an element of the launch's n-th buffer."""
+
+    slot: int
+
+    def __new__(cls, slot: int, dtype: DType, offset: Size) -> Self:
+        return cls.interned("read", dtype, (), [offset], slot=slot)
+
+    @property
+    def offset(self) -> Size:
+        return self.sizes[0]
+
+    def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Read:
+        return Read(self.slot, self.dtype, sizes[0])
+
+
+class Result(Expr):
+    """What the kernel's anchor, or its n-th reduction, computed for the position `sizes`."""
+
+    number: int
+
+    def __new__(cls, number: int, dtype: DType, position: Iterable[Size]) -> Self:
+        return cls.interned("result", dtype, (), position, number=number)
+
+    def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Expr:
+        return Result(self.number, self.dtype, sizes)
+
+
+class RangeCheck(Expr):
+    """The operand if it lies from 0 to below `sizes[0]`. Otherwise it is 0, and the run fails."""
+
+    error: str | int
+    """The error message, or once memory is laid out, its number among those of the launch."""
+
+    def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Expr:
+        return checked(operands[0], sizes[0], self.error)
 
 
 def constant(value: Number, dtype: DType) -> Expr:
-    return node("constant", dtype, detail=representable(value, dtype))
+    return Const.interned("constant", dtype, value=representable(value, dtype))
 
 
 def size_value(size: Size) -> Expr:
-    return constant(size, I64) if isinstance(size, int) else node("size", I64, sizes=[size])
+    if isinstance(size, int):
+        return constant(size, I64)
+    return SizeValue.interned("size", I64, sizes=[size])
 
 
 def at_least(size: Size, bound: Size) -> Expr:
     margin = size - bound
     if nonnegative(margin) or nonnegative(-margin - 1):
         return constant(nonnegative(margin), BOOL)
-    return node("holds", BOOL, sizes=[margin])
+    return NonNegative.interned("holds", BOOL, sizes=[margin])
 
 
 def in_bounds(position: Iterable[Size], shape: Iterable[Size]) -> Expr:
@@ -133,41 +205,33 @@ def when(condition: Expr, chosen: Expr | Number, otherwise: Expr | Number) -> Ex
     return condition.apply("when", condition, chosen, otherwise)
 
 
-def result(number: int, dtype: DType, depends_on: Iterable[Size]) -> Expr:
-    return node("result", dtype, sizes=tuple(depends_on), detail=number)
-
-
-def checked_position(value: Expr, extent: Size, complaint: str) -> Size:
+def checked_position(value: Expr, extent: Size, message: str) -> Size:
     """A position along an axis, taken from data. Negative values count from the end."""
     value = value.cast(I64)
     value = where(value < 0, value + size_value(extent), value)
-    return trusted_position(checked(value, extent, complaint), extent)
+    return trusted_position(checked(value, extent, message), extent)
 
 
-def checked(value: Expr, extent: Size, complaint: str) -> Expr:
+def checked(value: Expr, extent: Size, error: str | int) -> Expr:
     """The value as int64, if it is at least 0 and below the extent. Else the run fails."""
-    return _checked(value.cast(I64), extent, complaint)
+    value = value.cast(I64)
+    known = _as_size(value)
+    if known is not None and within(known, extent):
+        return value
+    return RangeCheck.interned("checked", I64, [value], [extent], error=error)
 
 
 def trusted_position(value: Expr, extent: Size) -> Size:
     """A position computed from data, which the caller has already held to the range."""
     value = value.cast(I64)
-    if value.is_constant:
-        return int(value.detail)
-    return value.sizes[0] if value.operation == "size" else Lookup(value, extent)
-
-
-def _checked(value: Expr, extent: Size, complaint: Any) -> Expr:
     known = _as_size(value)
-    if known is not None and within(known, extent):
-        return value
-    return node("checked", I64, [value], [extent], complaint)
+    return Lookup(value, extent) if known is None else known
 
 
 def _as_size(value: Expr) -> Size | None:
-    if value.is_constant and value.dtype == I64:
-        return int(value.detail)
-    return value.sizes[0] if value.operation == "size" else None
+    if isinstance(value, Const) and value.dtype == I64:
+        return int(value.value)
+    return value.sizes[0] if isinstance(value, SizeValue) else None
 
 
 def _operate(operation: str, dtype: DType, operands: Sequence[Expr]) -> Expr:
@@ -176,20 +240,20 @@ def _operate(operation: str, dtype: DType, operands: Sequence[Expr]) -> Expr:
     if operation in ("select", "when"):
         if operands[1] is last:
             return last
-        if first.is_constant:
-            return operands[1] if first.detail else last
-    elif all(operand.is_constant for operand in operands):
-        arrays = [np.array(x.detail, working_type(x.dtype)) for x in operands]
+        if isinstance(first, Const):
+            return operands[1] if first.value else last
+    elif all(isinstance(operand, Const) for operand in operands):
+        arrays = [np.array(x.value, working_type(x.dtype)) for x in cast(list[Const], operands)]
         return constant(compute(operation, arrays, first.dtype, dtype).item(), dtype)
     elif operation in ("and", "or") and dtype == BOOL:
         for known, other in ((first, last), (last, first)):
-            if known.is_constant:
-                return other if known.detail == (operation == "and") else known
-    elif operation in ("multiply", "divide") and last.is_constant and last.detail == 1:
+            if isinstance(known, Const):
+                return other if known.value == (operation == "and") else known
+    elif operation in ("multiply", "divide") and isinstance(last, Const) and last.value == 1:
         return first
-    elif operation == "less" and first.operation == "size" and last is constant(0, I64):
+    elif operation == "less" and isinstance(first, SizeValue) and last is constant(0, I64):
         return ~at_least(first.sizes[0], 0)
-    return node(operation, dtype, operands)
+    return Expr.interned(operation, dtype, operands)
 
 
 def children(expr: Expr) -> Iterator[Expr]:
@@ -214,6 +278,11 @@ def walk(*roots: Expr) -> list[Expr]:
     return list(seen)
 
 
+def find(kind: type[E], *roots: Expr) -> list[E]:
+    """The expressions of one class under the roots, in the order of `walk`."""
+    return [expr for expr in walk(*roots) if isinstance(expr, kind)]
+
+
 class Rewriter:
     """Rebuilds expressions with indices replaced, and each rebuilt node passed through `visit`."""
 
@@ -235,6 +304,9 @@ class Rewriter:
             self._exprs[expr] = self._visit(rebuilt) if self._visit else rebuilt
         return self._exprs[expr]
 
+    def read(self, read: Read) -> Read:
+        return Read(read.slot, read.dtype, self.size(read.offset))
+
     def size(self, size: Size) -> Size:
         new = replace_atoms(size, self._atom)
         return size if new is size else rejoin(new)
@@ -254,25 +326,13 @@ class Rewriter:
     def _rebuild(self, expr: Expr) -> Expr:
         if expr.operation in ("when", "select"):
             condition = self(expr.operands[0])
-            if condition.is_constant:  # The other side may not even be in range.
-                return self(expr.operands[1 if condition.detail else 2])
+            if isinstance(condition, Const):  # The other side may not even be in range.
+                return self(expr.operands[1 if condition.value else 2])
         operands = tuple(map(self, expr.operands))
         sizes = tuple(map(self.size, expr.sizes))
         if operands == expr.operands and sizes == expr.sizes:
             return expr
-        match expr.operation:
-            case "size":
-                return size_value(sizes[0])
-            case "holds":
-                return at_least(sizes[0], 0)
-            case "checked":
-                return _checked(operands[0], sizes[0], expr.detail)
-            case "load":
-                element: Expr = expr.detail[sizes]
-                return element
-            case "read" | "result":
-                return node(expr.operation, expr.dtype, (), sizes, expr.detail)
-        return _operate(expr.operation, expr.dtype, operands)
+        return expr.rebuilt(operands, sizes)
 
 
 def substitute(expr: Expr, old: Iterable[Size], new: Iterable[Size]) -> Expr:

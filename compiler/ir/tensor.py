@@ -20,12 +20,12 @@ from mortise.compiler.dtypes import COMPUTABLE, Array, DType, Number, highest, l
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import Arithmetic, where
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Index, Size, maximum, minimum, product
 from mortise.compiler.sizes.indexing import Shape, loop_indices
 from mortise.compiler.sizes.limits import MOST_ELEMENTS, require_feasible
 from mortise.compiler.sizes.nesting import is_allowed, nesting
+from mortise.compiler.sizes.symbolic import Index, Size, maximum, minimum, product
 from mortise.compiler.weights import Weight
 
 _serial_numbers = itertools.count()
@@ -62,20 +62,20 @@ class Pointwise(Form):
         return scalar.walk(self.body)
 
     @cached_property
-    def loads(self) -> list[Expr]:
-        return [expr for expr in self.exprs if expr.operation == "load"]
+    def loads(self) -> list[Load]:
+        return [expr for expr in self.exprs if isinstance(expr, Load)]
 
     def nesting(self, rewrite: Callable[[Size], Size] = lambda size: size) -> int:
         """Of the body's formulas, after `rewrite`. The test of a sign counts as one more level."""
         depths = (
-            nesting(rewrite(size)) + (expr.operation == "holds")
+            nesting(rewrite(size)) + (isinstance(expr, NonNegative))
             for expr in self.exprs
             for size in expr.sizes
         )
         return max(depths, default=0)
 
     def sources(self) -> Iterable[Tensor]:
-        return (load.detail for load in self.loads)
+        return (load.tensor for load in self.loads)
 
 
 class Map(Pointwise):
@@ -163,8 +163,8 @@ class Tensor(Arithmetic):
         if not isinstance(self.form, Map):
             return False
         body = self.form.body
-        if body.operation != "load":
-            return body.is_constant
+        if not isinstance(body, Load):
+            return isinstance(body, Const)
         return not list(scalar.children(body)) and is_allowed(self.form.nesting())
 
     def __getitem__(self, position: Sequence[Size]) -> Expr:
@@ -180,7 +180,7 @@ class Tensor(Arithmetic):
             inside = all(0 <= i < n for i, n in zip(numbers, form.weight.shape, strict=False))
             if len(numbers) == self.rank and inside:
                 return scalar.constant(form.weight.array()[*numbers].item(), self.dtype)
-        return scalar.node("load", self.dtype, sizes=position, detail=self)
+        return Load(self, position)
 
     def apply(self, operation: str, *operands: Any, dtype: DType | None = None) -> Tensor:
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
@@ -234,9 +234,8 @@ def tabulate(shape: Iterable[Size], element: Callable[[Shape], Expr]) -> Tensor:
 
 def _mapped(shape: Shape, body: Expr) -> Tensor:
     """A view that moves nothing is its source: fusion could not store one apart from the other."""
-    if body.operation == "load" and (body.detail.shape, body.sizes) == (shape, loop_indices(shape)):
-        source: Tensor = body.detail
-        return source
+    if isinstance(body, Load) and (body.tensor.shape, body.sizes) == (shape, loop_indices(shape)):
+        return body.tensor
     return Tensor(shape, body.dtype, Map(body))
 
 

@@ -2,7 +2,7 @@
 
 A kernel is a Python function that runs once, at compile time, and records instructions:
 operators on values compute, `with` blocks become loops and branches, and Python's own loops
-unroll. A value has 1 or more lanes; single lanes and Python numbers spread to fit.
+unroll. A value has 1 or more lanes; single lanes and Python numbers are splatted to fit.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS, DType, Number, representable
 from mortise.compiler.ir.arithmetic import Arithmetic, operand_type, result_type
 from mortise.compiler.sizes.bounds import Integers
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 
 
 @dataclass(eq=False)
@@ -32,7 +32,9 @@ class Value(Arithmetic):
     """A number in registers. Unlike in the loop IR, its operations are the bare instructions:
     an integer division by zero or a shift past the width is the kernel's to avoid."""
 
-    def __init__(self, kernel: Kernel, dtype: DType, lanes: int, constant: Any = None) -> None:
+    def __init__(
+        self, kernel: KernelBuilder, dtype: DType, lanes: int, constant: Any = None
+    ) -> None:
         self.kernel = kernel
         self.dtype = dtype
         self.lanes = lanes
@@ -47,17 +49,17 @@ class Value(Arithmetic):
             if any(isinstance(x, int) and x == neutral for x in operands):
                 return self
         lanes = max(x.lanes for x in operands if isinstance(x, Value))
-        values = [k.value(x, common).spread(lanes) for x in operands]
+        values = [k.value(x, common).splat(lanes) for x in operands]
         return k.compute(operation, result_type(operation, common, dtype), lanes, *values)
 
-    def spread(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
         if self.lanes != 1:
             raise TypeError(f"{self.lanes} lanes do not fit {lanes}")
         if self.constant is not None:
             return Value(self.kernel, self.dtype, lanes, self.constant)
-        return self.kernel.compute("spread", self.dtype, lanes, self)
+        return self.kernel.compute("splat", self.dtype, lanes, self)
 
     def multiply_add(self, factor: Value | Number, addend: Value | Number) -> Value:
         """`self * factor + addend`, rounded once where the machine can."""
@@ -70,7 +72,7 @@ class Value(Arithmetic):
             "shuffle", self.dtype, len(picks), self, second, detail=tuple(picks)
         )
 
-    def across(self, combine: str) -> Value:
+    def reduce_lanes(self, combine: str) -> Value:
         """All lanes combined into one, always in the same order."""
         if self.dtype == BOOL and combine == "or" and self.lanes > 1:
             return self.kernel.compute("any", BOOL, 1, self)
@@ -96,7 +98,7 @@ Int: TypeAlias = Value | int
 class Variable:
     """A value that loops and branches can change."""
 
-    def __init__(self, kernel: Kernel, dtype: DType, lanes: int) -> None:
+    def __init__(self, kernel: KernelBuilder, dtype: DType, lanes: int) -> None:
         self.kernel = kernel
         self.dtype = dtype
         self.lanes = lanes
@@ -108,14 +110,14 @@ class Variable:
 
     @value.setter
     def value(self, new: Value | Number) -> None:
-        self.kernel.do("set", self, self.kernel.value(new, self.dtype).spread(self.lanes))
+        self.kernel.do("set", self, self.kernel.value(new, self.dtype).splat(self.lanes))
 
 
 class Memory:
     """A pointer to elements of one type. Offsets count elements, and lanes that a mask turns
     off touch nothing and load as 0."""
 
-    def __init__(self, kernel: Kernel, dtype: DType, space: str = "global") -> None:
+    def __init__(self, kernel: KernelBuilder, dtype: DType, space: str = "global") -> None:
         self.kernel = kernel
         self.dtype = dtype
         self.space = space
@@ -144,12 +146,12 @@ class Memory:
         if value.dtype != self.dtype:
             raise TypeError(f"cannot store {value.dtype} as {self.dtype}")
         if isinstance(offset, Value) and offset.lanes > 1:
-            self.kernel.do("scatter", self, offset, value.spread(offset.lanes), mask)
+            self.kernel.do("scatter", self, offset, value.splat(offset.lanes), mask)
         else:
             self.kernel.do("store", self.at(offset), value, mask)
 
 
-class Kernel:
+class KernelBuilder:
     """One function's instructions. Each provider's subclass says where parameters come from."""
 
     index_type: DType = I64
@@ -173,7 +175,7 @@ class Kernel:
     def buffer(self, slot: int, dtype: DType) -> Memory:
         raise NotImplementedError
 
-    def complain(self, check: int) -> None:
+    def set_error_flag(self, check: int) -> None:
         """Make the run fail, once it has ended, with the message of the given check."""
         raise NotImplementedError
 
@@ -209,12 +211,12 @@ class Kernel:
 
     def first_lanes(self, count: Int, lanes: int) -> Value:
         """A mask with the first `count` lanes on."""
-        return self.lane_numbers(lanes) < self.value(self.least(count, lanes)).cast(I32)
+        return self.lane_numbers(lanes) < self.value(self.min(count, lanes)).cast(I32)
 
-    def least(self, a: Int, b: Int) -> Int:
+    def min(self, a: Int, b: Int) -> Int:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.value(a).minimum(b)
 
-    def greatest(self, a: Int, b: Int) -> Int:
+    def max(self, a: Int, b: Int) -> Int:
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.value(a).maximum(b)
 
     def variable(self, initial: Value | int) -> Variable:

@@ -13,25 +13,25 @@ from typing import Any
 
 from mortise.compiler.dtypes import F32, HALVES, I64, INTEGERS, working_type
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Const, Expr, NonNegative, RangeCheck, Read, Result, SizeValue
 from mortise.compiler.kernel import vector_math
-from mortise.compiler.kernel.builder import Int, Kernel, Memory, Value
+from mortise.compiler.kernel.builder import Int, KernelBuilder, Memory, Value
 from mortise.compiler.kernel.conversions import convert, from_storage, storage_type, to_storage
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.indexing import stride_along
+from mortise.compiler.sizes.symbolic import (
     Atom,
-    Formula,
     Index,
-    Least,
     Lookup,
+    Min,
     Quotient,
     Remainder,
     Size,
+    SymInt,
     nonnegative,
     product,
     varies,
     within,
 )
-from mortise.compiler.sizes.indexing import stride_along
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Emitter:
     """A position in a kernel's loops. It remembers what it has computed, so an emitter made
     inside a loop or branch must not be used after it."""
 
-    k: Kernel
+    k: KernelBuilder
     indices: Mapping[Size, Int] = field(default_factory=dict)
     along: Index | None = None
     """The index that the lanes step through, starting from its value in `indices`."""
@@ -47,7 +47,7 @@ class Emitter:
     mask: Value | None = None
     """The lanes in use, if not all. At least one is."""
     results: Mapping[int, Value] = field(default_factory=dict)
-    known: dict[Expr | Formula, Value] = field(default_factory=dict)
+    known: dict[Expr | SymInt, Value] = field(default_factory=dict)
 
     def at(self, indices: Mapping[Any, Int]) -> Emitter:
         """The emitter for other values of some indices."""
@@ -80,19 +80,19 @@ class Emitter:
             self.known[expr] = self._compute(expr)
         return self.known[expr]
 
-    def assign(self, target: Expr, expr: Expr) -> None:
+    def assign(self, target: Read, expr: Expr) -> None:
         if expr.operation == "cast" and expr.dtype in HALVES and expr.operands[0].dtype == F32:
             expr = expr.operands[0]  # Storing rounds it anyway.
         self.store(target, self.value(expr))
 
-    def store(self, target: Expr, value: Value) -> None:
+    def store(self, target: Read, value: Value) -> None:
         """Write to the place that `target` reads."""
-        memory, offset = self._memory(target), target.sizes[0]
+        memory, offset = self._memory(target), target.offset
         bits = to_storage(value, target.dtype)
         if self.along is None or self.along not in target.indices:
             memory.store(self.size(offset), bits.shuffle([0]) if bits.lanes > 1 else bits)
         elif stride_along(offset, self.along) == 1:
-            memory.store(self._first(offset, 1), bits.spread(self.lanes), self.mask)
+            memory.store(self._first(offset, 1), bits.splat(self.lanes), self.mask)
         else:
             memory.store(self.size(offset), bits, self.mask)
 
@@ -107,7 +107,7 @@ class Emitter:
             self.known[size] = value
         return value
 
-    def _polynomial(self, formula: Formula) -> Int:
+    def _polynomial(self, formula: SymInt) -> Int:
         factors: dict[tuple[Atom, ...], Size] = defaultdict(int)
         for monomial, factor in formula.terms:
             moving = tuple(atom for atom in monomial if varies(atom))
@@ -135,7 +135,7 @@ class Emitter:
         a, b = map(self.size, atom.operands)
         k.integers.note_operands(atom)
         if not isinstance(atom, Quotient | Remainder):
-            return k.least(a, b) if isinstance(atom, Least) else k.greatest(a, b)
+            return k.min(a, b) if isinstance(atom, Min) else k.max(a, b)
         if isinstance(a, int) or nonnegative(atom.operands[0]):
             quotient = a // b if not isinstance(a, int) or a >= 0 else -1 - (-1 - a) // b
         else:
@@ -149,26 +149,26 @@ class Emitter:
         start = self.size(offset - stride * self.along)
         return start + self.indices[self.along] * self.size(stride)
 
-    def _memory(self, read: Expr) -> Memory:
-        return self.k.buffer(read.detail, storage_type(read.dtype))
+    def _memory(self, read: Read) -> Memory:
+        return self.k.buffer(read.slot, storage_type(read.dtype))
 
     def _compute(self, expr: Expr) -> Value:
         k = self.k
-        match expr.operation:
-            case "constant":
-                return k.value(expr.detail, working_type(expr.dtype))
-            case "size":
+        match expr:
+            case Const():
+                return k.value(expr.value, working_type(expr.dtype))
+            case SizeValue():
                 return k.value(self.size(expr.sizes[0])).cast(I64)
-            case "holds":
+            case NonNegative():
                 k.integers.compared[expr.sizes[0]] = None
                 return k.value(self.size(expr.sizes[0])) >= 0
-            case "result":
-                return self.results[expr.detail]
-            case "read":
+            case Result():
+                return self.results[expr.number]
+            case Read():
                 return from_storage(self._read(expr), expr.dtype)
-            case "when":
+            case Expr(operation="when"):
                 return self._choose(expr)
-            case "checked":
+            case RangeCheck():
                 return self._check(expr)
         operands = [self.value(operand) for operand in expr.operands]
         if expr.operation == "cast":
@@ -178,17 +178,17 @@ class Emitter:
             return from_storage(bits.bitcast(storage_type(expr.dtype)), expr.dtype)
         return operate(expr.operation, *operands)
 
-    def _read(self, read: Expr) -> Value:
-        memory, offset = self._memory(read), read.sizes[0]
+    def _read(self, read: Read) -> Value:
+        memory, offset = self._memory(read), read.offset
         if self.along is None or self.along not in read.indices:
             return memory.load(self.size(offset))
         stride = stride_along(offset, self.along)
         if stride == 1:
             return memory.load(self._first(offset, 1), self.lanes, self.mask)
-        if isinstance(stride, Least) and within(stride, 2) and self.mask is None:
+        if isinstance(stride, Min) and within(stride, 2) and self.mask is None:
             # A broadcast that is decided at run time has a stride of 0 or 1.
             first = self._first(offset, stride)
-            result = self.k.variable(memory.load(first).spread(self.lanes))
+            result = self.k.variable(memory.load(first).splat(self.lanes))
             with self.k.when(self.k.value(self.size(stride)).equals(1)):
                 result.value = memory.load(first, self.lanes)
             return result.value
@@ -200,25 +200,25 @@ class Emitter:
         lanes = self.lanes if self.along in expr.indices else 1
         result = k.variable(k.value(0, working_type(expr.dtype), lanes))
         for taken, side in zip((condition, ~condition), expr.operands[1:], strict=True):
-            if side.is_constant:
+            if isinstance(side, Const):
                 result.value = where(taken, self.value(side), result.value)
                 continue
             mask = self.mask
             if taken.lanes > 1:
                 mask = taken = taken if mask is None else taken & mask
             # With no lane on, even a load that all lanes share may be out of range.
-            with k.when(taken.across("or")):
+            with k.when(taken.reduce_lanes("or")):
                 value = replace(self, mask=mask, known=dict(self.known)).value(side)
                 result.value = where(taken, value, result.value) if taken.lanes > 1 else value
         return result.value
 
-    def _check(self, expr: Expr) -> Value:
+    def _check(self, expr: RangeCheck) -> Value:
         position = self.value(expr.operands[0])
         extent = self.k.value(self.size(expr.sizes[0])).cast(I64)
         outside = (position < 0) | (position >= extent)
         counted = outside & self.mask if self.mask is not None and outside.lanes > 1 else outside
-        with self.k.when(counted.across("or")):
-            self.k.complain(expr.detail)
+        with self.k.when(counted.reduce_lanes("or")):
+            self.k.set_error_flag(int(expr.error))
         return where(outside, 0, position)
 
 

@@ -4,7 +4,7 @@ import struct
 from typing import Any
 
 from mortise.compiler.dtypes import BOOL, F32, FLOATS, DType, Number
-from mortise.compiler.kernel.builder import Instruction, Kernel, Memory, Value, Variable
+from mortise.compiler.kernel.builder import Instruction, KernelBuilder, Memory, Value, Variable
 
 ENTRY = "kernel"
 
@@ -33,8 +33,8 @@ _INTRINSICS = {
 }
 
 
-def render(kernel: Kernel, attributes: str) -> str:
-    printer = _Printer()
+def render(kernel: KernelBuilder, attributes: str) -> str:
+    printer = _LlvmPrinter()
     printer.block(kernel.prologue)
     printer.block(kernel.body)
     arguments = ", ".join(map(_typed, kernel.arguments))
@@ -97,7 +97,7 @@ def _mask(mask: Value | None, lanes: int) -> str:
     return f"<{lanes} x i1> splat (i1 true)" if mask is None else _typed(mask)
 
 
-class _Printer:
+class _LlvmPrinter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -243,7 +243,7 @@ class _Printer:
 
     # Lanes
 
-    def _spread(self, i: Instruction, x: Value) -> str:
+    def _splat(self, i: Instruction, x: Value) -> str:
         assert isinstance(i.result, Value)
         kind = _type(i.result)
         one = self.temporary(f"insertelement {kind} poison, {_typed(x)}, i32 0")

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, U16, U32, U64, DType, Number
-from mortise.compiler.kernel.builder import Instruction, Kernel, Memory, Value, Variable
+from mortise.compiler.kernel.builder import Instruction, KernelBuilder, Memory, Value, Variable
 
 VECTOR_BYTES = 16
 """The widest load, and so the most alignment that is ever of use."""
@@ -44,9 +44,9 @@ float held_to_half(float x) { return isinf(x) || isnan(x) ? x : clamp(x, -65504.
 """What kernels may call. A finite value stays finite as a half, or a mask would make NaNs."""
 
 
-def render(kernel: Kernel, name: str, group_size: int, *, unroll: bool) -> str:
+def render(kernel: KernelBuilder, name: str, group_size: int, *, unroll: bool) -> str:
     """`(sizes, first_size, complaint, buffers...)`, with the buffers in the order of their use."""
-    printer = _Printer(kernel.index_type, unroll)
+    printer = _OpenCLPrinter(kernel.index_type, unroll)
     printer.block(kernel.prologue)
     printer.block(kernel.body)
     arguments = ["global const long *restrict sizes", "int first", "global int *complaint"]
@@ -100,7 +100,7 @@ def _pointer_type(memory: Memory, lanes: int = 1) -> str:
     return f"{_space(memory)} {_type(_stored_type(memory))}{lanes if lanes > 1 else ''} *"
 
 
-class _Printer:
+class _OpenCLPrinter:
     def __init__(self, index_type: DType, unroll: bool) -> None:
         self.lines: list[str] = []
         self.buffer_count = 0
@@ -203,7 +203,7 @@ class _Printer:
 
     # Lanes
 
-    def _spread(self, i: Instruction, x: Value) -> None:
+    def _splat(self, i: Instruction, x: Value) -> None:
         assert isinstance(i.result, Value)
         self._lanes[i.result.number] = self._of(x) * i.result.lanes
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 from mortise.compiler.dtypes import FLOATS
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.kernel.builder import Int, Kernel, Value, Variable
-from mortise.compiler.sizes.formula import Size, nonnegative
+from mortise.compiler.kernel.builder import Int, KernelBuilder, Value, Variable
+from mortise.compiler.sizes.symbolic import Size, nonnegative
 
 BLOCK = 128
 """Terms of a product between two carries. onnxruntime's products use blocks of 128 or more."""
@@ -57,7 +57,7 @@ class Totals:
     """
 
     def __init__(
-        self, k: Kernel, partials: Sequence[Variable], terms: Size, block: int = BLOCK
+        self, k: KernelBuilder, partials: Sequence[Variable], terms: Size, block: int = BLOCK
     ) -> None:
         self._k, self._block = k, block
         self._is_compensated = not nonnegative(block * MOST_PLAIN_CARRIES - terms)
@@ -85,7 +85,7 @@ class Totals:
                 yield step
             return
         with k.loop(0, count, self._block) as first:
-            with k.loop(first, k.least(first + self._block, count)) as step:
+            with k.loop(first, k.min(first + self._block, count)) as step:
                 yield step
             self._carry()
         self.finish()

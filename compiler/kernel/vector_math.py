@@ -104,7 +104,7 @@ def _sine(x: Value, name: str) -> Value:
     found = ((rest * _polynomial(rest * rest, _SINE)).bitcast(I64) ^ sign).bitcast(F64).cast(F32)
     result = x.kernel.variable(found if phase else where(x.equals(0), x, found))
     far = abs(x) > _LARGEST_ANGLE
-    with x.kernel.when(far.across("or")):
+    with x.kernel.when(far.reduce_lanes("or")):
         result.value = where(far, x.call(name), result.value)
     return result.value
 

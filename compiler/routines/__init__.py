@@ -5,12 +5,12 @@ from typing import Any
 
 from mortise.compiler.ir.fourier import Fourier
 from mortise.compiler.ir.linear_attention import LinearAttention
-from mortise.compiler.ir.procedures import Determinant, Scan, Scatter, Sort, Suppression
+from mortise.compiler.ir.procedures import Determinant, PrefixScan, Scatter, Sort, Suppression
 from mortise.compiler.ir.recurrence import Recurrence
 from mortise.compiler.routines.determinant import plan_determinant
 from mortise.compiler.routines.fourier import plan_fourier
 from mortise.compiler.routines.linear_attention import plan_linear_attention
-from mortise.compiler.routines.machine import Machine, Routine
+from mortise.compiler.routines.planner import Routine, RoutinePlanner
 from mortise.compiler.routines.recurrence import plan_recurrence
 from mortise.compiler.routines.scan import plan_scan
 from mortise.compiler.routines.scatter import plan_scatter
@@ -19,20 +19,20 @@ from mortise.compiler.routines.suppression import plan_suppression
 from mortise.compiler.routines.team import Team
 from mortise.compiler.schedule.steps import Step
 
-__all__ = ["Machine", "Routine", "Team", "plan_procedure"]
+__all__ = ["Routine", "RoutinePlanner", "Team", "plan_procedure"]
 
-_PLANNERS: dict[type, Callable[[Machine, Step, Any], None]] = {
+_PLANNERS: dict[type, Callable[[RoutinePlanner, Step, Any], None]] = {
     Determinant: plan_determinant,
     Fourier: plan_fourier,
     LinearAttention: plan_linear_attention,
     Recurrence: plan_recurrence,
-    Scan: plan_scan,
+    PrefixScan: plan_scan,
     Scatter: plan_scatter,
     Sort: plan_sort,
     Suppression: plan_suppression,
 }
 
 
-def plan_procedure(machine: Machine, step: Step) -> None:
+def plan_procedure(planner: RoutinePlanner, step: Step) -> None:
     """Launch all that a step needs whose anchor is a `Procedure`."""
-    _PLANNERS[type(step.anchor)](machine, step, step.anchor)
+    _PLANNERS[type(step.anchor)](planner, step, step.anchor)

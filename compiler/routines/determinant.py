@@ -4,21 +4,21 @@ from dataclasses import dataclass
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Determinant
-from mortise.compiler.kernel.builder import Kernel, Value
-from mortise.compiler.routines.machine import Machine, origins_of
+from mortise.compiler.kernel.builder import KernelBuilder, Value
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of
 from mortise.compiler.routines.team import Access, Team
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, ceil_div
+from mortise.compiler.sizes.symbolic import Size, ceil_div
 
 
-def plan_determinant(machine: Machine, step: Step, form: Determinant) -> None:
-    matrices = machine.copy(step.operands[0])
+def plan_determinant(planner: RoutinePlanner, step: Step, form: Determinant) -> None:
+    matrices = planner.copy(step.operands[0])
 
     def describe(bind: Binding) -> _Determinant:
-        return _Determinant(Access.of(bind, matrices), Access.of(bind, step.output), machine.lanes)
+        return _Determinant(Access.of(bind, matrices), Access.of(bind, step.output), planner.lanes)
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class _Determinant:
         with team.share(1):
             self.target.store(k, (item,), determinant.value)
 
-    def _pivot_row(self, k: Kernel, item: Value, column: Value) -> Value:
+    def _pivot_row(self, k: KernelBuilder, item: Value, column: Value) -> Value:
         """Of the largest element on or below the diagonal. Every member finds it for itself."""
         best, largest = k.variable(column), k.variable(k.value(-1, self.matrices.element.dtype))
         with k.loop(column, k.size(self.matrices.shape[1])) as row:

@@ -14,17 +14,17 @@ from functools import reduce
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.fourier import RADICES, Complex, Fourier
 from mortise.compiler.kernel.builder import Int, Value
-from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
 from mortise.compiler.routines.team import Access, Span, Team, digits
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, ceil_div, minimum
+from mortise.compiler.sizes.symbolic import Size, ceil_div, minimum
 
 
-def plan_fourier(machine: Machine, step: Step, form: Fourier) -> None:
+def plan_fourier(planner: RoutinePlanner, step: Step, form: Fourier) -> None:
     lines, length, _ = step.output.shape
-    lanes = 1 if lines == 1 else machine.lanes
-    roots = machine.stored(step.operands[1])
+    lanes = 1 if lines == 1 else planner.lanes
+    roots = planner.stored(step.operands[1])
     shape = ceil_div(lines, lanes), 2, length, 2, minimum(lines, lanes)
     sides = temporary(shape, step.output.dtype)
 
@@ -33,7 +33,7 @@ def plan_fourier(machine: Machine, step: Step, form: Fourier) -> None:
         source, table, space, target = (Access.of(bind, x) for x in places)
         return _Fourier(source, table, space, target, lanes)
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
 @dataclass(frozen=True)

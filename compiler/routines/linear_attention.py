@@ -5,25 +5,25 @@ from dataclasses import dataclass
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.linear_attention import LinearAttention
 from mortise.compiler.kernel.builder import Int, Value
-from mortise.compiler.routines.machine import Machine, origins_of
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of
 from mortise.compiler.routines.team import Access, Team, grid_of, locate
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, product
 
 
-def plan_linear_attention(machine: Machine, step: Step, form: LinearAttention) -> None:
-    operands = [machine.stored(operand) for operand in step.operands]
+def plan_linear_attention(planner: RoutinePlanner, step: Step, form: LinearAttention) -> None:
+    operands = [planner.stored(operand) for operand in step.operands]
 
     def describe(bind: Binding) -> _LinearAttention:
         first, queries, keys, gates, values, rates = (Access.of(bind, x) for x in operands)
         return _LinearAttention(
             *(first, queries, keys, gates, values, rates if form.corrects else None),
-            *(Access.of(bind, step.output), form.keeps_states, machine.lanes),
+            *(Access.of(bind, step.output), form.keeps_states, planner.lanes),
         )
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
 @dataclass(frozen=True)

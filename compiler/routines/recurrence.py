@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.recurrence import Phase, Recurrence
-from mortise.compiler.ir.scalar import Expr, at_least, walk, when
+from mortise.compiler.ir.scalar import Expr, Result, at_least, walk, when
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
-from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
 from mortise.compiler.routines.team import Access, Span, Team, digits
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, ceil_div, minimum, total
 from mortise.compiler.sizes.indexing import Shape, unflatten
+from mortise.compiler.sizes.symbolic import Size, ceil_div, minimum, total
 
 _VECTORS = 4
 """Across a tile: so many independent sums hide the latency of a multiply-add."""
@@ -27,19 +27,19 @@ _WIDE_LANES = 16
 """Machines with vectors this wide have 32 registers, which hold four rows' sums; others two."""
 
 
-def plan_recurrence(machine: Machine, step: Step, form: Recurrence) -> None:
+def plan_recurrence(planner: RoutinePlanner, step: Step, form: Recurrence) -> None:
     cells, batch, _, _ = step.output.shape
-    alone = machine.team_size == 1
+    alone = planner.team_size == 1
     vectors = _VECTORS if alone else 1
-    rows = 1 if batch == 1 or not alone else 4 if machine.lanes >= _WIDE_LANES else 2
+    rows = 1 if batch == 1 or not alone else 4 if planner.lanes >= _WIDE_LANES else 2
     count = len(form.states)
     firsts, terms = step.operands[:count], step.operands[count : count + len(form.terms)]
-    width = vectors * machine.lanes
-    tiles = [_tiles(machine, x, width) for x in step.operands[count + len(form.terms) :]]
+    width = vectors * planner.lanes
+    tiles = [_tiles(planner, x, width) for x in step.operands[count + len(form.terms) :]]
     sums = [temporary((cells, batch, x.output.shape[1] * width), step.output.dtype) for x in tiles]
 
     def describe(bind: Binding) -> _Recurrence:
-        def named(names: tuple[Expr, ...], steps: tuple[Step, ...]) -> tuple[_Named, ...]:
+        def named(names: tuple[Result, ...], steps: tuple[Step, ...]) -> tuple[_Named, ...]:
             return tuple(zip(names, (Access.of(bind, x) for x in steps), strict=True))
 
         stages = tuple(
@@ -48,17 +48,17 @@ def plan_recurrence(machine: Machine, step: Step, form: Recurrence) -> None:
         )
         given = named(form.states, firsts), named(form.terms, terms)
         output = Access.of(bind, step.output)
-        return _Recurrence(*given, stages, output, rows, vectors, machine.lanes)
+        return _Recurrence(*given, stages, output, rows, vectors, planner.lanes)
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
-def _tiles(machine: Machine, matrices: Step, width: int) -> Step:
+def _tiles(planner: RoutinePlanner, matrices: Step, width: int) -> Step:
     """The matrices side by side, as `[cells, tiles, depth, width]`, padded with zeros."""
     cells, count, units, depth = matrices.output.shape
     shape = (cells, ceil_div(count * units, width), depth, width)
     # A thread reads one tile after another, and a team's members read theirs together.
-    order = (0, 1, 2, 3) if machine.team_size == 1 else (0, 2, 1, 3)
+    order = (0, 1, 2, 3) if planner.team_size == 1 else (0, 2, 1, 3)
 
     def ordered(values: Shape) -> Shape:
         return tuple(values[axis] for axis in order)
@@ -69,11 +69,11 @@ def _tiles(machine: Machine, matrices: Step, width: int) -> Step:
         value = matrices.at((cell, *unflatten(column, (count, units)), row))
         return when(at_least(count * units - 1, column), value, 0)
 
-    packed = machine.packed(matrices.rearranged(ordered(shape), element))
+    packed = planner.packed(matrices.rearranged(ordered(shape), element))
     return matrices.rearranged(shape, lambda at: packed[ordered(at)])
 
 
-_Named = tuple[Expr, Access]
+_Named = tuple[Result, Access]
 
 
 class _Stage(NamedTuple):
@@ -124,7 +124,7 @@ class _Recurrence:
         k = team.k
         cells, batch, _, units = (k.size(length) for length in self.target.shape)
         cell, block = digits(item, (cells, k.size(self._blocks)))
-        rows = 1 if self.rows == 1 else k.least(batch - block * self.rows, self.rows)
+        rows = 1 if self.rows == 1 else k.min(batch - block * self.rows, self.rows)
         place, steps = _Place(cell, block * self.rows, rows), k.size(self._steps)
         with team.share_spans(rows, units) as (row, span):
             for number, (_, first) in enumerate(self.firsts):
@@ -158,7 +158,7 @@ class _Recurrence:
     ) -> None:
         k, lanes = team.k, self.lanes
         # Past the batch's end the last row is repeated, which stores the same sums again.
-        rows = [place.first_row + k.least(row, place.rows - 1) for row in range(height)]
+        rows = [place.first_row + k.min(row, place.rows - 1) for row in range(height)]
         spans = [Span(vector * lanes, lanes) for vector in range(self.vectors)]
         zero = k.value(0, self.target.element.dtype, lanes)
         sums = [[k.variable(zero) for _ in spans] for _ in rows]
@@ -183,14 +183,14 @@ class _Recurrence:
         steps, units = k.size(self._steps), k.size(self.target.shape[3])
         used = set(walk(*(formula for _, formula in phase.updates)))
         known = {
-            name.detail: term.load(k, line[0], step, line[1], span)
+            name.number: term.load(k, line[0], step, line[1], span)
             for name, term in self.terms
             if name in used
         }
         for number, (name, _) in enumerate(self.firsts):
-            known[name.detail] = self.target.load(k, *line, steps + number, span)
+            known[name.number] = self.target.load(k, *line, steps + number, span)
         for number, name in enumerate(phase.products):
-            known[name.detail] = stage.sums.load(k, *line, span.moved(units * number))
+            known[name.number] = stage.sums.load(k, *line, span.moved(units * number))
         emitter = Emitter(k, results=known)
         for number, formula in phase.updates:
             self.target.store(k, (*line, steps + number, span), emitter.value(formula))

@@ -5,37 +5,37 @@ from dataclasses import dataclass
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import replaced
-from mortise.compiler.ir.procedures import Scan
+from mortise.compiler.ir.procedures import PrefixScan
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.kernel.emitter import operate
-from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
 from mortise.compiler.routines.team import Access, Coordinate, Team, grid_of, locate
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Size, ceil_div, product
+from mortise.compiler.sizes.symbolic import Size, ceil_div, product
 
 _ENOUGH_LINES = 4096
 """So many lines keep a device busy without teams, which read everything twice."""
 
 
-def plan_scan(machine: Machine, step: Step, form: Scan) -> None:
+def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
     shape, axis = step.output.shape, form.axis
     lines = product(replaced(shape, axis))
     later = [n for n in range(axis + 1, len(shape)) if shape[n] != 1]
-    shared = 1 < machine.team_size <= estimate(shape[axis]) and estimate(lines) < _ENOUGH_LINES
-    totals = temporary(replaced(shape, axis, machine.team_size), step.output.dtype)
+    shared = 1 < planner.team_size <= estimate(shape[axis]) and estimate(lines) < _ENOUGH_LINES
+    totals = temporary(replaced(shape, axis, planner.team_size), step.output.dtype)
 
     def describe(bind: Binding) -> _Scan:
         return _Scan(
             Access.of(bind, step.operands[0]),
             Access.of(bind, step.output),
             Access.of(bind, totals) if shared else None,
-            *(axis, max(later, default=None), machine.lanes, form.combine),
+            *(axis, max(later, default=None), planner.lanes, form.combine),
         )
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Scan:
 
         stretch = k.size(ceil_div(shape[self.axis], team.size))
         first = team.member * stretch
-        end = k.least(first + stretch, k.size(shape[self.axis]))
+        end = k.min(first + stretch, k.size(shape[self.axis]))
         total = k.variable(start)
         if self.totals is not None:
             own = k.variable(start)

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.procedures import Scatter
 from mortise.compiler.kernel.builder import Value
-from mortise.compiler.routines.machine import Machine, origins_of
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of
 from mortise.compiler.routines.team import Access, Coordinate, Team, grid_of, locate
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, product
 
 
-def plan_scatter(machine: Machine, step: Step, form: Scatter) -> None:
+def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
     base, places, updates = step.operands
     if not form.in_place:
-        machine.fill(step.output, base)
+        planner.fill(step.output, base)
     last = places.output.position[-1]
     # Lanes need a common place.
     in_rows = form.axis < step.output.rank - 1 and last != 0 and last not in places.body.indices
@@ -26,11 +26,11 @@ def plan_scatter(machine: Machine, step: Step, form: Scatter) -> None:
             Access.of(bind, places),
             Access.of(bind, updates),
             Access.of(bind, step.output),
-            *(form.axis, step.output.rank - 1 if in_rows else None, machine.lanes),
+            *(form.axis, step.output.rank - 1 if in_rows else None, planner.lanes),
             *(form.combine, form.distinct),
         )
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
 @dataclass(frozen=True)

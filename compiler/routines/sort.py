@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from mortise.compiler.dtypes import I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Sort
-from mortise.compiler.kernel.builder import Int, Kernel, Value
-from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.kernel.builder import Int, KernelBuilder, Value
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
 from mortise.compiler.routines.team import Access, Team, digits
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 
 _STRETCH = 16
 """What a member merges after one bisection. Longer stretches leave more members idle."""
@@ -26,15 +26,15 @@ _MOST_INSERTED = 128
 """Input in the worst order costs this many moves for each element."""
 
 
-def plan_sort(machine: Machine, step: Step, form: Sort) -> None:
-    keys = machine.stored(step.operands[0])
+def plan_sort(planner: RoutinePlanner, step: Step, form: Sort) -> None:
+    keys = planner.stored(step.operands[0])
     lines, count, _ = step.operands[0].output.shape
     runs = temporary((lines, 2, count), I64)
 
     def describe(bind: Binding) -> _Sort:
         return _Sort(*(Access.of(bind, x) for x in (keys, runs, step.output)))
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class _Sort:
         with team.k.otherwise():
             self._sort_by_merging(team, item)
 
-    def _sort_by_inserting(self, k: Kernel, line: Value) -> None:
+    def _sort_by_inserting(self, k: KernelBuilder, line: Value) -> None:
         wanted = k.size(self.target.shape[1])
         last = k.variable(k.value(0, I64))
         with k.loop(0, k.size(self.keys.shape[1])) as number:
@@ -103,7 +103,14 @@ class _Sort:
             self.target.store(k, (item, number), self.runs.load(k, item, side.value, number))
 
     def _merge(
-        self, k: Kernel, line: Value, side: Value, left: Value, run: Value, done: Value, most: Int
+        self,
+        k: KernelBuilder,
+        line: Value,
+        side: Value,
+        left: Value,
+        run: Value,
+        done: Value,
+        most: Int,
     ) -> None:
         """The merged pair's elements from `done` on."""
         count, wanted = k.size(self.keys.shape[1]), k.size(self.target.shape[1])
@@ -130,7 +137,7 @@ class _Sort:
             self.runs.store(k, (line, side ^ 1, left + number), where(from_right, b, a))
             taken.value = where(from_right, taken.value, taken.value + 1)
 
-    def _overtakes(self, k: Kernel, line: Value, a: Value, b: Value) -> Value:
+    def _overtakes(self, k: KernelBuilder, line: Value, a: Value, b: Value) -> Value:
         """Whether the key of element `b` is less than that of `a`."""
 
         def pair(digit: Int) -> list[Value]:

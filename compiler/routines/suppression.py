@@ -14,28 +14,28 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Suppression
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.kernel.builder import Int, Value, Variable
-from mortise.compiler.routines.machine import Machine, origins_of, temporary
+from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
 from mortise.compiler.routines.team import Access, Team, digits
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, ceil_div
+from mortise.compiler.sizes.symbolic import Size, ceil_div
 
 _DROPPED = lowest(I64)
 _LOW_HALF = 0xFFFFFFFF
 """A standing is a rank above a box's inverted number, so that one comparison settles ties."""
 
 
-def plan_suppression(machine: Machine, step: Step, form: Suppression) -> None:
+def plan_suppression(planner: RoutinePlanner, step: Step, form: Suppression) -> None:
     images, classes, boxes = step.operands[1].output.shape
     gathered = temporary((images, classes, 4, boxes), F32)
     standings = temporary((images, classes, boxes), I64)
-    bests = temporary((images, classes, machine.team_size), I64)
+    bests = temporary((images, classes, planner.team_size), I64)
 
     def describe(bind: Binding) -> _Suppression:
         places: list[Step | Tensor] = [*step.operands, gathered, standings, bests, step.output]
-        return _Suppression(machine.lanes, *(Access.of(bind, x) for x in places))
+        return _Suppression(planner.lanes, *(Access.of(bind, x) for x in places))
 
-    machine.launch(describe, origins_of(step))
+    planner.launch(describe, origins_of(step))
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ class _Suppression:
     def _gather(self, team: Team, line: list[Int], first: Int, most: Int, best: Variable) -> Value:
         """Gives the number of the member's candidates."""
         k = team.k
-        end, count = k.least(first + most, k.size(self.ranks.shape[2])), k.variable(0)
+        end, count = k.min(first + most, k.size(self.ranks.shape[2])), k.variable(0)
         with k.loop(first, end, team.lanes) as start:
             flags = self.is_candidate.load(k, *line, team.span(0, end - start).moved(start))
-            with k.when(flags.across("or")):
-                with k.loop(start, k.least(start + team.lanes, end)) as box:
+            with k.when(flags.reduce_lanes("or")):
+                with k.loop(start, k.min(start + team.lanes, end)) as box:
                     with k.when(self.is_candidate.load(k, *line, box)):
                         rank = self.ranks.load(k, *line, box).cast(I64)
                         standing = rank << 32 | (~box.cast(I64) & _LOW_HALF)
@@ -112,7 +112,7 @@ class _Suppression:
             standing = where(falls if span.mask is None else falls | ~span.mask, _DROPPED, standing)
             self.standings.store(k, (*line, span), standing)
             best.value = best.value.maximum(standing)
-        return best.value.across("maximum")
+        return best.value.reduce_lanes("maximum")
 
     def _best(self, team: Team, line: list[Int], own: Value) -> Value:
         k = team.k

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import working_type
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.kernel.builder import Int, Kernel, Value
+from mortise.compiler.kernel.builder import Int, KernelBuilder, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, ceil_div
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, ceil_div
 
 
 class Span(NamedTuple):
@@ -36,7 +36,7 @@ Coordinate = Int | Span
 class Team:
     """Those who work on one item: a work-group, or one thread with its vector lanes."""
 
-    k: Kernel
+    k: KernelBuilder
     lanes: int = 1
     size: int = 1
     member: Int = 0
@@ -107,7 +107,7 @@ class Access:
             return cls(source.output.shape, source.output.position, bind(source.body))
         return cls(source.shape, source.position, bind.element(source, source.position))
 
-    def emitter(self, k: Kernel, at: Sequence[Coordinate]) -> Emitter:
+    def emitter(self, k: KernelBuilder, at: Sequence[Coordinate]) -> Emitter:
         """At most one coordinate may be a span."""
         emitter = Emitter(k)
         for index, place in zip(self.position, at, strict=True):
@@ -117,10 +117,11 @@ class Access:
                 emitter = emitter.at({index: place.first if isinstance(place, Span) else place})
         return emitter
 
-    def load(self, k: Kernel, *at: Coordinate) -> Value:
+    def load(self, k: KernelBuilder, *at: Coordinate) -> Value:
         """In the working type, and with a single lane if all lanes are alike."""
         return self.emitter(k, at).value(self.element)
 
-    def store(self, k: Kernel, at: Sequence[Coordinate], value: Value | float) -> None:
+    def store(self, k: KernelBuilder, at: Sequence[Coordinate], value: Value | float) -> None:
         number = k.value(value, working_type(self.element.dtype))
+        assert isinstance(self.element, Read), "only a stored tensor can be written to"
         self.emitter(k, at).store(self.element, number)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.anchors import Attention, GuardedValues, MatMul
-from mortise.compiler.ir.scalar import Expr, Rewriter
+from mortise.compiler.ir.quantisation import definition
+from mortise.compiler.ir.scalar import Const, Expr, Load, Result, Rewriter
 from mortise.compiler.ir.tensor import Map, Reduce, Tensor, ancestry
 
 _LONGEST_SCORE_CHAIN = 8
@@ -42,14 +43,16 @@ def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
     if scores is None or len(products) != 1:
         return None
     inside.update(chain)
-    own = scalar.result(0, F32, scores.position)
+    own = Result(0, F32, scores.position)
 
     def visit(expr: Expr) -> Expr:
-        if expr.operation == "divide" and expr.dtype == F32 and _is_modest(expr.operands[1]):
-            return expr.operands[0] * float(1 / expr.operands[1].detail)
-        if expr.operation != "load" or expr.detail not in inside or expr.sizes != scores.position:
+        match expr:
+            # The reciprocal of such a constant is as precise as the constant itself.
+            case Expr(operation="divide", operands=(x, Const(value=by))) if 1e-30 < abs(by) < 1e30:
+                return x * float(1 / by) if expr.dtype == F32 else expr
+        if not isinstance(expr, Load) or expr.tensor not in inside or expr.sizes != scores.position:
             return expr
-        return own if expr.detail in products else inline(expr.detail.form.body)
+        return own if expr.tensor in products else inline(definition(expr))
 
     inline = Rewriter(visit=visit)
     modified = Tensor(scores.shape, F32, Map(inline(scores[scores.position])))
@@ -58,11 +61,6 @@ def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
     queries, keys = products.pop().form.sources()
     operands = queries, keys, values, modified
     return Attention(operands, unguarded is not None, isinstance(values.form, GuardedValues))
-
-
-def _is_modest(divisor: Expr) -> bool:
-    """Whether it is a constant whose reciprocal is as precise as itself."""
-    return divisor.is_constant and 1e-30 < abs(divisor.detail) < 1e30
 
 
 def _operation(tensor: Tensor | None, name: str) -> tuple[Expr, ...]:
@@ -74,8 +72,8 @@ def _operation(tensor: Tensor | None, name: str) -> tuple[Expr, ...]:
 
 def _aligned(expr: Expr, like: Tensor) -> Tensor | None:
     """The tensor that `expr` loads, if it has `like`'s shape and is read at the same position."""
-    if expr.operation == "load" and expr.sizes == like.position and expr.detail.shape == like.shape:
-        source: Tensor = expr.detail
+    if isinstance(expr, Load) and expr.sizes == like.position and expr.tensor.shape == like.shape:
+        source: Tensor = expr.tensor
         return source
     return None
 
@@ -94,9 +92,9 @@ def _softmax_input(weights: Tensor, inside: set[Tensor]) -> Tensor | None:
     def row_statistic(operands: tuple[Expr, ...], combine: str) -> Tensor | None:
         """For `(x, combine(x))` along the last axis, `x`."""
         x = _aligned(operands[0], weights) if operands else None
-        if x is None or operands[1].operation != "load":
+        if x is None or not isinstance(operands[1], Load):
             return None
-        reduced = operands[1].detail
+        reduced = operands[1].tensor
         form, rows = reduced.form, weights.position[:-1]
         if not isinstance(form, Reduce) or form.combine != combine or len(form.inner) != 1:
             return None

@@ -1,7 +1,7 @@
 """Steps over constants, which are computed once instead of in every run."""
 
 from mortise.compiler.ir.interpreter import is_static
-from mortise.compiler.ir.scalar import Expr, Rewriter, node
+from mortise.compiler.ir.scalar import Expr, Load, Rewriter
 from mortise.compiler.ir.tensor import Constant
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.weights import Weight
@@ -9,15 +9,17 @@ from mortise.compiler.weights import Weight
 
 def constant_key(step: Step) -> tuple[Weight, object] | None:
     """For a step over constants: its largest weight, and a key that is the same in every trace."""
-    forms = [load.detail.form for load in step.loads]
+    forms = [load.tensor.form for load in step.loads]
     weights = [form.weight for form in forms if isinstance(form, Constant)]
     if not weights or len(weights) < len(forms) or not is_static(step.output):
         return None
 
     def by_weight(expr: Expr) -> Expr:
-        if expr.operation != "load":
+        if not isinstance(expr, Load) or not isinstance(expr.tensor.form, Constant):
             return expr
-        return node("read", expr.dtype, (), expr.sizes, expr.detail.form.weight.token)
+        return Expr.interned(
+            "weight", expr.dtype, (), expr.sizes, token=expr.tensor.form.weight.token
+        )
 
     key = step.output.shape, Rewriter(visit=by_weight)(step.body)
     return max(weights, key=lambda weight: weight.size), key

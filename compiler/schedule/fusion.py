@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
-from mortise.compiler.ir.scalar import Expr, Rewriter
+from mortise.compiler.ir.scalar import Expr, Load, Result, Rewriter
 from mortise.compiler.ir.tensor import (
     Anchor,
     Concat,
@@ -26,11 +26,11 @@ from mortise.compiler.ir.tensor import (
     Tensor,
     ancestry,
 )
-from mortise.compiler.schedule.steps import Fused, Part, Reduction, Step, copy_of
+from mortise.compiler.schedule.steps import ConcatPiece, FusedGraph, Reduction, Step, copy_of
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Quotient, Size, all_atoms, product
 from mortise.compiler.sizes.indexing import Shape, only_indices
 from mortise.compiler.sizes.nesting import is_allowed, nesting
+from mortise.compiler.sizes.symbolic import Index, Quotient, Size, all_atoms, product
 
 _LONGEST_CHAIN = 32
 """Bounds a kernel's size, and the depth of recursion, at the price of a store now and then."""
@@ -60,7 +60,7 @@ class _Use(NamedTuple):
     position: Shape
 
 
-def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> Fused:
+def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> FusedGraph:
     """With `enabled` off, every tensor but a view is stored: the reference for tests."""
     return _Fusion(outputs, enabled).run()
 
@@ -86,9 +86,9 @@ class _Fusion:
         # For each use: how many times it is evaluated, and how long a chain leads to it.
         self.uses: dict[Tensor, dict[_Use, tuple[int, int]]] = defaultdict(dict)
         self.groups: list[_Group] = []
-        self.parts: dict[Tensor, Part] = {}
+        self.parts: dict[Tensor, ConcatPiece] = {}
 
-    def run(self) -> Fused:
+    def run(self) -> FusedGraph:
         if self.enabled:
             rank = {tensor: number for number, tensor in enumerate(self.order)}
             for tensor in reversed(self.order):
@@ -100,7 +100,7 @@ class _Fusion:
             if tensor in self.uses or tensor in self.stored:
                 self._assign(tensor)
         steps = [_step(group) for group in reversed(self.groups) if 0 not in group.root.shape]
-        return Fused(steps, self.outputs, self.parts)
+        return FusedGraph(steps, self.outputs, self.parts)
 
     def _claim_epilogue(self, anchor: Tensor, rank: dict[Tensor, int]) -> None:
         """Follow elementwise maps to the furthest one through which all uses of the anchor pass."""
@@ -110,7 +110,7 @@ class _Fusion:
             # Whoever reads a view reads its source, which therefore has to be stored.
             if not isinstance(user.form, Map) or user.shape != anchor.shape or user.is_view:
                 break
-            shifted = any(x.sizes != user.position for x in user.form.loads if x.detail in chain)
+            shifted = any(x.sizes != user.position for x in user.form.loads if x.tensor in chain)
             if shifted or user in self.anchor_of or _has_result(user.form):
                 break
             chain.append(user)
@@ -178,8 +178,8 @@ class _Fusion:
         rewrite = Rewriter(indices)
         for load in form.loads:
             use = _Use(group, tuple(map(rewrite.size, load.sizes)))
-            _, known_depth = self.uses[load.detail].get(use, (0, 0))
-            self.uses[load.detail][use] = count, max(depth, known_depth)
+            _, known_depth = self.uses[load.tensor].get(use, (0, 0))
+            self.uses[load.tensor][use] = count, max(depth, known_depth)
 
     def _copy(self, source: Tensor, *, takes_reductions: bool) -> _Group:
         copy = copy_of(source)
@@ -196,7 +196,7 @@ class _Fusion:
                 piece = self.groups[-1].root
             self.stored.add(piece)
             self.placed.add(piece)
-            self.parts[piece] = Part(whole, form.axis, start)
+            self.parts[piece] = ConcatPiece(whole, form.axis, start)
             start += piece.shape[form.axis]
 
     def _inlines(self, tensor: Tensor, uses: dict[_Use, tuple[int, int]]) -> bool:
@@ -249,14 +249,14 @@ def _nests_too_deeply(tensor: Tensor, form: Pointwise, position: Shape) -> bool:
 
 
 def _has_result(form: Map) -> bool:
-    return any(expr.operation == "result" for expr in form.exprs)
+    return any(isinstance(expr, Result) for expr in form.exprs)
 
 
 def _runs_over_merged_axes(form: Reduce) -> bool:
     return any(
         isinstance(atom, Quotient) and not atom.indices.isdisjoint(form.inner)
         for load in form.loads
-        if not isinstance(load.detail.form, Input)
+        if not isinstance(load.tensor.form, Input)
         for size in load.sizes
         for atom in all_atoms(size)
     )
@@ -296,16 +296,16 @@ def _step(group: _Group) -> Step:
                 reductions.append(Reduction("add", body, product(i.extent for i in form.inner)))
             else:
                 reductions.append(Reduction(form.combine, body))
-            return scalar.result(len(reductions) - 1, tensor.dtype, position)
+            return Result(len(reductions) - 1, tensor.dtype, position)
         if isinstance(form, Map):
             return inline(scalar.substitute(form.body, tensor.position, position))
-        return scalar.result(0, tensor.dtype, position)
+        return Result(0, tensor.dtype, position)
 
     def visit(expr: Expr) -> Expr:
-        if expr.operation != "load" or expr.detail not in group.members:
+        if not isinstance(expr, Load) or expr.tensor not in group.members:
             return expr
         if expr not in inlined:
-            inlined[expr] = definition(expr.detail, expr.sizes)
+            inlined[expr] = definition(expr.tensor, expr.sizes)
         return inlined[expr]
 
     inlined: dict[Expr, Expr] = {}

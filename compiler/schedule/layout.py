@@ -6,12 +6,12 @@ from itertools import zip_longest
 from typing import Any
 
 from mortise.compiler.dtypes import DType
-from mortise.compiler.ir.scalar import Expr, Rewriter, node
+from mortise.compiler.ir.scalar import Expr, Load, RangeCheck, Read, Rewriter, checked
 from mortise.compiler.ir.tensor import Constant, Input, Tensor
-from mortise.compiler.schedule.steps import Fused, Step
+from mortise.compiler.schedule.steps import FusedGraph, Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
+from mortise.compiler.sizes.symbolic import Index, Size
 from mortise.compiler.weights import Weight
 
 
@@ -62,7 +62,7 @@ def typical_stride(offset: Size, index: Index) -> float:
 class Layout:
     """Inputs, outputs and constants are row-major; other tensors take any order of axes."""
 
-    def __init__(self, fused: Fused, pitches: Sequence[Shape | None] = ()) -> None:
+    def __init__(self, fused: FusedGraph, pitches: Sequence[Shape | None] = ()) -> None:
         """An output with a pitch is a box within a row-major tensor of that shape."""
         self._parts = fused.parts
         self._views = {
@@ -97,7 +97,7 @@ class Layout:
         position = step.output.position
         axes = list(range(len(position)))
         moving = {axis: index for axis, index in enumerate(position) if isinstance(index, Index)}
-        offsets = [(load.detail, self.offset(load.detail, load.sizes)) for load in step.loads]
+        offsets = [(load.tensor, self.offset(load.tensor, load.sizes)) for load in step.loads]
         covering = [
             (source, offset)
             for source, offset in offsets
@@ -119,7 +119,7 @@ class Binding:
 
     def __init__(self, layout: Layout) -> None:
         self.buffers: list[Buffer] = []
-        self.complaints: list[str] = []
+        self.check_messages: list[str] = []
         self._layout = layout
         self._rewrite = Rewriter(visit=self._visit)
 
@@ -132,18 +132,18 @@ class Binding:
             self.buffers.append(buffer)
         return self.buffers.index(buffer)
 
-    def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Expr:
-        return node("read", dtype, sizes=[offset], detail=self.slot(buffer))
+    def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Read:
+        return Read(self.slot(buffer), dtype, offset)
 
-    def element(self, tensor: Tensor, position: Sequence[Size]) -> Expr:
+    def element(self, tensor: Tensor, position: Sequence[Size]) -> Read:
         """A stored tensor's element, as a read. Kernels also use it as the place to write."""
         buffer = self._layout.place(tensor).buffer
         return self.read(buffer, tensor.dtype, self._layout.offset(tensor, position))
 
     def _visit(self, expr: Expr) -> Expr:
-        if expr.operation == "load":
-            return self.element(expr.detail, expr.sizes)
-        if expr.operation == "checked":
-            self.complaints.append(expr.detail)
-            return node("checked", expr.dtype, expr.operands, expr.sizes, len(self.complaints) - 1)
+        if isinstance(expr, Load):
+            return self.element(expr.tensor, expr.sizes)
+        if isinstance(expr, RangeCheck):
+            self.check_messages.append(str(expr.error))
+            return checked(expr.operands[0], expr.sizes[0], len(self.check_messages) - 1)
         return expr

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mortise.compiler.ir.scalar import Expr, Rewriter, walk
+from mortise.compiler.ir.scalar import Expr, Read, Result, Rewriter, walk
 from mortise.compiler.schedule.layout import Binding, typical_stride
 from mortise.compiler.schedule.steps import Reduction, Step
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.indexing import only_indices, stride_along
+from mortise.compiler.sizes.symbolic import (
     Index,
     Quotient,
     Remainder,
@@ -18,7 +19,6 @@ from mortise.compiler.sizes.formula import (
     split_multiples,
     varies,
 )
-from mortise.compiler.sizes.indexing import only_indices, stride_along
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class LoopNest:
     inner: tuple[Index, ...]
     reductions: tuple[Reduction, ...]
     body: Expr
-    target: Expr
+    target: Read
 
     @property
     def exprs(self) -> list[Expr]:
         return walk(*(reduction.body for reduction in self.reductions), self.body, self.target)
 
     def _sizes(self) -> Iterator[Size]:
-        return (size for e in self.exprs if e.operation != "result" for size in e.sizes)
+        return (size for e in self.exprs if not isinstance(e, Result) for size in e.sizes)
 
     def _replaced(
         self, values: Mapping[Size, Size], loops: Mapping[Index, tuple[Index, ...]]
@@ -51,7 +51,7 @@ class LoopNest:
             for indices in (self.outer, self.inner)
         )
         reductions = tuple(each._replace(body=rewrite(each.body)) for each in self.reductions)
-        return LoopNest(outer, inner, reductions, rewrite(self.body), rewrite(self.target))
+        return LoopNest(outer, inner, reductions, rewrite(self.body), rewrite.read(self.target))
 
     def _unused_number(self) -> int:
         return 1 + max(int(index.operands[0]) for index in self.outer + self.inner)
@@ -79,7 +79,7 @@ class LoopNest:
         return None
 
     def _sorted(self) -> LoopNest:
-        offsets = [expr.sizes[0] for expr in (self.target, *self.exprs) if expr.operation == "read"]
+        offsets = [expr.sizes[0] for expr in (self.target, *self.exprs) if isinstance(expr, Read)]
 
         def stride(index: Index) -> float:
             return next(filter(None, (typical_stride(offset, index) for offset in offsets)), 0)

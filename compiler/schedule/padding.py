@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mortise.compiler.ir.anchors import Conv
-from mortise.compiler.ir.scalar import constant, in_bounds
+from mortise.compiler.ir.scalar import Load, constant, in_bounds
 from mortise.compiler.ir.tensor import Map, Tensor, ancestry
-from mortise.compiler.sizes.formula import nonnegative, varies
+from mortise.compiler.sizes.symbolic import nonnegative, varies
 
 
 def absorb_padding(outputs: Sequence[Tensor]) -> None:
@@ -20,9 +20,9 @@ def _absorbed(conv: Conv) -> Conv | None:
     if not isinstance(padded.form, Map) or padded.form.body.operation != "when":
         return None
     inside, load, outside = padded.form.body.operands
-    if load.operation != "load" or outside is not constant(0, padded.dtype):
+    if not isinstance(load, Load) or outside is not constant(0, padded.dtype):
         return None
-    x: Tensor = load.detail
+    x: Tensor = load.tensor
     if x.rank != padded.rank or x.shape[:2] != padded.shape[:2]:
         return None
     befores = [index - source for index, source in zip(padded.position, load.sizes, strict=True)]

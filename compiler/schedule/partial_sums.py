@@ -11,14 +11,14 @@ group norm does over channels-last memory, or when there are too few results to 
 from collections.abc import Sequence
 
 from mortise.compiler.dtypes import DType, working_type
-from mortise.compiler.ir.scalar import Expr, Rewriter, at_least, result, size_value, when
+from mortise.compiler.ir.scalar import Expr, Read, Result, Rewriter, at_least, size_value, when
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding, typical_stride
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, minimum, product
 from mortise.compiler.sizes.indexing import dense_strides, flatten
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, minimum, product
 
 _SHORTEST_STRIDED = 512
 """In rows. Fewer stay in cache from one vector's pass to the next."""
@@ -30,7 +30,7 @@ _ENOUGH_RESULTS = 8
 
 def split_reductions(nest: LoopNest, bind: Binding) -> list[LoopNest]:
     """Nests that compute the same, one after the other."""
-    offsets = [e.sizes[0] for e in nest.exprs if e.operation == "read" and e is not nest.target]
+    offsets = [e.sizes[0] for e in nest.exprs if isinstance(e, Read) and e is not nest.target]
 
     def stride(index: Index) -> float:
         return next(filter(None, (typical_stride(offset, index) for offset in offsets)), 0)
@@ -63,20 +63,20 @@ def _split(nest: LoopNest, bind: Binding, far: tuple[Index, ...], length: int) -
     unused = len(nest.outer + nest.inner)
     stretch, step = Index(unused, ceil_div(cut.extent, steps)), Index(unused + 1, steps)
     again = {index: Index(unused + 2 + n, index.extent) for n, index in enumerate(near)}
-    totals: list[Expr] = []
+    totals: list[Read] = []
 
-    def table(dtype: DType, indices: tuple[Index, ...]) -> Expr:
+    def table(dtype: DType, indices: tuple[Index, ...]) -> Read:
         shape = [index.extent for index in indices]
         buffer = ArenaBuffer(product(shape) * dtype.itemsize)
         return bind.read(buffer, dtype, flatten(indices, dense_strides(shape)))
 
     def read_back(expr: Expr) -> Expr:
-        return totals[expr.detail].cast(expr.dtype) if expr.operation == "result" else expr
+        return totals[expr.number].cast(expr.dtype) if isinstance(expr, Result) else expr
 
     def reduced(
-        outer: tuple[Index, ...], inner: tuple[Index, ...], reduction: Reduction, to: Expr
+        outer: tuple[Index, ...], inner: tuple[Index, ...], reduction: Reduction, to: Read
     ) -> LoopNest:
-        return LoopNest(outer, inner, (reduction,), result(0, to.dtype, outer), to)
+        return LoopNest(outer, inner, (reduction,), Result(0, to.dtype, outer), to)
 
     nests = []
     for combine, body, divisor in nest.reductions:

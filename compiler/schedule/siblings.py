@@ -19,7 +19,7 @@ def group_siblings(steps: Sequence[Step]) -> list[list[Step]]:
     for step in steps:
         key = _shared_factor(step)
         number = latest.get(key, -1)
-        sources = [x.detail for x in step.loads if not isinstance(x.detail.form, Constant | Input)]
+        sources = [x.tensor for x in step.loads if not isinstance(x.tensor.form, Constant | Input)]
         # A Concat is made by no one step, so it counts as not yet there.
         ready = all(made_by.get(source, number) < number for source in sources)
         if number < 0 or not ready or len(groups[number]) == _MOST_SIBLINGS:

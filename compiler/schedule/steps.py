@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mortise.compiler.ir.scalar import Expr, substitute, walk
+from mortise.compiler.ir.scalar import Expr, Load, find, substitute
 from mortise.compiler.ir.tensor import Anchor, Map, Tensor
-from mortise.compiler.sizes.formula import Index, Size
 from mortise.compiler.sizes.indexing import Shape, loop_indices
+from mortise.compiler.sizes.symbolic import Index, Size
 
 
 class Reduction(NamedTuple):
@@ -37,9 +37,9 @@ class Step:
         return substitute(self.body, self.output.position, position)
 
     @property
-    def loads(self) -> list[Expr]:
+    def loads(self) -> list[Load]:
         bodies = (*(reduction.body for reduction in self.reductions), self.body)
-        return [expr for expr in walk(*bodies) if expr.operation == "load"]
+        return find(Load, *bodies)
 
     def rearranged(self, shape: Shape, element: Callable[[Shape], Expr]) -> Step:
         """A step for a packed or padded copy of this one's output."""
@@ -47,7 +47,7 @@ class Step:
         return Step(Tensor(shape, body.dtype, Map(body)), body, self.origins)
 
 
-class Part(NamedTuple):
+class ConcatPiece(NamedTuple):
     """Where a tensor lies inside a larger one."""
 
     whole: Tensor
@@ -56,10 +56,10 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedGraph:
     steps: list[Step]
     outputs: list[Tensor]
-    parts: dict[Tensor, Part]
+    parts: dict[Tensor, ConcatPiece]
 
 
 def copy_of(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from mortise.compiler.errors import Unsupported
 from mortise.compiler.memo import memoised
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.symbolic import (
     OPERATIONS,
     Atom,
     Index,

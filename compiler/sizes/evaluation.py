@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.symbolic import (
     Atom,
-    Formula,
-    Greatest,
     Index,
-    Least,
     Lookup,
+    Max,
+    Min,
     Quotient,
     Remainder,
     Size,
     Symbol,
+    SymInt,
 )
 
 TYPICAL_SIZE = 256
@@ -25,8 +25,8 @@ worse guide: a 1x1 warm-up would decide for good."""
 _SOURCE = {
     Quotient: "{} // {}",
     Remainder: "{} % {}",
-    Least: "min({}, {})",
-    Greatest: "max({}, {})",
+    Min: "min({}, {})",
+    Max: "max({}, {})",
 }
 
 
@@ -45,9 +45,9 @@ def evaluate(size: Size, leaf: Callable[[Atom], Any], known: dict[Atom, Any] | N
         if isinstance(atom, Quotient | Remainder):
             known[atom] = a // b if isinstance(atom, Quotient) else a % b
         elif isinstance(a, int) and isinstance(b, int):
-            known[atom] = min(a, b) if isinstance(atom, Least) else max(a, b)
+            known[atom] = min(a, b) if isinstance(atom, Min) else max(a, b)
         else:
-            known[atom] = np.minimum(a, b) if isinstance(atom, Least) else np.maximum(a, b)
+            known[atom] = np.minimum(a, b) if isinstance(atom, Min) else np.maximum(a, b)
     result = 0
     for monomial, factor in size.terms:
         term = factor
@@ -77,7 +77,7 @@ class PythonFunction:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._names: dict[Formula, str] = {}
+        self._names: dict[SymInt, str] = {}
 
     def name(self, size: Size) -> str:
         """Source for the size's value, valid in all later lines."""

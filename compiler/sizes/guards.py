@@ -13,18 +13,18 @@ from contextvars import ContextVar
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.sizes.evaluation import PythonFunction, evaluate
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.nesting import depth_of
+from mortise.compiler.sizes.symbolic import (
     OPERATIONS,
     Atom,
-    Formula,
     Size,
     Symbol,
+    SymInt,
     all_atoms,
     nonnegative,
     replace_atoms,
     split_multiples,
 )
-from mortise.compiler.sizes.nesting import depth_of
 
 _DEEPEST_LENGTH = 16
 """Formulas are walked by recursion, and each strided slice of a chain can add a level."""
@@ -35,10 +35,10 @@ _current: ContextVar[Guards] = ContextVar("guards")
 
 class Guards:
     def __init__(self) -> None:
-        self.facts: list[int] = []
+        self.shape_hints: list[int] = []
         self.symbols: list[Symbol] = []
         self._pinned: list[int] = []
-        self._conditions: dict[tuple[Formula, str], None] = {}
+        self._conditions: dict[tuple[SymInt, str], None] = {}
         self._solved: dict[Atom, Size] = {}
         self._hints: dict[Atom, int] = {}
         self._names: dict[Size, Symbol] = {}
@@ -51,10 +51,10 @@ class Guards:
         finally:
             _current.reset(token)
 
-    def add_fact(self, value: int, *, pinned: bool = False) -> Size:
+    def add_shape_hint(self, value: int, *, pinned: bool = False) -> Size:
         """A size for the next fact. Symbols are positive, so a fact keeps its sign, or stays 0."""
-        number = len(self.facts)
-        self.facts.append(value)
+        number = len(self.shape_hints)
+        self.shape_hints.append(value)
         if pinned or value == 0:
             self._pinned.append(number)
             return value
@@ -63,7 +63,7 @@ class Guards:
         self._hints[symbol] = abs(value)
         return symbol if value > 0 else -symbol
 
-    def name(self, size: Formula) -> Size:
+    def name(self, size: SymInt) -> Size:
         """A symbol that stands for a positive size. Each run computes it from its facts."""
         if size not in self._names:
             # Facts count up from 0, and -1 is left to the providers.
@@ -96,12 +96,12 @@ class Guards:
     def record(self, size: Size, relation: str) -> None:
         """Note that `size <relation> 0` holds now and has to hold in later runs."""
         size = self.simplified(size)
-        if isinstance(size, Formula):
+        if isinstance(size, SymInt):
             self._conditions[size, relation] = None
             if relation == "==":
                 self._solve(size)
 
-    def _solve(self, zero: Formula) -> None:
+    def _solve(self, zero: SymInt) -> None:
         symbols = [atom for atom in zero.atoms if isinstance(atom, Symbol)]
         for symbol in sorted(symbols, key=lambda atom: -atom.operands[0]):
             factor, rest = split_multiples(zero, symbol)
@@ -116,11 +116,13 @@ class Guards:
         """A fast function from a run's facts to the symbols' values, or None if a guard fails."""
         function = PythonFunction()
         for number in self._pinned:
-            function.lines.append(f"if facts[{number}] != {self.facts[number]}: return None")
+            function.lines.append(f"if facts[{number}] != {self.shape_hints[number]}: return None")
         for symbol in self.symbols:
             if (number := symbol.operands[0]) < 0:
                 continue
-            function.lines.append(f"{symbol} = {'-' * (self.facts[number] < 0)}facts[{number}]")
+            function.lines.append(
+                f"{symbol} = {'-' * (self.shape_hints[number] < 0)}facts[{number}]"
+            )
             function.lines.append(f"if {symbol} < 1: return None")
         for size, relation in self._conditions:
             value = function.name(size)

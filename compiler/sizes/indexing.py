@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from mortise.compiler.memo import memoised
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.symbolic import (
     OPERATIONS,
     Atom,
     Index,

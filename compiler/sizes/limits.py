@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mortise.compiler.errors import InvalidArgument, TooLarge
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, product
+from mortise.compiler.sizes.symbolic import Size, product
 
 MOST_AXES = 32
 """NumPy holds 64, and the interpreter needs some of those for the indices of sums."""

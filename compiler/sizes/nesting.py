@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from mortise.compiler.memo import memoised
-from mortise.compiler.sizes.formula import OPERATIONS, Size, varies
+from mortise.compiler.sizes.symbolic import OPERATIONS, Size, varies
 
 _DEEPEST = 6
 """The window partitions and pixel shuffles of real models take up to 4, with symbolic sizes."""

@@ -11,8 +11,8 @@ from mortise.compiler.ir.procedures import count_up
 from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, total
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, total
 from mortise.ops import heads
 from mortise.ops.arguments import (
     broadcast_one_way,

@@ -14,11 +14,11 @@ from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value
 from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.formula import Size, minimum
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, minimum
 from mortise.ops import heads
 from mortise.ops.arguments import (
-    complaint,
+    check_message,
     require_rank,
     require_shape,
     scalar_of,
@@ -171,7 +171,9 @@ class _Span:
         self._is_chunked = counts is not None
         last = reshape(lasts, [batch])
         with on_behalf_of("GroupQueryAttention"):
-            message = complaint("seqlens_k does not agree with total_sequence_length and the past")
+            message = check_message(
+                "seqlens_k does not agree with total_sequence_length and the past"
+            )
         if past is not None:
             require_rank(past, "past_key", 4, 4)
         self._room = 0 if past is None else past.shape[2]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.sizes.formula import Symbol
+from mortise.compiler.sizes.symbolic import Symbol
 from mortise.providers import tensors
 
 
 @dataclass(frozen=True)
-class Recipe:
+class StageGraph:
     symbols: Sequence[Symbol]
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -35,4 +35,4 @@ class Program(Protocol):
 class Builder(Protocol):
     context: tensors.Context
 
-    def build(self, recipe: Recipe) -> Program: ...
+    def build(self, graph: StageGraph) -> Program: ...

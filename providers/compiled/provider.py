@@ -8,7 +8,7 @@ from onnx import helper
 
 from mortise.ops import legacy
 from mortise.ops.foreign import output_types
-from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.compiled.stage import Stage
 from mortise.providers.contract import Capabilities, Executable, Option, Provider
 from mortise.providers.graph import Graph, Node
@@ -54,5 +54,5 @@ class CompilingProvider(Provider):
         return Stage(self, graph.with_inner_values(), graph.nodes, graph.inputs, graph.outputs)
 
     @abstractmethod
-    def build(self, recipe: Recipe) -> Program:
-        """Code that computes the recipe's outputs for any values of its symbols."""
+    def build(self, graph: StageGraph) -> Program:
+        """Code that computes the graph's outputs for any values of its symbols."""

@@ -23,7 +23,7 @@ from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.compiler.sizes.nesting import without_nesting
 from mortise.providers.compiled.exactness import exact_nodes
 from mortise.providers.compiled.in_place import update_in_place
-from mortise.providers.compiled.program import Builder, Recipe
+from mortise.providers.compiled.program import Builder, StageGraph
 from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Element, Pitches, trace
 from mortise.providers.contract import Executable
 from mortise.providers.failures import decline, declining
@@ -265,7 +265,7 @@ class _Variant:
         self.detours = set(pairs) - update_in_place(safe, outputs, repeatable=bool(self.rest))
         """The outputs that would overwrite an input too early, and so are copied afterwards."""
         self.results = {key: values[key].dtype for key in results}
-        recipe = Recipe(
+        graph = StageGraph(
             *(traced.guards.symbols, traced.inputs, outputs),
             input_names=list(map(str, stage.inputs)),
             output_names=list(map(str, results)),
@@ -273,7 +273,7 @@ class _Variant:
             exact_nodes=exact_nodes(stage.graph),
         )
         with traced.guards.active():
-            self.program = stage.builder.build(recipe)
+            self.program = stage.builder.build(graph)
         self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
         self.match = traced.guards.matcher()

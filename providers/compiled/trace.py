@@ -11,8 +11,8 @@ from mortise.compiler.ir import runs
 from mortise.compiler.ir.contents import Contents, NeedsData, read_sizes
 from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.bounds import IndexOverflow
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.guards import Guards, describe, is_equal
+from mortise.compiler.sizes.symbolic import Size
 from mortise.providers.failures import decline
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
@@ -66,7 +66,7 @@ def trace(
 
         def read_input(number: int, position: tuple[int, ...]) -> Size:
             if (number, position) not in elements:
-                elements[number, position] = guards.add_fact(element(number, position))
+                elements[number, position] = guards.add_shape_hint(element(number, position))
             return guards.simplified(elements[number, position])
 
         token = runs.source.set(lambda: read_input(RUN_NUMBER, ()))
@@ -101,7 +101,7 @@ def _input_shapes(
             declared = (None,) * array.ndim
         shapes.append([])
         for axis, length in zip(declared, array.shape, strict=True):
-            size = guards.add_fact(length, pinned=axis == length)
+            size = guards.add_shape_hint(length, pinned=axis == length)
             shapes[-1].append(size)
             # A shared name is no promise, but it usually holds, and saves lowering twice.
             if isinstance(axis, str) and axis.isidentifier():

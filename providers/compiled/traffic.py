@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
+from mortise.compiler.ir.scalar import Read
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.loops import LoopNest
-from mortise.compiler.sizes.formula import Size, minimum, product, total
-from mortise.providers.compiled.program import Recipe
+from mortise.compiler.sizes.symbolic import Size, minimum, product, total
+from mortise.providers.compiled.program import StageGraph
 
 
-def bytes_in(buffer: layout.Buffer, recipe: Recipe) -> Size:
+def bytes_in(buffer: layout.Buffer, graph: StageGraph) -> Size:
     match buffer:
         case layout.InputBuffer(number):
-            return recipe.inputs[number].size * recipe.inputs[number].dtype.itemsize
+            return graph.inputs[number].size * graph.inputs[number].dtype.itemsize
         case layout.OutputBuffer(number):
-            return recipe.outputs[number].size * recipe.outputs[number].dtype.itemsize
+            return graph.outputs[number].size * graph.outputs[number].dtype.itemsize
         case layout.ArenaBuffer(nbytes):
             return nbytes
         case layout.WeightBuffer(weight):
@@ -22,14 +23,14 @@ def bytes_in(buffer: layout.Buffer, recipe: Recipe) -> Size:
     return int(buffer.memory.nbytes)
 
 
-def traffic(buffers: Sequence[layout.Buffer], recipe: Recipe, nest: LoopNest | None) -> Size:
+def traffic(buffers: Sequence[layout.Buffer], graph: StageGraph, nest: LoopNest | None) -> Size:
     """Each buffer counts once. A loop nest may touch less: a gather reads little of its table."""
     if nest is None:
-        return total(bytes_in(buffer, recipe) for buffer in dict.fromkeys(buffers))
-    sizes = [bytes_in(buffer, recipe) for buffer in buffers]
+        return total(bytes_in(buffer, graph) for buffer in dict.fromkeys(buffers))
+    sizes = [bytes_in(buffer, graph) for buffer in buffers]
     visits = product(index.extent for index in nest.outer + nest.inner)
-    reads = [expr for expr in nest.exprs if expr.operation == "read"]
+    reads = [expr for expr in nest.exprs if isinstance(expr, Read)]
     for slot, size in enumerate(sizes):
-        each = sum(read.dtype.itemsize for read in reads if read.detail == slot)
+        each = sum(read.dtype.itemsize for read in reads if read.slot == slot)
         sizes[slot] = minimum(size, visits * each)
     return total(sizes)

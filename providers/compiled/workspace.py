@@ -43,11 +43,11 @@ class Workspace:
         self._provider, self._context, self._allocate = provider, context, allocate
         self._idle: list[Arena] = []
 
-    def arrange(self, bays: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-        """The sizes of as few blocks as will hold the bays, and each bay's block and offset."""
+    def arrange(self, arena_slots: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+        """The sizes of the fewest blocks that hold the slots, and each slot's block and offset."""
         needs: list[int] = []
         places = []
-        for nbytes in bays:
+        for nbytes in arena_slots:
             if not needs or needs[-1] + nbytes > self.largest_block:
                 needs.append(0)
             places.append((len(needs) - 1, needs[-1]))

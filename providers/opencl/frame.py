@@ -150,11 +150,11 @@ class Frame:
         return [(entry, own[0].profile.start, own[-1].profile.end) for entry, own in events]
 
     def _fetch_complaint(self, queue: cl.CommandQueue, commands: list[cl.Event]) -> None:
-        if len(self.table.complaints) > 1:
+        if len(self.table.check_messages) > 1:
             self._complaint.fetch(queue, I32.itemsize, commands)
 
     def complaint(self) -> str:
         """Once the queue has finished: the message of the first check that failed, if any did."""
-        text: str = self.table.complaints[self._complaint.host.view(I32)[0]]
+        text: str = self.table.check_messages[self._complaint.host.view(I32)[0]]
         self._has_complained = bool(text)
         return text

@@ -19,13 +19,13 @@ from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
 from mortise.compiler.sizes.bounds import require_exact
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.providers.compiled.program import Recipe
+from mortise.providers.compiled.program import StageGraph
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.opencl.driver.devices import driver_call
 from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.opencl.driver.staging import Staging, StagingPool
 from mortise.providers.opencl.frame import Frame
-from mortise.providers.opencl.planning.plan import Site
+from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.profiler import events_of
 from mortise.providers.opencl.table import Table, Variant
@@ -44,7 +44,7 @@ class Resources:
     uploads: Uploads
     workspace: Workspace
     stagings: StagingPool
-    rules_for: Callable[[Site], list[Rule]]
+    rules_for: Callable[[TunableOp], list[Rule]]
 
 
 @dataclass
@@ -53,25 +53,25 @@ class _Lease:
 
     frame: Frame
     symbols: tuple[int, ...] | None = None
-    bays: tuple[list[int], list[tuple[int, int]]] = field(default_factory=lambda: ([], []))
+    arena_slots: tuple[list[int], list[tuple[int, int]]] = field(default_factory=lambda: ([], []))
     placed: object = None
 
 
 class OpenCLProgram:
-    def __init__(self, sites: Sequence[Site], recipe: Recipe, resources: Resources) -> None:
+    def __init__(self, sites: Sequence[TunableOp], graph: StageGraph, resources: Resources) -> None:
         self._resources, self._context = resources, resources.uploads.context
-        self._recipe = recipe
-        self._input_names, self._output_names = recipe.input_names, recipe.output_names
-        self._dtypes = [tensor.dtype for tensor in recipe.outputs]
+        self._graph = graph
+        self._input_names, self._output_names = graph.input_names, graph.output_names
+        self._dtypes = [tensor.dtype for tensor in graph.outputs]
         self.sites = [(site, _variants(site, resources.rules_for(site))) for site in sites]
         touched = [
             [buffer for v in variants for launch in v.launches for buffer in launch.buffers]
             for _, variants in self.sites
         ]
         self._memory = plan_memory(touched, resources.workspace.alignment)
-        self._bays = evaluator(recipe.symbols, [self._memory.bays])
-        self._shapes = evaluator(recipe.symbols, [tensor.shape for tensor in recipe.outputs])
-        self._usual = Table(self._context, self.sites, recipe.symbols)
+        self._arena_slots = evaluator(graph.symbols, [self._memory.slot_bytes])
+        self._shapes = evaluator(graph.symbols, [tensor.shape for tensor in graph.outputs])
+        self._usual = Table(self._context, self.sites, graph.symbols)
         require_exact(self._usual.exact_magnitudes)
         self._idle: dict[Table, list[_Lease]] = {}
         self._operands: list[tuple[int, int]] = []
@@ -82,9 +82,9 @@ class OpenCLProgram:
                 case layout.InputBuffer(own):
                     self._operands.append((number, own))
                 case layout.OutputBuffer(own):
-                    self._operands.append((number, len(recipe.inputs) + own))
+                    self._operands.append((number, len(graph.inputs) + own))
                 case layout.ArenaBuffer():
-                    self._tenants.append((number, self._memory.bay_of[buffer]))
+                    self._tenants.append((number, self._memory.slot_of[buffer]))
             if (block := resources.uploads.block_of(buffer)) is not None:
                 self._constants.append((number, block))
         self._used = {operand for _, operand in self._operands}
@@ -92,7 +92,7 @@ class OpenCLProgram:
 
     @cached_property
     def _general(self) -> Table:
-        return Table(self._context, self.sites, self._recipe.symbols, general=True)
+        return Table(self._context, self.sites, self._graph.symbols, general=True)
 
     def _lease(self, table: Table, symbols: tuple[int, ...]) -> _Lease:
         idle = self._idle.setdefault(table, [])
@@ -103,14 +103,17 @@ class OpenCLProgram:
             for number, block in self._constants:
                 lease.frame.bind(number, block.handle, block.start)
         if lease.symbols != symbols:
-            (bays,) = self._bays(*symbols)
-            self._context.require_room(max(bays, default=0))
+            (arena_slots,) = self._arena_slots(*symbols)
+            self._context.require_room(max(arena_slots, default=0))
             sized = table.sized(symbols)
             if sized is None:
                 idle.append(lease)
                 return self._lease(self._general, symbols)
             lease.frame.resize(sized)
-            lease.symbols, lease.bays = symbols, self._resources.workspace.arrange(bays)
+            lease.symbols, lease.arena_slots = (
+                symbols,
+                self._resources.workspace.arrange(arena_slots),
+            )
         return lease
 
     def run(
@@ -143,7 +146,7 @@ class OpenCLProgram:
                 blocks += map(transfers.output, shapes, self._dtypes, targets, self._output_names)
                 aligned = not any(block and block.start % VECTOR_BYTES for block in blocks)
                 lease = self._lease(self._usual if aligned else self._general, symbols)
-                arena = resources.workspace.lease(lease.bays[0], state)
+                arena = resources.workspace.lease(lease.arena_slots[0], state)
                 frame = lease.frame
                 self._bind(lease, arena, blocks)
                 frame.prepare()
@@ -152,7 +155,7 @@ class OpenCLProgram:
                     frame.enqueue(transfers.commands)
                 else:
                     times = frame.run_timed()
-                    state.events += events_of(resources.provider, times, self._recipe, symbols)
+                    state.events += events_of(resources.provider, times, self._graph, symbols)
                 transfers.fetch()
                 queue.finish()
                 wait_for(transfers.commands)
@@ -170,19 +173,19 @@ class OpenCLProgram:
         return outputs
 
     def _bind(self, lease: _Lease, arena: Arena, operands: Sequence[Block | None]) -> None:
-        frame, places = lease.frame, lease.bays[1]
+        frame, places = lease.frame, lease.arena_slots[1]
         for number, operand in self._operands:
             block = operands[operand]
             assert block is not None
             frame.bind(number, block.handle, block.start)
         if (arena.serial, lease.symbols) != lease.placed:
-            for number, bay in self._tenants:
-                block, offset = arena.blocks[places[bay][0]], places[bay][1]
+            for number, arena_slot in self._tenants:
+                block, offset = arena.blocks[places[arena_slot][0]], places[arena_slot][1]
                 frame.bind(number, block.handle, block.start + offset)
             lease.placed = arena.serial, lease.symbols
 
 
-def _variants(site: Site, rules: Sequence[Rule]) -> list[Variant]:
+def _variants(site: TunableOp, rules: Sequence[Rule]) -> list[Variant]:
     launches = {config: site.launches(config) for config in dict.fromkeys(r.use for r in rules)}
     return [Variant(rule, launches[rule.use]) for rule in rules]
 

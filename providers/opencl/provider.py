@@ -8,7 +8,7 @@ from typing import Any
 import pyopencl as cl
 
 from mortise.compiler.dtypes import F64
-from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
@@ -94,17 +94,17 @@ class OpenCLProvider(CompilingProvider):
             return None
         return f"{self.context.info.name!r} does not share memory with the host"
 
-    def build(self, recipe: Recipe) -> Program:
+    def build(self, graph: StageGraph) -> Program:
         sites = plan_sites(
-            recipe.outputs,
+            graph.outputs,
             self._resources.uploads,
             fusion=self.settings.optimize,
-            pitches=recipe.output_pitches,
+            pitches=graph.output_pitches,
         )
-        build = partial(OpenCLProgram, sites, recipe, self._resources)
-        if self._tuner.mode == "off" or any(recipe.output_pitches):
+        build = partial(OpenCLProgram, sites, graph, self._resources)
+        if self._tuner.mode == "off" or any(graph.output_pitches):
             return build()
-        return TuningProgram(self._tuner, sites, recipe, build)
+        return TuningProgram(self._tuner, sites, graph, build)
 
 
 def _new_arena(context: OpenCLContext, allocator: Allocator | None, nbytes: int) -> Block:

@@ -16,12 +16,18 @@ from mortise.compiler.kernel.opencl import render
 from mortise.compiler.schedule.layout import Buffer
 from mortise.compiler.sizes.bounds import wrapped
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.formula import Size, Symbol
+from mortise.compiler.sizes.symbolic import Size, Symbol
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.driver.programs import Built, build
-from mortise.providers.opencl.kernels.group import Check, Description, Dialect, Group, Slot
-from mortise.providers.opencl.planning.binding import Launch
-from mortise.providers.opencl.planning.plan import Site
+from mortise.providers.opencl.kernels.group import (
+    BufferOffset,
+    CheckIndex,
+    Dialect,
+    OpenCLKernel,
+    WorkGroupBuilder,
+)
+from mortise.providers.opencl.planning.binding import OpenCLLaunch
+from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.tuning.rules import Rule
 
 COST_UNIT = 1024
@@ -34,12 +40,12 @@ _NARROW_LIMIT = 2**31 - 2**20
 
 class Variant(NamedTuple):
     rule: Rule
-    launches: list[Launch]
+    launches: list[OpenCLLaunch]
 
 
 class _Code:
-    def __init__(self, description: Description, dialect: Dialect, unroll: bool) -> None:
-        group = Group(description.group_size, dialect)
+    def __init__(self, description: OpenCLKernel, dialect: Dialect, unroll: bool) -> None:
+        group = WorkGroupBuilder(description.group_size, dialect)
         description.emit(group)
         self.source = render(group, _NAME, description.group_size, unroll=unroll)
         self.parameters, self.slots = list(group.parameters), group.slots
@@ -48,15 +54,15 @@ class _Code:
         self.exact_magnitudes = group.integers.exact_magnitudes()
 
 
-_codes: WeakValueDictionary[tuple[Description, Dialect, bool], _Code] = WeakValueDictionary()
+_codes: WeakValueDictionary[tuple[OpenCLKernel, Dialect, bool], _Code] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
     """One launch."""
 
-    site: Site
-    launch: Launch
+    site: TunableOp
+    launch: OpenCLLaunch
     name: str
     first_parameter: int
     arguments: list[int]
@@ -86,7 +92,7 @@ class Table:
     def __init__(
         self,
         context: OpenCLContext,
-        sites: Sequence[tuple[Site, Sequence[Variant]]],
+        sites: Sequence[tuple[TunableOp, Sequence[Variant]]],
         symbols: Sequence[Symbol],
         *,
         general: bool = False,
@@ -95,7 +101,10 @@ class Table:
         launches = [one for _, variants in sites for v in variants for one in v.launches]
         self.buffers = list(dict.fromkeys(b for launch in launches for b in launch.buffers))
         # The device keeps the greatest number, which is that of the check that came first.
-        self.complaints = ["", *reversed([text for one in launches for text in one.complaints])]
+        self.check_messages = [
+            "",
+            *reversed([text for one in launches for text in one.check_messages]),
+        ]
         self.users: dict[int, list[tuple[Entry, int]]] = defaultdict(list)
         """For each buffer, the launches that take it, and as which of their buffers."""
         self._general = general
@@ -104,7 +113,7 @@ class Table:
         self._names: dict[str, str] = {}
         self._codes: list[_Code] = []
         self._places: list[int] = []
-        self._next_check = len(self.complaints) - 1
+        self._next_check = len(self.check_messages) - 1
         self._choices = [
             [(self._conditions(site, v.rule), self._entries(site, v.launches)) for v in variants]
             for site, variants in sites
@@ -116,13 +125,13 @@ class Table:
     def _place(self, size: Size) -> int:
         return self._sizes.setdefault(size, len(self._sizes))
 
-    def _conditions(self, site: Site, rule: Rule) -> list[tuple[int, float, float]]:
+    def _conditions(self, site: TunableOp, rule: Rule) -> list[tuple[int, float, float]]:
         return [(self._place(site.problem[name]), *ends) for name, ends in rule.when.items()]
 
-    def _entries(self, site: Site, launches: Iterable[Launch]) -> list[Entry]:
+    def _entries(self, site: TunableOp, launches: Iterable[OpenCLLaunch]) -> list[Entry]:
         return [self._entry(site, launch) for launch in launches]
 
-    def _entry(self, site: Site, launch: Launch) -> Entry:
+    def _entry(self, site: TunableOp, launch: OpenCLLaunch) -> Entry:
         # A CPU's compiler does well enough without being told to unroll, and is far quicker.
         key = launch.kernel, Dialect(self._general, launch.halves), not self.context.info.is_cpu
         code = _codes.get(key) or _codes.setdefault(key, _Code(*key))
@@ -130,13 +139,13 @@ class Table:
         numbers = [self._numbers[buffer] for buffer in launch.buffers]
         first = len(self._places)
         for parameter in code.parameters:
-            if isinstance(parameter, Slot):
+            if isinstance(parameter, BufferOffset):
                 self._places.append(numbers[parameter.number] - len(self.buffers))
-            elif isinstance(parameter, Check):
+            elif isinstance(parameter, CheckIndex):
                 self._places.append(self._place(self._next_check - parameter.number))
             else:
                 self._places.append(self._place(parameter))
-        self._next_check -= len(launch.complaints)
+        self._next_check -= len(launch.check_messages)
         bounds = (code.groups * launch.kernel.group_size, *code.magnitudes)
         reach = [place for place in self._places[first:] if place >= 0]
         reach += map(self._place, bounds)

@@ -10,14 +10,14 @@ import numpy as np
 from mortise import compiler
 from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.memo import memoised
-from mortise.compiler.sizes.formula import Atom, Formula
+from mortise.compiler.sizes.symbolic import Atom, SymInt
 
 
 def fingerprint(value: object) -> str:
     """For numbers, text, types, formulas and expressions, in tuples, sets and dataclasses."""
     if value is None or isinstance(value, int | float | str | np.dtype):
         return repr(value)
-    if isinstance(value, Formula):
+    if isinstance(value, SymInt):
         return _of_formula(value)
     if isinstance(value, Expr):
         return [*map(_of_expression, walk(value))][-1]  # Operands first keeps the stack shallow.
@@ -36,7 +36,7 @@ def _digest(*parts: object) -> str:
 
 
 @memoised
-def _of_formula(formula: Formula) -> str:
+def _of_formula(formula: SymInt) -> str:
     parts = formula.operands if isinstance(formula, Atom) else formula.terms
     return _digest(type(formula).__name__, parts)
 
@@ -44,7 +44,7 @@ def _of_formula(formula: Formula) -> str:
 @memoised
 def _of_expression(expr: Expr) -> str:
     operands = tuple(map(_of_expression, expr.operands))
-    return _digest(expr.operation, expr.dtype, operands, expr.sizes, expr.detail)
+    return _digest(expr.operation, expr.dtype, operands, expr.sizes, expr.fields)
 
 
 @cache

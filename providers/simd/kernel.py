@@ -6,10 +6,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from mortise.compiler import cache
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.symbolic import (
     Atom,
-    Formula,
     Size,
+    SymInt,
     ceil_div,
     maximum,
     minimum,
@@ -17,7 +17,7 @@ from mortise.compiler.sizes.formula import (
     total,
 )
 from mortise.providers.simd.fingerprint import fingerprint, generator_version
-from mortise.providers.simd.kernels.task import THREADS, Description, Parameter, Task
+from mortise.providers.simd.kernels.task import THREADS, Parameter, SimdKernel, TaskBuilder
 from mortise.providers.simd.native import dispatch, jit
 from mortise.providers.simd.native.target import Target
 
@@ -29,12 +29,12 @@ _TASKS_PER_THREAD = 16
 """More tasks even out the finish; fewer repeat less set-up."""
 
 
-class Kernel:
+class CompiledKernel:
     parameters: list[Parameter]
     scratch_bytes: Size
     exact_magnitudes: list[Size]
 
-    def __init__(self, description: Description, target: Target) -> None:
+    def __init__(self, description: SimdKernel, target: Target) -> None:
         # Writing a kernel's source takes longer than all else in a warm start, so the cache is
         # asked by description first.
         key = cache.key_of(fingerprint((description, target)), generator_version(), jit.toolchain())
@@ -51,18 +51,18 @@ class Kernel:
         self.tasks = ceil_div(self.units, self.grain)
 
 
-_kernels: WeakValueDictionary[tuple[Description, Target], Kernel] = WeakValueDictionary()
+_kernels: WeakValueDictionary[tuple[SimdKernel, Target], CompiledKernel] = WeakValueDictionary()
 
 
-def kernel_of(description: Description, target: Target) -> Kernel:
+def kernel_of(description: SimdKernel, target: Target) -> CompiledKernel:
     kernel = _kernels.get((description, target))
     if kernel is None:
-        kernel = _kernels[description, target] = Kernel(description, target)
+        kernel = _kernels[description, target] = CompiledKernel(description, target)
     return kernel
 
 
-def _generate(description: Description, target: Target) -> bytes:
-    task, entry = Task(target), io.BytesIO()
+def _generate(description: SimdKernel, target: Target) -> bytes:
+    task, entry = TaskBuilder(target), io.BytesIO()
     description.emit(task)
     needs = list(task.parameters), task.scratch_bytes, task.integers.exact_magnitudes()
     _FormulaPickler(entry).dump((jit.compiled(task), *needs))
@@ -75,7 +75,7 @@ class _FormulaPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, Atom):
             return type(value), value.operands
-        return (_polynomial, (value.terms,)) if isinstance(value, Formula) else NotImplemented
+        return (_polynomial, (value.terms,)) if isinstance(value, SymInt) else NotImplemented
 
 
 def _polynomial(terms: Any) -> Size:

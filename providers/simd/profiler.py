@@ -5,21 +5,21 @@ from functools import cached_property
 from itertools import pairwise
 
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.formula import Size
-from mortise.providers.compiled.program import Recipe
+from mortise.compiler.sizes.symbolic import Size
+from mortise.providers.compiled.program import StageGraph
 from mortise.providers.compiled.traffic import traffic
 from mortise.providers.run_state import Event
-from mortise.providers.simd.kernels.loops import Loops
-from mortise.providers.simd.planning.plan import Launch
+from mortise.providers.simd.kernels.loops import VectorLoops
+from mortise.providers.simd.planning.plan import SimdLaunch
 
 PROVIDER = "SimdExecutionProvider"
 
 
 class Profiler:
-    def __init__(self, launches: Sequence[Launch], recipe: Recipe) -> None:
+    def __init__(self, launches: Sequence[SimdLaunch], graph: StageGraph) -> None:
         self._launches = launches
-        self._symbols = list(recipe.symbols)
-        self._recipe = recipe
+        self._symbols = list(graph.symbols)
+        self._graph = graph
 
     def events(self, symbols: Sequence[int], starts: Sequence[int]) -> list[Event]:
         rows = zip(self._launches, pairwise(starts), *self._work(*symbols), strict=True)
@@ -33,6 +33,6 @@ class Profiler:
         flops = [launch.flops for launch in self._launches]
         return evaluator(self._symbols, [flops, list(map(self._traffic, self._launches))])
 
-    def _traffic(self, launch: Launch) -> Size:
-        nest = launch.kernel.nest if isinstance(launch.kernel, Loops) else None
-        return traffic(launch.buffers, self._recipe, nest)
+    def _traffic(self, launch: SimdLaunch) -> Size:
+        nest = launch.kernel.nest if isinstance(launch.kernel, VectorLoops) else None
+        return traffic(launch.buffers, self._graph, nest)

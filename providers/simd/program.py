@@ -13,18 +13,18 @@ from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
 from mortise.compiler.sizes.bounds import require_exact, wrapped
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.formula import Size, total
-from mortise.providers.compiled.program import Recipe
+from mortise.compiler.sizes.symbolic import Size, total
+from mortise.providers.compiled.program import StageGraph
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.run_state import current_run, raise_if_cancelled
 from mortise.providers.simd.kernel import kernel_of
-from mortise.providers.simd.kernels.task import COMPLAINT, THREADS, Check, Slot
+from mortise.providers.simd.kernels.task import ERROR_FLAG, THREADS, BufferAddress, CheckNumber
 from mortise.providers.simd.native.dispatch import LINE, Action, Job
 from mortise.providers.simd.native.function import CACHE_LINE
 from mortise.providers.simd.native.memory import address_of, allocate
 from mortise.providers.simd.native.pool import ffi, shared_pool
 from mortise.providers.simd.native.target import Target
-from mortise.providers.simd.planning.plan import Launch
+from mortise.providers.simd.planning.plan import SimdLaunch
 from mortise.providers.simd.profiler import Profiler
 from mortise.providers.tensors import HOST, Tensor
 from mortise.providers.tensors.bound import block_of, fit
@@ -57,34 +57,37 @@ class _Frame:
 
 class SimdProgram:
     """A run's *values* are: the complaint, input and output addresses, constants, the addresses of
-    the arena's bays, and sizes. Launches refer to them by place."""
+    the arena's arena_slots, and sizes. Launches refer to them by place."""
 
     def __init__(
         self,
-        launches: Sequence[Launch],
-        recipe: Recipe,
+        launches: Sequence[SimdLaunch],
+        graph: StageGraph,
         target: Target,
         threads: int,
         workspace: Workspace,
     ) -> None:
-        inputs, outputs = recipe.inputs, recipe.outputs
+        inputs, outputs = graph.inputs, graph.outputs
         self.launches = launches
-        self._profiler = Profiler(launches, recipe)
-        self._output_names = recipe.output_names
+        self._profiler = Profiler(launches, graph)
+        self._output_names = graph.output_names
         self._threads = threads
         self._workspace = workspace
         self._pool = shared_pool()
         self._frames: list[_Frame] = []
         self._dtypes = [tensor.dtype for tensor in outputs]
-        self._complaints = ["", *(text for launch in launches for text in launch.complaints)]
+        self._check_messages = [
+            "",
+            *(text for launch in launches for text in launch.check_messages),
+        ]
         self._kernels = [kernel_of(launch.kernel, target) for launch in launches]
         distinct = list(dict.fromkeys(self._kernels))
         require_exact(bound for kernel in distinct for bound in kernel.exact_magnitudes)
         self._kept: list[Array] = []
         memory = plan_memory([launch.buffers for launch in launches], CACHE_LINE)
 
-        self._first_bay = 1 + len(inputs) + len(outputs)
-        self._first_size = self._first_bay + len(memory.bays)
+        self._first_arena_slot = 1 + len(inputs) + len(outputs)
+        self._first_size = self._first_arena_slot + len(memory.slot_bytes)
         sizes: dict[Size, int] = {}
 
         def place_of_size(size: Size) -> int:
@@ -97,20 +100,20 @@ class SimdProgram:
                 case layout.OutputBuffer(number):
                     return 1 + len(inputs) + number
                 case layout.ArenaBuffer():
-                    return self._first_bay + memory.bay_of[buffer]
+                    return self._first_arena_slot + memory.slot_of[buffer]
             return place_of_size(self._keep(buffer))
 
         rows, checks = [], 1
         for launch, kernel in zip(launches, self._kernels, strict=True):
             places = [
                 place_of(launch.buffers[parameter.number])
-                if isinstance(parameter, Slot)
+                if isinstance(parameter, BufferAddress)
                 else place_of_size(
-                    checks + parameter.number if isinstance(parameter, Check) else parameter
+                    checks + parameter.number if isinstance(parameter, CheckNumber) else parameter
                 )
                 for parameter in kernel.parameters
             ]
-            checks += len(launch.complaints)
+            checks += len(launch.check_messages)
             self._kept.append(np.array(places, np.int32))
             geometry = map(place_of_size, (kernel.units, kernel.grain, kernel.tasks))
             rows.append([kernel.code.address, address_of(self._kept[-1]), *geometry])
@@ -123,10 +126,10 @@ class SimdProgram:
         changing = [size for size in sizes if not isinstance(size, int)]
         self._changing = np.array([sizes[size] for size in changing], np.intp)
         self._evaluate = evaluator(
-            [THREADS, *recipe.symbols],
+            [THREADS, *graph.symbols],
             [
                 changing,
-                memory.bays,
+                memory.slot_bytes,
                 [kernel.scratch_bytes for kernel in distinct] + [0],
                 [total(kernel.cost for kernel in self._kernels if kernel.units != 1)],
                 *(tensor.shape for tensor in outputs),
@@ -155,7 +158,9 @@ class SimdProgram:
 
     def _resize(self, frame: _Frame, symbols: tuple[int, ...]) -> None:
         frame.symbols = None
-        sizes, bays, scratch, (cost,), *frame.shapes = self._evaluate(self._threads, *symbols)
+        sizes, arena_slots, scratch, (cost,), *frame.shapes = self._evaluate(
+            self._threads, *symbols
+        )
         try:
             frame.values[self._changing] = sizes
         except OverflowError:
@@ -164,14 +169,16 @@ class SimdProgram:
         frame.workers = seats - 1
         frame.job[Job.SEATS] = seats
         frame.job[Job.SCRATCH_STRIDE] = stride = max(scratch) + 8 * LINE
-        frame.offsets = tuple(accumulate(bays, initial=seats * stride))
+        frame.offsets = tuple(accumulate(arena_slots, initial=seats * stride))
         frame.needs, frame.arena_serial = frame.offsets[-1:], 0
         frame.symbols = symbols
 
     def _move(self, frame: _Frame, arena: Arena) -> None:
         frame.arena_serial = arena.serial
         frame.job[Job.SCRATCH] = address = arena.blocks[0].position
-        frame.values[self._first_bay : self._first_size] = [address + n for n in frame.offsets[:-1]]
+        frame.values[self._first_arena_slot : self._first_size] = [
+            address + n for n in frame.offsets[:-1]
+        ]
 
     def run(
         self, symbols: tuple[int, ...], inputs: Sequence[Any], targets: Sequence[Tensor | None]
@@ -200,7 +207,7 @@ class SimdProgram:
             memories = list(map(ffi.from_buffer, operands))
         except (TypeError, ValueError):
             memories = list(map(_memory_of, operands))
-        frame.pointers[1 : self._first_bay] = memories
+        frame.pointers[1 : self._first_arena_slot] = memories
         job, job_words = frame.job_address, frame.job_words
         events = run.events if run else None
         if events is not None:
@@ -217,12 +224,12 @@ class SimdProgram:
         if events is not None:
             job_words[Job.STARTS] = 0
             events += self._profiler.events(symbols, starts.tolist())
-        complaint = frame.words[COMPLAINT]
-        frame.words[COMPLAINT] = 0
+        complaint = frame.words[ERROR_FLAG]
+        frame.words[ERROR_FLAG] = 0
         self._workspace.release(arena)
         self._frames.append(frame)
         if complaint:
-            raise InvalidArgument(self._complaints[complaint])
+            raise InvalidArgument(self._check_messages[complaint])
         return outputs
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 
-from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
@@ -71,14 +71,14 @@ class SimdProvider(CompilingProvider):
         new_arena = partial(_new_arena, self.allocator)
         self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
 
-    def build(self, recipe: Recipe) -> Program:
+    def build(self, graph: StageGraph) -> Program:
         winograd = self.options["winograd"] == "auto"
-        choices = Choices(self.settings.optimize, winograd, self._bfloat16, recipe.exact_nodes)
+        choices = Choices(self.settings.optimize, winograd, self._bfloat16, graph.exact_nodes)
         plan = plan_launches(
-            recipe.outputs, self._target, self._slabs, choices, recipe.output_pitches
+            graph.outputs, self._target, self._slabs, choices, graph.output_pitches
         )
         threads = min(self.settings.threads, MOST_THREADS)
-        return SimdProgram(plan.launches, recipe, self._target, threads, self._workspace)
+        return SimdProgram(plan.launches, graph, self._target, threads, self._workspace)
 
 
 def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:

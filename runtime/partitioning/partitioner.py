@@ -28,7 +28,7 @@ class Piece:
 
     provider: Provider | None
     graph: Graph
-    bodies: dict[str, Plan] = field(default_factory=dict)
+    bodies: dict[str, PartitionPlan] = field(default_factory=dict)
     compiled: WeakValueDictionary[tuple[str, ...], Executable] = field(
         default_factory=WeakValueDictionary
     )
@@ -36,7 +36,7 @@ class Piece:
 
 
 @dataclass
-class Plan:
+class PartitionPlan:
     graph: Graph
     pieces: list[Piece]
     """In the order in which they run."""
@@ -57,7 +57,7 @@ class Plan:
         self.pieces = [x for piece in self.pieces for x in (new if piece is old else [piece])]
 
 
-def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: bool) -> Plan:
+def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: bool) -> PartitionPlan:
     plan = _folded_plan(graph, providers, may_fall_back, {})
     problems = _grouped(plan.homeless())
     if problems:
@@ -69,7 +69,7 @@ def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: boo
     return plan
 
 
-def plan_again(graph: Graph, providers: Sequence[Provider], refusals: Refusals) -> Plan:
+def plan_again(graph: Graph, providers: Sequence[Provider], refusals: Refusals) -> PartitionPlan:
     """For a part of a planned graph. Only the refused nodes move, and no island follows them."""
     return _plan(graph, providers, False, refusals)
 
@@ -87,7 +87,7 @@ def _grouped(homeless: Iterator[tuple[Node, Claim]]) -> list[str]:
 
 def _folded_plan(
     graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
-) -> Plan:
+) -> PartitionPlan:
     folded: list[Node] = []
     if not providers[0].wants_original_graph:
         graph, folded = fold_constants(graph)
@@ -96,7 +96,7 @@ def _folded_plan(
 
 def _plan(
     graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
-) -> Plan:
+) -> PartitionPlan:
     claims = {n: claim(n, graph, providers, refusals.get(n.outputs, {})) for n in graph.nodes}
     bodies = {
         node: _plan_bodies(node, graph, providers, join_islands, refusals)
@@ -118,12 +118,12 @@ def _plan(
             prefix = f"{node.name}/" if piece.provider else ""
             piece.bodies |= {prefix + name: plan for name, plan in bodies[node].items()}
         pieces.append(piece)
-    return Plan(graph, pieces, claims, [])
+    return PartitionPlan(graph, pieces, claims, [])
 
 
 def _plan_bodies(
     node: Node, graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
-) -> dict[str, Plan]:
+) -> dict[str, PartitionPlan]:
     known = {name: graph.constants[name] for name in node.captures if name in graph.constants}
     return {
         name: _folded_plan(body.with_constants(known), providers, join_islands, refusals)
@@ -135,7 +135,7 @@ def _dissolve_ifs(
     graph: Graph,
     providers: Sequence[Provider],
     claims: dict[Node, Claim],
-    bodies: dict[Node, dict[str, Plan]],
+    bodies: dict[Node, dict[str, PartitionPlan]],
     refusals: Refusals,
 ) -> Graph:
     """Give each foreseeable `If`, with its branches as folded, to the provider that has both."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mortise.providers import Node
 from mortise.runtime.edges import Kind, negotiate
-from mortise.runtime.partitioning.partitioner import Piece, Plan
+from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
 
 RUNTIME = "runtime"
 """Stands for a provider's name on `If`, `Loop` and `Scan`, whose bodies have placements too."""
@@ -90,7 +90,7 @@ def _census(nodes: tuple[PlacedNode, ...]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in kinds)
 
 
-def placement_of(plan: Plan, absent: Mapping[str, str]) -> Placement:
+def placement_of(plan: PartitionPlan, absent: Mapping[str, str]) -> Placement:
     """`absent` has the reasons of providers that the session could not even create."""
     pieces = plan.pieces
 

@@ -6,7 +6,12 @@ from itertools import groupby
 from mortise.compiler.errors import Declined, DeviceFault, InvalidArgument, MortiseError
 from mortise.providers import Node, Provider, registry
 from mortise.runtime.partitioning.claims import Claim
-from mortise.runtime.partitioning.partitioner import Piece, Plan, plan_again, shared_outputs
+from mortise.runtime.partitioning.partitioner import (
+    PartitionPlan,
+    Piece,
+    plan_again,
+    shared_outputs,
+)
 
 
 def blamed_nodes(piece: Piece, failure: Declined) -> list[Node]:
@@ -27,8 +32,8 @@ def reason_for(error: Exception) -> str:
 
 
 def reassign(
-    plan: Plan, piece: Piece, failure: Declined, providers: Sequence[Provider]
-) -> Plan | None:
+    plan: PartitionPlan, piece: Piece, failure: Declined, providers: Sequence[Provider]
+) -> PartitionPlan | None:
     """A plan for the piece's graph in which the blamed nodes have moved; None if they cannot.
 
     If no node is blamed, the piece is cut in two. A half that fails in its turn is cut again,
@@ -45,7 +50,7 @@ def reassign(
             reasons.setdefault(registry.FALLBACKS[-1], "it would not check the inputs")
     nodes = piece.graph.nodes
     groups = [nodes] if blamed else [nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]]
-    result = Plan(piece.graph, [], {}, [])
+    result = PartitionPlan(piece.graph, [], {}, [])
     for group, outputs in zip(groups, shared_outputs(groups, piece.graph.outputs), strict=True):
         part = plan_again(piece.graph.part(group, outputs), providers, refusals)
         result.pieces += part.pieces
@@ -53,7 +58,7 @@ def reassign(
     return None if any(result.homeless()) else result
 
 
-def claims_in(plan: Plan, pieces: Sequence[Piece]) -> Iterator[tuple[Node, Claim]]:
+def claims_in(plan: PartitionPlan, pieces: Sequence[Piece]) -> Iterator[tuple[Node, Claim]]:
     """Of the pieces' nodes, and of those in their bodies."""
     for piece in pieces:
         yield from ((node, plan.claims[node]) for node in piece.graph.nodes)

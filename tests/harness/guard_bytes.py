@@ -56,6 +56,6 @@ class Guards:
                 assert (guard == _POISON).all(), f"a kernel wrote {side} a tensor of {size} bytes"
 
 
-def each_bay_apart(workspace, bays):
+def each_arena_slot_apart(workspace, arena_slots):
     """Stands in for `Workspace.arrange`, so that intermediate tensors get guards too."""
-    return list(bays), [(number, 0) for number in range(len(bays))]
+    return list(arena_slots), [(number, 0) for number in range(len(arena_slots))]

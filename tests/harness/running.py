@@ -5,7 +5,7 @@ import numpy as np
 
 import mortise
 from mortise.providers.compiled.workspace import Workspace
-from tests.harness.guard_bytes import Guards, each_bay_apart
+from tests.harness.guard_bytes import Guards, each_arena_slot_apart
 
 SIMD = "SimdExecutionProvider"
 OPENCL = "OpenCLExecutionProvider"
@@ -31,7 +31,7 @@ def run(provider, case, **settings):
     return run_each(provider, case.model, case.feeds, **settings)[0]
 
 
-@mock.patch.object(Workspace, "arrange", each_bay_apart)
+@mock.patch.object(Workspace, "arrange", each_arena_slot_apart)
 def run_each(provider, model, *runs, **settings):
     """The same for several sets of feeds, in one session."""
     name, options = provider if isinstance(provider, tuple) else (provider, {})

@@ -94,7 +94,11 @@ def test_every_product_of_a_quantised_model_is_one_of_bytes(form, tmp_path):
     with record(kernels=True) as recording:
         session.run(None, FEEDS)
     kernels = [event.kernel for event in recording.events]
-    assert {"ByteGemm", "ByteDepthwise"} <= set(kernels) <= {"ByteGemm", "ByteDepthwise", "Loops"}
+    assert (
+        {"ByteGemm", "QuantisedDepthwiseConv"}
+        <= set(kernels)
+        <= {"ByteGemm", "QuantisedDepthwiseConv", "VectorLoops"}
+    )
 
 
 def requantised(middle, x, scale=0.5, zero=3, **initializers):

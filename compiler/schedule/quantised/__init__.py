@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mortise.compiler.ir.anchors import Conv, MatMul
-from mortise.compiler.ir.codes import Encoded
+from mortise.compiler.ir.quantisation import Quantize
 from mortise.compiler.ir.tensor import Form, Tensor, ancestry, origin
 from mortise.compiler.schedule.quantised.products import integer_convolution, integer_product
 from mortise.compiler.schedule.quantised.requantisation import Requantiser
@@ -29,7 +29,7 @@ def _rewritten(tensor: Tensor, requantiser: Requantiser) -> Form | None:
             found = block_product(form) if found is None else found
         case Conv() as form:
             found = integer_convolution(form, tensor.shape)
-        case Encoded() as form:
+        case Quantize() as form:
             found = requantiser.codes(tensor, form)
         case _:
             found = None

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from mortise.compiler.dtypes import F32, I32
 from mortise.compiler.ir.anchors import Conv, MatMul
-from mortise.compiler.ir.codes import BYTES, Decoded, decode, element_of, parameter
 from mortise.compiler.ir.movement import reshape
-from mortise.compiler.ir.quantised import integer_convolve, integer_matmul
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.quantisation import BYTES, Dequantize, dequantise, element_of, parameter
+from mortise.compiler.ir.quantised_anchors import integer_convolve, integer_matmul
+from mortise.compiler.ir.scalar import Expr, Load
 from mortise.compiler.ir.tensor import Map, Tensor, full
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size
 
 
 class Parts(NamedTuple):
@@ -23,10 +23,10 @@ class Parts(NamedTuple):
 
 
 def parts_of(expr: Expr) -> Parts | None:
-    if expr.operation != "load" or not isinstance(form := expr.detail.form, Decoded):
+    if not isinstance(expr, Load) or not isinstance(form := expr.tensor.form, Dequantize):
         return None
     tensors = form.codes, form.zero, form.scale
-    code, zero, scale = (element_of(x, expr.detail, expr.sizes) for x in tensors)
+    code, zero, scale = (element_of(x, expr.tensor, expr.sizes) for x in tensors)
     return Parts(code, zero, scale.cast(F32))
 
 
@@ -48,7 +48,7 @@ def _factor(x: Tensor, summed: Shape, keep: Shape) -> tuple[Tensor, Tensor, Tens
 
 
 def _scaled(sums: Tensor, unit: Tensor) -> Tensor:
-    return decode(sums, parameter(unit), full((), 0, I32))
+    return dequantise(sums, parameter(unit), full((), 0, I32))
 
 
 def integer_product(form: MatMul) -> Tensor | None:

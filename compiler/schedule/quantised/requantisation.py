@@ -11,9 +11,9 @@ from operator import add
 
 from mortise.compiler.dtypes import F32, U8
 from mortise.compiler.ir import scalar
-from mortise.compiler.ir.codes import (
-    Decoded,
-    Encoded,
+from mortise.compiler.ir.quantisation import (
+    Dequantize,
+    Quantize,
     definition,
     element_of,
     is_zero,
@@ -21,7 +21,7 @@ from mortise.compiler.ir.codes import (
     parameter,
     rounded,
 )
-from mortise.compiler.ir.scalar import Expr, when
+from mortise.compiler.ir.scalar import Const, Expr, Load, when
 from mortise.compiler.ir.tensor import Constant, Map, Reduce, Tensor
 from mortise.compiler.schedule.quantised.products import compact, parts_of
 
@@ -44,7 +44,7 @@ class Requantiser:
             if isinstance(form, Constant | Map) and all(map(self._is_known, form.sources())):
                 self._fixed.add(tensor)
 
-    def codes(self, tensor: Tensor, form: Encoded) -> Tensor | None:
+    def codes(self, tensor: Tensor, form: Quantize) -> Tensor | None:
         """The same codes as `tensor`, if they come from decoded ones."""
         scales = known_value(form.scale)
         if scales is None or not (scales > 0).all():
@@ -64,15 +64,19 @@ class Requantiser:
         count = 1
         for index in expr.indices:
             count *= index.extent if isinstance(index.extent, int) else _MOST_FACTORS + 1
-        loads = (part.detail for part in scalar.walk(expr) if part.operation == "load")
+        loads = (part.tensor for part in scalar.walk(expr) if isinstance(part, Load))
         return count <= _MOST_FACTORS and all(map(self._is_known, loads))
 
     def _steps(self, real: Expr, scale: Expr, like: Tensor, depth: int) -> Expr | None:
         """`real / scale`, unless nothing in it is decoded."""
         inner = definition(real)
-        if inner.operation in ("maximum", "minimum") and inner.operands[1].is_constant and depth:
+        if (
+            inner.operation in ("maximum", "minimum")
+            and isinstance(inner.operands[1], Const)
+            and depth
+        ):
             steps = self._steps(inner.operands[0], scale, like, depth - 1)
-            bound = _precomputed(inner.operands[1] / scale, like)
+            bound = _precomputed(inner.operands[-1] / scale, like)
             return None if steps is None else steps.call(inner.operation, bound)
         terms = self._terms(real, depth)
         if terms is None:
@@ -120,8 +124,8 @@ def _moved(real: Expr, zero: Expr, scale: Expr, depth: int) -> Expr | None:
     if (parts := parts_of(real)) is not None:
         same = parts.scale is scale and parts.zero is zero and parts.code.dtype == U8
         return parts.code if same and not (zero.indices | scale.indices) else None
-    if real.is_constant:
-        return {0: zero, -float("inf"): scalar.constant(0, U8)}.get(real.detail)
+    if isinstance(real, Const):
+        return {0: zero, -float("inf"): scalar.constant(0, U8)}.get(real.value)
     if depth == 0:
         return None
     if real.operation == "when":
@@ -129,11 +133,11 @@ def _moved(real: Expr, zero: Expr, scale: Expr, depth: int) -> Expr | None:
         if chosen is None or otherwise is None:
             return None
         return when(real.operands[0], chosen, otherwise)
-    if real.operation != "load" or isinstance(form := real.detail.form, Decoded):
+    if not isinstance(real, Load) or isinstance(form := real.tensor.form, Dequantize):
         return None
     if isinstance(form, Reduce) and form.combine == "maximum":
         body = _moved(form.body, zero, scale, depth - 1)
         if body is None:
             return None
-        return Tensor(real.detail.shape, U8, Reduce(body, "maximum", form.inner))[real.sizes]
+        return Tensor(real.tensor.shape, U8, Reduce(body, "maximum", form.inner))[real.sizes]
     return _moved(definition(real), zero, scale, depth - 1) if isinstance(form, Map) else None

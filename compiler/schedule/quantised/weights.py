@@ -7,13 +7,13 @@ import numpy as np
 
 from mortise.compiler.dtypes import F32, FLOATS, U8, Array, DType, bit_width, lowest
 from mortise.compiler.ir.anchors import MatMul
-from mortise.compiler.ir.codes import definition
 from mortise.compiler.ir.interpreter import is_static
-from mortise.compiler.ir.quantised import block_matmul
-from mortise.compiler.ir.scalar import Expr, substitute, walk
+from mortise.compiler.ir.quantisation import definition
+from mortise.compiler.ir.quantised_anchors import weight_only_matmul
+from mortise.compiler.ir.scalar import Expr, Load, substitute, walk
 from mortise.compiler.ir.tensor import Constant, Tensor, from_weight, tabulate
 from mortise.compiler.schedule.quantised.products import Parts, parts_of
-from mortise.compiler.sizes.formula import Index, Quotient, ceil_div, indices_of
+from mortise.compiler.sizes.symbolic import Index, Quotient, ceil_div, indices_of
 from mortise.compiler.weights import Weight
 
 _LEAST_BLOCK = 16
@@ -28,9 +28,9 @@ def block_product(form: MatMul) -> Tensor | None:
     if parts is None or not (isinstance(step, Index) and isinstance(column, Index)):
         return None
     code, bits = parts.code, bit_width(parts.code.dtype)
-    if code.operation != "load" or not isinstance(code.detail.form, Constant) or bits > 8:
+    if not isinstance(code, Load) or not isinstance(code.tensor.form, Constant) or bits > 8:
         return None
-    weight, block = code.detail.form.weight, _block_size(parts, step)
+    weight, block = code.tensor.form.weight, _block_size(parts, step)
     transposed = code.sizes == (step, column)
     order = (step, column) if transposed else (column, step)
     whole = code.sizes == order and weight.shape == tuple(index.extent for index in order)
@@ -47,7 +47,7 @@ def block_product(form: MatMul) -> Tensor | None:
     packed = weight.derived(
         ("blocks", transposed, block), partial(_pack, weight, transposed, block)
     )
-    return block_matmul(left, from_weight(packed), scales, zeros, bits, may_round_left=False)
+    return weight_only_matmul(left, from_weight(packed), scales, zeros, bits, may_round_left=False)
 
 
 def _without_casts(expr: Expr) -> Expr:

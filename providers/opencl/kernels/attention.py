@@ -15,15 +15,15 @@ from functools import reduce
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter, operate
 from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.team import digits
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
-from mortise.providers.opencl.kernels.configs import Tile
-from mortise.providers.opencl.kernels.group import LANES, Group
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import TileConfig
+from mortise.providers.opencl.kernels.group import LANES, WorkGroupBuilder
 from mortise.providers.opencl.kernels.tiles import Panel, Shared, Sums, lane, sweep
 
 _WIDEST = 128
@@ -32,7 +32,7 @@ _MOST_ITEM_COLUMNS = 8
 _WEIGHTS_PER_CARRY = 32
 
 
-def local_bytes(tile: Tile) -> int:
+def local_bytes(tile: TileConfig) -> int:
     along = tile.columns // tile.item_columns
     widest = max(along, min(_WIDEST, along * _MOST_ITEM_COLUMNS))
     weights, values = tile.columns * (tile.rows + LANES), tile.depth * (widest + LANES)
@@ -40,8 +40,8 @@ def local_bytes(tile: Tile) -> int:
 
 
 @dataclass(frozen=True)
-class Attention:
-    tile: Tile
+class FlashAttention:
+    tile: TileConfig
     """Of queries by keys."""
     head: Index
     query: Index
@@ -54,14 +54,14 @@ class Attention:
     scores: Expr
     nan_is_zero: bool
     body: Expr
-    target: Expr
+    target: Read
 
     @property
     def group_size(self) -> int:
         return self.tile.group
 
     @property
-    def _output_tile(self) -> Tile:
+    def _output_tile(self) -> TileConfig:
         """The same work-items, over the queries and the values' columns."""
         along = self.tile.columns // self.tile.item_columns
         wanted = ceil_div(min(estimate(self.column.extent), _WIDEST), along)
@@ -84,7 +84,7 @@ class Attention:
         each = self.feature.extent + self._output_tile.columns + 30
         return self.tile.rows * self.key.extent * each
 
-    def emit(self, k: Group) -> None:
+    def emit(self, k: WorkGroupBuilder) -> None:
         tile, wide = self.tile, self._output_tile
         head, down, along = digits(k.number, [k.size(count) for count in self._grid])
         corner = down * tile.rows, along * wide.columns
@@ -112,7 +112,7 @@ class Attention:
             products.totals.finish()
             self._score(k, emitter, products, corner[0], first)
             softmax.absorb(products, weights)
-            left = k.least(key_count - first, tile.columns)
+            left = k.min(key_count - first, tile.columns)
             sweep(
                 *(k, (values,), (0, (left + (wide.depth - 1)) // wide.depth)),
                 locate=lambda chunk: ({}, first + chunk * wide.depth),
@@ -123,12 +123,14 @@ class Attention:
         with sums.results(emitter, self.query, self.column, corner) as (at, total):
             at.store(self.target, at.given(0, total).value(self.body))
 
-    def _score(self, k: Group, emitter: Emitter, products: Sums, top: Int, left: Int) -> None:
+    def _score(
+        self, k: WorkGroupBuilder, emitter: Emitter, products: Sums, top: Int, left: Int
+    ) -> None:
         """Turn the products into scores, in place. Keys past the end get no weight."""
         last_query, key_count = k.size(self.query.extent - 1), k.size(self.key.extent)
         lanes = products.lanes
         for number, totals in enumerate(products.rows):
-            row = emitter.at({self.query: k.least(top + products.row(number), last_query)})
+            row = emitter.at({self.query: k.min(top + products.row(number), last_query)})
             for vector, total in enumerate(totals):
                 first, raw = left + products.column(vector), total.value
                 total.value = -math.inf
@@ -143,7 +145,7 @@ class Attention:
 class _RunningSoftmax:
     """For each of a work-item's rows: the greatest score so far, and its own weights' total."""
 
-    def __init__(self, k: Group, sums: Sums, keys: Size) -> None:
+    def __init__(self, k: WorkGroupBuilder, sums: Sums, keys: Size) -> None:
         self.k, self.sums = k, sums
         self.maxima = [k.variable(k.value(-math.inf, F32)) for _ in sums.rows]
         self.denominators = [k.variable(k.value(0, F32)) for _ in sums.rows]
@@ -162,11 +164,11 @@ class _RunningSoftmax:
         with k.unrolled(sums.along // lanes - 1) as number:
             for line, total in zip(lines, combined, strict=True):
                 total.value = total.value.call(combine, line.load((number + 1) * lanes, lanes))
-        return [total.value.across(combine) for total in combined]
+        return [total.value.reduce_lanes(combine) for total in combined]
 
     def absorb(self, scores: Sums, weights: Shared) -> None:
         rows = [[total.value for total in totals] for totals in scores.rows]
-        own = [reduce(Value.maximum, vectors).across("maximum") for vectors in rows]
+        own = [reduce(Value.maximum, vectors).reduce_lanes("maximum") for vectors in rows]
         for number, greatest in enumerate(self._across_rows(own, "maximum")):
             maximum, total = self.maxima[number], self.denominators[number]
             before, now = maximum.value, maximum.value.maximum(greatest)
@@ -179,7 +181,7 @@ class _RunningSoftmax:
                 self.sums.totals.scale(summed, shrink)
             for vector, score in enumerate(rows[number]):
                 weight = operate("exp", score - shift)
-                total.value = total.value + weight.across("add")
+                total.value = total.value + weight.reduce_lanes("add")
                 first = scores.column(vector) * weights.pitch + scores.row(number)
                 for step in range(weight.lanes):
                     weights.memory.store(first + step * weights.pitch, lane(weight, step))

@@ -16,7 +16,7 @@ def _require_powers_of_two(*numbers: int) -> None:
 
 
 @dataclass(frozen=True)
-class Teams:
+class TeamConfig:
     """A loop nest: each work-group falls into teams, and a team computes one row."""
 
     kernel: ClassVar[str] = "teams"
@@ -44,7 +44,7 @@ class Teams:
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileConfig:
     """A product: a work-group sums `rows` by `columns`, from `depth` terms at a time."""
 
     kernel: ClassVar[str] = "tile"
@@ -78,7 +78,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Strip:
+class StripConfig:
     """A depthwise convolution: a work-item computes neighbouring pixels from shared loads."""
 
     kernel: ClassVar[str] = "strip"
@@ -101,7 +101,7 @@ class Strip:
 
 
 @dataclass(frozen=True)
-class Square:
+class TransposeConfig:
     """A map that transposes: a work-group turns `side` by `side` elements in local memory."""
 
     kernel: ClassVar[str] = "square"
@@ -123,4 +123,4 @@ class Square:
         return {}
 
 
-Config = Teams | Tile | Strip | Square
+Config = TeamConfig | TileConfig | StripConfig | TransposeConfig

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import Window
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Variable
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.team import digits
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
-from mortise.providers.opencl.kernels.configs import Strip
-from mortise.providers.opencl.kernels.group import LANES, Group
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import StripConfig
+from mortise.providers.opencl.kernels.group import LANES, WorkGroupBuilder
 
 
 @dataclass(frozen=True)
-class Depthwise:
-    strip: Strip
+class StripDepthwiseConv:
+    strip: StripConfig
     rows: tuple[Index, ...]
     """The batch, and every spatial axis but the last."""
     pixel: Index
@@ -35,7 +35,7 @@ class Depthwise:
     element: Expr
     weight: Expr
     body: Expr
-    target: Expr
+    target: Read
 
     @property
     def _lanes(self) -> int:
@@ -59,7 +59,7 @@ class Depthwise:
         taps = product(tap.extent for tap in self.taps)
         return 4 * self.group_size * self.strip.pixels * self._lanes * taps
 
-    def emit(self, k: Group) -> None:
+    def emit(self, k: WorkGroupBuilder) -> None:
         item, lanes, pixels = k.number * self.group_size + k.member, self._lanes, self.strip.pixels
         with k.below(item, k.size(product(self._grid))):
             *rows, strip, vector = digits(item, [k.size(count) for count in self._grid])
@@ -84,7 +84,9 @@ class Depthwise:
                 at = at.given(0, results.load(step * lanes, lanes))
                 at.store(self.target, at.value(self.body))
 
-    def _add_line(self, k: Group, line: Emitter, first: Int, sums: list[Variable]) -> None:
+    def _add_line(
+        self, k: WorkGroupBuilder, line: Emitter, first: Int, sums: list[Variable]
+    ) -> None:
         window = self.window
         assert isinstance(window.length, int)
         weights = [line.at({self.taps[-1]: n}).value(self.weight) for n in range(window.length)]

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.routines.team import digits
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
-from mortise.providers.opencl.kernels.configs import Tile
-from mortise.providers.opencl.kernels.group import Group
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import TileConfig
+from mortise.providers.opencl.kernels.group import WorkGroupBuilder
 from mortise.providers.opencl.kernels.tiles import Panel, Sums, sweep
 from mortise.providers.opencl.kernels.words import sum_type
 
@@ -29,13 +29,13 @@ class Axes:
 
 
 @dataclass(frozen=True)
-class Gemm:
-    tile: Tile
+class TiledGemm:
+    tile: TileConfig
     axes: Axes
     left: Expr
     right: Expr
     body: Expr
-    target: Expr
+    target: Read
 
     @property
     def group_size(self) -> int:
@@ -63,7 +63,7 @@ class Gemm:
     def group_cost(self) -> Size:
         return self.tile.rows * self.tile.columns * self.tile.depth * self._chunks_per_split
 
-    def emit(self, k: Group) -> None:
+    def emit(self, k: WorkGroupBuilder) -> None:
         tile, axes = self.tile, self.axes
         split, batch, down, along = digits(k.number, [k.size(count) for count in self._grid])
         corner = down * tile.rows, along * tile.columns
@@ -84,7 +84,7 @@ class Gemm:
         end = k.size(axes.tap.extent * self._chunks_per_tap)
         if tile.splits > 1:
             first = split * k.size(self._chunks_per_split)
-            end = k.least(first + k.size(self._chunks_per_split), end)
+            end = k.min(first + k.size(self._chunks_per_split), end)
         sweep(k, (left, right), (first, end), locate, lambda _: sums.add(left.shared, right.shared))
         sums.totals.finish()
         with sums.results(emitter, axes.row, axes.column, corner) as (at, total):

@@ -8,33 +8,33 @@ from typing import NamedTuple, Protocol
 
 from mortise.compiler.dtypes import I32, I64, U64, DType
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
-from mortise.compiler.ir.scalar import Expr, walk
-from mortise.compiler.kernel.builder import Instruction, Int, Kernel, Memory, Value
+from mortise.compiler.ir.scalar import Expr, Read, find, walk
+from mortise.compiler.kernel.builder import Instruction, Int, KernelBuilder, Memory, Value
 from mortise.compiler.kernel.opencl import HALF_SPACE, VECTOR_BYTES
 from mortise.compiler.schedule.layout import typical_stride
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, product, terms_of
 from mortise.compiler.sizes.indexing import stride_along
+from mortise.compiler.sizes.symbolic import Index, Size, product, terms_of
 
 LANES = 4
 """Four floats are the widest load that GPUs have."""
 
 
 @dataclass(frozen=True)
-class Slot:
+class BufferOffset:
     """Where the launch's n-th buffer begins in its OpenCL buffer, in bytes."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckIndex:
     """The run-wide number of the launch's n-th check."""
 
     number: int
 
 
-Parameter = Slot | Check | Size
+Parameter = BufferOffset | CheckIndex | Size
 
 
 class Dialect(NamedTuple):
@@ -44,7 +44,7 @@ class Dialect(NamedTuple):
     """The slots that store float32 in 16 bits."""
 
 
-class Group(Kernel):
+class WorkGroupBuilder(KernelBuilder):
     """Sizes and offsets come from one buffer, so that a launch's arguments rarely change."""
 
     has_half_conversion = True
@@ -88,13 +88,13 @@ class Group(Kernel):
                 self.slots.append(slot)
             memory = Memory(self, dtype, HALF_SPACE if slot in self._dialect.halves else "global")
             alignment = 1 if self._dialect.general else VECTOR_BYTES
-            detail = self.slots.index(slot), self._place(Slot(slot)), alignment
+            detail = self.slots.index(slot), self._place(BufferOffset(slot)), alignment
             self.prologue.append(Instruction("buffer", memory, (), detail))
             self._memories[slot, dtype] = memory
         return self._memories[slot, dtype]
 
-    def complain(self, check: int) -> None:
-        self.do("complain", self._parameter(Check(check), 1))
+    def set_error_flag(self, check: int) -> None:
+        self.do("complain", self._parameter(CheckIndex(check), 1))
 
     def local(self, dtype: DType, count: int) -> Memory:
         """Memory that the group shares."""
@@ -134,7 +134,7 @@ class Group(Kernel):
             yield
 
 
-class Description(Protocol):
+class OpenCLKernel(Protocol):
     """A kernel, described by hashable data."""
 
     @property
@@ -147,7 +147,7 @@ class Description(Protocol):
     def group_cost(self) -> Size:
         """Roughly the operations of one group: a long launch is cut up so that it can be ended."""
 
-    def emit(self, k: Group) -> None: ...
+    def emit(self, k: WorkGroupBuilder) -> None: ...
 
 
 def cost_of(*exprs: Expr) -> int:
@@ -156,18 +156,18 @@ def cost_of(*exprs: Expr) -> int:
     return sum(weights.get(expr.operation, 1) for expr in walk(*exprs))
 
 
-def reads_of(*exprs: Expr) -> list[Expr]:
+def reads_of(*exprs: Expr) -> list[Read]:
     """The reads, those that cover the most memory first."""
-    reads = [expr for expr in walk(*exprs) if expr.operation == "read"]
+    reads = find(Read, *exprs)
     return sorted(reads, key=lambda read: -estimate(product(i.extent for i in read.indices)))
 
 
-def step_along(read: Expr, index: Index) -> float:
+def step_along(read: Read, index: Index) -> float:
     """About how far a read moves with an index; without end if it does not depend on it."""
-    return typical_stride(read.sizes[0], index) or math.inf
+    return typical_stride(read.offset, index) or math.inf
 
 
-def has_vectors(reads: Sequence[Expr], index: Index) -> bool:
+def has_vectors(reads: Sequence[Read], index: Index) -> bool:
     """Whether an index falls into whole vectors, which each read finds in one piece or place."""
-    strides = {stride_along(read.sizes[0], index) for read in reads}
+    strides = {stride_along(read.offset, index) for read in reads}
     return index.extent % LANES == 0 and 1 in strides and strides <= {0, 1}

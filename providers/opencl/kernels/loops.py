@@ -25,11 +25,11 @@ from mortise.compiler.routines.team import digits
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
-from mortise.providers.opencl.kernels.configs import Teams
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import TeamConfig
 from mortise.providers.opencl.kernels.group import (
     LANES,
-    Group,
+    WorkGroupBuilder,
     cost_of,
     has_vectors,
     reads_of,
@@ -64,9 +64,9 @@ def passes_of(nest: LoopNest) -> int:
 
 
 @dataclass(frozen=True)
-class Loops:
+class GridLoops:
     nest: LoopNest
-    teams: Teams
+    teams: TeamConfig
 
     @cached_property
     def strided(self) -> bool:
@@ -119,7 +119,7 @@ class Loops:
         radices = [emitter.k.size(self.steps([index], self.along)) for index in indices]
         return self.at(emitter, indices, digits(number, radices))
 
-    def emit(self, k: Group) -> None:
+    def emit(self, k: WorkGroupBuilder) -> None:
         nest, size = self.nest, self.teams.team
         if self.strided:
             member, team = digits(k.member, (size, self.team_count))
@@ -128,16 +128,18 @@ class Loops:
         row, rows = k.number * self.team_count + team, k.size(self.steps(nest.outer, self.along))
         if size == 1:
             with k.below(row, rows):
-                _Passes(k, self, 0, None).emit(self.locate(Emitter(k), nest.outer, row))
+                _TeamPasses(k, self, 0, None).emit(self.locate(Emitter(k), nest.outer, row))
         else:  # A team without a row still has to reach the barriers, so it repeats the last.
-            last = self.locate(Emitter(k), nest.outer, k.least(row, rows - 1))
-            _Passes(k, self, member, row < rows).emit(last)
+            last = self.locate(Emitter(k), nest.outer, k.min(row, rows - 1))
+            _TeamPasses(k, self, member, row < rows).emit(last)
 
 
-class _Passes:
+class _TeamPasses:
     """One member's work on its row: each reduction in turn, then the stores."""
 
-    def __init__(self, k: Group, loops: Loops, member: Int, has_row: Value | None) -> None:
+    def __init__(
+        self, k: WorkGroupBuilder, loops: GridLoops, member: Int, has_row: Value | None
+    ) -> None:
         self.k, self.loops, self.nest = k, loops, loops.nest
         self.member, self.has_row = member, has_row
         self.size = loops.teams.team
@@ -201,7 +203,7 @@ class _Passes:
                 totals.count()
             for part, memory in keep.items():
                 bits = to_storage(at.value(part), working_type(part.dtype))
-                memory.store(turn * self.lanes, bits.spread(self.lanes))
+                memory.store(turn * self.lanes, bits.splat(self.lanes))
         totals.finish()
         if not residual:
             return self._combined((total.value,), lambda a, b: (a[0].call(combine, b[0]),))[0]

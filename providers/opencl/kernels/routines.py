@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from mortise.compiler.routines import Routine, Team
-from mortise.compiler.sizes.formula import Size, ceil_div
-from mortise.providers.opencl.kernels.group import Group
+from mortise.compiler.sizes.symbolic import Size, ceil_div
+from mortise.providers.opencl.kernels.group import WorkGroupBuilder
 
 
 @dataclass(frozen=True)
-class Items:
+class RoutineGrid:
     routine: Routine
     group_size: int
 
@@ -25,7 +25,7 @@ class Items:
     def group_cost(self) -> Size:
         return self.routine.item_cost * self._per_group
 
-    def emit(self, k: Group) -> None:
+    def emit(self, k: WorkGroupBuilder) -> None:
         if self.routine.cooperative:
             barrier = partial(k.barrier, and_global=True)
             self.routine.emit(Team(k, 1, self.group_size, k.member, barrier), k.number)

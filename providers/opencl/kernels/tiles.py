@@ -18,14 +18,20 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import F32, DType, working_type
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Expr, Result, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.team import digits
-from mortise.compiler.sizes.formula import Index, Size, all_atoms, has_lookups
-from mortise.providers.opencl.kernels.configs import Tile
-from mortise.providers.opencl.kernels.group import LANES, Group, has_vectors, reads_of, step_along
+from mortise.compiler.sizes.symbolic import Index, Size, all_atoms, has_lookups
+from mortise.providers.opencl.kernels.configs import TileConfig
+from mortise.providers.opencl.kernels.group import (
+    LANES,
+    WorkGroupBuilder,
+    has_vectors,
+    reads_of,
+    step_along,
+)
 from mortise.providers.opencl.kernels.words import terms_of
 
 
@@ -36,7 +42,7 @@ class Shared(NamedTuple):
     pitch: int
 
     @classmethod
-    def new(cls, k: Group, dtype: DType, depth: int, width: int) -> "Shared":
+    def new(cls, k: WorkGroupBuilder, dtype: DType, depth: int, width: int) -> "Shared":
         # The gap spreads a column over the banks, and keeps each line aligned for vectors.
         pitch = width + LANES
         return cls(k.local(dtype, depth * pitch), pitch)
@@ -50,7 +56,7 @@ class Panel:
 
     def __init__(
         self,
-        k: Group,
+        k: WorkGroupBuilder,
         element: Expr,
         across: Index,
         deep: Index,
@@ -87,13 +93,13 @@ class Panel:
         steady = [
             atom
             for expr in walk(self.element)
-            for size in expr.sizes * (expr.operation != "result")
+            for size in expr.sizes * (not isinstance(expr, Result))
             for atom in all_atoms(size)
             if atom.indices and atom.indices <= known and not has_lookups(atom)
         ]
         self.emitters = []
         for across, _ in self.places:
-            at = k.least(first + across, last)
+            at = k.min(first + across, last)
             own = (
                 emitter.vector(self.across, at, lanes)
                 if lanes > 1
@@ -134,7 +140,7 @@ def lane(value: Value, number: int) -> Value:
 
 
 def sweep(
-    k: Group,
+    k: WorkGroupBuilder,
     panels: Sequence[Panel],
     chunks: tuple[Int, Int],
     locate: Callable[[Value], tuple[Mapping[Size, Int], Int]],
@@ -158,7 +164,9 @@ def sweep(
 class Sums:
     """One work-item's part of a tile: for each of its rows, a few vectors of columns."""
 
-    def __init__(self, k: Group, tile: Tile, terms: Size, dtype: DType = F32) -> None:
+    def __init__(
+        self, k: WorkGroupBuilder, tile: TileConfig, terms: Size, dtype: DType = F32
+    ) -> None:
         self.k, self.tile, self.dtype = k, tile, dtype
         self.down, self.along = tile.rows // tile.item_rows, tile.columns // tile.item_columns
         self.y, self.x = digits(k.member, (self.down, self.along))

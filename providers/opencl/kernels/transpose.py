@@ -8,9 +8,9 @@ from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.routines.team import digits
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
-from mortise.providers.opencl.kernels.configs import Square
-from mortise.providers.opencl.kernels.group import Group, cost_of, reads_of, step_along
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels.configs import TransposeConfig
+from mortise.providers.opencl.kernels.group import WorkGroupBuilder, cost_of, reads_of, step_along
 from mortise.providers.opencl.kernels.tiles import Panel
 
 _SHORTEST_SIDE = 16
@@ -29,10 +29,10 @@ def turned_axis(nest: LoopNest) -> Index | None:
 
 
 @dataclass(frozen=True)
-class Transpose:
+class LocalTranspose:
     nest: LoopNest
     read: Index
-    square: Square
+    square: TransposeConfig
 
     @property
     def _others(self) -> list[Index]:
@@ -55,7 +55,7 @@ class Transpose:
     def group_cost(self) -> Size:
         return self.square.side**2 * cost_of(self.nest.body, self.nest.target)
 
-    def emit(self, k: Group) -> None:
+    def emit(self, k: WorkGroupBuilder) -> None:
         nest, side, written = self.nest, self.square.side, self.nest.outer[-1]
         *others, down, along = digits(k.number, [k.size(count) for count in self._grid])
         emitter = Emitter(k).at(dict(zip(self._others, others, strict=True)))

@@ -4,28 +4,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, U32, DType
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Read
 from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding, Buffer, Layout, View
-from mortise.compiler.schedule.steps import Fused
-from mortise.compiler.sizes.formula import Size, ceil_div, has_lookups
+from mortise.compiler.schedule.steps import FusedGraph
 from mortise.compiler.sizes.indexing import Shape, dense_strides
-from mortise.providers.opencl.kernels.group import Description
+from mortise.compiler.sizes.symbolic import Size, ceil_div, has_lookups
+from mortise.providers.opencl.kernels.group import OpenCLKernel
 
 
 @dataclass(frozen=True)
-class Launch:
-    kernel: Description
+class OpenCLLaunch:
+    kernel: OpenCLKernel
     buffers: list[Buffer]
     halves: frozenset[int]
-    complaints: list[str]
+    check_messages: list[str]
     dtypes: Mapping[int, DType]
     looks_up: bool
     """Whether data decides where it reads."""
 
 
 class DeviceLayout(Layout):
-    def __init__(self, fused: Fused, pitches: Sequence[Shape | None], in_halves: bool) -> None:
+    def __init__(self, fused: FusedGraph, pitches: Sequence[Shape | None], in_halves: bool) -> None:
         super().__init__(fused, pitches)
         self.half_buffers: set[Buffer] = set()
         self._in_halves = in_halves
@@ -74,13 +74,15 @@ class DeviceBinding(Binding):
         self.looks_up = False
         self._device_layout = layout
 
-    def launch(self, kernel: Description) -> Launch:
+    def launch(self, kernel: OpenCLKernel) -> OpenCLLaunch:
         in_halves = self._device_layout.half_buffers
         halves = frozenset(n for n, buffer in enumerate(self.buffers) if buffer in in_halves)
         buffers = list(self.buffers)
-        return Launch(kernel, buffers, halves, self.complaints, self.dtypes, self.looks_up)
+        return OpenCLLaunch(
+            kernel, buffers, halves, self.check_messages, self.dtypes, self.looks_up
+        )
 
-    def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Expr:
+    def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Read:
         self.dtypes[self.slot(buffer)] = dtype
         self.looks_up |= has_lookups(offset)
         return super().read(buffer, dtype, offset)

@@ -4,17 +4,17 @@ from functools import reduce
 from operator import add
 
 from mortise.compiler.dtypes import F32, U8, U32
-from mortise.compiler.ir.quantised import BlockMatMul
+from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Index, Size
+from mortise.compiler.sizes.symbolic import Index, Size
 from mortise.providers.opencl.kernels.words import WORD
 from mortise.providers.opencl.planning.operands import joined, operand, packed
-from mortise.providers.opencl.planning.plan import Plan
+from mortise.providers.opencl.planning.plan import OpenCLPlan
 from mortise.providers.opencl.planning.products import Product, axes_of
 
 
-def plan_block_matmul(plan: Plan, step: Step, form: BlockMatMul) -> None:
+def plan_block_matmul(plan: OpenCLPlan, step: Step, form: WeightOnlyMatMul) -> None:
     plan.layout.store(step.output, None, half=True)
     left, bits = operand(plan, step.operands[0]), form.bits
     source, *per_block = step.operands[1:]

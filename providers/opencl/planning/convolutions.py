@@ -1,15 +1,15 @@
 """Plans convolutions. Their results lie channels last, so that loads run along the channels."""
 
 from mortise.compiler.ir.anchors import Conv, window_sources
-from mortise.compiler.ir.quantised import ByteConv
-from mortise.compiler.ir.scalar import Expr, in_bounds, when
-from mortise.compiler.routines.machine import origins_of
+from mortise.compiler.ir.quantised_anchors import QuantisedConv
+from mortise.compiler.ir.scalar import Load, in_bounds, when
+from mortise.compiler.routines.planner import origins_of
 from mortise.compiler.schedule.layout import Binding, typical_stride
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, product
-from mortise.providers.opencl.kernels.configs import Config, Strip
-from mortise.providers.opencl.kernels.depthwise import Depthwise
+from mortise.compiler.sizes.symbolic import Index, product
+from mortise.providers.opencl.kernels.configs import Config, StripConfig
+from mortise.providers.opencl.kernels.depthwise import StripDepthwiseConv
 from mortise.providers.opencl.planning.operands import (
     factor_width,
     is_cheap,
@@ -18,7 +18,7 @@ from mortise.providers.opencl.planning.operands import (
     right_factors,
     widened,
 )
-from mortise.providers.opencl.planning.plan import Plan
+from mortise.providers.opencl.planning.plan import OpenCLPlan
 from mortise.providers.opencl.planning.products import Product, axes_of
 
 _FEW_CHANNELS = 8
@@ -31,7 +31,7 @@ def _channels_last(rank: int) -> tuple[int, ...]:
     return 0, *range(2, rank), 1
 
 
-def plan_convolution(plan: Plan, step: Step, conv: Conv | ByteConv) -> None:
+def plan_convolution(plan: OpenCLPlan, step: Step, conv: Conv | QuantisedConv) -> None:
     x, weights = step.operands[:2]
     filters, channels, *window = weights.output.shape
     order = _channels_last(step.output.rank)
@@ -46,18 +46,18 @@ def plan_convolution(plan: Plan, step: Step, conv: Conv | ByteConv) -> None:
         _plan_dense(plan, step, conv, x)
 
 
-def _lies_channels_last(plan: Plan, x: Step) -> bool:
+def _lies_channels_last(plan: OpenCLPlan, x: Step) -> bool:
     channel, largest = x.output.position[1], max(x.loads, key=_extent, default=None)
     if largest is None or not isinstance(channel, Index):
         return True
-    return typical_stride(plan.layout.offset(largest.detail, largest.sizes), channel) == 1
+    return typical_stride(plan.layout.offset(largest.tensor, largest.sizes), channel) == 1
 
 
-def _extent(load: Expr) -> int:
-    return estimate(load.detail.size)
+def _extent(load: Load) -> int:
+    return estimate(load.tensor.size)
 
 
-def _plan_dense(plan: Plan, step: Step, conv: Conv | ByteConv, x: Step) -> None:
+def _plan_dense(plan: OpenCLPlan, step: Step, conv: Conv | QuantisedConv, x: Step) -> None:
     weights = step.operands[1]
     batch, _, *lengths = step.output.shape
     filters, channels, *window = weights.output.shape
@@ -77,13 +77,15 @@ def _plan_dense(plan: Plan, step: Step, conv: Conv | ByteConv, x: Step) -> None:
     inside = left_factor(
         plan, lambda term: x.at((row[0], group * channels + term, *sources)), channel, width
     )
-    outside = widened(joined([step.operands[2].body] * width)) if isinstance(conv, ByteConv) else 0
+    outside = (
+        widened(joined([step.operands[2].body] * width)) if isinstance(conv, QuantisedConv) else 0
+    )
     left = when(in_bounds(sources, x.output.shape[2:]), inside, outside)
     right = widened(right_factors(plan, matrix, width).at((group, *taps, channel, column)))
     Product(plan, step, axes, left, right, (row[0], group * per_group + column, *row[1:])).add()
 
 
-def _plan_depthwise(plan: Plan, step: Step, conv: Conv, x: Step) -> None:
+def _plan_depthwise(plan: OpenCLPlan, step: Step, conv: Conv, x: Step) -> None:
     weights, shape = step.operands[1], step.output.shape
     channels, _, *window = weights.output.shape
     matrix = weights.rearranged((*window, channels), lambda at: weights.at((at[-1], 0, *at[:-1])))
@@ -92,9 +94,9 @@ def _plan_depthwise(plan: Plan, step: Step, conv: Conv, x: Step) -> None:
     at, taps, source = indices[: len(shape)], tuple(indices[len(shape) : -1]), indices[-1]
     lines = window_sources(conv.windows[:-1], tuple(at[2:-1]), taps[:-1])
 
-    def describe(bind: Binding, strip: Config) -> Depthwise:
-        assert isinstance(strip, Strip)
-        return Depthwise(
+    def describe(bind: Binding, strip: Config) -> StripDepthwiseConv:
+        assert isinstance(strip, StripConfig)
+        return StripDepthwiseConv(
             strip,
             rows=(at[0], *at[2:-1]),
             pixel=at[-1],

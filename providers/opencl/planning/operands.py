@@ -9,14 +9,14 @@ import numpy as np
 from mortise.compiler.dtypes import F16, F32, FLOATS, I32, U8, U32, Array, DType
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
 from mortise.compiler.ir.interpreter import interpret
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Expr, Load, walk
 from mortise.compiler.ir.tensor import Constant, Form, Tensor
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import PreparedBuffer
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size, split_multiples
+from mortise.compiler.sizes.symbolic import Size, split_multiples
 from mortise.providers.opencl.kernels.words import WORD
-from mortise.providers.opencl.planning.plan import Plan
+from mortise.providers.opencl.planning.plan import OpenCLPlan
 
 _MOST_INLINED = 8
 """An operand is evaluated again for every tile. Up to this many operations hide behind the load."""
@@ -28,10 +28,10 @@ def is_cheap(step: Step) -> bool:
     return len(work) <= _MOST_INLINED and LIBRARY_FUNCTIONS.isdisjoint(work) and not shrinks
 
 
-def operand(plan: Plan, step: Step) -> Step:
+def operand(plan: OpenCLPlan, step: Step) -> Step:
     """The operand in a state that is cheap to read many times. A panel takes any layout."""
     loads = step.loads
-    is_constant = all(isinstance(load.detail.form, Constant) for load in loads)
+    is_constant = all(isinstance(load.tensor.form, Constant) for load in loads)
     if is_constant and any(load.dtype not in FLOATS for load in loads):
         return step  # Quantised weights are widened in registers, never in memory.
     as_it_is = is_cheap(step) and not plan.uploads.in_halves
@@ -53,11 +53,13 @@ def joined(parts: Sequence[Expr]) -> Expr:
     return word
 
 
-def left_factor(plan: Plan, element: Callable[[Size], Expr], number: Size, width: int) -> Expr:
+def left_factor(
+    plan: OpenCLPlan, element: Callable[[Size], Expr], number: Size, width: int
+) -> Expr:
     """The n-th factor along a sum. Bytes that lie side by side are loaded as the word they are."""
     parts = [element(number * width + n) for n in range(width)]
-    if width > 1 and all(x.operation == "load" and x.detail is parts[0].detail for x in parts):
-        source = parts[0].detail
+    sources = {x.tensor if isinstance(x, Load) else None for x in parts}
+    if width > 1 and len(sources) == 1 and (source := sources.pop()) is not None:
         offsets = [plan.layout.offset(source, x.sizes) - n for n, x in enumerate(parts)]
         whole, rest = split_multiples(offsets[0], width)
         if (
@@ -69,7 +71,7 @@ def left_factor(plan: Plan, element: Callable[[Size], Expr], number: Size, width
     return widened(joined(parts))
 
 
-def right_factors(plan: Plan, matrix: Step, width: int) -> Step:
+def right_factors(plan: OpenCLPlan, matrix: Step, width: int) -> Step:
     """`[..., depth, columns]`, with `width` terms in each element, and row-major if constant."""
     *leading, depth, columns = matrix.output.shape
     factors = matrix.rearranged(
@@ -85,7 +87,7 @@ def widened(factor: Expr) -> Expr:
     return factor.cast(I32) if factor.dtype.itemsize == 1 else factor
 
 
-def packed(plan: Plan, step: Step) -> Step | None:
+def packed(plan: OpenCLPlan, step: Step) -> Step | None:
     """A step over constants, computed now and kept on the device in row-major order."""
     constant = constant_key(step)
     if constant is None:

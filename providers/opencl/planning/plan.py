@@ -9,56 +9,58 @@ from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.loops import LoopNest, loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
-from mortise.compiler.schedule.steps import Fused, Step
-from mortise.compiler.sizes.formula import Size, product
+from mortise.compiler.schedule.steps import FusedGraph, Step
 from mortise.compiler.sizes.indexing import Shape
-from mortise.providers.opencl.kernels.configs import Config, Square, Teams
-from mortise.providers.opencl.kernels.group import Description
-from mortise.providers.opencl.kernels.loops import Loops, has_strided_rows, passes_of
-from mortise.providers.opencl.kernels.transpose import Transpose, turned_axis
-from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout, Launch
+from mortise.compiler.sizes.symbolic import Size, product
+from mortise.providers.opencl.kernels.configs import Config, TeamConfig, TransposeConfig
+from mortise.providers.opencl.kernels.group import OpenCLKernel
+from mortise.providers.opencl.kernels.loops import GridLoops, has_strided_rows, passes_of
+from mortise.providers.opencl.kernels.transpose import LocalTranspose, turned_axis
+from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout, OpenCLLaunch
 from mortise.providers.opencl.planning.weights import Uploads
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class TunableOp:
     """One piece of work, and the ways to do it."""
 
     operation: str
-    launches: Callable[[Config], list[Launch]]
+    launches: Callable[[Config], list[OpenCLLaunch]]
     origins: tuple[str, ...]
     problem: Mapping[str, Size] = field(default_factory=dict)
     """The sizes that the choice of a variant depends on."""
     flops: Size = 0
 
 
-class Plan:
+class OpenCLPlan:
     def __init__(
-        self, fused: Fused, uploads: Uploads, pitches: Sequence[Shape | None] = ()
+        self, fused: FusedGraph, uploads: Uploads, pitches: Sequence[Shape | None] = ()
     ) -> None:
         self.uploads = uploads
         self.layout = DeviceLayout(fused, pitches, uploads.in_halves)
-        self.sites: list[Site] = []
+        self.sites: list[TunableOp] = []
 
-    def launch(self, describe: Callable[[Binding], Description]) -> Launch:
+    def launch(self, describe: Callable[[Binding], OpenCLKernel]) -> OpenCLLaunch:
         bind = DeviceBinding(self.layout)
         return bind.launch(describe(bind))
 
     def add(
         self,
         operation: str,
-        launches: Callable[[Config], list[Launch]],
+        launches: Callable[[Config], list[OpenCLLaunch]],
         origins: Sequence[str],
         flops: Size = 0,
         **problem: Size,
     ) -> None:
-        self.sites.append(Site(operation, launches, tuple(dict.fromkeys(origins)), problem, flops))
+        self.sites.append(
+            TunableOp(operation, launches, tuple(dict.fromkeys(origins)), problem, flops)
+        )
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""
         layout = self.layout
         half = step.output.dtype == F32 and any(
-            layout.is_half(load.detail) and load.detail.size == step.output.size
+            layout.is_half(load.tensor) and load.tensor.size == step.output.size
             for load in step.loads
         )
         layout.store(step.output, layout.natural_order(step) if order is None else order, half=half)
@@ -85,11 +87,11 @@ class Plan:
         return step.rearranged(tensor.shape, tensor.__getitem__)
 
 
-def nest_launches(nest: LoopNest, bind: DeviceBinding, config: Config) -> list[Launch]:
+def nest_launches(nest: LoopNest, bind: DeviceBinding, config: Config) -> list[OpenCLLaunch]:
     """Choices that make no difference to this nest are dropped, so that equal kernels are one."""
-    if isinstance(config, Square) and (read := turned_axis(nest)):
-        return [bind.launch(Transpose(nest, read, config))]
-    if not isinstance(config, Teams) or not nest.inner:
-        return [bind.launch(Loops(nest, Teams(config.group)))]
+    if isinstance(config, TransposeConfig) and (read := turned_axis(nest)):
+        return [bind.launch(LocalTranspose(nest, read, config))]
+    if not isinstance(config, TeamConfig) or not nest.inner:
+        return [bind.launch(GridLoops(nest, TeamConfig(config.group)))]
     held = config.held if passes_of(nest) > 1 else 1
-    return [bind.launch(Loops(nest, Teams(config.group, config.team, held)))]
+    return [bind.launch(GridLoops(nest, TeamConfig(config.group, config.team, held)))]

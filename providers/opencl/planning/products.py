@@ -1,23 +1,27 @@
-"""Plans matrix products and attention."""
+"""Plans matrix products."""
 
 from dataclasses import dataclass
 
 from mortise.compiler.dtypes import U32
-from mortise.compiler.ir import anchors, scalar
-from mortise.compiler.ir.quantised import ByteMatMul
-from mortise.compiler.ir.scalar import Expr
-from mortise.compiler.routines.machine import origins_of
+from mortise.compiler.ir import anchors
+from mortise.compiler.ir.quantised_anchors import QuantisedMatMul
+from mortise.compiler.ir.scalar import Expr, Result
+from mortise.compiler.routines.planner import origins_of
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction, Step
-from mortise.compiler.sizes.formula import Index, Size, minimum, product
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
-from mortise.providers.opencl.kernels.attention import Attention
-from mortise.providers.opencl.kernels.configs import MOST_PARTIAL_SUMS, Config, Teams, Tile
-from mortise.providers.opencl.kernels.gemm import Axes, Gemm
+from mortise.compiler.sizes.symbolic import Index, Size, minimum, product
+from mortise.providers.opencl.kernels.configs import (
+    MOST_PARTIAL_SUMS,
+    Config,
+    TeamConfig,
+    TileConfig,
+)
+from mortise.providers.opencl.kernels.gemm import Axes, TiledGemm
 from mortise.providers.opencl.kernels.group import reads_of, step_along
 from mortise.providers.opencl.kernels.words import WORD, dot, sum_type
-from mortise.providers.opencl.planning.binding import DeviceBinding, Launch
+from mortise.providers.opencl.planning.binding import DeviceBinding, OpenCLLaunch
 from mortise.providers.opencl.planning.operands import (
     factor_width,
     left_factor,
@@ -25,7 +29,7 @@ from mortise.providers.opencl.planning.operands import (
     right_factors,
     widened,
 )
-from mortise.providers.opencl.planning.plan import Plan, nest_launches
+from mortise.providers.opencl.planning.plan import OpenCLPlan, nest_launches
 
 _FINISHING_GROUP = 64
 """A split product has few outputs, so small groups spread them best."""
@@ -41,7 +45,7 @@ def axes_of(*shapes: Shape) -> tuple[Axes, list[Shape]]:
 class Product:
     """`step` at `position`, with its anchor the sum of `left * right`."""
 
-    plan: Plan
+    plan: OpenCLPlan
     step: Step
     axes: Axes
     left: Expr
@@ -74,30 +78,30 @@ class Product:
     def _outputs(self) -> Size:
         return product(index.extent for index in self._outer)
 
-    def launches(self, config: Config) -> list[Launch]:
+    def launches(self, config: Config) -> list[OpenCLLaunch]:
         axes, bind, outer = self.axes, DeviceBinding(self.plan.layout), self._outer
         body = bind(self.step.at(self.position))
         target = bind.element(self.step.output, self.position)
-        if not isinstance(config, Tile):  # With a row or two, nothing is worth sharing.
+        if not isinstance(config, TileConfig):  # With a row or two, nothing is worth sharing.
             inner, term = self.direct or ((axes.tap, axes.depth), dot(self.left, self.right))
             nest = LoopNest(outer, inner, (Reduction("add", bind(term)),), body, target)
             return nest_launches(nest.normalised(), bind, config)
         factors = bind(self.left), bind(self.right)
         if config.splits == 1:
-            return [bind.launch(Gemm(config, axes, *factors, body, target))]
+            return [bind.launch(TiledGemm(config, axes, *factors, body, target))]
         # The parts meet in a second launch, in a fixed order, which atomic adds would not keep.
         split, dtype = axes.split(config.splits), sum_type(self.left.dtype)
         indices = (split, *outer)
         room = dtype.itemsize * minimum(config.splits * self._outputs, MOST_PARTIAL_SUMS)
         offset = flatten(indices, dense_strides([index.extent for index in indices]))
         part = bind.read(ArenaBuffer(room), dtype, offset)
-        first = Gemm(config, axes, *factors, scalar.result(0, dtype, indices), part)
+        first = TiledGemm(config, axes, *factors, Result(0, dtype, indices), part)
         total = LoopNest(outer, (split,), (Reduction("add", part),), body, target).normalised()
-        teams = Teams(min(_FINISHING_GROUP, config.group))
+        teams = TeamConfig(min(_FINISHING_GROUP, config.group))
         return [bind.launch(first), *nest_launches(total, bind, teams)]
 
 
-def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul | ByteMatMul) -> None:
+def plan_matmul(plan: OpenCLPlan, step: Step, form: anchors.MatMul | QuantisedMatMul) -> None:
     shape = step.output.shape
     plan.layout.store(step.output, None, half=True)
     # Leading axes that the right side does not depend on are just more rows.
@@ -127,37 +131,3 @@ def plan_matmul(plan: Plan, step: Step, form: anchors.MatMul | ByteMatMul) -> No
     Product(
         plan, step, axes, factor, widened(right.at((*batch, depth, column))), (*at, column)
     ).add()
-
-
-def plan_attention(plan: Plan, step: Step, form: anchors.Attention) -> None:
-    queries, keys, values = (operand(plan, x) for x in step.operands[:3])
-    *heads, query_count, columns = step.output.shape
-    # Models put the heads side by side next; in this order that moves nothing.
-    plan.layout.store(step.output, (0, 2, 1, 3) if step.output.rank == 4 else None, half=True)
-    extents = product(heads), query_count, *reversed(keys.output.shape[-2:]), columns
-    head, query, key, feature, column = (Index(n, extent) for n, extent in enumerate(extents))
-    at = unflatten(head, heads)
-
-    def describe(bind: Binding, tile: Config) -> Attention:
-        assert isinstance(tile, Tile)
-        return Attention(
-            *(tile, head, query, key, feature, column),
-            queries=bind(queries.at((*at, query, feature))),
-            keys=bind(keys.at((*at, feature, key))),
-            values=bind(values.at((*at, key, column))),
-            scores=bind(step.operands[3].at((*at, query, key))),
-            nan_is_zero=form.nan_is_zero,
-            body=bind(step.at((*at, query, column))),
-            target=bind.element(step.output, (*at, query, column)),
-        )
-
-    plan.add(
-        "attention",
-        lambda tile: [plan.launch(lambda bind: describe(bind, tile))],
-        origins_of(step),
-        2 * head.extent * query_count * key.extent * (feature.extent + columns),
-        heads=head.extent,
-        rows=query_count,
-        length=key.extent,
-        columns=columns,
-    )

@@ -4,7 +4,13 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 
 from mortise.providers.opencl.driver.devices import DeviceInfo
-from mortise.providers.opencl.kernels.configs import Config, Square, Strip, Teams, Tile
+from mortise.providers.opencl.kernels.configs import (
+    Config,
+    StripConfig,
+    TeamConfig,
+    TileConfig,
+    TransposeConfig,
+)
 from mortise.providers.opencl.tuning.rules import fits
 
 _GROUPS = {"rapid": (64, 256), "normal": (64, 128, 256), "exhaustive": (32, 64, 128, 256, 512)}
@@ -56,11 +62,11 @@ def _all(
     mode: str, operation: str, problem: Mapping[str, int], device: DeviceInfo
 ) -> Iterator[Config]:
     if operation == "map":
-        yield from map(Teams, _GROUPS[mode])
+        yield from map(TeamConfig, _GROUPS[mode])
         if problem["strided"]:
-            yield from (Square(*numbers) for numbers in product(_GROUPS[mode], (16, 32)))
+            yield from (TransposeConfig(*numbers) for numbers in product(_GROUPS[mode], (16, 32)))
     elif operation == "depthwise":
-        yield from (Strip(*numbers) for numbers in product(_GROUPS[mode], _PIXELS[mode]))
+        yield from (StripConfig(*numbers) for numbers in product(_GROUPS[mode], _PIXELS[mode]))
     elif operation == "reduction":
         yield from _teams(mode, problem)
     elif operation == "attention":
@@ -76,20 +82,20 @@ def _all(
                     yield tile
 
 
-def _teams(mode: str, problem: Mapping[str, int]) -> Iterator[Teams]:
+def _teams(mode: str, problem: Mapping[str, int]) -> Iterator[TeamConfig]:
     length, holding = problem["length"], problem.get("passes", 1) > 1
     for group, team in product(_GROUPS[mode], _TEAMS[mode]):
         if team > min(group, length):
             continue
         held = max(2, 1 << ((length - 1) // team).bit_length())
-        yield Teams(group, team, held if holding and held <= _MOST_HELD else 1)
+        yield TeamConfig(group, team, held if holding and held <= _MOST_HELD else 1)
 
 
-def _tiles(mode: str, rows: int, columns: int, splits: int) -> Iterator[Tile]:
+def _tiles(mode: str, rows: int, columns: int, splits: int) -> Iterator[TileConfig]:
     """Those that the problem fills at least half way, and whose groups are of a sensible size."""
     groups = _GROUPS[mode]
     for down, along, depth in product(_SIDES[mode], _SIDES[mode], _DEPTHS[mode]):
-        tile = Tile(down[0], along[0], depth, down[1], along[1], splits)
+        tile = TileConfig(down[0], along[0], depth, down[1], along[1], splits)
         filled = tile.rows <= max(2 * rows, 32) and tile.columns <= max(2 * columns, 32)
         square = mode != "rapid" or down == along
         single = tile.columns == 1 or (tile.rows == 1 and rows > _FEW_ROWS)

@@ -22,7 +22,7 @@ MODES = ("off", "rapid", "normal", "exhaustive")
 _LARGEST_FILE = 16 << 20
 
 
-class Result(NamedTuple):
+class TuningResult(NamedTuple):
     rule: Rule
     mode: str
     """How thorough the search was."""
@@ -94,13 +94,13 @@ class TuningFile:
         self.path = path
         self._key = {"device": device.name, "driver": device.driver, "precision": precision}
 
-    def _sections(self) -> list[tuple[dict[str, Any], list[Result]]]:
+    def _sections(self) -> list[tuple[dict[str, Any], list[TuningResult]]]:
         with _document(self.path, "tuning file") as content:
             return [
                 (
                     section | {name: section[name] for name in self._key},
                     [
-                        Result(_parse(e), _one_of(e["mode"], MODES, "mode"))
+                        TuningResult(_parse(e), _one_of(e["mode"], MODES, "mode"))
                         for e in section["rules"]
                     ],
                 )
@@ -110,17 +110,17 @@ class TuningFile:
     def _differences(self, section: Mapping[str, Any]) -> set[str]:
         return {name for name, value in self._key.items() if section[name] != value}
 
-    def read(self) -> list[Result]:
+    def read(self) -> list[TuningResult]:
         """This driver's results, then as untuned, other drivers' for the same device."""
         own, borrowed = [], []
         for section, results in self._sections():
             if not self._differences(section):
                 own += results
             elif self._differences(section) == {"driver"}:
-                borrowed += [Result(result.rule, "off") for result in results]
+                borrowed += [TuningResult(result.rule, "off") for result in results]
         return own + borrowed
 
-    def add(self, result: Result) -> None:
+    def add(self, result: TuningResult) -> None:
         """Put a result first. The file is read again, for what other processes have added."""
         sections = [section for section, _ in self._sections()] if self.path.exists() else []
         if all(map(self._differences, sections)):

@@ -7,15 +7,20 @@ import math
 from dataclasses import replace
 
 from mortise.providers.opencl.driver.devices import DeviceInfo
-from mortise.providers.opencl.kernels.configs import Square, Strip, Teams, Tile
+from mortise.providers.opencl.kernels.configs import (
+    StripConfig,
+    TeamConfig,
+    TileConfig,
+    TransposeConfig,
+)
 from mortise.providers.opencl.tuning.rules import Range, Rule
 
-LARGE = Tile(128, 128, 16, 8, 8)
+LARGE = TileConfig(128, 128, 16, 8, 8)
 """64 sums for each 16 values read from local memory: this is what nears a large GPU's peak."""
-MEDIUM = Tile(64, 64, 16, 4, 4)
-NARROW = Tile(128, 32, 16, 4, 4)
-FLAT = Tile(16, 64, 16, 2, 4)
-SMALL = Tile(32, 32, 8, 4, 4)
+MEDIUM = TileConfig(64, 64, 16, 4, 4)
+NARROW = TileConfig(128, 32, 16, 4, 4)
+FLAT = TileConfig(16, 64, 16, 2, 4)
+SMALL = TileConfig(32, 32, 8, 4, 4)
 
 _MANY_REGISTERS = ("nvidia", "advanced micro devices", "amd")
 """These give a work-item over a hundred. Elsewhere 64 sums would spill."""
@@ -41,15 +46,19 @@ def default_rules(device: DeviceInfo) -> list[Rule]:
     group = 64 if is_mobile else 256
     tile = SMALL if is_mobile else MEDIUM
     return [
-        Rule("map", Square(group, 32 if group > 64 else 16), {"strided": _YES}),
-        Rule("map", Teams(group)),
+        Rule("map", TransposeConfig(group, 32 if group > 64 else 16), {"strided": _YES}),
+        Rule("map", TeamConfig(group)),
         *_reductions(group, device.compute_units),
         *_products(group, tile, device.compute_units, large=vendor.startswith(_MANY_REGISTERS)),
-        Rule("depthwise", Strip(group, 4), {"outputs": _from(16 * group * device.compute_units)}),
-        Rule("depthwise", Strip(group, 1)),
-        Rule("attention", Tile(1, 64, 16, 1, 1), {"rows": _up_to(2)}),
+        Rule(
+            "depthwise",
+            StripConfig(group, 4),
+            {"outputs": _from(16 * group * device.compute_units)},
+        ),
+        Rule("depthwise", StripConfig(group, 1)),
+        Rule("attention", TileConfig(1, 64, 16, 1, 1), {"rows": _up_to(2)}),
         Rule("attention", tile, {"rows": _from(256)}),
-        Rule("attention", Tile(32, 64, 16, 2, 4) if group > 64 else SMALL),
+        Rule("attention", TileConfig(32, 64, 16, 2, 4) if group > 64 else SMALL),
         *_LAST_RESORTS,
     ]
 
@@ -57,18 +66,20 @@ def default_rules(device: DeviceInfo) -> list[Rule]:
 def _reductions(group: int, units: int) -> list[Rule]:
     several = {"passes": _from(2)}
     return [
-        Rule("reduction", Teams(group), {"length": _up_to(16)}),
-        Rule("reduction", Teams(group), {"strided": _YES, "outputs": _from(4 * group * units)}),
-        Rule("reduction", Teams(group, group // 16), {"strided": _YES}),
-        Rule("reduction", Teams(group, 32, 8), several),
-        Rule("reduction", Teams(group, 64, 16), several),
-        Rule("reduction", Teams(group, group, 32), several),
-        Rule("reduction", Teams(group, 32), {"length": _up_to(1024)}),
-        Rule("reduction", Teams(group, group)),
+        Rule("reduction", TeamConfig(group), {"length": _up_to(16)}),
+        Rule(
+            "reduction", TeamConfig(group), {"strided": _YES, "outputs": _from(4 * group * units)}
+        ),
+        Rule("reduction", TeamConfig(group, group // 16), {"strided": _YES}),
+        Rule("reduction", TeamConfig(group, 32, 8), several),
+        Rule("reduction", TeamConfig(group, 64, 16), several),
+        Rule("reduction", TeamConfig(group, group, 32), several),
+        Rule("reduction", TeamConfig(group, 32), {"length": _up_to(1024)}),
+        Rule("reduction", TeamConfig(group, group)),
     ]
 
 
-def _products(group: int, tile: Tile, units: int, *, large: bool) -> list[Rule]:
+def _products(group: int, tile: TileConfig, units: int, *, large: bool) -> list[Rule]:
     """A tile is chosen once there is one for each compute unit; short of that, sums are split."""
     full = tile.rows * tile.columns * units
     lines = {"rows": _up_to(2), "strided": _YES}
@@ -76,12 +87,12 @@ def _products(group: int, tile: Tile, units: int, *, large: bool) -> list[Rule]:
     long = {"length": _from(512)}
     wide = {"rows": _from(96), "columns": _from(96), "outputs": _from(128 * 128 * units)}
     return [
-        Rule("product", Teams(group), {"length": _up_to(4)}),
-        Rule("product", Teams(group), {"columns": _up_to(3), "length": _up_to(64)}),
-        Rule("product", Teams(group, 32), {"columns": _up_to(3)}),
-        Rule("product", Teams(group, group // 4), {**lines, **few}),
-        Rule("product", Teams(group, group // 8), lines),
-        Rule("product", Teams(group, 32), {"rows": _up_to(2), "strided": _NO}),
+        Rule("product", TeamConfig(group), {"length": _up_to(4)}),
+        Rule("product", TeamConfig(group), {"columns": _up_to(3), "length": _up_to(64)}),
+        Rule("product", TeamConfig(group, 32), {"columns": _up_to(3)}),
+        Rule("product", TeamConfig(group, group // 4), {**lines, **few}),
+        Rule("product", TeamConfig(group, group // 8), lines),
+        Rule("product", TeamConfig(group, 32), {"rows": _up_to(2), "strided": _NO}),
         *[Rule("product", LARGE, wide)] * large,
         *[Rule("product", NARROW, {"columns": _up_to(32), "outputs": _from(full)})] * large,
         Rule("product", tile, {"rows": _from(33), "outputs": _from(full)}),
@@ -97,21 +108,21 @@ def _products(group: int, tile: Tile, units: int, *, large: bool) -> list[Rule]:
 
 # A CPU has no use for teams but on long rows, and its driver takes long over each variant.
 _CPU = [
-    Rule("map", Teams(64)),
-    Rule("reduction", Teams(64), {"length": _up_to(1024)}),
-    Rule("reduction", Teams(64, 64)),
-    Rule("product", Teams(64), {"rows": _up_to(3), "length": _up_to(4096)}),
-    Rule("product", Teams(64), {"columns": _up_to(3), "length": _up_to(4096)}),
-    Rule("product", Teams(64), {"outputs": _up_to(1024), "length": _up_to(256)}),
-    Rule("product", Tile(64, 64, 16, 4, 16)),
-    Rule("depthwise", Strip(64, 4)),
-    Rule("attention", Tile(16, 32, 8, 1, 8)),
+    Rule("map", TeamConfig(64)),
+    Rule("reduction", TeamConfig(64), {"length": _up_to(1024)}),
+    Rule("reduction", TeamConfig(64, 64)),
+    Rule("product", TeamConfig(64), {"rows": _up_to(3), "length": _up_to(4096)}),
+    Rule("product", TeamConfig(64), {"columns": _up_to(3), "length": _up_to(4096)}),
+    Rule("product", TeamConfig(64), {"outputs": _up_to(1024), "length": _up_to(256)}),
+    Rule("product", TileConfig(64, 64, 16, 4, 16)),
+    Rule("depthwise", StripConfig(64, 4)),
+    Rule("attention", TileConfig(16, 32, 8, 1, 8)),
 ]
 
 _LAST_RESORTS = [
-    *(Rule(name, Teams(group)) for name in ("map", "reduction") for group in (64, 16, 1)),
+    *(Rule(name, TeamConfig(group)) for name in ("map", "reduction") for group in (64, 16, 1)),
     Rule("product", SMALL),
-    *(Rule("product", Teams(group)) for group in (16, 1)),
-    *(Rule("depthwise", Strip(group, 1)) for group in (64, 16, 1)),
-    *(Rule("attention", Tile(side, side, side, 1, 1)) for side in (8, 4, 1)),
+    *(Rule("product", TeamConfig(group)) for group in (16, 1)),
+    *(Rule("depthwise", StripConfig(group, 1)) for group in (64, 16, 1)),
+    *(Rule("attention", TileConfig(side, side, side, 1, 1)) for side in (8, 4, 1)),
 ]

@@ -7,10 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from mortise.compiler.sizes.formula import Size, floor_of
+from mortise.compiler.sizes.symbolic import Size, floor_of
 from mortise.providers.opencl.driver.devices import DeviceInfo
 from mortise.providers.opencl.kernels import attention
-from mortise.providers.opencl.kernels.configs import Config, Square, Strip, Teams, Tile
+from mortise.providers.opencl.kernels.configs import (
+    Config,
+    StripConfig,
+    TeamConfig,
+    TileConfig,
+    TransposeConfig,
+)
 
 
 class Operation(NamedTuple):
@@ -19,11 +25,13 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = {
-    "map": Operation(("outputs", "strided"), (Teams, Square)),
-    "reduction": Operation(("outputs", "length", "strided", "passes"), (Teams,)),
-    "product": Operation(("rows", "columns", "length", "outputs", "strided"), (Tile, Teams)),
-    "depthwise": Operation(("outputs", "width", "length"), (Strip,)),
-    "attention": Operation(("heads", "rows", "length", "columns"), (Tile,)),
+    "map": Operation(("outputs", "strided"), (TeamConfig, TransposeConfig)),
+    "reduction": Operation(("outputs", "length", "strided", "passes"), (TeamConfig,)),
+    "product": Operation(
+        ("rows", "columns", "length", "outputs", "strided"), (TileConfig, TeamConfig)
+    ),
+    "depthwise": Operation(("outputs", "width", "length"), (StripConfig,)),
+    "attention": Operation(("heads", "rows", "length", "columns"), (TileConfig,)),
 }
 
 Range = tuple[float, float]
@@ -42,7 +50,7 @@ class Rule:
 
 def fits(operation: str, config: Config, device: DeviceInfo) -> bool:
     nbytes = config.local_bytes
-    if operation == "attention" and isinstance(config, Tile):
+    if operation == "attention" and isinstance(config, TileConfig):
         nbytes = attention.local_bytes(config)
     return config.group <= device.largest_group and nbytes <= device.local_bytes
 
@@ -74,4 +82,4 @@ def ladder(
                 break
     while len(found) > 1 and found[-2].use == found[-1].use:
         del found[-2]
-    return found or [Rule(operation, Teams())]
+    return found or [Rule(operation, TeamConfig())]

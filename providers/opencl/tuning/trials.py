@@ -9,13 +9,13 @@ from mortise.compiler.dtypes import BOOL, F16, FLOATS, U8, Array, DType
 from mortise.compiler.errors import DeviceFault
 from mortise.compiler.schedule.layout import Buffer
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.providers.compiled.program import Recipe
+from mortise.providers.compiled.program import StageGraph
 from mortise.providers.compiled.traffic import bytes_in
 from mortise.providers.opencl.driver.devices import driver_call
 from mortise.providers.opencl.frame import Frame
 from mortise.providers.opencl.kernels.configs import Config
-from mortise.providers.opencl.planning.binding import Launch
-from mortise.providers.opencl.planning.plan import Site
+from mortise.providers.opencl.planning.binding import OpenCLLaunch
+from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.table import Table, Variant
 from mortise.providers.opencl.tuning.rules import Rule
@@ -37,9 +37,9 @@ class Trials:
     """The first variant that is tried sets the results that all others have to give."""
 
     def __init__(
-        self, site: Site, recipe: Recipe, symbols: Sequence[int], uploads: Uploads
+        self, site: TunableOp, graph: StageGraph, symbols: Sequence[int], uploads: Uploads
     ) -> None:
-        self._site, self._recipe, self._symbols, self._uploads = site, recipe, symbols, uploads
+        self._site, self._graph, self._symbols, self._uploads = site, graph, symbols, uploads
         self._context = uploads.context
         self._random = np.random.default_rng(0)
         self._blocks: dict[Buffer, Block] = {}
@@ -64,7 +64,7 @@ class Trials:
     def _frame(self, config: Config) -> Frame:
         site, launches = self._site, self._site.launches(config)
         variants = [Variant(Rule(site.operation, config), launches)]
-        table = Table(self._context, [(site, variants)], self._recipe.symbols)
+        table = Table(self._context, [(site, variants)], self._graph.symbols)
         sized = table.sized(self._symbols)
         if sized is None:
             raise DeviceFault("the problem is too large to be tuned")
@@ -78,7 +78,7 @@ class Trials:
         return frame
 
     def _filled(self, buffer: Buffer, dtype: DType) -> Block:
-        sizes = evaluator(self._recipe.symbols, [[bytes_in(buffer, self._recipe)]])
+        sizes = evaluator(self._graph.symbols, [[bytes_in(buffer, self._graph)]])
         count = sizes(*self._symbols)[0][0] // dtype.itemsize
         if dtype in FLOATS:
             values = self._random.standard_normal(count, np.float32).astype(dtype)
@@ -113,7 +113,7 @@ class Trials:
             del self._before[buffer], self._blocks[buffer]  # An earlier variant's scratch.
 
 
-def _type_in(buffer: Buffer, launches: Sequence[Launch]) -> DType:
+def _type_in(buffer: Buffer, launches: Sequence[OpenCLLaunch]) -> DType:
     launch = next(launch for launch in launches if buffer in launch.buffers)
     slot = launch.buffers.index(buffer)
     return F16 if slot in launch.halves else launch.dtypes[slot]

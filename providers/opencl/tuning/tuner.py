@@ -7,13 +7,13 @@ from typing import Any
 
 from mortise.compiler.errors import DeviceFault
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.providers.compiled.program import Program, Recipe
+from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.compiled.stage import compiling
 from mortise.providers.opencl.kernels.configs import Config
-from mortise.providers.opencl.planning.plan import Site
+from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.tuning.candidates import candidates
-from mortise.providers.opencl.tuning.files import MODES, Result, TuningFile, read_heuristics
+from mortise.providers.opencl.tuning.files import MODES, TuningFile, TuningResult, read_heuristics
 from mortise.providers.opencl.tuning.heuristics import default_rules
 from mortise.providers.opencl.tuning.rules import OPERATIONS, Range, Rule, ladder
 from mortise.providers.opencl.tuning.trials import Trials, WrongResult
@@ -32,7 +32,7 @@ class Tuner:
         self._uploads, self._device = uploads, uploads.context.info
         own = [] if heuristics_file is None else read_heuristics(heuristics_file, self._device)
         self._heuristics = own + default_rules(self._device)
-        self._results: list[Result] = []
+        self._results: list[TuningResult] = []
         self._file = None
         if tuning_file is not None:
             precision = "fp16" if uploads.in_halves else "fp32"
@@ -40,15 +40,15 @@ class Tuner:
             if mode == "off" or tuning_file.exists():
                 self._results = self._file.read()
 
-    def rules_for(self, site: Site) -> list[Rule]:
+    def rules_for(self, site: TunableOp) -> list[Rule]:
         rules = [*(result.rule for result in self._results), *self._heuristics]
         return ladder(rules, site.operation, site.problem, self._device)
 
-    def tune(self, sites: Sequence[Site], recipe: Recipe, symbols: Sequence[int]) -> None:
+    def tune(self, sites: Sequence[TunableOp], graph: StageGraph, symbols: Sequence[int]) -> None:
         """Measure each problem that has no result yet from a search as thorough as ours."""
         tunable = [site for site in sites if site.operation in OPERATIONS]
-        problems = evaluator(recipe.symbols, [list(s.problem.values()) for s in tunable])(*symbols)
-        pending: dict[object, tuple[Site, dict[str, int]]] = {}
+        problems = evaluator(graph.symbols, [list(s.problem.values()) for s in tunable])(*symbols)
+        pending: dict[object, tuple[TunableOp, dict[str, int]]] = {}
         for site, values in zip(tunable, problems, strict=True):
             problem = dict(zip(site.problem, values, strict=True))
             if not self._is_tuned(site.operation, problem):
@@ -57,7 +57,7 @@ class Tuner:
             sizes = " ".join(f"{name}={size}" for name, size in problem.items())
             _show(f"tuning {number}/{len(pending)}: {site.operation} {sizes}: ")
             _show(
-                self._tune_site(site, problem, Trials(site, recipe, symbols, self._uploads)) + "\n"
+                self._tune_site(site, problem, Trials(site, graph, symbols, self._uploads)) + "\n"
             )
 
     def _is_tuned(self, operation: str, problem: Mapping[str, int]) -> bool:
@@ -67,7 +67,7 @@ class Tuner:
             if MODES.index(mode) >= MODES.index(self.mode)
         )
 
-    def _tune_site(self, site: Site, problem: Mapping[str, int], trials: Trials) -> str:
+    def _tune_site(self, site: TunableOp, problem: Mapping[str, int], trials: Trials) -> str:
         usual = ladder(self._heuristics, site.operation, problem, self._device)[0].use
         if any(launch.looks_up for launch in site.launches(usual)):
             return "skipped, since its positions come from data"
@@ -87,7 +87,7 @@ class Tuner:
             name: (size, size) if isinstance(site.problem[name], int) else _bucket(size)
             for name, size in problem.items()
         }
-        result = Result(Rule(site.operation, best, when), self.mode)
+        result = TuningResult(Rule(site.operation, best, when), self.mode)
         self._results = [result, *self._results]
         if self._file is not None:
             self._file.add(result)
@@ -110,9 +110,13 @@ class TuningProgram:
     """Tunes before each run with new sizes, and builds the stage again if that changed a choice."""
 
     def __init__(
-        self, tuner: Tuner, sites: Sequence[Site], recipe: Recipe, build: Callable[[], Program]
+        self,
+        tuner: Tuner,
+        sites: Sequence[TunableOp],
+        graph: StageGraph,
+        build: Callable[[], Program],
     ) -> None:
-        self._tuner, self._sites, self._recipe, self._build = tuner, sites, recipe, build
+        self._tuner, self._sites, self._graph, self._build = tuner, sites, graph, build
         self._symbols: tuple[int, ...] | None = None
         self._built: tuple[list[list[Rule]], Program] | None = None
 
@@ -121,7 +125,7 @@ class TuningProgram:
     ) -> list[Any]:
         with compiling:
             if self._built is None or symbols != self._symbols:
-                self._tuner.tune(self._sites, self._recipe, symbols)
+                self._tuner.tune(self._sites, self._graph, symbols)
                 rules = list(map(self._tuner.rules_for, self._sites))
                 if self._built is None or rules != self._built[0]:
                     self._built = rules, self._build()

@@ -16,17 +16,17 @@ from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, I64
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Expr, Read, find
 from mortise.compiler.kernel import vector_math
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, minimum, nonnegative, round_up
 from mortise.compiler.sizes.indexing import stride_along
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, minimum, nonnegative, round_up
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
-from mortise.providers.simd.kernels.task import THREADS, Task
+from mortise.providers.simd.kernels.prefetching import PrefetchQueue, Streams
+from mortise.providers.simd.kernels.task import THREADS, TaskBuilder
 from mortise.providers.simd.kernels.tile import LONGEST_PLAIN_DEPTH, Tile, carry_slice, multiply
 from mortise.providers.simd.kernels.transpose import lane_sums, transposed
 
@@ -39,7 +39,7 @@ _MOST_WISHED_KEYS = 512
 
 
 @dataclass(frozen=True)
-class Attention:
+class FusedAttention:
     score_tile: Tile
     value_tile: Tile
     score_functions: int
@@ -58,7 +58,7 @@ class Attention:
     nan_is_zero: bool
     guards_values: bool
     body: Expr
-    target: Expr
+    target: Read
 
     @property
     def _block(self) -> int:
@@ -81,8 +81,8 @@ class Attention:
         queries = minimum(self._span, self.query.extent) + 4
         return queries * ceil_div(self.key.extent, self.score_tile.lanes) * each
 
-    def emit(self, k: Task) -> None:
-        work = _Workspace(k, self)
+    def emit(self, k: TaskBuilder) -> None:
+        work = _AttentionScratch(k, self)
         if not nonnegative(self.query.extent - _FEW_QUERIES - 1):
             with k.when(k.value(k.size(self.query.extent)) <= _FEW_QUERIES):
                 self._emit_in_place(k, work)
@@ -90,14 +90,14 @@ class Attention:
             with k.when(k.value(k.size(self.query.extent)) > _FEW_QUERIES):
                 self._emit_packed(k, work)
 
-    def _emit_in_place(self, k: Task, work: _Workspace) -> None:
+    def _emit_in_place(self, k: TaskBuilder, work: _AttentionScratch) -> None:
         with k.loop(k.first, k.last) as head, k.loop(0, k.size(self.query.extent)) as query:
             at = Emitter(k).at({self.head: head, self.query: query})
             work.score_in_place(at)
             work.exponentiate(1, lambda row: at)
             work.mix_in_place(at)
 
-    def _emit_packed(self, k: Task, work: _Workspace) -> None:
+    def _emit_packed(self, k: TaskBuilder, work: _AttentionScratch) -> None:
         queries, span = k.size(self.query.extent), k.size(self._span)
         with k.loop(k.first, k.last) as unit:
             head, part = split(unit, k.size(ceil_div(self.query.extent, self._span)))
@@ -105,19 +105,19 @@ class Attention:
             with k.once_for(head):
                 work.pack_keys(at)
                 work.pack_values(at)
-            end = k.least(part * span + span, queries)
+            end = k.min(part * span + span, queries)
             with k.loop(part * span, end, self._block) as first:
-                count = k.least(self._block, end - first)
+                count = k.min(self._block, end - first)
                 wishes = work.wish(head, first, count)
                 work.score(at, first, count, wishes)
                 work.exponentiate(count, lambda row: at.at({self.query: first + row}))
                 work.mix(at, first, count)
 
 
-class _Workspace:
+class _AttentionScratch:
     """One thread's scratch, and the stages that work on it."""
 
-    def __init__(self, k: Task, spec: Attention) -> None:
+    def __init__(self, k: TaskBuilder, spec: FusedAttention) -> None:
         self.k, self.spec = k, spec
         block = spec._block
         features = round_up(spec.feature.extent, k.lanes)
@@ -138,15 +138,15 @@ class _Workspace:
         self, at: Emitter, expr: Expr, index: Index, first: Int, count: Int, to: Memory
     ) -> None:
         def put(vector: Emitter, done: Int) -> None:
-            to.store(done, vector.value(expr).spread(self.k.lanes))
+            to.store(done, vector.value(expr).splat(self.k.lanes))
 
         self.k.each_vector(at, index, first, count, put)
 
     def pack_keys(self, at: Emitter) -> None:
         k, spec, lanes = self.k, self.spec, self.k.lanes
         width, features = spec.score_tile.width, k.size(spec.feature.extent)
-        reads = [expr for expr in walk(spec.keys) if expr.operation == "read"]
-        by_feature = any(stride_along(read.sizes[0], spec.feature) == 1 for read in reads)
+        reads = find(Read, spec.keys)
+        by_feature = any(stride_along(read.offset, spec.feature) == 1 for read in reads)
         with k.loop(0, k.size(round_up(spec.key.extent, width)), lanes) as first:
             panel, within = split(first, width)
             packed = self.keys.at(panel * self.features * width + within)
@@ -154,12 +154,12 @@ class _Workspace:
                 with k.when(first < self.key_count), k.loop(0, features) as feature:
                     mask = k.first_lanes(self.key_count - first, lanes)
                     vector = at.at({spec.feature: feature}).vector(spec.key, first, lanes, mask)
-                    packed.store(feature * width, vector.value(spec.keys).spread(lanes))
+                    packed.store(feature * width, vector.value(spec.keys).splat(lanes))
                 with k.otherwise(), k.loop(0, features) as feature:
                     packed.store(feature * width, k.value(0, F32, lanes))
                 return
             with k.loop(0, lanes) as number:
-                key = at.at({spec.key: k.least(first + number, self.key_count - 1)})
+                key = at.at({spec.key: k.min(first + number, self.key_count - 1)})
                 row = self.rows.at(number * self.features)
                 self._copy(key, spec.keys, spec.feature, 0, features, row)
             with k.loop(0, self.features, lanes) as feature:
@@ -180,13 +180,13 @@ class _Workspace:
 
     def _columns_from(self, column: Value) -> Int:
         width, columns = self.spec.value_tile.width, self.spec.column.extent
-        return width if columns % width == 0 else self.k.least(width, self.k.size(columns) - column)
+        return width if columns % width == 0 else self.k.min(width, self.k.size(columns) - column)
 
     def _point_at(self, rows: Memory, pitch: Int) -> None:
         with self.k.loop(0, self.spec._block) as row:
             self.addresses.store(row, self.k.address(rows.at(row * pitch)))
 
-    def wish(self, head: Value, first: Value, count: Int) -> Wishlist:
+    def wish(self, head: Value, first: Value, count: Int) -> PrefetchQueue:
         """This block's output, the next one's queries, and a share of the next head's operands.
 
         A head is a narrow strip of each row, which no hardware prefetcher follows.
@@ -197,7 +197,9 @@ class _Workspace:
         queries = Streams([spec.queries], [spec.query], spec.feature, features)
         keys = Streams([spec.keys], [spec.key], spec.feature, features)
         values = Streams([spec.values], [spec.key], spec.column, columns)
-        wishes = Wishlist(k, spec._block * sum(x.total for x in (output, queries, keys, values)))
+        wishes = PrefetchQueue(
+            k, spec._block * sum(x.total for x in (output, queries, keys, values))
+        )
         at = Emitter(k).at({spec.head: head, spec.feature: 0, spec.column: 0})
         wraps = first + count >= k.size(spec.query.extent)
         following = at.at({spec.head: head + wraps.cast(I64)})
@@ -205,7 +207,7 @@ class _Workspace:
             with k.when(row < count):
                 wishes.add(at.at({spec.query: first + row}), output)
             wishes.add(following.at({spec.query: where(wraps, 0, first + count) + row}), queries)
-        end = k.least(k.least(first + count, self.key_count), _MOST_WISHED_KEYS)
+        end = k.min(k.min(first + count, self.key_count), _MOST_WISHED_KEYS)
         with k.loop(first, end) as key:
             for streams in (keys, values):
                 wishes.add(at.at({spec.head: head + 1, spec.key: key}), streams)
@@ -227,7 +229,7 @@ class _Workspace:
                         more if vector.mask is None else where(vector.mask, more, total.value)
                     )
 
-                key = at.at({spec.key: k.least(first + number, self.key_count - 1)})
+                key = at.at({spec.key: k.min(first + number, self.key_count - 1)})
                 k.each_vector(key, spec.feature, 0, features, add)
                 partial.store(number * lanes, total.value)
             self.scores.store(
@@ -244,7 +246,7 @@ class _Workspace:
                 sums = self.sums.load(0, k.lanes)
                 for done in range(k.lanes, width, k.lanes):
                     sums += self.sums.load(done, k.lanes)
-                with k.when((sums - sums).across("add").is_nan()):
+                with k.when((sums - sums).reduce_lanes("add").is_nan()):
                     self._sum_in_place(at, column, spec.values)
             self._finish(at, 0, column)
 
@@ -263,7 +265,7 @@ class _Workspace:
         for done, total in sums.items():
             self.sums.store(done, total.value)
 
-    def score(self, at: Emitter, first: Value, count: Int, wishes: Wishlist) -> None:
+    def score(self, at: Emitter, first: Value, count: Int, wishes: PrefetchQueue) -> None:
         k, spec, tile = self.k, self.spec, self.spec.score_tile
         features = k.size(spec.feature.extent)
         with k.loop(0, count) as row:
@@ -274,7 +276,7 @@ class _Workspace:
         passes = (count + tile.rows - 1) // tile.rows
         calls = k.variable(passes * k.size(ceil_div(spec.key.extent, tile.width)))
         with k.loop(0, self.key_count, tile.width) as key, k.loop(0, count, tile.rows) as row:
-            height, panel = k.least(tile.rows, count - row), self.keys.at(key * self.features)
+            height, panel = k.min(tile.rows, count - row), self.keys.at(key * self.features)
             out = self.scores.at(row * self.pitch + key)
             multiply(
                 *(k, functions, height, self.addresses.at(row), panel, features, out, self.pitch),
@@ -295,7 +297,7 @@ class _Workspace:
         greatest = k.variable(k.value(-math.inf, F32, lanes))
 
         def modify(vector: Emitter, key: Int) -> None:
-            score = vector.given(0, scores.load(key, lanes)).value(spec.scores).spread(lanes)
+            score = vector.given(0, scores.load(key, lanes)).value(spec.scores).splat(lanes)
             if vector.mask is not None:
                 score = where(vector.mask, score, -math.inf)
             scores.store(key, score)
@@ -303,7 +305,7 @@ class _Workspace:
             greatest.value = where(score > greatest.value, score, greatest.value)
 
         k.each_vector(at, spec.key, 0, self.key_count, modify)
-        self.scales.store(row, greatest.value.across("maximum"))
+        self.scales.store(row, greatest.value.reduce_lanes("maximum"))
 
     def _exponentiate(self, row: Value) -> None:
         k, spec, lanes = self.k, self.spec, self.k.lanes
@@ -314,7 +316,7 @@ class _Workspace:
             power = vector_math.exp(scores.load(number * lanes, lanes) - shift, subnormals=False)
             scores.store(number * lanes, power)
             total.value += power
-        scale = 1 / total.value.across("add")
+        scale = 1 / total.value.reduce_lanes("add")
         self.scales.store(row, scale)
         if spec.nan_is_zero:
             with k.when(scale.is_nan()):
@@ -328,10 +330,10 @@ class _Workspace:
         with k.loop(0, k.size(spec.column.extent), tile.width) as column:
             panel = self.values.at(column * self.key_count)
             with k.loop(0, self.key_count, LONGEST_PLAIN_DEPTH) as start:
-                depth = k.least(self.key_count - start, LONGEST_PLAIN_DEPTH)
+                depth = k.min(self.key_count - start, LONGEST_PLAIN_DEPTH)
                 self._point_at(self.scores.at(start), self.pitch)
                 with k.loop(0, count, tile.rows) as row:
-                    height, out = k.least(tile.rows, count - row), self.sums.at(row * tile.width)
+                    height, out = k.min(tile.rows, count - row), self.sums.at(row * tile.width)
                     rows, right = self.addresses.at(row), panel.at(start * tile.width)
                     multiply(
                         k, functions, height, rows, right, depth, out, tile.width, resume=start

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import Window
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, product
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, maximum, minimum, product
 from mortise.providers.simd.kernels.loops import nested_loops, split
-from mortise.providers.simd.kernels.task import Task, cost_of
+from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
 _LONGEST_RUN = 8
 
 
 @dataclass(frozen=True)
-class Depthwise:
+class DepthwiseConv:
     rows: tuple[Index, ...]
     """The batch, and all spatial axes of the output but the last."""
     pixel: Index
@@ -35,11 +35,11 @@ class Depthwise:
     """The last axis of the input."""
     row_exists: Expr
     """Whether the input's row for these taps is more than padding."""
-    element: Expr
+    element: Read
     weights_slot: int
     """As `[channel // lanes, *window, lanes]`."""
     body: Expr
-    target: Expr
+    target: Read
     lanes: int
 
     @property
@@ -55,10 +55,10 @@ class Depthwise:
         vectors = self.pixel.extent * ceil_div(self.channel.extent, self.lanes)
         return vectors * (self._window_size + cost_of(self.body))
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         self.emit_rows(k, k.first, k.last)
 
-    def emit_rows(self, k: Task, first_row: Int, last_row: Int) -> None:
+    def emit_rows(self, k: TaskBuilder, first_row: Int, last_row: Int) -> None:
         width, window = self.pixel.extent, self.windows[-1]
         run = _LONGEST_RUN
         if isinstance(width, int):
@@ -95,7 +95,7 @@ class Depthwise:
                 with k.otherwise():
                     self._run(k, row, count * run, run, edge=True)
 
-    def _run(self, k: Task, row: Emitter, first: Int, run: int, *, edge: bool) -> None:
+    def _run(self, k: TaskBuilder, row: Emitter, first: Int, run: int, *, edge: bool) -> None:
         window = self.windows[-1]
         assert isinstance(window.length, int)
         length = window.length

@@ -15,12 +15,12 @@ from functools import cached_property
 
 from mortise.compiler.dtypes import F32, I64
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.symbolic import (
     Index,
     Size,
     ceil_div,
@@ -30,8 +30,8 @@ from mortise.compiler.sizes.formula import (
     total,
 )
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
-from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
+from mortise.providers.simd.kernels.prefetching import PrefetchQueue, Streams
+from mortise.providers.simd.kernels.task import THREADS, TaskBuilder, cost_of
 from mortise.providers.simd.kernels.tile import (
     LONGEST_PLAIN_DEPTH,
     NextPanel,
@@ -66,7 +66,7 @@ class Columns:
     panels_slot: int
     """As `[batch, panel, step, tile.width]`."""
     body: Expr
-    target: Expr
+    target: Read
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Gemm:
     row: Index
     step: Index
     """Runs along the sum."""
-    left: Expr
+    left: Read
     """The read of a row's first element."""
     step_offset: Size
     """From there to the element at `step`."""
@@ -137,23 +137,29 @@ class Gemm:
         rows = maximum(minimum(self._block_rows, self.row.extent), self.tile.rows)
         return rows * self.tile.vectors * (self.step.extent + cost_of(self.parts[0].body))
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         offsets = self._offset_table(k) if self.tile.indirect else None
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, k.size(self._panels))
             batch, block = split(rest, k.size(self._blocks))
             first = block * k.size(self._block_rows)
-            last = k.least(first + k.size(self._block_rows), k.size(self.row.extent))
+            last = k.min(first + k.size(self._block_rows), k.size(self.row.extent))
             self._block(k, batch, first, last, panel, offsets)
 
-    def emit_rows(self, k: Task, first: Int, last: Int) -> None:
+    def emit_rows(self, k: TaskBuilder, first: Int, last: Int) -> None:
         """All columns of some rows, for a product without a batch or a table of offsets."""
         rows = k.size(self._block_rows)
         with k.loop(first, last, rows) as row, k.loops([k.size(self._panels)]) as (panel,):
-            self._block(k, k.value(0), row, k.least(row + rows, last), panel, None)
+            self._block(k, k.value(0), row, k.min(row + rows, last), panel, None)
 
     def _block(
-        self, k: Task, batch: Value, first: Int, last: Int, panel: Int, offsets: Memory | None
+        self,
+        k: TaskBuilder,
+        batch: Value,
+        first: Int,
+        last: Int,
+        panel: Int,
+        offsets: Memory | None,
     ) -> None:
         tile, width = self.tile, self.tile.width
         depth, slice_depth = k.size(self.step.extent), k.size(self._slice)
@@ -172,16 +178,16 @@ class Gemm:
         streams = {part: self._streams(k, part) for part in self.parts}
         lines = tile.rows * max(stream.total for stream in streams.values())
         with k.loop(0, depth, slice_depth) as start:
-            length = k.least(slice_depth, depth - start) if sliced else depth
+            length = k.min(slice_depth, depth - start) if sliced else depth
             ends = start + length >= depth
             onward = k.address(weights.at((start + length) * width))
             ahead = k.memory(where(ends, k.address(following), onward), weights.dtype)
             passes = (last - first + tile.rows - 1) // tile.rows
             next_panel = NextPanel(k, tile, ahead, length, passes)
             with k.loop(first, last, tile.rows) as row:
-                height = k.least(tile.rows, last - row)
+                height = k.min(tile.rows, last - row)
                 self._find_rows(k, at, row, 0 if tile.indirect else start, addresses)
-                wishes = Wishlist(k, lines)
+                wishes = PrefetchQueue(k, lines)
                 with k.when(ends):
                     for part, own in self._parts_holding(k, panel):
                         with k.loop(row, row + height) as each:
@@ -196,7 +202,7 @@ class Gemm:
                 functions, right = k.buffer(self.functions_slot, I64), weights.at(start * width)
                 if widened:
                     addresses.store(tile.rows, k.address(widened))
-                    functions = functions.at(k.least(row - first, tile.rows))
+                    functions = functions.at(k.min(row - first, tile.rows))
                     right = k.memory(where(row > first, k.address(widened), k.address(right)))
                 multiply(
                     *(k, functions, height, addresses, right, length, out, width),
@@ -214,12 +220,12 @@ class Gemm:
                     for part, own in self._parts_holding(k, panel):
                         self._finish(k, at, part, row, height, own, out)
 
-    def _streams(self, k: Task, part: Columns) -> Streams:
+    def _streams(self, k: TaskBuilder, part: Columns) -> Streams:
         floats = estimate(self.batch.extent * self.row.extent * part.index.extent)
         exprs = [part.body, part.target] if floats > _CACHED_FLOATS else []
         return Streams(exprs, [self.row], part.index, self.tile.width, k.in_scratch)
 
-    def _parts_holding(self, k: Task, panel: Int) -> Iterator[tuple[Columns, Int]]:
+    def _parts_holding(self, k: TaskBuilder, panel: Int) -> Iterator[tuple[Columns, Int]]:
         """Each part, inside a branch that is taken if it has the panel, and its number there."""
         if len(self.parts) == 1:
             yield self.parts[0], panel
@@ -230,7 +236,7 @@ class Gemm:
                 yield part, own
             panel = panel - count
 
-    def _panel(self, k: Task, batch: Value, panel: Int) -> Memory:
+    def _panel(self, k: TaskBuilder, batch: Value, panel: Int) -> Memory:
         dtype, address = storage_type(self.tile.weights), k.variable(0)
         for part, own in self._parts_holding(k, panel):
             number = batch * k.size(self._panels_of(part)) + own
@@ -238,22 +244,24 @@ class Gemm:
             address.value = k.address(k.buffer(part.panels_slot, dtype).at(offset))
         return k.memory(address.value, dtype)
 
-    def _offset_table(self, k: Task) -> Memory:
+    def _offset_table(self, k: TaskBuilder) -> Memory:
         table = k.scratch(I64, self.step.extent)
         with k.once_for(0), k.loop(0, k.size(self.step.extent)) as step:
             table.store(step, Emitter(k).at({self.step: step}).size(self.step_offset))
         return table
 
-    def _find_rows(self, k: Task, at: Emitter, first: Value, start: Int, addresses: Memory) -> None:
-        left = k.buffer(self.left.detail, F32).at(start).viewed(storage_type(self.left.dtype))
+    def _find_rows(
+        self, k: TaskBuilder, at: Emitter, first: Value, start: Int, addresses: Memory
+    ) -> None:
+        left = k.buffer(self.left.slot, F32).at(start).viewed(storage_type(self.left.dtype))
         for number in range(self.tile.rows):
-            row = k.least(first + number, k.size(self.row.extent) - 1)
-            offset = at.at({self.row: row}).size(self.left.sizes[0])
+            row = k.min(first + number, k.size(self.row.extent) - 1)
+            offset = at.at({self.row: row}).size(self.left.offset)
             addresses.store(number, k.address(left.at(offset)))
 
     def _finish(
         self,
-        k: Task,
+        k: TaskBuilder,
         at: Emitter,
         part: Columns,
         first: Value,

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 
 from mortise.compiler.dtypes import F32, F64, working_type
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Expr, Read, walk
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
@@ -16,17 +16,17 @@ from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.indexing import stride_along
+from mortise.compiler.sizes.symbolic import (
     Index,
-    Least,
+    Min,
     Size,
     ceil_div,
     nonnegative,
     product,
     round_up,
 )
-from mortise.compiler.sizes.indexing import stride_along
-from mortise.providers.simd.kernels.task import Task, cost_of
+from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
 _BLOCK_VECTORS = 64
 """A long row is cut into units of this many vectors, so that threads can share it."""
@@ -40,7 +40,7 @@ _LONGEST_KEPT_ROW = 1 << 16
 
 
 @dataclass(frozen=True)
-class Loops:
+class VectorLoops:
     nest: LoopNest
     lanes: int
 
@@ -48,14 +48,14 @@ class Loops:
     def along(self) -> Index | None:
         """The index for the lanes: the one that needs the fewest gathers and fills them best."""
         nest = self.nest
-        accesses = [expr for expr in nest.exprs if expr.operation == "read"]
+        accesses = [expr for expr in nest.exprs if isinstance(expr, Read)]
         repeats = estimate(product(index.extent for index in nest.inner))
 
         def cost(index: Index) -> float:
             work = 0.0
             for access in accesses:
-                stride = stride_along(access.sizes[0], index)
-                regular = stride in (0, 1) or isinstance(stride, Least)
+                stride = stride_along(access.offset, index)
+                regular = stride in (0, 1) or isinstance(stride, Min)
                 weight = 1 if access.indices.isdisjoint(nest.inner) else repeats
                 work += weight * (2 if regular else self.lanes)
             length = max(estimate(index.extent), 1)
@@ -87,7 +87,7 @@ class Loops:
         each = cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
         return 10 + elements * each // (self.units * self.lanes)
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         along = self.along
         with k.loop(k.first, k.last) as unit:
             rest, block = split(unit, k.size(self._blocks))
@@ -97,17 +97,17 @@ class Loops:
             position.update(dict.fromkeys(self._rows[:1], rest))
             row = Emitter(k).at(dict(reversed(position.items())))
             if along is None or along in self.nest.inner:
-                _Passes(k, self.nest, along).emit(row)
+                _RowPasses(k, self.nest, along).emit(row)
                 return
             if not self.nest.reductions:
                 row.hoist(self.nest.body, [along])
             first, length = block * self._block, k.size(along.extent)
-            passes = _Passes(k, self.nest, None)
+            passes = _RowPasses(k, self.nest, None)
             k.each_vector(
                 row,
                 along,
                 first,
-                length if self._blocks == 1 else k.least(self._block, length - first),
+                length if self._blocks == 1 else k.min(self._block, length - first),
                 lambda vector, _: passes.emit(vector),
                 ragged=along.extent % self.lanes != 0,
             )
@@ -121,10 +121,10 @@ def split(number: Value, radix: Int) -> tuple[Value, Int]:
     return leading, number - leading * radix
 
 
-class _Passes:
+class _RowPasses:
     """The work for one outer position: each reduction in turn, then the stores."""
 
-    def __init__(self, k: Task, nest: LoopNest, along: Index | None) -> None:
+    def __init__(self, k: TaskBuilder, nest: LoopNest, along: Index | None) -> None:
         self.k = k
         self.nest = nest
         self.along = along
@@ -180,7 +180,7 @@ class _Passes:
             value = at.value(body)
             for part, memory in keep.items():
                 bits = to_storage(at.value(part), working_type(part.dtype))
-                memory.store(at.indices[at.along or 0], bits.spread(lanes))
+                memory.store(at.indices[at.along or 0], bits.splat(lanes))
             if self.along and at.mask is not None:
                 value = where(at.mask, value, start)
             chains[chain].value = chains[chain].value.call(combine, value.cast(sum_type))
@@ -190,7 +190,7 @@ class _Passes:
         self._sweep(row, accumulate, len(chains))
         totals.finish()
         total = reduce(lambda a, b: a.call(combine, b), (chain.value for chain in chains))
-        total = total.across(combine) if self.along else total
+        total = total.reduce_lanes(combine) if self.along else total
         if divisor != 1:
             total /= k.value(k.size(divisor)).cast(sum_type)
         return total.cast(dtype)
@@ -219,6 +219,6 @@ class _Passes:
 
 
 @contextmanager
-def nested_loops(k: Task, emitter: Emitter, indices: Sequence[Index]) -> Iterator[Emitter]:
+def nested_loops(k: TaskBuilder, emitter: Emitter, indices: Sequence[Index]) -> Iterator[Emitter]:
     with ExitStack() as loops:
         yield emitter.at({i: loops.enter_context(k.loop(0, k.size(i.extent))) for i in indices})

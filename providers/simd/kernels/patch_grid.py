@@ -9,9 +9,9 @@ from mortise.compiler.dtypes import BOOL
 from mortise.compiler.ir.anchors import Window
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, ceil_div
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.task import Task
+from mortise.providers.simd.kernels.task import TaskBuilder
 from mortise.providers.simd.kernels.toom_cook import Transform
 
 
@@ -54,7 +54,7 @@ class PatchGrid:
     """A patch is gathered as `[point, piece, channel]`. *Steps* number its points or its outputs
     along each transformed axis."""
 
-    def __init__(self, k: Task, batch: Index, axes: Sequence[Axis], channels: int) -> None:
+    def __init__(self, k: TaskBuilder, batch: Index, axes: Sequence[Axis], channels: int) -> None:
         self.k, self.batch, self.axes, self.channels = k, batch, axes, channels
         self.transformed = [axis for axis in axes if axis.transform.points > 1]
         self.points = math.prod(axis.transform.points for axis in axes)

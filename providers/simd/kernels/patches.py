@@ -26,17 +26,17 @@ from functools import cached_property
 
 from mortise.compiler.dtypes import F32, I32, I64
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum, product
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, maximum, minimum, product
 from mortise.providers.simd.kernels.dynamic_range import DynamicRange
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.patch_grid import Axis, Corner, PatchGrid
-from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
-from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
+from mortise.providers.simd.kernels.prefetching import PrefetchQueue, Streams
+from mortise.providers.simd.kernels.task import THREADS, TaskBuilder, cost_of
 from mortise.providers.simd.kernels.tile import NextPanel, Tile, multiply
 from mortise.providers.simd.kernels.toom_cook import Transform
 
@@ -64,7 +64,7 @@ class Patches:
     """As `[group, panel, point, *pieces, channel, tile.width]`."""
     functions_slot: int
     body: Expr
-    target: Expr
+    target: Read
     direct_slot: int
     """The weights without transforms, as `[group, panel, *window, channel, tile.width]`."""
     direct_functions_slot: int
@@ -123,8 +123,8 @@ class Patches:
         rows = maximum(ceil_div(self.patches, self._blocks), self.tile.rows)
         return rows * self.points * self.tile.vectors * (self.depth + cost_of(self.body))
 
-    def emit(self, k: Task) -> None:
-        work = _Workspace(k, self)
+    def emit(self, k: TaskBuilder) -> None:
+        work = _PatchScratch(k, self)
         patches, blocks = k.size(self.patches), k.size(self._blocks)
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, self._panels)
@@ -149,10 +149,10 @@ class Patches:
                     work.compute_directly(at, group, panel, first, count)
 
 
-class _Workspace:
+class _PatchScratch:
     """One thread's scratch, and the stages that work on it."""
 
-    def __init__(self, k: Task, spec: Patches) -> None:
+    def __init__(self, k: TaskBuilder, spec: Patches) -> None:
         self.k, self.spec = k, spec
         rows, lanes = spec._longest_block, k.lanes
         assert isinstance(spec.channel.extent, int)
@@ -195,7 +195,7 @@ class _Workspace:
             magnitudes = k.variable(k.value(0, I32, k.lanes))
 
             def copy(at: Emitter, channel: Int) -> None:
-                value = at.value(spec.element).spread(k.lanes)
+                value = at.value(spec.element).splat(k.lanes)
                 value = value if at.mask is None else where(at.mask, value, 0)
                 place.store(channel, value)
                 magnitudes.value = magnitudes.value.maximum(abs(value).bitcast(I32))
@@ -205,7 +205,7 @@ class _Workspace:
             with k.otherwise(), k.loop(0, grid.channels, k.lanes) as channel:
                 place.store(channel, k.value(0, F32, k.lanes))
             if inputs:
-                magnitude = magnitudes.value.across("maximum")
+                magnitude = magnitudes.value.reduce_lanes("maximum")
                 inputs.note(grid.point(steps), magnitude, is_whole_piece=is_whole)
 
     def _transform(self, factors: Memory) -> None:
@@ -214,14 +214,14 @@ class _Workspace:
             vectors = factors.at(first)
             self._separably(
                 lambda steps: vectors.load(grid.point(steps) * grid.point_pitch, k.lanes),
-                Transform.spread,
+                Transform.transform_input,
                 lambda steps, value: vectors.store(grid.point(steps) * grid.point_pitch, value),
             )
 
     def _row(self, number: Value) -> Value:
         return self.order.load(number) if self.grid.transformed else number
 
-    def wish(self, at: Emitter, first: Value, count: Value, panel: Int) -> Wishlist | None:
+    def wish(self, at: Emitter, first: Value, count: Value, panel: Int) -> PrefetchQueue | None:
         """What this unit's epilogue touches, and its share of the next block's input."""
         k, spec, width = self.k, self.spec, self.spec.tile.width
         if not spec._resident:
@@ -233,7 +233,7 @@ class _Workspace:
         box = [axis.transform.outputs for axis in spec.axes]
         strides = [min(axis.window.stride, axis.pieces) for axis in spec.axes]
         each = math.prod(box) * (leaving.total + coming.total * math.prod(strides))
-        wishes = Wishlist(k, spec._longest_block * each)
+        wishes = PrefetchQueue(k, spec._longest_block * each)
         with k.loop(first, first + count) as patch:
             image, corner = self.grid.corner(at, patch)
             with k.loops(self.outputs) as steps:
@@ -252,7 +252,7 @@ class _Workspace:
                     wishes.add(image.at({**place, spec.channel: 0}), coming)
         return wishes
 
-    def multiply(self, group: Int, panel: Int, count: Value, wishes: Wishlist | None) -> None:
+    def multiply(self, group: Int, panel: Int, count: Value, wishes: PrefetchQueue | None) -> None:
         k, spec, tile = self.k, self.spec, self.spec.tile
         size = spec.depth * tile.width
         whole = spec._panels * spec.points * size
@@ -274,7 +274,7 @@ class _Workspace:
             with k.loop(0, count, height) as row:
                 out = self.products.at(row * self.product_pitch + point * self.product_width)
                 multiply(
-                    *(k, functions, k.least(height, count - row), self.addresses.at(row)),
+                    *(k, functions, k.min(height, count - row), self.addresses.at(row)),
                     *(weights.at(position), spec.depth, out, self.product_pitch),
                     ahead=out if wishes else next_panel.advance(),
                     ahead_step=0 if wishes else next_panel.step,
@@ -297,7 +297,7 @@ class _Workspace:
                     output.given(0, value).assign(spec.target, spec.body)
 
             if grid.transformed:
-                self._separably(load, Transform.gather, store)
+                self._separably(load, Transform.transform_output, store)
             else:
                 window = self.factors.at(number * grid.pitch)
                 store((), self._unbundled(load(()), group, window, at.mask))
@@ -333,7 +333,7 @@ class _Workspace:
         functions = k.buffer(spec.direct_functions_slot, I64)
         weights, pitch = self._direct_weights(group, panel), self.product_width
         with k.loop(0, done.value, tile.rows) as row:
-            height, out = k.least(tile.rows, done.value - row), self.products.at(row * pitch)
+            height, out = k.min(tile.rows, done.value - row), self.products.at(row * pitch)
             multiply(
                 k, functions, height, windows.at(row), weights, depth, out, pitch, offsets=offsets
             )
@@ -358,7 +358,7 @@ class _Workspace:
         if spec.bundle == 1:
             return sums
         result = k.variable(sums)
-        with k.when(sums.is_nan().across("or")):
+        with k.when(sums.is_nan().reduce_lanes("or")):
             result.value = 0
             weights = self._direct_weights(group, 0)
             owners = k.lane_numbers(k.lanes) // (estimate(spec.column.extent) // spec.bundle)

@@ -8,13 +8,13 @@ import math
 from collections.abc import Container, Sequence
 
 from mortise.compiler.dtypes import I64
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Expr, Read, walk
 from mortise.compiler.kernel.builder import Int, Memory
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, has_lookups
 from mortise.compiler.sizes.indexing import stride_along
-from mortise.providers.simd.kernels.task import Task
+from mortise.compiler.sizes.symbolic import Index, Size, has_lookups
+from mortise.providers.simd.kernels.task import TaskBuilder
 from mortise.providers.simd.native.function import CACHE_LINE
 
 _MOST_LINES_OF_A_READ = 16
@@ -38,8 +38,8 @@ class Streams:
         self.lines = {
             expr: min(math.ceil(count * expr.dtype.itemsize / CACHE_LINE), _MOST_LINES_OF_A_READ)
             for expr in walk(*exprs)
-            if expr.operation == "read"
-            and expr.detail not in near
+            if isinstance(expr, Read)
+            and expr.slot not in near
             and not expr.indices.isdisjoint(moving)
             and not has_lookups(expr.sizes[0])
             and stride_along(expr.sizes[0], index) == 1
@@ -47,8 +47,8 @@ class Streams:
         self.total = sum(self.lines.values())
 
 
-class Wishlist:
-    def __init__(self, k: Task, capacity: Size) -> None:
+class PrefetchQueue:
+    def __init__(self, k: TaskBuilder, capacity: Size) -> None:
         self._k = k
         self._addresses = k.scratch(I64, capacity + _MOST_LINES_OF_A_READ)
         self._added, self._taken = k.variable(0), k.variable(0)
@@ -56,7 +56,7 @@ class Wishlist:
     def add(self, at: Emitter, streams: Streams) -> None:
         k = self._k
         for read, lines in streams.lines.items():
-            first = k.buffer(read.detail, storage_type(read.dtype)).at(at.size(read.sizes[0]))
+            first = k.buffer(read.slot, storage_type(read.dtype)).at(at.size(read.offset))
             spaced = k.lane_numbers(1 << (lines - 1).bit_length(), I64) * CACHE_LINE
             self._addresses.store(self._added.value, spaced + k.address(first))
             self._added.value += lines

@@ -7,40 +7,40 @@ from typing import Protocol
 
 from mortise.compiler.dtypes import I32, I64, U8, DType
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Const, Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, Symbol, round_up
+from mortise.compiler.sizes.symbolic import Index, Size, Symbol, round_up
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
 
 THREADS = Symbol(-1)
 """How many threads share the run. It may shape tasks, but never the order of a sum."""
 
-COMPLAINT = 0
+ERROR_FLAG = 0
 """Where among a run's values a failed check leaves its number."""
 
 _MOST_UNROLLED = 4
 
 
 @dataclass(frozen=True)
-class Slot:
+class BufferAddress:
     """The address of the launch's n-th buffer."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckNumber:
     """The run-wide number of the launch's n-th check."""
 
     number: int
 
 
-Parameter = Slot | Check | Size
+Parameter = BufferAddress | CheckNumber | Size
 
 
-class Task(NativeFunction):
+class TaskBuilder(NativeFunction):
     """`(values, parameters, first, last, scratch)`: computes the units from `first` to `last`.
 
     Parameter n is `values[parameters[n]]`, so a run fills in each distinct value only once.
@@ -72,7 +72,7 @@ class Task(NativeFunction):
     def buffer(self, slot: int, dtype: DType) -> Memory:
         if slot in self.in_scratch:
             return self.in_scratch[slot].viewed(dtype)
-        return self.memory(self._parameter(Slot(self._first_slot + slot)), dtype)
+        return self.memory(self._parameter(BufferAddress(self._first_slot + slot)), dtype)
 
     @contextmanager
     def member(self, first_slot: int, in_scratch: Mapping[int, Memory]) -> Iterator[None]:
@@ -81,8 +81,8 @@ class Task(NativeFunction):
         yield
         self._first_slot, self.in_scratch = 0, {}
 
-    def complain(self, check: int) -> None:
-        self._values.store(COMPLAINT, self._parameter(Check(check)))
+    def set_error_flag(self, check: int) -> None:
+        self._values.store(ERROR_FLAG, self._parameter(CheckNumber(check)))
 
     def scratch(self, dtype: DType, count: Size) -> Memory:
         start = self.size(self.scratch_bytes)
@@ -125,7 +125,7 @@ class Task(NativeFunction):
     ) -> None:
         """`each_vector` over those columns of a panel that exist."""
         columns, first = column.extent, panel * width
-        count = width if columns % width == 0 else self.least(width, self.size(columns) - first)
+        count = width if columns % width == 0 else self.min(width, self.size(columns) - first)
         ragged = columns % self.lanes != 0
         self.each_vector(emitter, column, first, count, body, ragged=ragged, unroll=unroll)
 
@@ -176,7 +176,7 @@ class Task(NativeFunction):
                 body(emitter.vector(index, first + whole, lanes, mask), whole)
 
 
-class Description(Protocol):
+class SimdKernel(Protocol):
     """A kernel, described by hashable data."""
 
     @property
@@ -187,9 +187,11 @@ class Description(Protocol):
     def unit_cost(self) -> Size:
         """Roughly the cycles that one takes: this decides how finely threads share them."""
 
-    def emit(self, k: Task) -> None: ...
+    def emit(self, k: TaskBuilder) -> None: ...
 
 
 def cost_of(*exprs: Expr) -> int:
     """Roughly the cycles for one vector of these expressions."""
-    return sum(12 if e.operation in LIBRARY_FUNCTIONS else not e.is_constant for e in walk(*exprs))
+    return sum(
+        12 if e.operation in LIBRARY_FUNCTIONS else not isinstance(e, Const) for e in walk(*exprs)
+    )

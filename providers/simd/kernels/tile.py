@@ -127,7 +127,7 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
                 widened.at(number * tile.width).store(extra * tile.width + first, right)
         offset, shift = (offsets.at(number).load(extra), 0) if tile.indirect else (number, extra)
         for row in range(height):
-            left = rows[row].at(offset).load(shift).spread(lanes)
+            left = rows[row].at(offset).load(shift).splat(lanes)
             for first, right in zip(firsts, columns, strict=True):
                 sums[row, first].value = add(left, right, sums[row, first].value)
             # With AVX-512, a lone multiply-add does the broadcast itself.
@@ -225,9 +225,9 @@ class NextPanel:
     ) -> None:
         self._panel, self._fetched = panel.viewed(F32), k.variable(0)
         self._each = prefetches_in(tile, depth)
-        count = k.greatest(passes * self._each, 1)
+        count = k.max(passes * self._each, 1)
         floats = depth * (tile.width * tile.weights.itemsize // F32.itemsize)
-        self.step = k.least((floats + count - 1) // count, CACHE_LINE // F32.itemsize)
+        self.step = k.min((floats + count - 1) // count, CACHE_LINE // F32.itemsize)
 
     def advance(self) -> Memory:
         """`ahead` for the next pass."""

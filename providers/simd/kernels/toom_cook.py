@@ -50,7 +50,7 @@ class Transform:
         ]
         return np.array(rows + [np.eye(self.taps)[-1]] * self._has_infinity)
 
-    def spread(self, data: Sequence[Value]) -> list[Value]:
+    def transform_input(self, data: Sequence[Value]) -> list[Value]:
         """From `points` neighbouring inputs to the factor at each point."""
 
         def vanishing_but_at(*points: float) -> list[float]:
@@ -65,7 +65,7 @@ class Transform:
             factors.append(_weighted(zip(vanishing_but_at(), data, strict=True)))
         return factors
 
-    def gather(self, products: Sequence[Value]) -> list[Value]:
+    def transform_output(self, products: Sequence[Value]) -> list[Value]:
         """From the product at each point to the outputs."""
         pairs = zip(self._pairs, products[1::2], products[2::2], strict=False)
         parts = [(point, (plus + minus, plus - minus)) for point, plus, minus in pairs]

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mortise.compiler.dtypes import working_type
+from mortise.compiler.ir.scalar import Read
 from mortise.compiler.kernel.builder import Int
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
 from mortise.compiler.sizes.indexing import stride_along
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.task import Task, cost_of
+from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 from mortise.providers.simd.kernels.transpose import transposed
 
 _SQUARES = 4
@@ -21,24 +22,24 @@ _SQUARES = 4
 
 
 @dataclass(frozen=True)
-class Transposing:
+class BlockTranspose:
     nest: LoopNest
     read_along: Index
     written_along: Index
     lanes: int
 
     @classmethod
-    def of(cls, nest: LoopNest, lanes: int) -> Transposing | None:
+    def of(cls, nest: LoopNest, lanes: int) -> BlockTranspose | None:
         """None if the nest is no such map, or too narrow to fill a good part of a square."""
         if nest.inner or len(nest.outer) < 2 or working_type(nest.body.dtype).itemsize > 4:
             return None
         written = nest.outer[-1]
-        reads = [e.sizes[0] for e in nest.exprs if e.operation == "read" and e is not nest.target]
+        reads = [e.sizes[0] for e in nest.exprs if isinstance(e, Read) and e is not nest.target]
 
         def suits(index: Index) -> bool:
             return all(stride_along(offset, index) in (0, 1) for offset in reads)
 
-        if stride_along(nest.target.sizes[0], written) != 1 or suits(written):
+        if stride_along(nest.target.offset, written) != 1 or suits(written):
             return None
         for index in nest.outer[:-1]:
             filled = product(min(estimate(i.extent), lanes) for i in (index, written))
@@ -64,7 +65,7 @@ class Transposing:
         elements = product(index.extent for index in self.nest.outer)
         return 10 + elements * (8 + cost_of(self.nest.body)) // (self.units * self.lanes)
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         with k.loop(k.first, k.last) as unit:
             position: dict[Size, Int] = {}
             for index, count in reversed(self._counts.items()):
@@ -72,27 +73,27 @@ class Transposing:
 
             def span(index: Index) -> tuple[Int, Int, int]:
                 first = position.pop(index) * (self.lanes * _SQUARES)
-                return first, k.least(first + self.lanes * _SQUARES, k.size(index.extent)), k.lanes
+                return first, k.min(first + self.lanes * _SQUARES, k.size(index.extent)), k.lanes
 
             reading, writing = span(self.read_along), span(self.written_along)
             at = Emitter(k).at(dict(reversed(position.items())))
             with k.loop(*reading) as read, k.loop(*writing) as written:
                 self._square(k, at, read, written)
 
-    def _square(self, k: Task, at: Emitter, read: Int, written: Int) -> None:
+    def _square(self, k: TaskBuilder, at: Emitter, read: Int, written: Int) -> None:
         lanes, dtype = self.lanes, working_type(self.nest.body.dtype)
         square = k.scratch(storage_type(dtype), lanes * lanes)
 
         def side(index: Index, first: Int) -> Int:
             ragged = index.extent % lanes != 0
-            return k.least(lanes, k.size(index.extent) - first) if ragged else lanes
+            return k.min(lanes, k.size(index.extent) - first) if ragged else lanes
 
         height, width = side(self.written_along, written), side(self.read_along, read)
         with k.loop(0, height) as row:
 
             def fill(vector: Emitter, _: Int) -> None:
                 bits = to_storage(vector.value(self.nest.body), dtype)
-                square.store(row * lanes, bits.spread(lanes))
+                square.store(row * lanes, bits.splat(lanes))
 
             line = at.at({self.written_along: written + row})
             k.one_vector(line, self.read_along, read, width, fill)

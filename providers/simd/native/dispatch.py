@@ -64,7 +64,7 @@ class Seat(IntEnum):
     TICKET, JOB, NUMBER, MAILBOX, LEFT = range(5)
 
 
-class Launch(IntEnum):
+class LaunchField(IntEnum):
     """UNITS, GRAIN and TASKS say where in the job's values those numbers stand."""
 
     FUNCTION, PARAMETERS, UNITS, GRAIN, TASKS, WORDS = range(6)
@@ -118,10 +118,10 @@ class _Thread(NativeFunction):
                     self.memory(starts).store(number, self.now(job.at(Job.TIME)))
 
         with self.loop(0, job.load(Job.LAUNCH_COUNT)) as number:
-            launch = self.memory(job.load(Job.LAUNCHES)).at(number * Launch.WORDS)
+            launch = self.memory(job.load(Job.LAUNCHES)).at(number * LaunchField.WORDS)
             units, grain, tasks = (
                 values.load(launch.load(field))
-                for field in (Launch.UNITS, Launch.GRAIN, Launch.TASKS)
+                for field in (LaunchField.UNITS, LaunchField.GRAIN, LaunchField.TASKS)
             )
             # A lone task is the caller's: it would only drag its data to another core.
             with self.when((tasks > 1) | self.value(seat).equals(0)):
@@ -137,9 +137,9 @@ class _Thread(NativeFunction):
                         task = self._take(job, owner, distance.equals(0), number + 1, tasks)
                         self.leave_if(task < 0)
                         first = task * grain
-                        parameters = launch.load(Launch.PARAMETERS)
+                        parameters = launch.load(LaunchField.PARAMETERS)
                         last = (first + grain).minimum(units)
-                        function = launch.load(Launch.FUNCTION)
+                        function = launch.load(LaunchField.FUNCTION)
                         self.call(function, values, parameters, first, last, scratch)
                         taken.value += 1
                         check_stop()

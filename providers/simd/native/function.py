@@ -1,13 +1,13 @@
 """The builder's CPU dialect: native arguments, raw addresses, atomics and calls."""
 
 from mortise.compiler.dtypes import BOOL, I32, I64, DType
-from mortise.compiler.kernel.builder import Instruction, Int, Kernel, Memory, Value
+from mortise.compiler.kernel.builder import Instruction, Int, KernelBuilder, Memory, Value
 from mortise.providers.simd.native.target import Target
 
 CACHE_LINE = 64
 
 
-class NativeFunction(Kernel):
+class NativeFunction(KernelBuilder):
     """A function of 64-bit integers and pointers that returns nothing."""
 
     has_scalar_library = True

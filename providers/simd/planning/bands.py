@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mortise.compiler.dtypes import F32
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Expr, Read, walk
 from mortise.compiler.schedule.layout import ArenaBuffer, Buffer
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Size, product, total
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
-from mortise.providers.simd.kernels.bands import Bands
-from mortise.providers.simd.kernels.depthwise import Depthwise
+from mortise.compiler.sizes.symbolic import Size, product, total
+from mortise.providers.simd.kernels.depthwise import DepthwiseConv
 from mortise.providers.simd.kernels.gemm import Gemm
-from mortise.providers.simd.planning.plan import Launch
+from mortise.providers.simd.kernels.inverted_residual import InvertedResidual
+from mortise.providers.simd.planning.plan import SimdLaunch
 
 _SMALLEST_TENSOR = 128 * 1024
 """In floats for each image. A smaller one stays in L2 anyway."""
@@ -20,14 +20,14 @@ _FEWEST_ROWS = 24
 """Bands are all that threads can share."""
 
 
-def join_bands(launches: Sequence[Launch]) -> list[Launch]:
+def join_bands(launches: Sequence[SimdLaunch]) -> list[SimdLaunch]:
     uses = Counter(buffer for launch in launches for buffer in launch.buffers)
-    joined: list[Launch] = []
+    joined: list[SimdLaunch] = []
     pending = list(reversed(launches))
     while pending:
         launch = pending.pop()
         middle = launch.kernel
-        if isinstance(middle, Depthwise) and _is_plane(middle) and not launch.complaints:
+        if isinstance(middle, DepthwiseConv) and _is_plane(middle) and not launch.check_messages:
             before = joined.pop() if joined and _expands(joined[-1], launch, uses) else None
             after = pending.pop() if pending and _projects(launch, pending[-1], uses) else None
             if before or after:
@@ -36,13 +36,13 @@ def join_bands(launches: Sequence[Launch]) -> list[Launch]:
     return joined
 
 
-def _is_plane(middle: Depthwise) -> bool:
+def _is_plane(middle: DepthwiseConv) -> bool:
     return len(middle.rows) == 2 and estimate(middle.rows[1].extent) >= _FEWEST_ROWS
 
 
-def _pointwise(launch: Launch, middle: Depthwise, plane: Shape) -> Gemm | None:
+def _pointwise(launch: SimdLaunch, middle: DepthwiseConv, plane: Shape) -> Gemm | None:
     gemm = launch.kernel
-    if not isinstance(gemm, Gemm) or launch.complaints or len(gemm.parts) > 1:
+    if not isinstance(gemm, Gemm) or launch.check_messages or len(gemm.parts) > 1:
         return None
     pixels = product(plane)
     large = estimate(pixels * middle.channel.extent) >= _SMALLEST_TENSOR
@@ -53,7 +53,7 @@ def _pointwise(launch: Launch, middle: Depthwise, plane: Shape) -> Gemm | None:
 def _is_dense(read: Expr, position: Sequence[Size], shape: Sequence[Size]) -> bool:
     moving = [0 if length == 1 else at for at, length in zip(position, shape, strict=True)]
     dense = flatten(moving, dense_strides(shape))
-    return read.operation == "read" and read.dtype == F32 and read.sizes[0] == dense
+    return isinstance(read, Read) and read.dtype == F32 and read.offset == dense
 
 
 def _is_private(buffer: Buffer, uses: Counter[Buffer]) -> bool:
@@ -61,55 +61,55 @@ def _is_private(buffer: Buffer, uses: Counter[Buffer]) -> bool:
 
 
 def _reads_slot(body: Expr, slot: int) -> bool:
-    return any(expr.operation == "read" and expr.detail == slot for expr in walk(body))
+    return any(isinstance(expr, Read) and expr.slot == slot for expr in walk(body))
 
 
-def _expands(first: Launch, second: Launch, uses: Counter[Buffer]) -> bool:
+def _expands(first: SimdLaunch, second: SimdLaunch, uses: Counter[Buffer]) -> bool:
     middle = second.kernel
-    assert isinstance(middle, Depthwise)
+    assert isinstance(middle, DepthwiseConv)
     gemm = _pointwise(first, middle, middle.source_shape)
     if gemm is None:
         return False
     (part,), image, channel = gemm.parts, middle.rows[0], middle.channel
     line = middle.windows[0].source(middle.rows[1], middle.taps[0])
     shape = image.extent, *middle.source_shape, channel.extent
-    between = first.buffers[part.target.detail]
+    between = first.buffers[part.target.slot]
     return (
         _is_dense(part.target, (gemm.row, part.index), (gemm.row.extent, channel.extent))
         and _is_dense(middle.element, (image, line, middle.source, channel), shape)
-        and between is second.buffers[middle.element.detail]
+        and between is second.buffers[middle.element.slot]
         and _is_private(between, uses)
-        and not _reads_slot(middle.body, middle.element.detail)
+        and not _reads_slot(middle.body, middle.element.slot)
     )
 
 
-def _projects(first: Launch, second: Launch, uses: Counter[Buffer]) -> bool:
+def _projects(first: SimdLaunch, second: SimdLaunch, uses: Counter[Buffer]) -> bool:
     middle = first.kernel
-    assert isinstance(middle, Depthwise)
+    assert isinstance(middle, DepthwiseConv)
     position = *middle.rows, middle.pixel, middle.channel
     shape = tuple(index.extent for index in position)
     gemm = _pointwise(second, middle, shape[1:3])
-    between = first.buffers[middle.target.detail]
+    between = first.buffers[middle.target.slot]
     return (
         gemm is not None
         and gemm.step.extent == shape[-1]
         and _is_dense(middle.target, position, shape)
         and _is_dense(gemm.left, (gemm.row, 0), (gemm.row.extent, shape[-1]))
-        and between is second.buffers[gemm.left.detail]
+        and between is second.buffers[gemm.left.slot]
         and _is_private(between, uses)
-        and not _reads_slot(gemm.parts[0].body, gemm.left.detail)
+        and not _reads_slot(gemm.parts[0].body, gemm.left.slot)
     )
 
 
-def _joined(before: Launch | None, launch: Launch, after: Launch | None) -> Launch:
+def _joined(before: SimdLaunch | None, launch: SimdLaunch, after: SimdLaunch | None) -> SimdLaunch:
     expand, project = (
         x.kernel if x and isinstance(x.kernel, Gemm) else None for x in (before, after)
     )
     middle = launch.kernel
-    assert isinstance(middle, Depthwise)
+    assert isinstance(middle, DepthwiseConv)
     members = [member for member in (before, launch, after) if member]
     gone = [
-        launch.buffers[x.detail]
+        launch.buffers[x.slot]
         for x, gemm in ((middle.element, expand), (middle.target, project))
         if gemm
     ]
@@ -117,8 +117,8 @@ def _joined(before: Launch | None, launch: Launch, after: Launch | None) -> Laun
     unused = launch.buffers[middle.weights_slot]
     buffers = [unused if b in gone else b for member in members for b in member.buffers]
     second = len(before.buffers) if before else 0
-    return Launch(
-        Bands(expand, middle, project, (0, second, second + len(launch.buffers))),
+    return SimdLaunch(
+        InvertedResidual(expand, middle, project, (0, second, second + len(launch.buffers))),
         buffers,
         [],
         tuple(name for member in members for name in member.origins),

@@ -1,14 +1,16 @@
 """Plans convolutions. Their results lie channels last, so that lanes run along the channels."""
 
+from typing import cast
+
 from mortise.compiler.dtypes import BF16
 from mortise.compiler.ir.anchors import Conv, window_sources
-from mortise.compiler.ir.scalar import Expr, in_bounds, when
+from mortise.compiler.ir.scalar import Expr, Read, in_bounds, when
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, nonnegative, product
 from mortise.compiler.sizes.indexing import Shape
-from mortise.providers.simd.kernels.depthwise import Depthwise
+from mortise.compiler.sizes.symbolic import Index, nonnegative, product
+from mortise.providers.simd.kernels.depthwise import DepthwiseConv
 from mortise.providers.simd.planning.channels import (
     FEW_CHANNELS,
     channels_last,
@@ -17,11 +19,11 @@ from mortise.providers.simd.planning.channels import (
 )
 from mortise.providers.simd.planning.packing import pack_panels
 from mortise.providers.simd.planning.patches import PatchPlanner, filter_matrix
-from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.plan import SimdPlan
 from mortise.providers.simd.planning.products import Product, plan_gemm
 
 
-def plan_convolution(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
+def plan_convolution(plan: SimdPlan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
     plan.layout.place(step.output, channels_last(step.output.rank))
     if is_depthwise(step, conv):
         _plan_depthwise(plan, step, conv)
@@ -31,7 +33,7 @@ def plan_convolution(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner |
         _plan_dense(plan, step, conv, patches)
 
 
-def _plan_dense(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
+def _plan_dense(plan: SimdPlan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
     x, matrix = step.operands[0], filter_matrix(step, conv)
     batch, _, *lengths = step.output.shape
     channels, per_group = matrix.output.shape[-2:]
@@ -71,7 +73,7 @@ def _plan_dense(plan: Plan, step: Step, conv: Conv, patches: PatchPlanner | None
     assert stored
 
 
-def _plan_depthwise(plan: Plan, step: Step, conv: Conv) -> None:
+def _plan_depthwise(plan: SimdPlan, step: Step, conv: Conv) -> None:
     x, weights = step.operands
     if not lies_channels_last(plan, x):
         x = plan.stored(x, channels_last(x.output.rank))
@@ -84,8 +86,8 @@ def _plan_depthwise(plan: Plan, step: Step, conv: Conv) -> None:
     at, taps, source = indices[: len(shape)], indices[len(shape) : -2], indices[-1]
     lines = window_sources(conv.windows[:-1], tuple(at[2:-1]), tuple(taps))
 
-    def describe(bind: Binding) -> Depthwise:
-        return Depthwise(
+    def describe(bind: Binding) -> DepthwiseConv:
+        return DepthwiseConv(
             rows=(at[0], *at[2:-1]),
             pixel=at[-1],
             channel=at[1],
@@ -94,7 +96,7 @@ def _plan_depthwise(plan: Plan, step: Step, conv: Conv) -> None:
             source_shape=x.output.shape[2:],
             source=source,
             row_exists=in_bounds(lines, x.output.shape[2:-1]),
-            element=bind(x.at((*at[:2], *lines, source))),
+            element=cast(Read, bind(x.at((*at[:2], *lines, source)))),
             weights_slot=bind.slot(packed),
             body=bind(step.at(at)),
             target=bind.element(step.output, at),

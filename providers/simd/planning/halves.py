@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from mortise.compiler.dtypes import BF16, F16, F32, HALVES, U32, Array, DType
-from mortise.compiler.ir.scalar import node
+from mortise.compiler.ir.scalar import Load
 from mortise.compiler.ir.tensor import from_weight
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.steps import Step
@@ -32,14 +32,14 @@ def before_widening(matrix: Step) -> Step:
 def in_halves(matrix: Step, target: Target) -> Step:
     """`before_widening`, and also a large float32 constant whose values all fit 16 bits."""
     body = matrix.body
-    constant = body.operation == "load" and body.dtype == F32 and constant_key(matrix)
+    constant = isinstance(body, Load) and body.dtype == F32 and constant_key(matrix)
     if not constant or constant[0].size <= RESIDENT_FLOATS:
         return before_widening(matrix)
     weight, dtypes = constant[0], (BF16, F16) if target.converts_float16 else (BF16,)
     tries = (weight.derived(("as", x), partial(_replacement, weight, x)) for x in dtypes)
     if (half := next(filter(None, tries), None)) is None:
         return matrix
-    load = node("load", half.dtype, (), body.sizes, from_weight(half))
+    load = Load(from_weight(half), body.sizes)
     return matrix.rearranged(matrix.output.shape, lambda _: load)
 
 

@@ -12,13 +12,13 @@ from mortise.compiler.ir.scalar import Expr, at_least, when
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import ceil_div
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import ceil_div
 from mortise.compiler.weights import Weight
-from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.plan import SimdPlan
 
 
-def pack_panels(plan: Plan, matrix: Step, batch_rank: int, width: int) -> Buffer:
+def pack_panels(plan: SimdPlan, matrix: Step, batch_rank: int, width: int) -> Buffer:
     """From `[*batch, *depth, columns]` to `[*batch, panel, *depth, width]`, padded with zeros."""
     if constant := constant_key(matrix):
         weight, key = constant
@@ -37,7 +37,7 @@ def pack_panels(plan: Plan, matrix: Step, batch_rank: int, width: int) -> Buffer
 
 
 def pack_derived(
-    plan: Plan,
+    plan: SimdPlan,
     matrix: Step,
     batch_rank: int,
     width: int,
@@ -63,7 +63,7 @@ def bfloat16_pairs(matrix: Array) -> Array:
     return pairs.view(F32)
 
 
-def as_panels(plan: Plan, values: Array, batch_rank: int, width: int) -> Array:
+def as_panels(plan: SimdPlan, values: Array, batch_rank: int, width: int) -> Array:
     batch, depth = values.shape[:batch_rank], values.shape[batch_rank:-1]
     dtype: DType = values.dtype
     packed = plan.slabs.zeros((*batch, math.ceil(values.shape[-1] / width), *depth, width), dtype)
@@ -74,7 +74,7 @@ def as_panels(plan: Plan, values: Array, batch_rank: int, width: int) -> Array:
 
 
 def _pack_and_release(
-    plan: Plan, matrix: Step, batch_rank: int, width: int, weight: Weight
+    plan: SimdPlan, matrix: Step, batch_rank: int, width: int, weight: Weight
 ) -> Buffer:
     values = interpret([matrix.output])[0]
     packed = as_panels(plan, values, batch_rank, width)

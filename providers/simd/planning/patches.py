@@ -16,8 +16,8 @@ from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Index, Size, product
 from mortise.providers.simd.kernels.patch_grid import Axis
 from mortise.providers.simd.kernels.patches import RESIDENT_FLOATS, Patches
 from mortise.providers.simd.kernels.task import cost_of
@@ -31,7 +31,7 @@ from mortise.providers.simd.planning.channels import (
 )
 from mortise.providers.simd.planning.halves import before_widening
 from mortise.providers.simd.planning.packing import pack_derived, pack_panels
-from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.plan import SimdPlan
 
 _DEAREST_REPEATED_PROLOGUE = 8
 """Patches overlap, so what feeds them is computed more than once. A dearer map is stored first."""
@@ -52,7 +52,7 @@ def filter_matrix(step: Step, conv: Conv) -> Step:
     )
 
 
-def patch_planners(plan: Plan, steps: Sequence[Step]) -> dict[Tensor, PatchPlanner]:
+def patch_planners(plan: SimdPlan, steps: Sequence[Step]) -> dict[Tensor, PatchPlanner]:
     """For each convolution that can go by patches. Transforms go where they save most per byte."""
     found = {x.step.output: x for x in (PatchPlanner.of(plan, step) for step in steps) if x}
     own = sum(estimate(x.matrix.output.size) for x in found.values()) * F32.itemsize
@@ -68,7 +68,7 @@ def patch_planners(plan: Plan, steps: Sequence[Step]) -> dict[Tensor, PatchPlann
 
 @dataclass(frozen=True)
 class PatchPlanner:
-    plan: Plan
+    plan: SimdPlan
     step: Step
     matrix: Step
     axes: tuple[Axis, ...]
@@ -78,7 +78,7 @@ class PatchPlanner:
     """How many narrow groups were joined, with zeros between them, to fill a vector."""
 
     @classmethod
-    def of(cls, plan: Plan, step: Step) -> PatchPlanner | None:
+    def of(cls, plan: SimdPlan, step: Step) -> PatchPlanner | None:
         conv = step.anchor
         if (
             type(conv) is not Conv
@@ -180,7 +180,7 @@ class PatchPlanner:
         plan.launch(describe, (*x.origins, *step.origins), 2 * product(extents) * each)
 
 
-def _may_transform(plan: Plan, step: Step, matrix: Step) -> bool:
+def _may_transform(plan: SimdPlan, step: Step, matrix: Step) -> bool:
     if not plan.choices.winograd or not plan.choices.exact_nodes.isdisjoint(step.origins):
         return False
     constant = constant_key(matrix)

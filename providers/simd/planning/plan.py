@@ -11,24 +11,24 @@ from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBuffer
 from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
-from mortise.compiler.schedule.steps import Fused, Step
+from mortise.compiler.schedule.steps import FusedGraph, Step
 from mortise.compiler.schedule.tables import with_tables
-from mortise.compiler.sizes.formula import Size
 from mortise.compiler.sizes.indexing import Shape
-from mortise.providers.simd.kernels.loops import Loops
-from mortise.providers.simd.kernels.task import Description
+from mortise.compiler.sizes.symbolic import Size
+from mortise.providers.simd.kernels.loops import VectorLoops
+from mortise.providers.simd.kernels.task import SimdKernel
 from mortise.providers.simd.kernels.tile import Tile, tile_functions
-from mortise.providers.simd.kernels.transposing import Transposing
+from mortise.providers.simd.kernels.transposing import BlockTranspose
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 
 
 @dataclass(frozen=True)
-class Launch:
-    kernel: Description
+class SimdLaunch:
+    kernel: SimdKernel
     buffers: list[Buffer]
-    complaints: list[str]
+    check_messages: list[str]
     origins: tuple[str, ...]
     flops: Size = 0
 
@@ -44,10 +44,10 @@ class Choices:
     """The nodes that may not use Winograd's transforms, as a step's origins name them."""
 
 
-class Plan:
+class SimdPlan:
     def __init__(
         self,
-        fused: Fused,
+        fused: FusedGraph,
         target: Target,
         slabs: Slabs,
         choices: Choices,
@@ -57,15 +57,15 @@ class Plan:
         self.slabs = slabs
         self.choices = choices
         self.layout = Layout(fused, pitches)
-        self.launches: list[Launch] = []
+        self.launches: list[SimdLaunch] = []
 
     def launch(
-        self, describe: Callable[[Binding], Description], origins: Sequence[str], flops: Size = 0
+        self, describe: Callable[[Binding], SimdKernel], origins: Sequence[str], flops: Size = 0
     ) -> None:
         bind = Binding(self.layout)
         kernel = describe(bind)
         names = tuple(dict.fromkeys(origins))
-        self.launches.append(Launch(kernel, bind.buffers, bind.complaints, names, flops))
+        self.launches.append(SimdLaunch(kernel, bind.buffers, bind.check_messages, names, flops))
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""
@@ -74,8 +74,10 @@ class Plan:
         whole = loop_nest(with_tables(step, self.stored), bind)
         origins = tuple(dict.fromkeys(step.origins))
         for nest in split_reductions(whole, bind):
-            kernel = Transposing.of(nest, self.target.lanes) or Loops(nest, self.target.lanes)
-            self.launches.append(Launch(kernel, bind.buffers, bind.complaints, origins))
+            kernel = BlockTranspose.of(nest, self.target.lanes) or VectorLoops(
+                nest, self.target.lanes
+            )
+            self.launches.append(SimdLaunch(kernel, bind.buffers, bind.check_messages, origins))
         return step.output
 
     def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:

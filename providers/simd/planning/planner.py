@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mortise.compiler.ir.anchors import Attention, Conv, MatMul
-from mortise.compiler.ir.quantised import BlockMatMul, ByteConv, ByteMatMul
+from mortise.compiler.ir.quantised_anchors import QuantisedConv, QuantisedMatMul, WeightOnlyMatMul
 from mortise.compiler.ir.tensor import Procedure, Tensor
 from mortise.compiler.routines import plan_procedure
 from mortise.compiler.schedule.attention import recognise_attention
@@ -15,14 +15,15 @@ from mortise.compiler.schedule.siblings import group_siblings
 from mortise.compiler.sizes.indexing import Shape
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
+from mortise.providers.simd.planning.attention import plan_attention
 from mortise.providers.simd.planning.bands import join_bands
 from mortise.providers.simd.planning.convolutions import plan_convolution
 from mortise.providers.simd.planning.patches import patch_planners
-from mortise.providers.simd.planning.plan import Choices, Plan
+from mortise.providers.simd.planning.plan import Choices, SimdPlan
 from mortise.providers.simd.planning.precision import narrow_to_bfloat16
-from mortise.providers.simd.planning.products import plan_attention, plan_matmuls
+from mortise.providers.simd.planning.products import plan_matmuls
 from mortise.providers.simd.planning.quantised import plan_quantised
-from mortise.providers.simd.planning.routines import machine_of
+from mortise.providers.simd.planning.routines import routine_planner
 from mortise.providers.simd.planning.subnormals import without_subnormals
 
 
@@ -32,7 +33,7 @@ def plan_launches(
     slabs: Slabs,
     choices: Choices,
     pitches: Sequence[Shape | None] = (),
-) -> Plan:
+) -> SimdPlan:
     if choices.fusion:
         recognise_quantised(outputs)
         recognise_attention(outputs)
@@ -42,7 +43,7 @@ def plan_launches(
     fused = fuse(outputs, enabled=choices.fusion)
     if choices.fusion:
         fused = replace(fused, steps=list(map(without_subnormals, fused.steps)))
-    plan = Plan(fused, target, slabs, choices, pitches)
+    plan = SimdPlan(fused, target, slabs, choices, pitches)
     patches = patch_planners(plan, fused.steps)
     for step, *siblings in group_siblings(fused.steps):
         match step.anchor:
@@ -54,10 +55,10 @@ def plan_launches(
                 plan_convolution(plan, step, conv, patches.get(step.output))
             case Attention() as attention:
                 plan_attention(plan, step, attention)
-            case ByteMatMul() | ByteConv() | BlockMatMul() as form:
+            case QuantisedMatMul() | QuantisedConv() | WeightOnlyMatMul() as form:
                 plan_quantised(plan, step, form)
             case Procedure():
-                plan_procedure(machine_of(plan), step)
+                plan_procedure(routine_planner(plan), step)
             case other:
                 raise TypeError(f"no kernel for {type(other).__name__}")
     if choices.fusion:

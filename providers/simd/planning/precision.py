@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from mortise.compiler.dtypes import BF16, F32
 from mortise.compiler.ir.anchors import Conv, MatMul
+from mortise.compiler.ir.scalar import Load
 from mortise.compiler.ir.tensor import Constant, Tensor, ancestry
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Lookup, Symbol, all_atoms
+from mortise.compiler.sizes.symbolic import Lookup, Symbol, all_atoms
 from mortise.providers.simd.kernels.gemm import RESIDENT_FLOATS
 from mortise.providers.simd.native.target import Target
 
@@ -36,7 +37,7 @@ def narrow_to_bfloat16(outputs: Sequence[Tensor], target: Target) -> None:
 def _is_weight(right: Tensor) -> bool:
     """Whether it is a view of a constant, and one that does not change with the input's sizes."""
     element = right[right.position]
-    if element.operation != "load" or not isinstance(element.detail.form, Constant):
+    if not isinstance(element, Load) or not isinstance(element.tensor.form, Constant):
         return False
     moving = [index.extent for index in element.indices]
     return not any(

@@ -1,4 +1,4 @@
-"""Plans matrix products and attention."""
+"""Plans matrix products."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,23 +6,18 @@ from functools import partial
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import BF16
-from mortise.compiler.ir import anchors
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Load, Read
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, has_lookups, indices_of, product, total
 from mortise.compiler.sizes.indexing import Shape, unflatten
+from mortise.compiler.sizes.symbolic import Index, Size, has_lookups, indices_of, product, total
 from mortise.providers.host import level2_bytes
-from mortise.providers.simd.kernels.attention import Attention
 from mortise.providers.simd.kernels.gemm import Columns, Gemm
-from mortise.providers.simd.kernels.tile import choose_tile, tile_of
+from mortise.providers.simd.kernels.tile import choose_tile
 from mortise.providers.simd.planning.halves import in_halves
 from mortise.providers.simd.planning.packing import bfloat16_pairs, pack_derived, pack_panels
-from mortise.providers.simd.planning.plan import Plan
-
-_SCORE_VECTORS = 2
-"""The number of keys is rarely known or round, so a narrow tile wastes the least."""
+from mortise.providers.simd.planning.plan import SimdPlan
 
 Placement = Callable[[Shape, Shape, Size], Shape]
 
@@ -34,7 +29,7 @@ class Product(NamedTuple):
 
 
 def plan_gemm(
-    plan: Plan,
+    plan: SimdPlan,
     products: Sequence[Product],
     batch_rank: int,
     row_shape: Shape,
@@ -52,9 +47,9 @@ def plan_gemm(
     batch, row, depth = (Index(number, extent) for number, extent in enumerate(extents))
     outer = unflatten(batch, batch_shape), unflatten(row, row_shape)
     element = left(*outer, unflatten(depth, depth_shape))
-    if element.operation != "load":
+    if not isinstance(element, Load):
         return False
-    along = part_along(plan.layout.offset(element.detail, element.sizes), depth)
+    along = part_along(plan.layout.offset(element.tensor, element.sizes), depth)
     contiguous, paired = along == depth or depth.extent == 1, element.dtype == BF16
     if along is None or (paired and not contiguous):
         return False
@@ -74,7 +69,8 @@ def plan_gemm(
 
     def describe(bind: Binding) -> Gemm:
         read = bind(element)
-        first = bind.read(bind.buffers[read.detail], read.dtype, read.sizes[0] - along)
+        assert isinstance(read, Read)
+        first = bind.read(bind.buffers[read.slot], read.dtype, read.offset - along)
         parts = []
         for (step, _), packed, width in zip(products, panels, widths, strict=True):
             column = Index(3, width)
@@ -123,7 +119,7 @@ class MatrixAxes(NamedTuple):
         )
 
 
-def plan_matmuls(plan: Plan, steps: Sequence[Step]) -> None:
+def plan_matmuls(plan: SimdPlan, steps: Sequence[Step]) -> None:
     """Launch one product, or as one GEMM the siblings that `schedule.siblings` found."""
     left, shape, axes = steps[0].operands[0], steps[0].output.shape, MatrixAxes.of(steps[0])
     products = [Product(step, axes.matrix(step.operands[1])) for step in steps]
@@ -140,34 +136,3 @@ def plan_matmuls(plan: Plan, steps: Sequence[Step]) -> None:
     if not attempt(left.at):
         stored = attempt(plan.stored(left, range(len(shape))).at)
         assert stored
-
-
-def plan_attention(plan: Plan, step: Step, form: anchors.Attention) -> None:
-    queries, keys, values, scores = step.operands
-    *heads, query_count, columns = step.output.shape
-    rank = step.output.rank
-    # Models put the heads side by side next; in this order that moves nothing.
-    plan.layout.place(step.output, (0, 2, 1, 3) if rank == 4 else range(rank))
-    extents = product(heads), query_count, *reversed(keys.output.shape[-2:]), columns
-    head, query, key, feature, column = (Index(n, extent) for n, extent in enumerate(extents))
-    at = unflatten(head, heads)
-    tiles = tile_of(plan.target, _SCORE_VECTORS), choose_tile(plan.target, estimate(columns))
-
-    def describe(bind: Binding) -> Attention:
-        return Attention(
-            *tiles,
-            bind.slot(plan.tile_functions(tiles[0])),
-            bind.slot(plan.tile_functions(tiles[1])),
-            *(head, query, key, feature, column),
-            queries=bind(queries.at((*at, query, feature))),
-            keys=bind(keys.at((*at, feature, key))),
-            values=bind(values.at((*at, key, column))),
-            scores=bind(scores.at((*at, query, key))),
-            nan_is_zero=form.nan_is_zero,
-            guards_values=form.guards_values,
-            body=bind(step.at((*at, query, column))),
-            target=bind.element(step.output, (*at, query, column)),
-        )
-
-    origins = [name for part in (*step.operands, step) for name in part.origins]
-    plan.launch(describe, origins, 2 * product(extents[:3]) * (feature.extent + columns))

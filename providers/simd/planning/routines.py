@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mortise.compiler.routines import Machine, Routine, Team
+from mortise.compiler.routines import Routine, RoutinePlanner, Team
 from mortise.compiler.schedule.layout import Binding
-from mortise.compiler.sizes.formula import Size
-from mortise.providers.simd.kernels.task import Task
-from mortise.providers.simd.planning.plan import Plan
+from mortise.compiler.sizes.symbolic import Size
+from mortise.providers.simd.kernels.task import TaskBuilder
+from mortise.providers.simd.planning.plan import SimdPlan
 
 
 @dataclass(frozen=True)
-class Items:
+class RoutineTasks:
     routine: Routine
 
     @property
@@ -22,13 +22,13 @@ class Items:
     def unit_cost(self) -> Size:
         return self.routine.item_cost
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         with k.loop(k.first, k.last) as item:
             self.routine.emit(Team(k, k.lanes), item)
 
 
-def machine_of(plan: Plan) -> Machine:
+def routine_planner(plan: SimdPlan) -> RoutinePlanner:
     def launch(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
-        plan.launch(lambda bind: Items(describe(bind)), origins)
+        plan.launch(lambda bind: RoutineTasks(describe(bind)), origins)
 
-    return Machine(plan.target.lanes, 1, plan.compute, launch)
+    return RoutinePlanner(plan.target.lanes, 1, plan.compute, launch)

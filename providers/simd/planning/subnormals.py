@@ -11,7 +11,7 @@ import numpy as np
 
 from mortise.compiler.dtypes import F32, Array
 from mortise.compiler.ir.anchors import Conv, MatMul
-from mortise.compiler.ir.scalar import Expr, Rewriter, node
+from mortise.compiler.ir.scalar import Expr, Load, Result, Rewriter
 from mortise.compiler.ir.tensor import Constant, from_weight
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.weights import Weight
@@ -28,23 +28,28 @@ def without_subnormals(step: Step) -> Step:
     left, right = step.operands
     if not any(_flushed(load) is not load for load in (*right.loads, *step.loads)):
         return step
-    if right.body.operation == "load":
+    if isinstance(right.body, Load):
         right = right.rearranged(right.output.shape, lambda at: _flushed(right.at(at)))
     return replace(step, operands=(left, right), body=Rewriter(visit=_flush_bias)(step.body))
 
 
 def _flush_bias(expr: Expr) -> Expr:
-    if expr.operation != "add" or expr.operands[0].operation != "result":
+    if expr.operation != "add" or not isinstance(expr.operands[0], Result):
         return expr
-    return expr.operands[0] + _flushed(expr.operands[1])
+    product, bias = expr.operands
+    return product + _flushed(bias)
 
 
 def _flushed(expr: Expr) -> Expr:
-    if expr.operation != "load" or expr.dtype != F32 or not isinstance(expr.detail.form, Constant):
+    if (
+        not isinstance(expr, Load)
+        or expr.dtype != F32
+        or not isinstance(expr.tensor.form, Constant)
+    ):
         return expr
-    weight = expr.detail.form.weight
+    weight = expr.tensor.form.weight
     clean = weight.derived("flushed", partial(_flushed_weight, weight))
-    return expr if clean is None else node("load", F32, (), expr.sizes, from_weight(clean))
+    return expr if clean is None else Load(from_weight(clean), expr.sizes)
 
 
 def _flushed_weight(weight: Weight) -> Weight | None:

@@ -10,7 +10,7 @@ import numpy as np
 from mortise.compiler.dtypes import F32, Array
 from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Size, maximum, product
+from mortise.compiler.sizes.symbolic import Size, maximum, product
 from mortise.providers.simd.kernels.patch_grid import Axis
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
 

@@ -4,12 +4,12 @@ from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import Attention, MatMul, matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, reduce, reshape, softmax, transpose
-from mortise.compiler.ir.procedures import Scan, scan
+from mortise.compiler.ir.procedures import PrefixScan, scan
 from mortise.compiler.ir.tensor import Input, Tensor
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
-from mortise.compiler.sizes.formula import all_atoms
 from mortise.compiler.sizes.guards import Guards
+from mortise.compiler.sizes.symbolic import all_atoms
 
 
 def given(*shape):
@@ -42,7 +42,7 @@ def test_a_product_that_is_needed_elsewhere_is_stored():
 def test_a_view_that_moves_nothing_does_not_hide_a_product():
     first = transpose(matmul(given(8, 8), given(8, 8)), [0, 1])
     earlier, later = fuse([matmul(first, given(8, 8))]).steps
-    assert [load.detail for load in later.operands[0].loads] == [earlier.output]
+    assert [load.tensor for load in later.operands[0].loads] == [earlier.output]
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -73,7 +73,7 @@ def test_a_long_chain_is_cut_into_steps_of_bounded_size():
 def test_the_formulas_of_a_chain_of_views_do_not_grow_with_its_length(between):
     def atoms_of_each_step(length):
         with (guards := Guards()).active():
-            x = given(guards.add_fact(1080), guards.add_fact(1920))
+            x = given(guards.add_shape_hint(1080), guards.add_shape_hint(1920))
             for _ in range(length):
                 x = between(reshape(transpose(x, [1, 0]), x.shape))
             loads = [load for step in fuse([x]).steps for load in step.loads]
@@ -86,7 +86,7 @@ def test_the_formulas_of_a_chain_of_views_do_not_grow_with_its_length(between):
 
 def test_windows_and_shuffles_around_a_map_are_one_step():
     with (guards := Guards()).active():
-        batch, down, across = map(guards.add_fact, (2, 8, 6))
+        batch, down, across = map(guards.add_shape_hint, (2, 8, 6))
         x = given(batch, down * 7, across * 7, 32)
         windows = transpose(reshape(x, (batch, down, 7, across, 7, 32)), [0, 1, 3, 2, 4, 5])
         y = abs(reshape(windows, (batch * down * across, 49, 32)))
@@ -104,7 +104,7 @@ def test_pieces_are_computed_into_their_place():
 
 
 def test_a_procedure_takes_the_maps_before_it():
-    assert kinds(scan("add", given(8) * 2, 0) + 1) == [Scan, 0]
+    assert kinds(scan("add", given(8) * 2, 0) + 1) == [PrefixScan, 0]
 
 
 def attention(axis=2):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import at_least, size_value
 from mortise.compiler.ir.tensor import tabulate
-from mortise.compiler.kernel.builder import Kernel
+from mortise.compiler.kernel.builder import KernelBuilder
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.bounds import IndexOverflow, require_exact
 from mortise.compiler.sizes.evaluation import evaluate
@@ -33,7 +33,7 @@ _INSTRUCTIONS = {
 _LENGTHS = st.sampled_from([1, 2, 7, 1080, 1913, 65_537, 2**31 - 1, 2**39])
 
 
-class Calculator(Kernel):
+class Calculator(KernelBuilder):
     """Executes each instruction as it is recorded, and wraps round as a machine does."""
 
     def __init__(self, values):
@@ -92,7 +92,7 @@ def test_a_result_is_right_if_the_exact_magnitudes_fit(tree, values):
 def test_later_runs_are_held_to_the_bounds():
     guards = Guards()
     with guards.active():
-        side = guards.add_fact(5)
+        side = guards.add_shape_hint(5)
         require_exact([side * side * side, side])
     assert [guards.matcher()([n]) for n in (2**20, 2**21)] == [(2**20,), None]
 

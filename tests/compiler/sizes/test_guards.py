@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.evaluation import evaluate, evaluator
-from mortise.compiler.sizes.formula import Symbol
 from mortise.compiler.sizes.guards import Guards
+from mortise.compiler.sizes.symbolic import Symbol
 from tests.compiler.sizes.test_formula import MANY, SYMBOLS, compute, trees
 
 QUESTIONS = {guards.is_equal: int.__eq__, guards.is_less: int.__lt__}
@@ -27,7 +27,7 @@ def test_a_run_passes_the_guards_just_if_all_answers_still_hold(facts, questions
         return [QUESTIONS[ask](compute(a, values), compute(b, values)) for ask, a, b in questions]
 
     with (recorded := Guards()).active():
-        assert list(map(recorded.add_fact, facts)) == SYMBOLS
+        assert list(map(recorded.add_shape_hint, facts)) == SYMBOLS
         answers = [ask(compute(a), compute(b)) for ask, a, b in questions]
     assert answers == truths(facts)
     match = recorded.matcher()
@@ -41,7 +41,7 @@ def test_a_run_passes_the_guards_just_if_all_answers_still_hold(facts, questions
 @given(st.integers(-3, 3), st.integers(-3, 3), st.booleans())
 def test_a_fact_keeps_its_sign_or_if_pinned_its_value(first, later, pinned):
     recorded = Guards()
-    size = recorded.add_fact(first, pinned=pinned)
+    size = recorded.add_shape_hint(first, pinned=pinned)
     symbols = recorded.matcher()([later])
     assert (symbols is not None) == (first == later or (not pinned and first * later > 0))
     if symbols is not None:
@@ -50,7 +50,7 @@ def test_a_fact_keeps_its_sign_or_if_pinned_its_value(first, later, pinned):
 
 def test_an_equality_removes_the_later_symbol():
     with (recorded := Guards()).active():
-        a, b, c = map(recorded.add_fact, (3, 6, 5))
+        a, b, c = map(recorded.add_shape_hint, (3, 6, 5))
         assert guards.is_equal(b, 2 * a)
         assert guards.pin(c) == 5
         assert recorded.simplified(b * c // a) == 10
@@ -65,7 +65,7 @@ def test_a_length_stays_right_after_a_thousand_divisions():
 
     recorded = guards.Guards()
     with recorded.active():
-        length = recorded.add_fact(61)
+        length = recorded.add_shape_hint(61)
         for number in range(1000):
             length = guards.shortened(thinned(length, number))
     function, match = evaluator(recorded.symbols, [[length]]), recorded.matcher()

@@ -5,7 +5,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mortise
-from mortise.providers.opencl.kernels.configs import Square, Strip, Teams, Tile
+from mortise.providers.opencl.kernels.configs import (
+    StripConfig,
+    TeamConfig,
+    TileConfig,
+    TransposeConfig,
+)
 from mortise.providers.opencl.tuning.heuristics import FLAT, LARGE, MEDIUM, NARROW, SMALL
 from tests.harness import OPENCL, Case, node_case, oracle, run_each, seeded, text_model
 
@@ -24,7 +29,7 @@ def name_of(config):
     return "-".join(map(str, vars(config).values()))
 
 
-@pytest.mark.parametrize("tile", [LARGE, NARROW, FLAT, Tile(32, 32, 8, 4, 4, 4)], ids=name_of)
+@pytest.mark.parametrize("tile", [LARGE, NARROW, FLAT, TileConfig(32, 32, 8, 4, 4, 4)], ids=name_of)
 def test_a_tile_with_vector_loads_a_prologue_and_an_epilogue(forced, tile):
     model = text_model(
         "(float[n, 36] x) => (y) { r = Relu(x)  p = MatMul(r, w)  s = Add(p, b)  y = Tanh(s) }",
@@ -32,11 +37,15 @@ def test_a_tile_with_vector_loads_a_prologue_and_an_epilogue(forced, tile):
         b=seeded(132),
     )
     runs = [{"x": seeded(rows, 36)} for rows in (1, tile.rows + 1)]
-    agree(forced(product=tile), model, *runs, kernels="Gemm" + " Loops" * (tile.splits > 1))
+    agree(
+        forced(product=tile), model, *runs, kernels="TiledGemm" + " GridLoops" * (tile.splits > 1)
+    )
 
 
 @pytest.mark.parametrize(
-    "config", [MEDIUM, Tile(16, 16, 4, 1, 2, 8), Teams(64, 8), Teams(64)], ids=name_of
+    "config",
+    [MEDIUM, TileConfig(16, 16, 4, 1, 2, 8), TeamConfig(64, 8), TeamConfig(64)],
+    ids=name_of,
 )
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_a_product_of_any_sizes(forced, config, transposed):
@@ -46,7 +55,11 @@ def test_a_product_of_any_sizes(forced, config, transposed):
         return node_case("Gemm", *operands, transA=transposed, transB=transposed)
 
     cases = [case(*sizes) for sizes in ((2, 2, 2), (1, 1, 1), (5, 37, 67), (65, 17, 3))]
-    kernels = "Loops" if isinstance(config, Teams) else "Gemm" + " Loops" * (config.splits > 1)
+    kernels = (
+        "GridLoops"
+        if isinstance(config, TeamConfig)
+        else "TiledGemm" + " GridLoops" * (config.splits > 1)
+    )
     agree(forced(product=config), cases[0].model, *(c.feeds for c in cases), kernels=kernels)
 
 
@@ -54,17 +67,17 @@ def test_a_product_of_any_sizes(forced, config, transposed):
 def test_a_team_multiplies_one_row_a_vector_at_a_time(forced, transposed):
     weights = seeded(*(72, 68)[:: 1 - 2 * transposed])
     case = node_case("Gemm", seeded(1, 72), weights, constants=[1], transB=transposed, static=True)
-    agree(forced(product=Teams(64, 8)), case.model, case.feeds, kernels="Loops")
+    agree(forced(product=TeamConfig(64, 8)), case.model, case.feeds, kernels="GridLoops")
 
 
 def test_an_infinity_in_one_row_reaches_no_other(forced):
     a, b = seeded(3, 5), np.ones((5, 2), np.float32)
     a[1, 4] = np.inf
     case = node_case("MatMul", a, b)
-    agree(forced(product=SMALL), case.model, case.feeds, kernels="Gemm")
+    agree(forced(product=SMALL), case.model, case.feeds, kernels="TiledGemm")
 
 
-@pytest.mark.parametrize("strip", [Strip(64, 1), Strip(64, 4)], ids=name_of)
+@pytest.mark.parametrize("strip", [StripConfig(64, 1), StripConfig(64, 4)], ids=name_of)
 def test_convolutions_of_every_kind(forced, strip):
     model = text_model(
         """(float[n, 3, h, w] x) => (y) {
@@ -79,31 +92,35 @@ def test_convolutions_of_every_kind(forced, strip):
         halves=seeded(6, 10, 1, 1) / 3,
     )
     runs = [{"x": seeded(*shape)} for shape in ((2, 3, 5, 9), (1, 3, 3, 3))]
-    request = forced(product=SMALL if strip.pixels > 1 else Tile(16, 16, 8, 2, 2), depthwise=strip)
-    agree(request, model, *runs, kernels="Gemm Depthwise")
+    request = forced(
+        product=SMALL if strip.pixels > 1 else TileConfig(16, 16, 8, 2, 2), depthwise=strip
+    )
+    agree(request, model, *runs, kernels="TiledGemm StripDepthwiseConv")
 
 
-@pytest.mark.parametrize("teams", [Teams(64, 8, 8), Teams(64, 64), Teams(32, 2)], ids=name_of)
+@pytest.mark.parametrize(
+    "teams", [TeamConfig(64, 8, 8), TeamConfig(64, 64), TeamConfig(32, 2)], ids=name_of
+)
 def test_teams_reduce_rows_that_lie_either_way(forced, teams):
     model = text_model("""(float[a, b, c] x) => (last, middle, top) {
         last = Softmax(x)  middle = LogSoftmax<axis=1>(x)  top = ArgMax<axis=2>(x) }""")
     runs = [{"x": seeded(*shape)} for shape in ((2, 3, 5), (1, 9, 64), (1, 67, 2))]
-    agree(forced(reduction=teams), model, *runs, kernels="Loops")
+    agree(forced(reduction=teams), model, *runs, kernels="GridLoops")
 
 
 def test_teams_share_the_stretches_of_a_long_reduction(forced):
     model = text_model(
         "(float[n, 600, 8] x) => (y) { m = ReduceMean(x, axes)  y = Sub(x, m) }", axes=[1]
     )
-    agree(forced(reduction=Teams(32, 4)), model, {"x": seeded(2, 600, 8)}, kernels="Loops")
+    agree(forced(reduction=TeamConfig(32, 4)), model, {"x": seeded(2, 600, 8)}, kernels="GridLoops")
 
 
-@pytest.mark.parametrize("square", [Square(), Square(16, 8)], ids=name_of)
+@pytest.mark.parametrize("square", [TransposeConfig(), TransposeConfig(16, 8)], ids=name_of)
 def test_a_transpose_turns_in_local_memory(forced, square):
     model = text_model("""(float[n, h, 36] x, float[h] b) => (y) {
         t = Transpose<perm=[0, 2, 1]>(x)  s = Add(t, b)  y = Cast<to=10>(s) }""")
     runs = [{"x": seeded(n, h, 36), "b": seeded(h)} for n, h in ((2, 35), (1, 2))]
-    agree(forced(map=square), model, *runs, kernels="Transpose")
+    agree(forced(map=square), model, *runs, kernels="LocalTranspose")
 
 
 def test_a_norm_holds_its_row_in_vectors(forced):
@@ -112,7 +129,12 @@ def test_a_norm_holds_its_row_in_vectors(forced):
         g=seeded(72),
         b=seeded(72, seed=1),
     )
-    agree(forced(reduction=Teams(64, 8, 16)), model, {"x": seeded(11, 72) + 30}, kernels="Loops")
+    agree(
+        forced(reduction=TeamConfig(64, 8, 16)),
+        model,
+        {"x": seeded(11, 72) + 30},
+        kernels="GridLoops",
+    )
 
 
 ATTENTION = text_model(
@@ -123,7 +145,9 @@ ATTENTION = text_model(
 )
 
 
-@pytest.mark.parametrize("tile", [MEDIUM, Tile(1, 64, 16, 1, 1), Tile(8, 8, 16, 2, 2)], ids=name_of)
+@pytest.mark.parametrize(
+    "tile", [MEDIUM, TileConfig(1, 64, 16, 1, 1), TileConfig(8, 8, 16, 2, 2)], ids=name_of
+)
 def test_attention_over_several_tiles_of_keys(forced, tile):
     def feeds(queries, keys):
         mask = seeded(queries, keys) * 3
@@ -132,7 +156,7 @@ def test_attention_over_several_tiles_of_keys(forced, tile):
         return {name: seeded(1, 2, *shape) for name, shape in sources.items()} | {"mask": mask}
 
     runs = feeds(tile.rows + 2, tile.columns + 3), feeds(3, 2)
-    agree(forced(attention=tile), ATTENTION, *runs, kernels="Attention")
+    agree(forced(attention=tile), ATTENTION, *runs, kernels="FlashAttention")
 
 
 def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
@@ -143,7 +167,7 @@ def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
         eye=np.eye(8, dtype=np.float32),
     )
     x = np.ones((3, 4100), np.float32) * np.float32([[1], [1 + 2**-13], [1e3]])
-    request = forced(product=Tile(4, 8, 64, 1, 4), options={"precision": "fp16"})
+    request = forced(product=TileConfig(4, 8, 64, 1, 4), options={"precision": "fp16"})
     y, z = run_each(request, model, {"x": x})[0]
     # The weight rounds to 1; a sum of halves would stall at 2048; and the largest stays finite.
     assert_array_equal(y[:, 0], [4100, 4100, 65504])

@@ -13,7 +13,7 @@ from mortise.compiler import cache
 from mortise.providers.opencl import frame, table
 from mortise.providers.opencl.driver import programs
 from mortise.providers.opencl.driver.context import OpenCLContext
-from mortise.providers.opencl.kernels.group import Group
+from mortise.providers.opencl.kernels.group import WorkGroupBuilder
 from tests.harness import (
     OPENCL,
     SIMD,
@@ -114,7 +114,7 @@ def test_a_gpu_changes_variants_with_the_length_and_builds_one_program():
         with mortise.record(kernels=True) as recording:
             assert_allclose(session.run(None, feeds)[0].sum(axis=1), 1, 1e-5)
         kernels.append(recording.events[0].kernel)
-    assert kernels == ["Loops", "Gemm", "Loops", "Gemm"]
+    assert kernels == ["GridLoops", "TiledGemm", "GridLoops", "TiledGemm"]
     assert request[1]["device"].programs_built == 1
 
 
@@ -201,8 +201,8 @@ def test_events_name_their_nodes_and_count_their_work():
 
 
 def test_the_guard_bytes_catch_an_overrun(monkeypatch):
-    below = Group.below
-    monkeypatch.setattr(Group, "below", lambda k, at, end, **_: below(k, at, end + 1))
+    below = WorkGroupBuilder.below
+    monkeypatch.setattr(WorkGroupBuilder, "below", lambda k, at, end, **_: below(k, at, end + 1))
     case = node_case("Cast", seeded(13, dtype=np.int16), to=1, static=True)
     monkeypatch.setattr(table, "_codes", {})
     with pytest.raises(AssertionError, match="wrote after a tensor of 52 bytes"):

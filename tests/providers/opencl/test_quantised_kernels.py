@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mortise.providers.opencl.kernels.configs import Teams, Tile
+from mortise.providers.opencl.kernels.configs import TeamConfig, TileConfig
 from tests.harness import Case, open_session, oracle, run_each, seeded, text_model
 from tests.harness.places import SHARED
 
 VARIANTS = pytest.mark.parametrize(
-    "config", [Tile(16, 16, 4, 2, 4, 2), Teams(64, 8)], ids=lambda config: config.kernel
+    "config", [TileConfig(16, 16, 4, 2, 4, 2), TeamConfig(64, 8)], ids=lambda config: config.kernel
 )
 
 

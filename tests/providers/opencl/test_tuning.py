@@ -7,8 +7,13 @@ import onnx
 import pytest
 
 import mortise
-from mortise.providers.opencl.kernels.configs import Square, Strip, Teams, Tile
-from mortise.providers.opencl.kernels.loops import Loops
+from mortise.providers.opencl.kernels.configs import (
+    StripConfig,
+    TeamConfig,
+    TileConfig,
+    TransposeConfig,
+)
+from mortise.providers.opencl.kernels.loops import GridLoops
 from mortise.providers.opencl.tuning import trials, tuner
 from mortise.providers.opencl.tuning.candidates import candidates
 from mortise.providers.opencl.tuning.files import MODES, TuningFile, read_heuristics
@@ -57,8 +62,8 @@ def test_a_file_of_version_1_stays_readable(tmp_path):
     path.write_text(VERSION_1)
     results = TuningFile(path, gpu(), "fp32").read()
     assert [result.rule.use for result in results] == [
-        *(Square(128, 16), Teams(256, 32, 16), Tile(64, 32, 16, 4, 2, 8)),
-        *(Strip(64, 2), Tile(32, 64, 16, 2, 4)),
+        *(TransposeConfig(128, 16), TeamConfig(256, 32, 16), TileConfig(64, 32, 16, 4, 2, 8)),
+        *(StripConfig(64, 2), TileConfig(32, 64, 16, 2, 4)),
     ]
     assert results[0].rule.when == {"outputs": (513, 1024)}
     assert [r.mode for r in TuningFile(path, gpu(driver="newer"), "fp32").read()] == ["off"] * 5
@@ -96,9 +101,9 @@ def test_a_missing_file_is_an_error_unless_the_tuner_will_write_it(tmp_path):
 
 
 def test_the_winner_is_kept_for_like_sizes_and_used_without_tuning(tmp_path, monkeypatch, capsys):
-    path, tile, timed = tmp_path / "tuning.json", Tile(8, 8, 4, 2, 2), trials.Trials.time
+    path, tile, timed = tmp_path / "tuning.json", TileConfig(8, 8, 4, 2, 2), trials.Trials.time
     path.write_text(VERSION_1)
-    monkeypatch.setattr(tuner, "candidates", lambda *_: [tile, Teams(32)])
+    monkeypatch.setattr(tuner, "candidates", lambda *_: [tile, TeamConfig(32)])
     monkeypatch.setattr(trials.Trials, "time", lambda t, c: timed(t, c) + 1e12 * (c != tile))
     runs = [{"x": seeded(rows, 12)} for rows in (5, 7)]
     run_each((OPENCL, {"tuning": "normal", "tuning_file": path}), PRODUCT, *runs)
@@ -108,16 +113,16 @@ def test_the_winner_is_kept_for_like_sizes_and_used_without_tuning(tmp_path, mon
     others, own = json.loads(path.read_text())["devices"]
     assert others == json.loads(VERSION_1)["devices"][0]
     assert (own["device"], own["rules"][0]["when"]["rows"]) == (SHARED.device.info.name, [5, 8])
-    assert kernels_of({"tuning_file": path}, 8) == {"Gemm"}
-    assert kernels_of({"tuning_file": path}, 2) == {"Loops"}
-    assert kernels_of({"tuning_file": path, "tuning": "rapid"}, 6) == {"Gemm"}
+    assert kernels_of({"tuning_file": path}, 8) == {"TiledGemm"}
+    assert kernels_of({"tuning_file": path}, 2) == {"GridLoops"}
+    assert kernels_of({"tuning_file": path, "tuning": "rapid"}, 6) == {"TiledGemm"}
     assert capsys.readouterr().err == ""
 
 
 def test_a_fast_variant_with_a_wrong_result_is_passed_over(tmp_path, monkeypatch, capsys):
-    emit, path = Loops.emit, tmp_path / "tuning.json"
-    monkeypatch.setattr(Loops, "emit", lambda loops, k: loops.group_size == 8 or emit(loops, k))
-    monkeypatch.setattr(tuner, "candidates", lambda *_: [Teams(8)])
+    emit, path = GridLoops.emit, tmp_path / "tuning.json"
+    monkeypatch.setattr(GridLoops, "emit", lambda loops, k: loops.group_size == 8 or emit(loops, k))
+    monkeypatch.setattr(tuner, "candidates", lambda *_: [TeamConfig(8)])
     check((OPENCL, {"tuning": "rapid", "tuning_file": path}), node_case("Neg", seeded(9)))
     assert "1 wrong" in capsys.readouterr().err
     assert json.loads(path.read_text())["devices"][0]["rules"][0]["use"]["group"] != 8
@@ -140,7 +145,7 @@ def test_heuristics_go_by_vendor_shape_and_limits():
     assert product(gpu("ARM"), 4096, 4096, 4096).group == 64
     assert product(gpu(largest_group=128), 4096, 4096, 4096).group <= 128
     assert product(gpu(), 49, 512, 4608).splits > 1
-    assert isinstance(product(gpu(), 1, 4096, 4096), Teams)
+    assert isinstance(product(gpu(), 1, 4096, 4096), TeamConfig)
     assert chosen(gpu(), "reduction", outputs=197, length=768, strided=0, passes=3).held > 1
 
 
@@ -149,7 +154,7 @@ def test_a_users_heuristics_apply_to_their_vendor(tmp_path):
     rule = {"vendor": "nvidia", "operation": "map", "when": {"outputs": [9, None]}, "use": use}
     path.write_text(json.dumps({"version": 1, "rules": [rule]}))
     (found,) = read_heuristics(path, gpu())
-    assert (found.use, found.covers({"outputs": 10**9})) == (Teams(32), True)
+    assert (found.use, found.covers({"outputs": 10**9})) == (TeamConfig(32), True)
     assert read_heuristics(path, gpu("Intel")) == []
 
 

@@ -20,7 +20,7 @@ def test_one_kernel_serves_decoding_and_prompts(simd, plans, features, columns):
         q, k = seeded(2, 3, queries, features), seeded(2, 3, keys, features, seed=1)
         runs.append({"q": q, "k": k, "v": seeded(2, 3, keys, columns, seed=2), "mask": mask})
     results = run_each(simd, text_model(GRAPH.format(features, columns), **constants), *runs)
-    assert all(names(kernels)[0] == "Attention" for kernels in plans)
+    assert all(names(kernels)[0] == "FusedAttention" for kernels in plans)
     for feeds, (y,) in zip(runs, results, strict=True):
         q, k, v, mask = (x.astype(float) for x in feeds.values())
         with np.errstate(invalid="ignore"):

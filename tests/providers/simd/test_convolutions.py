@@ -66,7 +66,7 @@ def test_a_depthwise_convolution_runs_in_bands_with_its_neighbours(
     }
     runs = [{"x": seeded(*shape, 12)} for shape in ((2, 61, 23), (3, 2, 5), (1, 30, 800))]
     results = run_each(simd, text_model(graph, **given), *runs, threads=threads)
-    (bands,) = (kernel for kernel in plans[0] if names([kernel]) == ["Bands"])
+    (bands,) = (kernel for kernel in plans[0] if names([kernel]) == ["InvertedResidual"])
     assert bands.expand
     assert bands.project
     for feeds, (y,) in zip(runs, results, strict=True):

@@ -11,7 +11,7 @@ def test_transposing_in_squares(simd, plans, name, dtype):
     runs = [{"x": seeded(*shape, dtype=dtype)} for shape in ((2, 70, 131), (1, 16, 32), (3, 2, 5))]
     for feeds, (y,) in zip(runs, run_each(simd, text_model(graph), *runs), strict=True):
         np.testing.assert_array_equal(y, 2 * feeds["x"].swapaxes(1, 2))
-    assert list(map(names, plans)) == [["Transposing"]]
+    assert list(map(names, plans)) == [["BlockTranspose"]]
 
 
 def test_a_long_sum_is_shared_out_and_loses_little(simd, plans):

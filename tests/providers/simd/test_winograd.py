@@ -58,8 +58,9 @@ def test_each_transform_is_a_correlation():
         for outputs in range(2, MOST_POINTS - taps + 2):
             transform = Transform(outputs, taps)
             data, kernel = seeded(transform.points, dtype=float), seeded(taps, dtype=float)
-            pairs = zip(transform.spread([*map(Number, data)]), transform.filter_matrix() @ kernel)  # noqa: B905
-            found = [x.value for x in transform.gather([a * b for a, b in pairs])]
+            inputs = transform.transform_input([*map(Number, data)])
+            pairs = zip(inputs, transform.filter_matrix() @ kernel, strict=True)
+            found = [x.value for x in transform.transform_output([a * b for a, b in pairs])]
             np.testing.assert_allclose(found, np.correlate(data, kernel), atol=1e-12)
 
 

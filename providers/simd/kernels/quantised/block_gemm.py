@@ -20,10 +20,10 @@ from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.kernel.builder import Int, Memory, Value, Variable
 from mortise.compiler.kernel.conversions import from_storage, storage_type
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, round_up
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, round_up
 from mortise.providers.simd.kernels.quantised.dots import EACH_BYTE, WORD, Dots
 from mortise.providers.simd.kernels.quantised.product import Place, Product, Tile
-from mortise.providers.simd.kernels.task import Task, cost_of
+from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
 
@@ -125,7 +125,7 @@ class BlockValues:
     def unit_cost(self) -> Size:
         return ceil_div(self.step.extent, self.values.target.lanes) * (cost_of(self.element) + 16)
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         values, rows = self.values, self.values.tile.rows
         depth = k.size(self.step.extent)
         blocks = k.size(ceil_div(self.step.extent, values.block))
@@ -140,19 +140,19 @@ class BlockValues:
                 kept.store(done, x)
                 # The bits of magnitudes are ordered as they are, and NaN is above them all.
                 largest.value = largest.value.maximum(abs(x).bitcast(I32))
-            self._write(k, kept, largest.value.across("maximum").bitcast(F32), record)
+            self._write(k, kept, largest.value.reduce_lanes("maximum").bitcast(F32), record)
 
-    def _read(self, k: Task, row: Value, first: Value, depth: Int) -> Value:
+    def _read(self, k: TaskBuilder, row: Value, first: Value, depth: Int) -> Value:
         at = Emitter(k).at({self.row: row})
         if self.step.extent % self.values.block == 0:
-            return at.vector(self.step, first, _RUN).value(self.element).spread(_RUN)
+            return at.vector(self.step, first, _RUN).value(self.element).splat(_RUN)
         x = k.variable(k.value(0, F32, _RUN))
         with k.when(first < depth):
             mask = k.first_lanes(depth - first, _RUN)
             x.value = where(mask, at.vector(self.step, first, _RUN, mask).value(self.element), 0)
         return x.value
 
-    def _write(self, k: Task, kept: Memory, largest: Value, record: Memory) -> None:
+    def _write(self, k: TaskBuilder, kept: Memory, largest: Value, record: Memory) -> None:
         values = self.values
         scale = largest / _LARGEST_INT8 if values.rounded else k.value(1, F32)
         total = k.variable(k.value(0, F32, _RUN))
@@ -170,7 +170,7 @@ class BlockValues:
         factor = -1.0 if values.zero is None else values.bias - values.zero
         ends = record.at(values.value_bytes).viewed(F32)
         ends.store(0, scale)
-        ends.store(1, total.value.across("add") * scale * factor)
+        ends.store(1, total.value.reduce_lanes("add") * scale * factor)
 
     @property
     def _byte_order(self) -> list[int]:
@@ -248,7 +248,7 @@ class _BlockTile:
                 columns = [(x.bitcast(I32).cast(F32),) for x in masked]
             for row, record in enumerate(records):
                 source = record.viewed(I32 if values.rounded else F32).at(first * self.fields)
-                left = source.load(number).spread(tile.lanes)
+                left = source.load(number).splat(tile.lanes)
                 signed = dots.signed(left) if values.rounded else ()
                 for vector, column in enumerate(columns):
                     total = sums[row, vector][number % self.chains]
@@ -311,7 +311,7 @@ class BlockGemm(Product):
         return self.blocks * self.values.value_bytes // WORD
 
     def multiply(
-        self, k: Task, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
+        self, k: TaskBuilder, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
     ) -> None:
         row_bytes = self.blocks * self.values.record_bytes
         rows = k.buffer(self.values_slot, U8).at(place.row * row_bytes)

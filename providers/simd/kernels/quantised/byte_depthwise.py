@@ -12,14 +12,14 @@ from operator import or_
 
 from mortise.compiler.dtypes import I32, U64
 from mortise.compiler.ir.anchors import Window
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.quantised.dots import EACH_BYTE, WORD, Dots, relaned
 from mortise.providers.simd.kernels.quantised.epilogue import streamlined
-from mortise.providers.simd.kernels.task import Task, cost_of
+from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class ByteDepthwise:
+class QuantisedDepthwiseConv:
     rows: tuple[Index, ...]
     """The batch, and all spatial axes of the output but the last."""
     pixel: Index
@@ -45,7 +45,7 @@ class ByteDepthwise:
     weights_slot: int
     """As words: `[channel // lanes, line // 4, tap, lanes]`."""
     body: Expr
-    target: Expr
+    target: Read
     lanes: int
 
     @property
@@ -57,16 +57,16 @@ class ByteDepthwise:
         vectors = self.pixel.extent * ceil_div(self.channel.extent, self.lanes)
         return vectors * (len(self.lines) * self.window.stride + cost_of(self.body))
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         with k.loop(k.first, k.last) as unit:
             position: dict[Size, Int] = {}
             rest = unit
             for index in reversed(self.rows):
                 rest, position[index] = split(rest, k.size(index.extent))
             row = Emitter(k).at(position)
-            padding = (row.value(self.padding).cast(I32) * EACH_BYTE).spread(k.lanes)
+            padding = (row.value(self.padding).cast(I32) * EACH_BYTE).splat(k.lanes)
             kept = [
-                _word([row.value(line.exists).cast(I32) * 0xFF for line in group]).spread(k.lanes)
+                _word([row.value(line.exists).cast(I32) * 0xFF for line in group]).splat(k.lanes)
                 for group in _in_words(self.lines)
             ]
             k.each_vector(
@@ -75,7 +75,9 @@ class ByteDepthwise:
                 unroll=False,
             )
 
-    def _slide(self, k: Task, at: Emitter, channel: Int, padding: Value, kept: list[Value]) -> None:
+    def _slide(
+        self, k: TaskBuilder, at: Emitter, channel: Int, padding: Value, kept: list[Value]
+    ) -> None:
         """One vector of channels, along a row. `kept` has the bits of the lines that exist."""
         window, dots, lanes = self.window, Dots(k.target), k.lanes
         assert isinstance(window.length, int)
@@ -92,7 +94,7 @@ class ByteDepthwise:
                 place = at.at({self.source: source})
                 groups = zip(columns[distance], _in_words(self.lines), kept, strict=True)
                 for column, group, bits in groups:
-                    word = _interleaved(k, [place.value(x.element).spread(lanes) for x in group])
+                    word = _interleaved(k, [place.value(x.element).splat(lanes) for x in group])
                     column.value = (word & bits) | (padding & ~bits)
             with k.otherwise():
                 for column in columns[distance]:
@@ -126,7 +128,7 @@ def _word(values: Sequence[Value]) -> Value:
     return reduce(or_, (x.cast(I32) << (8 * number) for number, x in enumerate(values)))
 
 
-def _interleaved(k: Task, lines: Sequence[Value]) -> Value:
+def _interleaved(k: TaskBuilder, lines: Sequence[Value]) -> Value:
     """Words of a byte from each vector. Their other bytes hold anything."""
     if "avx512vbmi" not in k.target.features or len(lines) == 1:
         return _word(lines)

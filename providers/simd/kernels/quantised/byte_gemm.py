@@ -13,13 +13,13 @@ from functools import partial
 
 from mortise.compiler.dtypes import I32, I64, U8, DType
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size
+from mortise.compiler.sizes.symbolic import Index, Size
 from mortise.providers.simd.kernels.quantised.dots import WORD, Dots
 from mortise.providers.simd.kernels.quantised.product import Block, Place, Product, Tile
-from mortise.providers.simd.kernels.task import Task
+from mortise.providers.simd.kernels.task import TaskBuilder
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 
 _MOST_ROWS = 8
@@ -69,7 +69,7 @@ def tile_function(dots: Dots, tile: Tile, indirect: bool, height: int) -> Native
         offset, shift = (offsets.at(first).load(extra), 0) if indirect else (first * WORD, extra)
         for number, totals in enumerate(sums):
             word = rows[number].at(offset).viewed(I32).load(shift) if number < height else zero
-            left = dots.unsigned(word.spread(lanes))
+            left = dots.unsigned(word.splat(lanes))
             for total, right in zip(totals, columns, strict=True):
                 total.value = dots.add(total.value, left, right)
             k.hold(*(total.value for total in totals))
@@ -87,7 +87,7 @@ def tile_function(dots: Dots, tile: Tile, indirect: bool, height: int) -> Native
             number = repairs.load(place + lanes).cast(I64)
             offset = offsets.load(number) if indirect else number * WORD
             for source, totals in zip(rows, sums, strict=True):
-                left = dots.unsigned(source.at(offset).viewed(I32).load().spread(lanes))
+                left = dots.unsigned(source.at(offset).viewed(I32).load().splat(lanes))
                 totals[vector].value = dots.add(totals[vector].value, left, right)
                 k.hold(totals[vector].value)
     for row in range(height):
@@ -100,7 +100,7 @@ def tile_function(dots: Dots, tile: Tile, indirect: bool, height: int) -> Native
 @dataclass(frozen=True)
 class ByteGemm(Product):
     step: Index
-    left: Expr
+    left: Read
     """The read of a row's first element: a byte, or a whole word."""
     step_offset: Size | None
     """From there to the word at `step`, unless the words are neighbours."""
@@ -123,7 +123,7 @@ class ByteGemm(Product):
     def sum_cost(self) -> Size:
         return self.step.extent
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         steps, dots = self.step.extent, Dots(k.target)
         if not isinstance(steps, int) or steps > _SHORT_SUM or dots.parts > 1:
             super().emit(k)
@@ -135,7 +135,7 @@ class ByteGemm(Product):
         self.each_unit(k, by_rows)
 
     def _short_sums(
-        self, k: Task, at: Emitter, number: Int, steps: int, columns: Sequence[Int]
+        self, k: TaskBuilder, at: Emitter, number: Int, steps: int, columns: Sequence[Int]
     ) -> Callable[[Value], list[Value]]:
         """The panel stays in registers, and a row's sums go straight into the epilogue."""
         dots, lanes, width = Dots(k.target), k.lanes, self.tile.width
@@ -146,19 +146,19 @@ class ByteGemm(Product):
         ]
         starts = [dots.start(lanes, column) for column in weights]
         along = self.step * (WORD // self.left.dtype.itemsize)
-        offset = self.left.sizes[0] + (along if self.step_offset is None else self.step_offset)
+        offset = self.left.offset + (along if self.step_offset is None else self.step_offset)
 
         def sums(row: Value) -> list[Value]:
-            totals, left = starts, k.buffer(self.left.detail, self.left.dtype)
+            totals, left = starts, k.buffer(self.left.slot, self.left.dtype)
             for step in range(steps):
                 place = left.at(at.at({self.row: row, self.step: step}).size(offset))
-                word = dots.unsigned(place.viewed(I32).load().spread(lanes))
+                word = dots.unsigned(place.viewed(I32).load().splat(lanes))
                 totals = [dots.add(x, word, w[step]) for x, w in zip(totals, weights, strict=True)]
             return totals
 
         return sums
 
-    def prepare(self, k: Task) -> tuple[Memory, ...]:
+    def prepare(self, k: TaskBuilder) -> tuple[Memory, ...]:
         addresses = k.scratch(I64, self.tile.rows)
         if self.step_offset is None:
             return addresses, addresses
@@ -169,13 +169,13 @@ class ByteGemm(Product):
         return addresses, offsets
 
     def multiply(
-        self, k: Task, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
+        self, k: TaskBuilder, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
     ) -> None:
         addresses, offsets = prepared
-        left = k.buffer(self.left.detail, self.left.dtype)
+        left = k.buffer(self.left.slot, self.left.dtype)
         for number in range(self.tile.rows):
-            row = place.row + k.least(number, place.height - 1)
-            offset = at.at({self.row: row}).size(self.left.sizes[0])
+            row = place.row + k.min(number, place.height - 1)
+            offset = at.at({self.row: row}).size(self.left.offset)
             addresses.store(number, k.address(left.at(offset)))
         steps, nbytes = k.size(self.step.extent), k.size(self.panel_bytes)
         panel = ahead = k.buffer(self.panels_slot, U8).at(place.panel * nbytes)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from mortise.compiler.dtypes import F32, I16, I32, U8
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.codes import ROUNDER, rounding_of
-from mortise.compiler.ir.scalar import Expr, Rewriter, node
+from mortise.compiler.ir.quantisation import ROUNDER, rounding_of
+from mortise.compiler.ir.scalar import Expr, Rewriter
 from mortise.compiler.kernel.builder import Value
 from mortise.providers.simd.kernels.quantised.dots import relaned
 
@@ -31,7 +31,7 @@ def streamlined(body: Expr) -> Expr:
         if expr.operation == "add":
             for product, addend in (expr.operands[::-1], expr.operands):
                 if product.operation == "multiply":
-                    return node("multiply_add", F32, (*product.operands, addend))
+                    return Expr.interned("multiply_add", F32, (*product.operands, addend))
         return expr
 
     return Rewriter(visit=visit)(body)

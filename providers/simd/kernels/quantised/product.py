@@ -15,15 +15,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import DType
-from mortise.compiler.ir.codes import rounding_of
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.quantisation import rounding_of
+from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, maximum, minimum
 from mortise.compiler.sizes.indexing import stride_along
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, maximum, minimum
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.quantised.epilogue import packed_codes, streamlined
-from mortise.providers.simd.kernels.task import THREADS, Task, cost_of
+from mortise.providers.simd.kernels.task import THREADS, TaskBuilder, cost_of
 
 _CHUNK_TILES = 6
 """A chunk's sums and its rows share L1."""
@@ -76,7 +76,7 @@ class Product:
     row: Index
     column: Index
     body: Expr
-    target: Expr
+    target: Read
 
     @property
     def sum_type(self) -> DType:
@@ -91,12 +91,12 @@ class Product:
         """The cycles for one vector of sums."""
         raise NotImplementedError
 
-    def prepare(self, k: Task) -> tuple[Memory, ...]:
+    def prepare(self, k: TaskBuilder) -> tuple[Memory, ...]:
         """Whatever `multiply` needs that is made once for a task."""
         return ()
 
     def multiply(
-        self, k: Task, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
+        self, k: TaskBuilder, at: Emitter, place: Place, out: Memory, prepared: tuple[Memory, ...]
     ) -> None:
         raise NotImplementedError
 
@@ -131,19 +131,19 @@ class Product:
         # A core draws about eight bytes a cycle from memory.
         return maximum(vectors * (self.sum_cost + cost_of(self.body)), self.panel_bytes // 8)
 
-    def each_unit(self, k: Task, body: Callable[[Emitter, Block], None]) -> None:
+    def each_unit(self, k: TaskBuilder, body: Callable[[Emitter, Block], None]) -> None:
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, k.size(self.panels))
             batch, block = split(rest, k.size(self._blocks))
             first = k.value(block * k.size(self._block_rows))
-            last = k.least(first + k.size(self._block_rows), k.size(self.row.extent))
+            last = k.min(first + k.size(self._block_rows), k.size(self.row.extent))
             number = batch * k.size(self.panels) + panel
             body(
                 Emitter(k).at({self.batch: batch}),
                 Block(number, panel * self.tile.width, first, last),
             )
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         tile, chunk = self.tile, _CHUNK_TILES * self.tile.rows
         scratch = k.scratch(self.sum_type, chunk * tile.width)
         prepared = self.prepare(k)
@@ -154,11 +154,9 @@ class Product:
                 def line(row: Value) -> Memory:
                     return scratch.at((row - start) * tile.width)
 
-                stop = k.least(start + chunk, block.last)
+                stop = k.min(start + chunk, block.last)
                 with k.loop(start, stop, tile.rows) as row:
-                    place = Place(
-                        block.panel, row, k.least(tile.rows, stop - row), row - block.first
-                    )
+                    place = Place(block.panel, row, k.min(tile.rows, stop - row), row - block.first)
                     self.multiply(k, at, place, line(row), prepared)
                 self.finish(
                     *(k, at, block._replace(first=start, last=stop)),
@@ -171,12 +169,12 @@ class Product:
     def _epilogue(self) -> Expr:
         return streamlined(self.body)
 
-    def finish(self, k: Task, at: Emitter, block: Block, sums: Sums) -> None:
+    def finish(self, k: TaskBuilder, at: Emitter, block: Block, sums: Sums) -> None:
         """Apply the epilogue to the block's rows."""
         column = block.column
         width, columns, lanes = self.tile.width, self.column.extent, k.lanes
         body, target = self._epilogue, self.target
-        dense = k.target.is_x86 and stride_along(target.sizes[0], self.column) == 1
+        dense = k.target.is_x86 and stride_along(target.offset, self.column) == 1
         rounding = rounding_of(body) if dense else None
 
         def store(vectors: list[tuple[Emitter, Int]], count: int | None = None) -> None:
@@ -193,10 +191,10 @@ class Product:
                     for place in places:
                         place.assign(target, body)
                     return
-                steps = [place.value(rounding.steps).spread(lanes) for place in places]
+                steps = [place.value(rounding.steps).splat(lanes) for place in places]
                 codes = packed_codes(steps, [x.value(rounding.zero) for x in places], count)
-                offset = at.at({self.row: row, self.column: column}).size(target.sizes[0])
-                k.buffer(target.detail, target.dtype).store(offset, codes)
+                offset = at.at({self.row: row, self.column: column}).size(target.offset)
+                k.buffer(target.slot, target.dtype).store(offset, codes)
 
         def store_columns(count: int) -> None:
             vectors: list[tuple[Emitter, Int]] = []
@@ -206,7 +204,7 @@ class Product:
             store(vectors, count)
 
         if not isinstance(columns, int):
-            count = k.least(width, k.size(columns) - column)
+            count = k.min(width, k.size(columns) - column)
             k.each_vector(at, self.column, column, count, lambda *vector: store([vector]))
         elif columns <= width or columns % width == 0:
             store_columns(min(columns, width))

@@ -9,12 +9,12 @@ import numpy as np
 
 from mortise.compiler.dtypes import U8, U32, Array, DType
 from mortise.compiler.ir.interpreter import interpret, static_shape
-from mortise.compiler.ir.quantised import BlockMatMul
+from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding, Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Index, ceil_div, product
 from mortise.compiler.sizes.indexing import unflatten
+from mortise.compiler.sizes.symbolic import Index, ceil_div, product
 from mortise.providers.simd.kernels.quantised.block_gemm import (
     BlockGemm,
     BlockValues,
@@ -23,10 +23,10 @@ from mortise.providers.simd.kernels.quantised.block_gemm import (
     choose_tile,
     tile_function,
 )
-from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.plan import SimdPlan
 from mortise.providers.simd.planning.quantised.functions import by_height
 
-_laid_out: WeakKeyDictionary[Plan, dict[object, Buffer]] = WeakKeyDictionary()
+_laid_out: WeakKeyDictionary[SimdPlan, dict[object, Buffer]] = WeakKeyDictionary()
 """Left operands, which several products of a plan may share."""
 
 
@@ -36,7 +36,7 @@ class _Packed(NamedTuple):
     zero: float | None
 
 
-def plan_block_matmul(plan: Plan, step: Step, form: BlockMatMul) -> None:
+def plan_block_matmul(plan: SimdPlan, step: Step, form: WeightOnlyMatMul) -> None:
     left, codes, scales, zeros = step.operands
     columns, blocks, code_bytes = static_shape(codes.output.shape)
     tile = choose_tile(plan.target)
@@ -60,7 +60,7 @@ def plan_block_matmul(plan: Plan, step: Step, form: BlockMatMul) -> None:
     plan.launch(describe, step.origins, 2 * step.output.size * left.output.shape[-1])
 
 
-def _lay_out(plan: Plan, left: Step, values: Values) -> Buffer:
+def _lay_out(plan: SimdPlan, left: Step, values: Values) -> Buffer:
     *leading, depth = left.output.shape
     row, step = Index(0, product(leading)), Index(1, depth)
     element = left.at((*unflatten(row, leading), step))
@@ -73,7 +73,7 @@ def _lay_out(plan: Plan, left: Step, values: Values) -> Buffer:
     return known[key]
 
 
-def _packed(plan: Plan, codes: Step, scales: Step, zeros: Step, width: int) -> _Packed:
+def _packed(plan: SimdPlan, codes: Step, scales: Step, zeros: Step, width: int) -> _Packed:
     constants = [constant_key(step) for step in (codes, scales, zeros)]
     keys = [
         (step.output.shape, step.body) if constant is None else constant[1]
@@ -83,7 +83,7 @@ def _packed(plan: Plan, codes: Step, scales: Step, zeros: Step, width: int) -> _
     return constants[0][0].derived(("blocks", *keys, width), make) if constants[0] else make()
 
 
-def _pack(plan: Plan, codes: Step, scales: Step, zeros: Step, width: int) -> _Packed:
+def _pack(plan: SimdPlan, codes: Step, scales: Step, zeros: Step, width: int) -> _Packed:
     code_values, scale_values, zero_values = interpret([x.output for x in (codes, scales, zeros)])
     columns, blocks, code_bytes = code_values.shape
     zero = float(zero_values.flat[0]) if (zero_values == zero_values.flat[0]).all() else None

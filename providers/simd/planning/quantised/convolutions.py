@@ -1,11 +1,12 @@
 """Plans convolutions of bytes."""
 
 from mortise.compiler.ir.anchors import window_sources
-from mortise.compiler.ir.quantised import ByteConv
+from mortise.compiler.ir.quantised_anchors import QuantisedConv
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.indexing import Shape, unflatten
+from mortise.compiler.sizes.symbolic import (
     Index,
     Size,
     ceil_div,
@@ -14,12 +15,11 @@ from mortise.compiler.sizes.formula import (
     nonnegative,
     product,
 )
-from mortise.compiler.sizes.indexing import Shape, unflatten
-from mortise.providers.simd.kernels.quantised.byte_depthwise import ByteDepthwise, Line
+from mortise.providers.simd.kernels.quantised.byte_depthwise import Line, QuantisedDepthwiseConv
 from mortise.providers.simd.kernels.quantised.dots import WORD
 from mortise.providers.simd.planning.channels import channels_last, lies_channels_last
 from mortise.providers.simd.planning.packing import pack_panels
-from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.plan import SimdPlan
 from mortise.providers.simd.planning.quantised.products import (
     in_words,
     lies_along,
@@ -31,7 +31,7 @@ _MOST_COLUMNS = 64
 """The depthwise kernel keeps a vector for each four lines of each column that a window spans."""
 
 
-def plan_byte_convolution(plan: Plan, step: Step, conv: ByteConv) -> None:
+def plan_byte_convolution(plan: SimdPlan, step: Step, conv: QuantisedConv) -> None:
     filters, channels, *window = step.operands[1].output.shape
     plan.layout.place(step.output, channels_last(step.output.rank))
     columns = ceil_div(product(window[:-1]), WORD) * conv.windows[-1].reach
@@ -42,7 +42,7 @@ def plan_byte_convolution(plan: Plan, step: Step, conv: ByteConv) -> None:
         _plan_dense(plan, step, conv)
 
 
-def _plan_dense(plan: Plan, step: Step, conv: ByteConv) -> None:
+def _plan_dense(plan: SimdPlan, step: Step, conv: QuantisedConv) -> None:
     x, weights, padding = step.operands
     batch, _, *lengths = step.output.shape
     filters, channels, *window = weights.output.shape
@@ -102,7 +102,7 @@ def _plan_dense(plan: Plan, step: Step, conv: ByteConv) -> None:
     assert stored
 
 
-def _plan_depthwise(plan: Plan, step: Step, conv: ByteConv) -> None:
+def _plan_depthwise(plan: SimdPlan, step: Step, conv: QuantisedConv) -> None:
     x, weights, padding = step.operands
     if not lies_channels_last(plan, x):
         x = plan.stored(x, channels_last(x.output.rank))
@@ -122,8 +122,8 @@ def _plan_depthwise(plan: Plan, step: Step, conv: ByteConv) -> None:
         near = (minimum(maximum(i, 0), n - 1) for i, n in zip(place, lengths, strict=True))
         return Line(in_bounds(place, lengths), bind(x.at((*at[:2], *near, source))))
 
-    def describe(bind: Binding) -> ByteDepthwise:
-        return ByteDepthwise(
+    def describe(bind: Binding) -> QuantisedDepthwiseConv:
+        return QuantisedDepthwiseConv(
             rows=(at[0], *at[2:-1]),
             pixel=at[-1],
             channel=at[1],

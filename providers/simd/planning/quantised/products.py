@@ -6,16 +6,16 @@ from operator import or_
 
 from mortise.compiler.dtypes import U8, U32
 from mortise.compiler.ir.movement import replaced
-from mortise.compiler.ir.scalar import Expr, at_least, when
+from mortise.compiler.ir.scalar import Expr, Load, Read, at_least, when
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.formula import Index, Size, ceil_div, product
 from mortise.compiler.sizes.indexing import Shape, stride_along, unflatten
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.simd.kernels.quantised.byte_gemm import ByteGemm, choose_tile, tile_function
 from mortise.providers.simd.kernels.quantised.dots import WORD, Dots
 from mortise.providers.simd.planning.packing import pack_panels
-from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.plan import SimdPlan
 from mortise.providers.simd.planning.products import MatrixAxes, Placement, part_along
 from mortise.providers.simd.planning.quantised.functions import by_height
 from mortise.providers.simd.planning.quantised.repairs import tamed
@@ -37,16 +37,16 @@ def in_words(x: Step, axis: int) -> Step:
     )
 
 
-def lies_along(plan: Plan, x: Step, axis: int) -> bool:
+def lies_along(plan: SimdPlan, x: Step, axis: int) -> bool:
     """Whether `x` is a view of memory in which neighbours along the axis are neighbours."""
     index = x.output.position[axis]
-    if x.body.operation != "load" or not isinstance(index, Index):
+    if not isinstance(x.body, Load) or not isinstance(index, Index):
         return False
-    return stride_along(plan.layout.offset(x.body.detail, x.body.sizes), index) == 1
+    return stride_along(plan.layout.offset(x.body.tensor, x.body.sizes), index) == 1
 
 
 def plan_byte_gemm(
-    plan: Plan,
+    plan: SimdPlan,
     step: Step,
     right: Step,
     batch_rank: int,
@@ -60,9 +60,9 @@ def plan_byte_gemm(
     batch, row, column, depth = (Index(number, extent) for number, extent in enumerate(extents))
     outer = unflatten(batch, batch_shape), unflatten(row, row_shape)
     element = left(*outer, unflatten(depth, depth_shape))
-    if element.operation != "load":  # The one word of a constant has become a number.
+    if not isinstance(element, Load):  # The one word of a constant has become a number.
         return False
-    along = part_along(plan.layout.offset(element.detail, element.sizes), depth)
+    along = part_along(plan.layout.offset(element.tensor, element.sizes), depth)
     if along is None:
         return False
     indirect = along * element.dtype.itemsize != depth * WORD and depth.extent != 1
@@ -77,10 +77,11 @@ def plan_byte_gemm(
 
     def describe(bind: Binding) -> ByteGemm:
         read = bind(element)
+        assert isinstance(read, Read)
         return ByteGemm(
             *(tile, batch, row, column, bind(step.at(at)), bind.element(step.output, at)),
             step=depth,
-            left=bind.read(bind.buffers[read.detail], read.dtype, read.sizes[0] - along),
+            left=bind.read(bind.buffers[read.slot], read.dtype, read.offset - along),
             step_offset=along if indirect else None,
             panels_slot=bind.slot(panels),
             functions_slot=bind.slot(functions),
@@ -91,7 +92,7 @@ def plan_byte_gemm(
     return True
 
 
-def plan_byte_matmul(plan: Plan, step: Step) -> None:
+def plan_byte_matmul(plan: SimdPlan, step: Step) -> None:
     left, right = step.operands
     shape, last = step.output.shape, step.output.rank - 1
     plan.layout.place(step.output)

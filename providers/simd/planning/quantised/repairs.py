@@ -16,7 +16,7 @@ from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
 from mortise.providers.simd.kernels.quantised.product import Tile
 from mortise.providers.simd.planning.packing import as_panels
-from mortise.providers.simd.planning.plan import Plan
+from mortise.providers.simd.planning.plan import SimdPlan
 
 _LARGEST_PAIR = 128
 """255 times this fits in 16 bits."""
@@ -31,7 +31,7 @@ class Tamed(NamedTuple):
     a vector of words, followed by the number of its step."""
 
 
-def tamed(plan: Plan, matrix: Step, batch_rank: int, tile: Tile) -> Tamed | None:
+def tamed(plan: SimdPlan, matrix: Step, batch_rank: int, tile: Tile) -> Tamed | None:
     """For a constant matrix of words that needs few repairs."""
     constant = constant_key(matrix)
     if constant is None:

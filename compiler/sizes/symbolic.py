@@ -28,7 +28,7 @@ _DEPENDS_ON_DATA, _INDICES, _ORDER = map(attrgetter, ("depends_on_data", "indice
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
-class Formula:
+class SymInt:
     terms: Terms
     indices: frozenset[Index]
     """The loop indices that the value depends on."""
@@ -115,10 +115,10 @@ class Formula:
         return low, high
 
 
-Size: TypeAlias = int | Formula
+Size: TypeAlias = int | SymInt
 
 
-class Atom(Formula):
+class Atom(SymInt):
     """A formula that is no sum or product. Subclasses are made by calling them with operands."""
 
     kind: ClassVar[int]
@@ -233,7 +233,7 @@ class Remainder(Atom):
         return None if varies(self.operands[1]) else (0, self.operands[1] - 1)
 
 
-class Least(Atom):
+class Min(Atom):
     kind = 6
 
     @cached_property
@@ -245,7 +245,7 @@ class Least(Atom):
         return _combined_span(self, minimum)
 
 
-class Greatest(Atom):
+class Max(Atom):
     kind = 7
 
     @cached_property
@@ -289,7 +289,7 @@ def all_atoms(size: Size) -> Iterator[Atom]:
 
 
 def has_lookups(size: Size) -> bool:
-    return isinstance(size, Formula) and size.depends_on_data
+    return isinstance(size, SymInt) and size.depends_on_data
 
 
 def varies(size: Size) -> bool:
@@ -298,7 +298,7 @@ def varies(size: Size) -> bool:
 
 
 def span_of(size: Size) -> tuple[Size, Size] | None:
-    return size.span if isinstance(size, Formula) and varies(size) else (size, size)
+    return size.span if isinstance(size, SymInt) and varies(size) else (size, size)
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
@@ -320,9 +320,9 @@ def _of_sorted(terms: Terms) -> Size:
             return factor
         if len(monomial) == 1 and factor == 1:
             return monomial[0]
-    formula: Formula | None = _interned.get(terms)
+    formula: SymInt | None = _interned.get(terms)
     if formula is None:
-        formula = Formula()
+        formula = SymInt()
         formula.terms = terms
         formula.atoms = atoms = tuple({atom: None for monomial, _ in terms for atom in monomial})
         formula.depends_on_data = any(map(_DEPENDS_ON_DATA, atoms))
@@ -348,7 +348,7 @@ def floor_of(size: Size) -> float:
     return size if isinstance(size, int) else size.lower_bound
 
 
-def _floor_of_polynomial(size: Formula) -> float:
+def _floor_of_polynomial(size: SymInt) -> float:
     if any(atom.floor == -math.inf for atom in size.atoms):
         return -math.inf
     terms = size.terms
@@ -383,14 +383,14 @@ def within(size: Size, extent: Size) -> bool:
 def minimum(a: Size, b: Size) -> Size:
     if nonnegative(b - a):
         return a
-    return b if nonnegative(a - b) else Least(*sorted((a, b), key=order_of))
+    return b if nonnegative(a - b) else Min(*sorted((a, b), key=order_of))
 
 
 @memoised
 def maximum(a: Size, b: Size) -> Size:
     if nonnegative(a - b):
         return a
-    return b if nonnegative(b - a) else Greatest(*sorted((a, b), key=order_of))
+    return b if nonnegative(b - a) else Max(*sorted((a, b), key=order_of))
 
 
 @memoised
@@ -466,7 +466,7 @@ def replace_atoms(size: Size, replacement: Callable[[Atom], Size]) -> Size:
 OPERATIONS: dict[type[Atom], Callable[[Size, Size], Size]] = {
     Quotient: lambda a, b: a // b,
     Remainder: lambda a, b: a % b,
-    Least: minimum,
-    Greatest: maximum,
+    Min: minimum,
+    Max: maximum,
 }
 """How to make each compound atom from its operands, with simplification."""

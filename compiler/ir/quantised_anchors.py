@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, I8, I32, U8
 from mortise.compiler.ir.anchors import Window, convolve, matmul, window_sources
-from mortise.compiler.ir.codes import as_signed, as_unsigned, is_zero, parameter
 from mortise.compiler.ir.interpreter import is_static
 from mortise.compiler.ir.movement import broadcast_to, load_or, reduce, reshape
+from mortise.compiler.ir.quantisation import as_signed, as_unsigned, is_zero, parameter
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import (
     Anchor,
@@ -24,11 +24,11 @@ from mortise.compiler.ir.tensor import (
     full,
     tabulate,
 )
-from mortise.compiler.sizes.formula import Size, product
 from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, product
 
 
-class ByteMatMul(Anchor):
+class QuantisedMatMul(Anchor):
     """As `MatMul`, for uint8 times int8, summed in int32."""
 
     def expand(self, shape: Shape) -> Tensor:
@@ -41,7 +41,7 @@ class ByteMatMul(Anchor):
 
 
 @dataclass(eq=False)
-class ByteConv(Anchor):
+class QuantisedConv(Anchor):
     """As `Conv`, over the operands `(uint8 input, int8 filters, padding)`, summed in int32.
 
     `padding` is the one uint8 that stands everywhere outside the input.
@@ -63,7 +63,7 @@ class ByteConv(Anchor):
 
 
 @dataclass(eq=False)
-class BlockMatMul(Anchor):
+class WeightOnlyMatMul(Anchor):
     """`[..., depth]` in float32, times constant weights that are quantised in blocks along the sum.
 
     The operands are `(left, codes, scales, zeros)`. `codes` is `[columns, blocks, bytes]`, with
@@ -96,11 +96,11 @@ def bit_field(packed: Tensor, position: Shape, bits: int) -> Expr:
     return (packed[*position[:-1], position[-1] // count] >> shift) & ((1 << bits) - 1)
 
 
-def block_matmul(
+def weight_only_matmul(
     left: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, *, may_round_left: bool
 ) -> Tensor:
-    """See `BlockMatMul`. Weights that are not constant go the way of any other matrix."""
-    form = BlockMatMul((left, codes, scales, zeros), bits, may_round_left)
+    """See `WeightOnlyMatMul`. Weights that are not constant go the way of any other matrix."""
+    form = WeightOnlyMatMul((left, codes, scales, zeros), bits, may_round_left)
     shape = (*left.shape[:-1], codes.shape[0])
     if 0 in (*shape, *left.shape) or not all(map(is_static, (codes, scales, zeros))):
         return form.expand(shape)
@@ -129,7 +129,7 @@ def integer_matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tens
         return full(shape, 0, I32)
     a, a_zero, b, b_zero = as_unsigned(a), as_unsigned(a_zero), as_signed(b), as_signed(b_zero)
     operands = tuple(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    sums = Tensor(shape, I32, ByteMatMul(operands))
+    sums = Tensor(shape, I32, QuantisedMatMul(operands))
     if not is_zero(a_zero):
         sums = _less_product(sums, a_zero, reduce("add", b.cast(I32), [b.rank - 2]))
     if not is_zero(b_zero):
@@ -159,7 +159,7 @@ def integer_convolve(
     padding = x_zero if is_zero(x_zero) else parameter(x_zero)
 
     def convolved(filters: Tensor) -> Tensor:
-        form = ByteConv((x, filters, padding), windows, groups)
+        form = QuantisedConv((x, filters, padding), windows, groups)
         return Tensor((shape[0], filters.shape[0], *shape[2:]), I32, form)
 
     def per_filter(values: Tensor) -> Tensor:

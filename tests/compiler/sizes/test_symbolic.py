@@ -7,7 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mortise.compiler.sizes.evaluation import evaluate, evaluator
-from mortise.compiler.sizes.formula import (
+from mortise.compiler.sizes.indexing import (
+    dense_strides,
+    flatten,
+    loop_indices,
+    stride_along,
+    unflatten,
+)
+from mortise.compiler.sizes.symbolic import (
     Index,
     Symbol,
     floor_of,
@@ -16,13 +23,6 @@ from mortise.compiler.sizes.formula import (
     nonnegative,
     product,
     span_of,
-)
-from mortise.compiler.sizes.indexing import (
-    dense_strides,
-    flatten,
-    loop_indices,
-    stride_along,
-    unflatten,
 )
 
 A, B, C = SYMBOLS = [Symbol(number) for number in range(3)]

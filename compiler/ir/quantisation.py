@@ -13,7 +13,7 @@ from mortise.compiler.dtypes import F32, I8, I32, U8, Array, DType, highest, is_
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import interpret, is_static
-from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.scalar import Expr, Load
 from mortise.compiler.ir.tensor import Map, Tensor, broadcast_position, elementwise, from_array
 from mortise.compiler.sizes.indexing import Shape
 
@@ -25,7 +25,7 @@ ROUNDER = 1.5 * 2**23
 
 
 @dataclass(eq=False)
-class Decoded(Map):
+class Dequantize(Map):
     """`(codes - zero) * scale` in float32. The three broadcast against each other."""
 
     codes: Tensor
@@ -34,7 +34,7 @@ class Decoded(Map):
 
 
 @dataclass(eq=False)
-class Encoded(Map):
+class Quantize(Map):
     """The unsigned bytes nearest to `real / scale + zero`. The three broadcast."""
 
     real: Tensor
@@ -49,9 +49,9 @@ def element_of(part: Tensor, whole: Tensor, position: Shape) -> Expr:
 
 def definition(expr: Expr) -> Expr:
     """For a load from a map, what the map computes there."""
-    if expr.operation != "load" or not isinstance(expr.detail.form, Map):
+    if not isinstance(expr, Load) or not isinstance(expr.tensor.form, Map):
         return expr
-    return scalar.substitute(expr.detail.form.body, expr.detail.position, expr.sizes)
+    return scalar.substitute(expr.tensor.form.body, expr.tensor.position, expr.sizes)
 
 
 def _signed(byte: Expr) -> Expr:
@@ -95,7 +95,7 @@ def parameter(x: Tensor) -> Tensor:
     if x.size != 1:
         return from_array(np.array(value, order="C"))
     number = from_array(np.array(value).reshape(()))
-    return Tensor(x.shape, x.dtype, Map(scalar.node("load", x.dtype, detail=number)))
+    return Tensor(x.shape, x.dtype, Map(Load(number)))
 
 
 def rounded(steps: Tensor, zero: Tensor) -> Tensor:
@@ -142,17 +142,17 @@ def rounding_of(code: Expr) -> Rounding | None:
     return Rounding(steps, bits.operands[0], zero)
 
 
-def encode(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def quantise(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """From float32 to integer codes of the zero point's type."""
     if zero.dtype == I8:
-        return as_signed(encode(real, scale, as_unsigned(zero)))
+        return as_signed(quantise(real, scale, as_unsigned(zero)))
     codes = rounded(real / scale, zero)
     if zero.dtype == U8 and isinstance(codes.form, Map) and not codes.is_view:
-        codes.form = Encoded(codes.form.body, real, zero, scale)
+        codes.form = Quantize(codes.form.body, real, zero, scale)
     return codes
 
 
-def decode(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def dequantise(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """From codes of any type to float32."""
     if codes.dtype == zero.dtype == I8 and (unsigned := as_unsigned(codes)).is_view:
         codes, zero = unsigned, as_unsigned(zero)
@@ -163,5 +163,5 @@ def decode(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 
     real = elementwise(element, codes, scale, zero)
     if exact == I32 and isinstance(real.form, Map) and not real.is_view:
-        real.form = Decoded(real.form.body, codes, zero, scale)
+        real.form = Dequantize(real.form.body, codes, zero, scale)
     return real

@@ -8,14 +8,14 @@ import numpy as np
 
 from mortise.compiler.dtypes import DType
 from mortise.compiler.ir.interpreter import interpret
-from mortise.compiler.ir.scalar import children
+from mortise.compiler.ir.scalar import Const, Load, children
 from mortise.compiler.ir.tensor import Form, Tensor, from_weight
 from mortise.compiler.kernel.builder import Value
 from mortise.compiler.routines.team import Team
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.formula import Size
+from mortise.compiler.sizes.symbolic import Size
 from mortise.compiler.weights import Weight
 
 _ALIGNMENT = 64
@@ -40,7 +40,7 @@ class Routine(Protocol):
 
 
 @dataclass(frozen=True)
-class Machine:
+class RoutinePlanner:
     lanes: int
     team_size: int
     compute: Callable[[Step, Sequence[int]], object]
@@ -59,8 +59,8 @@ class Machine:
 
     def stored(self, operand: Step) -> Step | Tensor:
         """The operand in a state that is cheap to read many times."""
-        is_plain = operand.body.operation == "load" and not list(children(operand.body))
-        return operand if is_plain or operand.body.is_constant else self.copy(operand)
+        is_plain = isinstance(operand.body, Load) and not list(children(operand.body))
+        return operand if is_plain or isinstance(operand.body, Const) else self.copy(operand)
 
     def packed(self, operand: Step) -> Tensor:
         """The operand in row-major memory, which is filled only once if it is constant."""

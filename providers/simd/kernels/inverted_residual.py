@@ -14,11 +14,11 @@ from functools import cached_property
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.kernel.builder import Int, Memory, Value
-from mortise.compiler.sizes.formula import Size, ceil_div, maximum, minimum
-from mortise.providers.simd.kernels.depthwise import Depthwise
+from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum
+from mortise.providers.simd.kernels.depthwise import DepthwiseConv
 from mortise.providers.simd.kernels.gemm import Gemm
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.task import THREADS, Task
+from mortise.providers.simd.kernels.task import THREADS, TaskBuilder
 
 _BAND_FLOATS = 32 * 1024
 """Of the depthwise convolution's input. Both bands and all weights have to fit L2."""
@@ -26,9 +26,9 @@ _UNITS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
-class Bands:
+class InvertedResidual:
     expand: Gemm | None
-    depthwise: Depthwise
+    depthwise: DepthwiseConv
     project: Gemm | None
     first_slots: tuple[int, int, int]
     """Where each member's buffers begin among the launch's."""
@@ -57,29 +57,31 @@ class Bands:
         members = [x for x in (self.expand, self.depthwise, self.project) if x]
         return sum(x.units * x.unit_cost for x in members) // self.units
 
-    def emit(self, k: Task) -> None:
+    def emit(self, k: TaskBuilder) -> None:
         middle, band, height = self.depthwise, k.size(self._band), k.size(self._height)
         row = middle.pixel.extent * middle.channel.extent
         narrowed = k.scratch(F32, self._band * row) if self.project else None
         with k.loop(k.first, k.last) as unit:
             image, number = split(unit, k.size(ceil_div(self._height, self._band)))
             top = k.value(number * band)
-            first, last = image * height + top, image * height + k.least(top + band, height)
+            first, last = image * height + top, image * height + k.min(top + band, height)
             moved: dict[int, Memory] = {}
             if self.expand:
                 continues = k.follows(unit) & (top > 0)
-                moved[middle.element.detail] = self._expand(k, self.expand, image, top, continues)
+                moved[middle.element.slot] = self._expand(k, self.expand, image, top, continues)
             if narrowed:
-                moved[middle.target.detail] = narrowed.at(-first * k.size(row))
+                moved[middle.target.slot] = narrowed.at(-first * k.size(row))
             with k.member(self.first_slots[1], moved):
                 middle.emit_rows(k, first, last)
             if self.project:
-                left = {self.project.left.detail: moved[middle.target.detail]}
+                left = {self.project.left.slot: moved[middle.target.slot]}
                 width = k.size(middle.pixel.extent)
                 with k.member(self.first_slots[2], left):
                     self.project.emit_rows(k, first * width, last * width)
 
-    def _expand(self, k: Task, gemm: Gemm, image: Value, top: Int, continues: Value) -> Memory:
+    def _expand(
+        self, k: TaskBuilder, gemm: Gemm, image: Value, top: Int, continues: Value
+    ) -> Memory:
         middle, window = self.depthwise, self.depthwise.windows[0]
         height, width = map(k.size, middle.source_shape)
         row = middle.source.extent * middle.channel.extent
@@ -93,7 +95,7 @@ class Bands:
             with k.loop(0, k.size(kept * row), k.lanes) as place:
                 rows.store(place, rows.load(place + k.size((held - kept) * row), k.lanes))
         whole = rows.at(-(image * height + start) * k.size(row))
-        span = k.greatest(missing.value, 0), k.least(start + k.size(held), height)
-        with k.member(self.first_slots[0], {gemm.parts[0].target.detail: whole}):
+        span = k.max(missing.value, 0), k.min(start + k.size(held), height)
+        with k.member(self.first_slots[0], {gemm.parts[0].target.slot: whole}):
             gemm.emit_rows(k, *((image * height + end) * width for end in span))
         return whole
