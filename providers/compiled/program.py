@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from mortise.compiler.dump import DumpFolder
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes.symbolic import Symbol
 from mortise.providers import tensors
@@ -20,6 +21,8 @@ class StageGraph:
     """For an output that is a sub-tensor with gaps, the shape of its parent."""
     exact_nodes: frozenset[str]
     """The nodes whose results are compared, rounded or divided by, as origins name them."""
+    dump: DumpFolder
+    """This variant's own folder within `MORTISE_DUMP`."""
 
 
 class Program(Protocol):

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from mortise.compiler.dtypes import Array
+from mortise.compiler.dump import DumpFolder
 from mortise.compiler.errors import Declined, InvalidArgument, MortiseError, Unsupported
 from mortise.compiler.memo import compilation
 from mortise.compiler.sizes.bounds import IndexOverflow
@@ -271,6 +272,7 @@ class _Variant:
             output_names=list(map(str, results)),
             output_pitches=[stage.pitches.get(key) for key in results],
             exact_nodes=exact_nodes(stage.graph),
+            dump=DumpFolder.from_environment().new_subfolder("stage"),
         )
         with traced.guards.active():
             self.program = stage.builder.build(graph)
