@@ -1,7 +1,7 @@
 """Finds attention in the loop IR, however the model spelled its scale, mask and softmax."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir import scalar
@@ -15,22 +15,39 @@ _LONGEST_SCORE_CHAIN = 8
 
 
 def recognise_attention(outputs: Sequence[Tensor]) -> None:
-    """Turn each `matmul(softmax(f(matmul(q, k))), v)` into one anchor, in place."""
+    """Apply `attention_rule` in place."""
     order = ancestry(outputs)
+    rule = attention_rule(order, outputs)
+    for tensor in order:
+        if (replacement := rule(tensor)) is not None:
+            tensor.form, tensor.origin = replacement.form, replacement.origin
+
+
+def attention_rule(
+    order: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Callable[[Tensor], Tensor | None]:
+    """A rule that gives one anchor for each `matmul(softmax(f(matmul(q, k))), v)` in `order`.
+
+    It gives None for any other tensor, and where something else reads the scores or the weights.
+    """
     users: dict[Tensor, set[Tensor | None]] = defaultdict(set)
     for tensor in order:
         for source in tensor.form.sources():
             users[source].add(tensor)
     for output in outputs:
         users[output].add(None)
-    for tensor in order:
-        if isinstance(tensor.form, MatMul):
-            inside: set[Tensor] = set()
-            form = _match(tensor.form, inside)
-            if form and all(users[member] <= inside | {tensor} for member in inside):
-                tensor.form = form
-                parts = sorted(inside, key=lambda member: member.serial)
-                tensor.origin = "\n".join([*(part.origin for part in parts), tensor.origin])
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        inside: set[Tensor] = set()
+        form = _match(tensor.form, inside) if isinstance(tensor.form, MatMul) else None
+        if form is None or not all(users[member] <= inside | {tensor} for member in inside):
+            return None
+        anchor = Tensor(tensor.shape, F32, form)
+        parts = sorted(inside, key=lambda member: member.serial)
+        anchor.origin = "\n".join(part.origin for part in (*parts, tensor))
+        return anchor
+
+    return rule
 
 
 def _match(last: MatMul, inside: set[Tensor]) -> Attention | None:
