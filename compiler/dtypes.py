@@ -28,8 +28,8 @@ E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 """A power of two, or NaN: the scale of a block."""
 
 INTEGERS = frozenset({I8, I16, I32, I64, U8, U16, U32, U64})
-HALVES = frozenset({F16, BF16})
-FLOATS = HALVES | {F32, F64}
+FLOATS_16 = frozenset({F16, BF16})
+FLOATS = FLOATS_16 | {F32, F64}
 COMPUTABLE = INTEGERS | FLOATS | {BOOL}
 
 SUB_BYTE_INTEGERS: frozenset[DType] = frozenset(
@@ -49,7 +49,7 @@ def working_type(dtype: DType) -> DType:
     """The type that arithmetic happens in: halves and narrow types are for storage only."""
     if dtype in SUB_BYTE_INTEGERS:
         return I8
-    return F32 if dtype in HALVES or dtype in NARROW else dtype
+    return F32 if dtype in FLOATS_16 or dtype in NARROW else dtype
 
 
 def is_integer(dtype: DType) -> bool:

@@ -4,7 +4,7 @@ from mortise.compiler.dtypes import BOOL, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import load_or, narrow, reduce, replaced, reshape
 from mortise.compiler.ir.procedures import (
-    count_up,
+    arange,
     scan,
     scatter,
     sort_key,
@@ -105,5 +105,5 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     if not sorted:
         arrival = _order(reshape(firsts, (starts.size, 1)))
         firsts, counts = take(firsts, arrival), take(counts, arrival)
-        labels = take(_unsorted(count_up(starts.size), arrival), labels)
+        labels = take(_unsorted(arange(starts.size), arrival), labels)
     return [take(data, firsts, along), firsts, _unsorted(labels, order), counts]

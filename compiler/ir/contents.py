@@ -26,7 +26,7 @@ from mortise.compiler.ir.scalar import (
 )
 from mortise.compiler.ir.tensor import Concat, Input, Map, Reduce, Tensor
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.limits import MOST_STEERING_ELEMENTS
+from mortise.compiler.sizes.limits import MOST_SHAPE_TENSOR_ELEMENTS
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum
 
 _MOST_TERMS = 16
@@ -84,10 +84,10 @@ class Contents:
     def read(self, tensor: Tensor) -> list[Size]:
         self._requests += 1
         tensor = self._answers.get(self._requests, tensor)
-        if guards.is_less(MOST_STEERING_ELEMENTS, tensor.size):
+        if guards.is_less(MOST_SHAPE_TENSOR_ELEMENTS, tensor.size):
             raise TooLarge(
                 f"it is given {guards.hint(tensor.size):,} sizes or axes; "
-                f"the limit is {MOST_STEERING_ELEMENTS:,}"
+                f"the limit is {MOST_SHAPE_TENSOR_ELEMENTS:,}"
             )
         ranges = [range(guards.pin(length)) for length in tensor.shape]
         try:

@@ -128,7 +128,7 @@ def sort_key(value: Expr) -> Expr:
     return where(value.is_nan(), highest(magnitude.dtype), where(value < 0, -magnitude, magnitude))
 
 
-def count_up(length: Size) -> Tensor:
+def arange(length: Size) -> Tensor:
     return tabulate([length], lambda at: size_value(at[0]))
 
 
@@ -137,7 +137,7 @@ def true_positions(flags: Tensor) -> Tensor:
     ones = flags.cast(I64)
     (count,) = read_sizes(reduce("add", ones, [0]))
     places = where(flags, scan("add", ones, 0) - 1, -1)
-    return scatter(full([count], 0, I64), places, count_up(flags.size), 0, distinct=True)
+    return scatter(full([count], 0, I64), places, arange(flags.size), 0, distinct=True)
 
 
 def take(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:

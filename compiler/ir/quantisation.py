@@ -28,7 +28,7 @@ ROUNDER = 1.5 * 2**23
 class Dequantize(Map):
     """`(codes - zero) * scale` in float32. The three broadcast against each other."""
 
-    codes: Tensor
+    quantised: Tensor
     zero: Tensor
     scale: Tensor
 
@@ -146,22 +146,22 @@ def quantise(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """From float32 to integer codes of the zero point's type."""
     if zero.dtype == I8:
         return as_signed(quantise(real, scale, as_unsigned(zero)))
-    codes = rounded(real / scale, zero)
-    if zero.dtype == U8 and isinstance(codes.form, Map) and not codes.is_view:
-        codes.form = Quantize(codes.form.body, real, zero, scale)
-    return codes
+    quantised = rounded(real / scale, zero)
+    if zero.dtype == U8 and isinstance(quantised.form, Map) and not quantised.is_view:
+        quantised.form = Quantize(quantised.form.body, real, zero, scale)
+    return quantised
 
 
-def dequantise(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def dequantise(quantised: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """From codes of any type to float32."""
-    if codes.dtype == zero.dtype == I8 and (unsigned := as_unsigned(codes)).is_view:
-        codes, zero = unsigned, as_unsigned(zero)
-    exact = I32 if is_integer(codes.dtype) and is_integer(zero.dtype) else F32
+    if quantised.dtype == zero.dtype == I8 and (unsigned := as_unsigned(quantised)).is_view:
+        quantised, zero = unsigned, as_unsigned(zero)
+    exact = I32 if is_integer(quantised.dtype) and is_integer(zero.dtype) else F32
 
     def element(code: Expr, unit: Expr, offset: Expr) -> Expr:
         return (code.cast(exact) - offset.cast(exact)).cast(F32) * unit.cast(F32)
 
-    real = elementwise(element, codes, scale, zero)
+    real = elementwise(element, quantised, scale, zero)
     if exact == I32 and isinstance(real.form, Map) and not real.is_view:
-        real.form = Dequantize(real.form.body, codes, zero, scale)
+        real.form = Dequantize(real.form.body, quantised, zero, scale)
     return real

@@ -66,7 +66,7 @@ class QuantisedConv(Anchor):
 class WeightOnlyMatMul(Anchor):
     """`[..., depth]` in float32, times constant weights that are quantised in blocks along the sum.
 
-    The operands are `(left, codes, scales, zeros)`. `codes` is `[columns, blocks, bytes]`, with
+    The operands are `(left, codes, scales, zeros)`. `quantised` is `[columns, blocks, bytes]`, with
     unsigned codes packed from the low end of each byte, and the last two are `[columns, blocks]`.
     The last block may reach beyond the depth.
     """
@@ -76,12 +76,12 @@ class WeightOnlyMatMul(Anchor):
     """Whether a kernel may quantise each block of `left` to int8."""
 
     def expand(self, shape: Shape) -> Tensor:
-        left, codes, scales, zeros = self.operands
-        block = codes.shape[2] * 8 // self.bits
+        left, quantised, scales, zeros = self.operands
+        block = quantised.shape[2] * 8 // self.bits
 
         def weight(at: Shape) -> Expr:
             place = at[1], at[0] // block
-            code = bit_field(codes, (*place, at[0] % block), self.bits)
+            code = bit_field(quantised, (*place, at[0] % block), self.bits)
             return (code.cast(F32) - zeros[place].cast(F32)) * scales[place].cast(F32)
 
         return matmul(left, tabulate((left.shape[-1], shape[-1]), weight))
@@ -97,12 +97,18 @@ def bit_field(packed: Tensor, position: Shape, bits: int) -> Expr:
 
 
 def weight_only_matmul(
-    left: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, *, may_round_left: bool
+    left: Tensor,
+    quantised: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    bits: int,
+    *,
+    may_round_left: bool,
 ) -> Tensor:
     """See `WeightOnlyMatMul`. Weights that are not constant go the way of any other matrix."""
-    form = WeightOnlyMatMul((left, codes, scales, zeros), bits, may_round_left)
-    shape = (*left.shape[:-1], codes.shape[0])
-    if 0 in (*shape, *left.shape) or not all(map(is_static, (codes, scales, zeros))):
+    form = WeightOnlyMatMul((left, quantised, scales, zeros), bits, may_round_left)
+    shape = (*left.shape[:-1], quantised.shape[0])
+    if 0 in (*shape, *left.shape) or not all(map(is_static, (quantised, scales, zeros))):
         return form.expand(shape)
     return Tensor(shape, F32, form)
 

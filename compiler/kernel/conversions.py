@@ -6,7 +6,7 @@ from mortise.compiler.dtypes import (
     F16,
     F32,
     FLOATS,
-    HALVES,
+    FLOATS_16,
     INTEGERS,
     NARROW,
     U8,
@@ -23,7 +23,7 @@ from mortise.compiler.kernel.builder import Value
 
 
 def storage_type(dtype: DType) -> DType:
-    return U8 if dtype == BOOL or dtype in NARROW else U16 if dtype in HALVES else dtype
+    return U8 if dtype == BOOL or dtype in NARROW else U16 if dtype in FLOATS_16 else dtype
 
 
 def from_storage(bits: Value, dtype: DType) -> Value:

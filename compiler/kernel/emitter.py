@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mortise.compiler.dtypes import F32, HALVES, I64, INTEGERS, working_type
+from mortise.compiler.dtypes import F32, FLOATS_16, I64, INTEGERS, working_type
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Const, Expr, NonNegative, RangeCheck, Read, Result, SizeValue
 from mortise.compiler.kernel import vector_math
@@ -81,7 +81,7 @@ class Emitter:
         return self.known[expr]
 
     def assign(self, target: Read, expr: Expr) -> None:
-        if expr.operation == "cast" and expr.dtype in HALVES and expr.operands[0].dtype == F32:
+        if expr.operation == "cast" and expr.dtype in FLOATS_16 and expr.operands[0].dtype == F32:
             expr = expr.operands[0]  # Storing rounds it anyway.
         self.store(target, self.value(expr))
 

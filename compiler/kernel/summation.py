@@ -24,7 +24,7 @@ Pair = tuple[Value, ...]
 """A number in twice the precision: a rounded value, and what the rounding left over."""
 
 
-def carried(total: Value, partial: Value) -> Pair:
+def kahan_add(total: Value, partial: Value) -> Pair:
     """`total + partial`. An infinite sum leaves nothing over, or the next would be NaN."""
     rounded = total + partial
     return rounded, _finite(partial - (rounded - total))
@@ -103,6 +103,6 @@ class Totals:
     def _carry(self) -> None:
         for partial, total in self._totals.items():
             if self._is_compensated:
-                total.value, partial.value = carried(total.value, partial.value)
+                total.value, partial.value = kahan_add(total.value, partial.value)
             else:
                 total.value, partial.value = total.value + partial.value, 0

@@ -16,10 +16,10 @@ from mortise.compiler.routines.scan import plan_scan
 from mortise.compiler.routines.scatter import plan_scatter
 from mortise.compiler.routines.sort import plan_sort
 from mortise.compiler.routines.suppression import plan_suppression
-from mortise.compiler.routines.team import Team
+from mortise.compiler.routines.work_group import WorkGroup
 from mortise.compiler.schedule.steps import Step
 
-__all__ = ["Routine", "RoutinePlanner", "Team", "plan_procedure"]
+__all__ = ["Routine", "RoutinePlanner", "WorkGroup", "plan_procedure"]
 
 _PLANNERS: dict[type, Callable[[RoutinePlanner, Step, Any], None]] = {
     Determinant: plan_determinant,

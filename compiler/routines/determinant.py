@@ -6,7 +6,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Determinant
 from mortise.compiler.kernel.builder import KernelBuilder, Value
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of
-from mortise.compiler.routines.team import Access, Team
+from mortise.compiler.routines.work_group import Access, WorkGroup
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import Size, ceil_div
@@ -38,29 +38,29 @@ class _Determinant:
         order = self.matrices.shape[1]
         return 3 * order * order * ceil_div(order, self.lanes)
 
-    def emit(self, team: Team, item: Value) -> None:
-        k, matrix = team.k, self.matrices
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k, matrix = group.k, self.matrices
         order = k.size(matrix.shape[1])
         determinant = k.variable(k.value(1, matrix.element.dtype))
         with k.loop(0, order) as done:
             row = self._pivot_row(k, item, done)
             pivot = matrix.load(k, item, row, done)
             determinant.value *= where(row.equals(done), pivot, -pivot)
-            team.barrier()
-            with team.share(order - done) as offset:
+            group.barrier()
+            with group.distribute(order - done) as offset:
                 upper, lower = (matrix.load(k, item, n, done + offset) for n in (done, row))
                 matrix.store(k, (item, row, done + offset), upper)
                 matrix.store(k, (item, done, done + offset), lower)
-            team.barrier()
+            group.barrier()
             rest = done + 1
-            with team.share_spans(order - rest, order - rest) as (below, span):
+            with group.distribute_spans(order - rest, order - rest) as (below, span):
                 at = item, rest + below, span.moved(rest)
                 factor = where(pivot.equals(0), 0, matrix.load(k, *at[:2], done) / pivot)
                 matrix.store(
                     k, at, matrix.load(k, *at) - matrix.load(k, item, done, at[2]) * factor
                 )
-            team.barrier()
-        with team.share(1):
+            group.barrier()
+        with group.distribute(1):
             self.target.store(k, (item,), determinant.value)
 
     def _pivot_row(self, k: KernelBuilder, item: Value, column: Value) -> Value:

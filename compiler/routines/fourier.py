@@ -15,7 +15,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.fourier import RADICES, Complex, Fourier
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
-from mortise.compiler.routines.team import Access, Span, Team, digits
+from mortise.compiler.routines.work_group import Access, Span, WorkGroup, unravel
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import Size, ceil_div, minimum
@@ -54,16 +54,16 @@ class _Fourier:
     def item_cost(self) -> Size:
         return (40 + 6 * self.lanes) * self.target.shape[1]
 
-    def emit(self, team: Team, item: Value) -> None:
-        k = team.k
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k = group.k
         length = k.size(self.target.shape[1])
-        lines = Span(item) if self.lanes == 1 else team.span(item, k.size(self.target.shape[0]))
+        lines = Span(item) if self.lanes == 1 else group.span(item, k.size(self.target.shape[0]))
         own = lines._replace(first=0)
-        with team.share(length) as number:
+        with group.distribute(length) as number:
             for part in range(2):
                 value = self.source.load(k, lines, number, part)
                 self.sides.store(k, (item, 0, number, part, own), value)
-        team.barrier()
+        group.barrier()
         stride, side = k.variable(1), k.variable(0)
         # One loop for all radices, since each loop with a barrier multiplies PoCL's compile time.
         with k.forever():
@@ -72,19 +72,21 @@ class _Fourier:
             for radix in reversed(RADICES[:-1]):
                 chosen = where((left // radix * radix).equals(left), k.value(radix), chosen)
             for radix in RADICES:
-                with team.share(where(chosen.equals(radix), k.value(length // radix), 0)) as number:
-                    self._butterfly(team, item, own, side.value, number, radix, stride.value)
-            team.barrier()
+                with group.distribute(
+                    where(chosen.equals(radix), k.value(length // radix), 0)
+                ) as number:
+                    self._butterfly(group, item, own, side.value, number, radix, stride.value)
+            group.barrier()
             stride.value *= chosen
             side.value ^= 1
-        with team.share(length) as number:
+        with group.distribute(length) as number:
             for part in range(2):
                 value = self.sides.load(k, item, side.value, number, part, own)
                 self.target.store(k, (lines, number, part), value)
 
     def _butterfly(
         self,
-        team: Team,
+        group: WorkGroup,
         item: Value,
         own: Span,
         side: Value,
@@ -92,18 +94,18 @@ class _Fourier:
         radix: int,
         stride: Int,
     ) -> None:
-        k = team.k
+        k = group.k
         apart = k.size(self.target.shape[1]) // radix
-        group, offset = digits(number, (apart, stride))
+        block, offset = unravel(number, (apart, stride))
         values = [
             Complex(*(self.sides.load(k, item, side, number + apart * n, p, own) for p in range(2)))
             for n in range(radix)
         ]
         for n, value in enumerate(_transform(values)):
             if n:
-                power = group * stride * n
+                power = block * stride * n
                 value = value.times(Complex(*(self.roots.load(k, power, p) for p in range(2))))
-            place = (group * radix + n) * stride + offset
+            place = (block * radix + n) * stride + offset
             for part in range(2):
                 self.sides.store(k, (item, side ^ 1, place, part, own), value[part])
 

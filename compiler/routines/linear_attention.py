@@ -6,7 +6,7 @@ from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.linear_attention import LinearAttention
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of
-from mortise.compiler.routines.team import Access, Team, grid_of, locate
+from mortise.compiler.routines.work_group import Access, WorkGroup, grid_of, locate
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape
@@ -52,13 +52,13 @@ class _LinearAttention:
 
     @property
     def item_cost(self) -> Size:
-        tokens, group, depth = self.queries.shape[2:]
-        return 4 * tokens * depth * (group + 2)
+        tokens, group_heads, depth = self.queries.shape[2:]
+        return 4 * tokens * depth * (group_heads + 2)
 
-    def emit(self, team: Team, item: Value) -> None:
-        k, target = team.k, self.target
-        *head, span = locate(team, item, self._grid, 2)
-        tokens, group, depth = map(k.size, self.queries.shape[2:])
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k, target = group.k, self.target
+        *head, span = locate(group, item, self._grid, 2)
+        tokens, group_heads, depth = map(k.size, self.queries.shape[2:])
         zero = k.value(0, F32, self.lanes)
 
         def gated(token: Int, row: Int) -> Value:
@@ -77,11 +77,13 @@ class _LinearAttention:
                 state = gated(token, row) + update * self.keys.load(k, *head, token, row)
                 target.store(k, (*head, row, span), state)
                 if self.keeps_states:
-                    kept = (token + 1) * depth + tokens * group + row
+                    kept = (token + 1) * depth + tokens * group_heads + row
                     target.store(k, (*head, kept, span), state)
-            with k.loop(0, group) as member:
+            with k.loop(0, group_heads) as query_head:
                 output = k.variable(zero)
                 with k.loop(0, depth) as row:
-                    query = self.queries.load(k, *head, token, member, row)
+                    query = self.queries.load(k, *head, token, query_head, row)
                     output.value += target.load(k, *head, row, span) * query
-                target.store(k, (*head, token * group + member + depth, span), output.value)
+                target.store(
+                    k, (*head, token * group_heads + query_head + depth, span), output.value
+                )

@@ -11,7 +11,7 @@ from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Const, Load, children
 from mortise.compiler.ir.tensor import Form, Tensor, from_weight
 from mortise.compiler.kernel.builder import Value
-from mortise.compiler.routines.team import Team
+from mortise.compiler.routines.work_group import WorkGroup
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
@@ -34,15 +34,15 @@ class Routine(Protocol):
 
     @property
     def cooperative(self) -> bool:
-        """Whether an item gets a team of the machine's `team_size`, or a team of one."""
+        """Whether an item gets a team of the machine's `group_size`, or a team of one."""
 
-    def emit(self, team: Team, item: Value) -> None: ...
+    def emit(self, group: WorkGroup, item: Value) -> None: ...
 
 
 @dataclass(frozen=True)
 class RoutinePlanner:
     lanes: int
-    team_size: int
+    group_size: int
     compute: Callable[[Step, Sequence[int]], object]
     """Launches a step that has no anchor, with its output's axes in the given order."""
     launch: Callable[[Callable[[Binding], Routine], Sequence[str]], None]

@@ -15,7 +15,7 @@ from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
-from mortise.compiler.routines.team import Access, Span, Team, digits
+from mortise.compiler.routines.work_group import Access, Span, WorkGroup, unravel
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape, unflatten
@@ -29,7 +29,7 @@ _WIDE_LANES = 16
 
 def plan_recurrence(planner: RoutinePlanner, step: Step, form: Recurrence) -> None:
     cells, batch, _, _ = step.output.shape
-    alone = planner.team_size == 1
+    alone = planner.group_size == 1
     vectors = _VECTORS if alone else 1
     rows = 1 if batch == 1 or not alone else 4 if planner.lanes >= _WIDE_LANES else 2
     count = len(form.states)
@@ -58,7 +58,7 @@ def _tiles(planner: RoutinePlanner, matrices: Step, width: int) -> Step:
     cells, count, units, depth = matrices.output.shape
     shape = (cells, ceil_div(count * units, width), depth, width)
     # A thread reads one tile after another, and a team's members read theirs together.
-    order = (0, 1, 2, 3) if planner.team_size == 1 else (0, 2, 1, 3)
+    order = (0, 1, 2, 3) if planner.group_size == 1 else (0, 2, 1, 3)
 
     def ordered(values: Shape) -> Shape:
         return tuple(values[axis] for axis in order)
@@ -120,43 +120,43 @@ class _Recurrence:
         cell = 100 * ceil_div(units, self.lanes)
         return self._steps * (loads + (loads + cell) * minimum(batch, self.rows))
 
-    def emit(self, team: Team, item: Value) -> None:
-        k = team.k
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k = group.k
         cells, batch, _, units = (k.size(length) for length in self.target.shape)
-        cell, block = digits(item, (cells, k.size(self._blocks)))
+        cell, block = unravel(item, (cells, k.size(self._blocks)))
         rows = 1 if self.rows == 1 else k.min(batch - block * self.rows, self.rows)
         place, steps = _Place(cell, block * self.rows, rows), k.size(self._steps)
-        with team.share_spans(rows, units) as (row, span):
+        with group.distribute_spans(rows, units) as (row, span):
             for number, (_, first) in enumerate(self.firsts):
                 at = (cell, place.first_row + row)
                 self.target.store(k, (*at, steps + number, span), first.load(k, *at, span))
-        team.barrier()
+        group.barrier()
         with k.loop(0, steps) as step:
             for stage in self.stages:
-                self._multiply(team, stage, place, step)
-                team.barrier()
-                with team.share_spans(rows, units) as (row, span):
-                    self._update(team, stage, (cell, place.first_row + row), step, span)
-                team.barrier()
+                self._multiply(group, stage, place, step)
+                group.barrier()
+                with group.distribute_spans(rows, units) as (row, span):
+                    self._update(group, stage, (cell, place.first_row + row), step, span)
+                group.barrier()
 
-    def _multiply(self, team: Team, stage: _Stage, place: _Place, step: Value) -> None:
-        k = team.k
+    def _multiply(self, group: WorkGroup, stage: _Stage, place: _Place, step: Value) -> None:
+        k = group.k
         tiles = k.size(stage.tiles.shape[1])
-        with team.share(tiles) as number:
+        with group.distribute(tiles) as number:
             # Back and forth: where the matrices outgrow a cache, the part read last is still there.
             tile = where((step & 1).equals(0), number, tiles - 1 - number)
             if self.rows == 1:
-                self._multiply_tile(team, stage, place, tile, 1)
+                self._multiply_tile(group, stage, place, tile, 1)
                 return
             with k.when(k.value(place.rows).equals(1)):
-                self._multiply_tile(team, stage, place, tile, 1)
+                self._multiply_tile(group, stage, place, tile, 1)
             with k.otherwise():
-                self._multiply_tile(team, stage, place, tile, self.rows)
+                self._multiply_tile(group, stage, place, tile, self.rows)
 
     def _multiply_tile(
-        self, team: Team, stage: _Stage, place: _Place, tile: Value, height: int
+        self, group: WorkGroup, stage: _Stage, place: _Place, tile: Value, height: int
     ) -> None:
-        k, lanes = team.k, self.lanes
+        k, lanes = group.k, self.lanes
         # Past the batch's end the last row is repeated, which stores the same sums again.
         rows = [place.first_row + k.min(row, place.rows - 1) for row in range(height)]
         spans = [Span(vector * lanes, lanes) for vector in range(self.vectors)]
@@ -177,9 +177,9 @@ class _Recurrence:
                 stage.sums.store(k, at, running.value)
 
     def _update(
-        self, team: Team, stage: _Stage, line: tuple[Int, Int], step: Value, span: Span
+        self, group: WorkGroup, stage: _Stage, line: tuple[Int, Int], step: Value, span: Span
     ) -> None:
-        k, phase = team.k, stage.phase
+        k, phase = group.k, stage.phase
         steps, units = k.size(self._steps), k.size(self.target.shape[3])
         used = set(walk(*(formula for _, formula in phase.updates)))
         known = {

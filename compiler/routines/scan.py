@@ -10,7 +10,7 @@ from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.kernel.emitter import operate
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
-from mortise.compiler.routines.team import Access, Coordinate, Team, grid_of, locate
+from mortise.compiler.routines.work_group import Access, Coordinate, WorkGroup, grid_of, locate
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
@@ -24,8 +24,8 @@ def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
     shape, axis = step.output.shape, form.axis
     lines = product(replaced(shape, axis))
     later = [n for n in range(axis + 1, len(shape)) if shape[n] != 1]
-    shared = 1 < planner.team_size <= estimate(shape[axis]) and estimate(lines) < _ENOUGH_LINES
-    totals = temporary(replaced(shape, axis, planner.team_size), step.output.dtype)
+    shared = 1 < planner.group_size <= estimate(shape[axis]) and estimate(lines) < _ENOUGH_LINES
+    totals = temporary(replaced(shape, axis, planner.group_size), step.output.dtype)
 
     def describe(bind: Binding) -> _Scan:
         return _Scan(
@@ -60,11 +60,11 @@ class _Scan:
     def cooperative(self) -> bool:
         return self.totals is not None
 
-    def emit(self, team: Team, item: Value) -> None:
-        k, shape, dtype = team.k, self.source.shape, self.target.element.dtype
-        line = locate(team, item, replaced(shape, self.axis, 1), self.along)
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k, shape, dtype = group.k, self.source.shape, self.target.element.dtype
+        line = locate(group, item, replaced(shape, self.axis, 1), self.along)
         identity = identity_of("maximum" if self.combine == "log_add" else self.combine, dtype)
-        start = k.value(identity, dtype, 1 if self.along is None else team.lanes)
+        start = k.value(identity, dtype, 1 if self.along is None else group.lanes)
 
         def at(index: Int) -> list[Coordinate]:
             return [*line[: self.axis], index, *line[self.axis + 1 :]]
@@ -75,16 +75,16 @@ class _Scan:
                 if store:
                     self.target.store(k, at(index), total.value)
 
-        stretch = k.size(ceil_div(shape[self.axis], team.size))
-        first = team.member * stretch
+        stretch = k.size(ceil_div(shape[self.axis], group.size))
+        first = group.local_id * stretch
         end = k.min(first + stretch, k.size(shape[self.axis]))
         total = k.variable(start)
         if self.totals is not None:
             own = k.variable(start)
             run(own, self.source, first, end, store=False)
-            self.totals.store(k, at(team.member), own.value)
-            team.barrier()
-            run(total, self.totals, 0, team.member, store=False)
+            self.totals.store(k, at(group.local_id), own.value)
+            group.barrier()
+            run(total, self.totals, 0, group.local_id, store=False)
         run(total, self.source, first, end, store=True)
 
 

@@ -6,7 +6,7 @@ from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.procedures import Scatter
 from mortise.compiler.kernel.builder import Value
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of
-from mortise.compiler.routines.team import Access, Coordinate, Team, grid_of, locate
+from mortise.compiler.routines.work_group import Access, Coordinate, WorkGroup, grid_of, locate
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape
@@ -58,16 +58,16 @@ class _Scatter:
     def item_cost(self) -> Size:
         return 5 * (1 if self.distinct else self.updates.shape[self.axis])
 
-    def emit(self, team: Team, item: Value) -> None:
-        at = locate(team, item, self._independent, self.along)
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        at = locate(group, item, self._independent, self.along)
         if self.distinct:
-            self._update(team, at)
+            self._update(group, at)
             return
-        with team.k.loop(0, team.k.size(self.updates.shape[self.axis])) as at[self.axis]:
-            self._update(team, at)
+        with group.k.loop(0, group.k.size(self.updates.shape[self.axis])) as at[self.axis]:
+            self._update(group, at)
 
-    def _update(self, team: Team, at: list[Coordinate]) -> None:
-        k, axis = team.k, self.axis
+    def _update(self, group: WorkGroup, at: list[Coordinate]) -> None:
+        k, axis = group.k, self.axis
         place = self.places.load(k, *at)
         length = k.value(k.size(self.target.shape[axis])).cast(place.dtype)
         with k.when((place >= 0) & (place < length)):

@@ -15,7 +15,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Sort
 from mortise.compiler.kernel.builder import Int, KernelBuilder, Value
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
-from mortise.compiler.routines.team import Access, Team, digits
+from mortise.compiler.routines.work_group import Access, WorkGroup, unravel
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import Size
@@ -53,14 +53,14 @@ class _Sort:
     def item_cost(self) -> Size:
         return 100 * self.keys.shape[1]
 
-    def emit(self, team: Team, item: Value) -> None:
-        if team.size > 1:
-            self._sort_by_merging(team, item)
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        if group.size > 1:
+            self._sort_by_merging(group, item)
             return
-        with team.k.when(team.k.value(team.k.size(self.target.shape[1])) <= _MOST_INSERTED):
-            self._sort_by_inserting(team.k, item)
-        with team.k.otherwise():
-            self._sort_by_merging(team, item)
+        with group.k.when(group.k.value(group.k.size(self.target.shape[1])) <= _MOST_INSERTED):
+            self._sort_by_inserting(group.k, item)
+        with group.k.otherwise():
+            self._sort_by_merging(group, item)
 
     def _sort_by_inserting(self, k: KernelBuilder, line: Value) -> None:
         wanted = k.size(self.target.shape[1])
@@ -79,27 +79,27 @@ class _Sort:
                 self.target.store(k, (line, place.value), new)
                 last.value = self.target.load(k, line, end)
 
-    def _sort_by_merging(self, team: Team, item: Value) -> None:
-        k = team.k
+    def _sort_by_merging(self, group: WorkGroup, item: Value) -> None:
+        k = group.k
         count, wanted = k.size(self.keys.shape[1]), k.size(self.target.shape[1])
-        with team.share(count) as number:
+        with group.distribute(count) as number:
             self.runs.store(k, (item, 0, number), number.cast(I64))
-        team.barrier()
+        group.barrier()
         run, side = k.variable(1), k.variable(0)
         with k.forever():
             k.leave_if(run.value >= count)
             merged = (run.value * 2).minimum(wanted)
             pairs = (run.value * 2 + count - 1) // (run.value * 2)
-            stretch = merged if team.size == 1 else _STRETCH
-            stretches = 1 if team.size == 1 else (merged + (_STRETCH - 1)) // _STRETCH
-            with team.share(pairs * stretches) as task:
-                pair, part = digits(task, (pairs, stretches))
+            stretch = merged if group.size == 1 else _STRETCH
+            stretches = 1 if group.size == 1 else (merged + (_STRETCH - 1)) // _STRETCH
+            with group.distribute(pairs * stretches) as task:
+                pair, part = unravel(task, (pairs, stretches))
                 left = run.value * 2 * pair
                 self._merge(k, item, side.value, left, run.value, k.value(part * stretch), stretch)
-            team.barrier()
+            group.barrier()
             run.value *= 2
             side.value ^= 1
-        with team.share(wanted) as number:
+        with group.distribute(wanted) as number:
             self.target.store(k, (item, number), self.runs.load(k, item, side.value, number))
 
     def _merge(

@@ -15,7 +15,7 @@ from mortise.compiler.ir.procedures import Suppression
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
-from mortise.compiler.routines.team import Access, Team, digits
+from mortise.compiler.routines.work_group import Access, WorkGroup, unravel
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import Size, ceil_div
@@ -29,7 +29,7 @@ def plan_suppression(planner: RoutinePlanner, step: Step, form: Suppression) -> 
     images, classes, boxes = step.operands[1].output.shape
     gathered = temporary((images, classes, 4, boxes), F32)
     standings = temporary((images, classes, boxes), I64)
-    bests = temporary((images, classes, planner.team_size), I64)
+    bests = temporary((images, classes, planner.group_size), I64)
 
     def describe(bind: Binding) -> _Suppression:
         places: list[Step | Tensor] = [*step.operands, gathered, standings, bests, step.output]
@@ -60,32 +60,34 @@ class _Suppression:
     def item_cost(self) -> Size:
         return (self.target.shape[2] + 10) * ceil_div(self.ranks.shape[2], self.lanes)
 
-    def emit(self, team: Team, item: Value) -> None:
-        k = team.k
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k = group.k
         images, classes, room = map(k.size, self.target.shape)
-        line = digits(item, (images, classes))
-        stretch = k.size(ceil_div(self.ranks.shape[2], team.size))
-        first = team.member * stretch
+        line = unravel(item, (images, classes))
+        stretch = k.size(ceil_div(self.ranks.shape[2], group.size))
+        first = group.local_id * stretch
         own = k.variable(k.value(_DROPPED, I64))
-        count = self._gather(team, line, first, stretch, own)
-        best, taken = k.variable(self._best(team, line, own.value)), k.variable(0)
+        count = self._gather(group, line, first, stretch, own)
+        best, taken = k.variable(self._best(group, line, own.value)), k.variable(0)
         with k.forever():
             k.leave_if(best.value.equals(_DROPPED) | (taken.value >= room))
-            with team.share(1):
+            with group.distribute(1):
                 self.target.store(k, (*line, taken.value), ~best.value & _LOW_HALF)
             taken.value += 1
-            best.value = self._best(team, line, self._drop(team, line, first, count, best.value))
-        with team.share(room - taken.value) as unused:
+            best.value = self._best(group, line, self._drop(group, line, first, count, best.value))
+        with group.distribute(room - taken.value) as unused:
             self.target.store(k, (*line, taken.value + unused), -1)
 
-    def _gather(self, team: Team, line: list[Int], first: Int, most: Int, best: Variable) -> Value:
+    def _gather(
+        self, group: WorkGroup, line: list[Int], first: Int, most: Int, best: Variable
+    ) -> Value:
         """Gives the number of the member's candidates."""
-        k = team.k
+        k = group.k
         end, count = k.min(first + most, k.size(self.ranks.shape[2])), k.variable(0)
-        with k.loop(first, end, team.lanes) as start:
-            flags = self.is_candidate.load(k, *line, team.span(0, end - start).moved(start))
+        with k.loop(first, end, group.lanes) as start:
+            flags = self.is_candidate.load(k, *line, group.span(0, end - start).moved(start))
             with k.when(flags.reduce_lanes("or")):
-                with k.loop(start, k.min(start + team.lanes, end)) as box:
+                with k.loop(start, k.min(start + group.lanes, end)) as box:
                     with k.when(self.is_candidate.load(k, *line, box)):
                         rank = self.ranks.load(k, *line, box).cast(I64)
                         standing = rank << 32 | (~box.cast(I64) & _LOW_HALF)
@@ -98,14 +100,16 @@ class _Suppression:
                         count.value += 1
         return count.value
 
-    def _drop(self, team: Team, line: list[Int], first: Int, count: Value, chosen: Value) -> Value:
+    def _drop(
+        self, group: WorkGroup, line: list[Int], first: Int, count: Value, chosen: Value
+    ) -> Value:
         """Gives the best standing that the member has left."""
-        k = team.k
+        k = group.k
         box = (~chosen & _LOW_HALF).cast(k.index_type)
         edges = [self.edges.load(k, line[0], side, box) for side in range(4)]
-        threshold, best = self.threshold.load(k), k.variable(k.value(_DROPPED, I64, team.lanes))
-        with k.loop(0, count, team.lanes) as done:
-            span = team.span(0, count - done).moved(done + first)
+        threshold, best = self.threshold.load(k), k.variable(k.value(_DROPPED, I64, group.lanes))
+        with k.loop(0, count, group.lanes) as done:
+            span = group.span(0, count - done).moved(done + first)
             others = [self.gathered.load(k, *line, side, span) for side in range(4)]
             standing = self.standings.load(k, *line, span)
             falls = (_overlap(edges, others) > threshold) | standing.equals(chosen)
@@ -114,14 +118,14 @@ class _Suppression:
             best.value = best.value.maximum(standing)
         return best.value.reduce_lanes("maximum")
 
-    def _best(self, team: Team, line: list[Int], own: Value) -> Value:
-        k = team.k
-        self.bests.store(k, (*line, team.member), own)
-        team.barrier()
+    def _best(self, group: WorkGroup, line: list[Int], own: Value) -> Value:
+        k = group.k
+        self.bests.store(k, (*line, group.local_id), own)
+        group.barrier()
         best = k.variable(own)
-        with k.loop(0, team.size) as member:
-            best.value = best.value.maximum(self.bests.load(k, *line, member))
-        team.barrier()
+        with k.loop(0, group.size) as local_id:
+            best.value = best.value.maximum(self.bests.load(k, *line, local_id))
+        group.barrier()
         return best.value
 
 

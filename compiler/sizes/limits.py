@@ -12,7 +12,7 @@ MOST_AXES = 32
 MOST_ELEMENTS = 1 << 39
 """Room for attention scores that fusion never stores, and far from overflowing 64 bits."""
 
-MOST_STEERING_ELEMENTS = 1 << 16
+MOST_SHAPE_TENSOR_ELEMENTS = 1 << 16
 """Of a tensor that gives axes or lengths. Each becomes a formula while compiling."""
 
 

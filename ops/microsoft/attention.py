@@ -7,7 +7,7 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
-from mortise.compiler.ir.procedures import count_up
+from mortise.compiler.ir.procedures import arange
 from mortise.compiler.ir.sharing import on_behalf_of, shared
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
@@ -49,7 +49,7 @@ def _visible(padding: Tensor, scores: Shape) -> Tensor:
             require_shape(padding, [batch], "the mask")
         ends = reshape(narrow(padding, 0, 0, batch), (batch, 1, 1, 1))
         starts = reshape(narrow(padding, 0, batch, batch), ends.shape) if ranged else 0
-        key = count_up(keys).cast(I32)
+        key = arange(keys).cast(I32)
         return (key < ends) & (key >= starts)
     if padding.rank == 4:  # A square for the longest sequence, of which the last rows are ours.
         if guards.is_less(min(map(guards.pin, padding.shape[2:])), keys):
@@ -220,7 +220,7 @@ def rotary_embedding(
         split = heads.split_heads(x, count, "the input")
     batch, _, tokens, _ = split.shape
     if position_ids.rank < 2:
-        position_ids = scalar_of(position_ids).cast(I64) + count_up(tokens)
+        position_ids = scalar_of(position_ids).cast(I64) + arange(tokens)
     else:
         require_shape(position_ids, (batch, tokens), "position_ids")
     y = rotated_at(split, position_ids, cos, sin, interleaved)

@@ -3,7 +3,7 @@
 from mortise.compiler.dtypes import F32, I32
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import broadcast_to, reduce
-from mortise.compiler.ir.procedures import count_up
+from mortise.compiler.ir.procedures import arange
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
 from mortise.ops.foreign import foreign_op
@@ -74,7 +74,7 @@ def embed_layer_norm(
     if (segment_ids is None) != (segments is None):
         raise InvalidArgument("segment ids and their embeddings have to be given together")
     require_rank(ids, "input_ids", 2, 2)
-    places = count_up(ids.shape[1]) if position_ids is None else position_ids
+    places = arange(ids.shape[1]) if position_ids is None else position_ids
     joined = widened(rows_of(words, ids, "the word embeddings"))
     for table, rows, what in ((positions, places, "position"), (segments, segment_ids, "segment")):
         if table is not None and rows is not None:

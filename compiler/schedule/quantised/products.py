@@ -25,7 +25,7 @@ class Parts(NamedTuple):
 def parts_of(expr: Expr) -> Parts | None:
     if not isinstance(expr, Load) or not isinstance(form := expr.tensor.form, Dequantize):
         return None
-    tensors = form.codes, form.zero, form.scale
+    tensors = form.quantised, form.zero, form.scale
     code, zero, scale = (element_of(x, expr.tensor, expr.sizes) for x in tensors)
     return Parts(code, zero, scale.cast(F32))
 

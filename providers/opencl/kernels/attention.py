@@ -19,12 +19,18 @@ from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter, operate
 from mortise.compiler.kernel.summation import Totals
-from mortise.compiler.routines.team import digits
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.opencl.kernels.configs import TileConfig
 from mortise.providers.opencl.kernels.group import LANES, WorkGroupBuilder
-from mortise.providers.opencl.kernels.tiles import Panel, Shared, Sums, lane, sweep
+from mortise.providers.opencl.kernels.tiles import (
+    Accumulators,
+    LocalMatrix,
+    Panel,
+    lane,
+    pipelined_loop,
+)
 
 _WIDEST = 128
 """Wider values are shared among work-groups, which each compute the scores again."""
@@ -86,7 +92,7 @@ class FlashAttention:
 
     def emit(self, k: WorkGroupBuilder) -> None:
         tile, wide = self.tile, self._output_tile
-        head, down, along = digits(k.number, [k.size(count) for count in self._grid])
+        head, down, along = unravel(k.group_id, [k.size(count) for count in self._grid])
         corner = down * tile.rows, along * wide.columns
         emitter = Emitter(k).at({self.head: head})
         queries = Panel(
@@ -96,15 +102,15 @@ class FlashAttention:
         values = Panel(k, self.values, self.column, self.key, wide.columns, wide.depth, tile.group)
         queries.move(emitter, corner[0])
         values.move(emitter, corner[1])
-        weights = Shared.new(k, F32, tile.columns, tile.rows)
-        sums = Sums(k, wide, self.key.extent)
+        weights = LocalMatrix.new(k, F32, tile.columns, tile.rows)
+        sums = Accumulators(k, wide, self.key.extent)
         softmax = _RunningSoftmax(k, sums, self.key.extent)
         key_count = k.size(self.key.extent)
 
         with k.loop(0, key_count, tile.columns) as first:
             keys.move(emitter, first)
-            products = Sums(k, tile, self.feature.extent)
-            sweep(
+            products = Accumulators(k, tile, self.feature.extent)
+            pipelined_loop(
                 *(k, (queries, keys), (0, k.size(ceil_div(self.feature.extent, tile.depth)))),
                 locate=lambda chunk: ({}, chunk * tile.depth),
                 consume=lambda _: products.add(queries.shared, keys.shared),
@@ -113,7 +119,7 @@ class FlashAttention:
             self._score(k, emitter, products, corner[0], first)
             softmax.absorb(products, weights)
             left = k.min(key_count - first, tile.columns)
-            sweep(
+            pipelined_loop(
                 *(k, (values,), (0, (left + (wide.depth - 1)) // wide.depth)),
                 locate=lambda chunk: ({}, first + chunk * wide.depth),
                 consume=lambda chunk: sums.add(weights.after(chunk * wide.depth), values.shared),
@@ -124,7 +130,7 @@ class FlashAttention:
             at.store(self.target, at.given(0, total).value(self.body))
 
     def _score(
-        self, k: WorkGroupBuilder, emitter: Emitter, products: Sums, top: Int, left: Int
+        self, k: WorkGroupBuilder, emitter: Emitter, products: Accumulators, top: Int, left: Int
     ) -> None:
         """Turn the products into scores, in place. Keys past the end get no weight."""
         last_query, key_count = k.size(self.query.extent - 1), k.size(self.key.extent)
@@ -145,7 +151,7 @@ class FlashAttention:
 class _RunningSoftmax:
     """For each of a work-item's rows: the greatest score so far, and its own weights' total."""
 
-    def __init__(self, k: WorkGroupBuilder, sums: Sums, keys: Size) -> None:
+    def __init__(self, k: WorkGroupBuilder, sums: Accumulators, keys: Size) -> None:
         self.k, self.sums = k, sums
         self.maxima = [k.variable(k.value(-math.inf, F32)) for _ in sums.rows]
         self.denominators = [k.variable(k.value(0, F32)) for _ in sums.rows]
@@ -166,7 +172,7 @@ class _RunningSoftmax:
                 total.value = total.value.call(combine, line.load((number + 1) * lanes, lanes))
         return [total.value.reduce_lanes(combine) for total in combined]
 
-    def absorb(self, scores: Sums, weights: Shared) -> None:
+    def absorb(self, scores: Accumulators, weights: LocalMatrix) -> None:
         rows = [[total.value for total in totals] for totals in scores.rows]
         own = [reduce(Value.maximum, vectors).reduce_lanes("maximum") for vectors in rows]
         for number, greatest in enumerate(self._across_rows(own, "maximum")):

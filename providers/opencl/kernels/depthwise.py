@@ -13,7 +13,7 @@ from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Variable
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
-from mortise.compiler.routines.team import digits
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.opencl.kernels.configs import StripConfig
@@ -60,9 +60,13 @@ class StripDepthwiseConv:
         return 4 * self.group_size * self.strip.pixels * self._lanes * taps
 
     def emit(self, k: WorkGroupBuilder) -> None:
-        item, lanes, pixels = k.number * self.group_size + k.member, self._lanes, self.strip.pixels
+        item, lanes, pixels = (
+            k.group_id * self.group_size + k.local_id,
+            self._lanes,
+            self.strip.pixels,
+        )
         with k.below(item, k.size(product(self._grid))):
-            *rows, strip, vector = digits(item, [k.size(count) for count in self._grid])
+            *rows, strip, vector = unravel(item, [k.size(count) for count in self._grid])
             emitter = Emitter(k).at(dict(zip(self.rows, rows, strict=True)))
             emitter = emitter.vector(self.channel, vector * lanes, lanes)
             first = strip * pixels

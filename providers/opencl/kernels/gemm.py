@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.routines.team import digits
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.opencl.kernels.configs import TileConfig
 from mortise.providers.opencl.kernels.group import WorkGroupBuilder
-from mortise.providers.opencl.kernels.tiles import Panel, Sums, sweep
-from mortise.providers.opencl.kernels.words import sum_type
+from mortise.providers.opencl.kernels.packed_bytes import sum_type
+from mortise.providers.opencl.kernels.tiles import Accumulators, Panel, pipelined_loop
 
 
 @dataclass(frozen=True)
@@ -65,19 +65,19 @@ class TiledGemm:
 
     def emit(self, k: WorkGroupBuilder) -> None:
         tile, axes = self.tile, self.axes
-        split, batch, down, along = digits(k.number, [k.size(count) for count in self._grid])
+        split, batch, down, along = unravel(k.group_id, [k.size(count) for count in self._grid])
         corner = down * tile.rows, along * tile.columns
         emitter = Emitter(k).at({axes.split(tile.splits): split, axes.batch: batch})
         left = Panel(k, self.left, axes.row, axes.depth, tile.rows, tile.depth, tile.group)
         right = Panel(k, self.right, axes.column, axes.depth, tile.columns, tile.depth, tile.group)
         left.move(emitter, corner[0])
         right.move(emitter, corner[1])
-        sums = Sums(k, tile, self._chunks_per_split * tile.depth, sum_type(self.left.dtype))
+        sums = Accumulators(k, tile, self._chunks_per_split * tile.depth, sum_type(self.left.dtype))
 
         def locate(chunk: Value) -> tuple[dict[Size, Int], Int]:
             if axes.tap.extent == 1:
                 return {axes.tap: 0}, chunk * tile.depth
-            tap, within = digits(chunk, (0, k.size(self._chunks_per_tap)))
+            tap, within = unravel(chunk, (0, k.size(self._chunks_per_tap)))
             return {axes.tap: tap}, within * tile.depth
 
         first: Int = 0
@@ -85,7 +85,9 @@ class TiledGemm:
         if tile.splits > 1:
             first = split * k.size(self._chunks_per_split)
             end = k.min(first + k.size(self._chunks_per_split), end)
-        sweep(k, (left, right), (first, end), locate, lambda _: sums.add(left.shared, right.shared))
+        pipelined_loop(
+            k, (left, right), (first, end), locate, lambda _: sums.add(left.shared, right.shared)
+        )
         sums.totals.finish()
         with sums.results(emitter, axes.row, axes.column, corner) as (at, total):
             at.store(self.target, at.given(0, total).value(self.body))

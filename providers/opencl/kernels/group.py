@@ -58,12 +58,12 @@ class WorkGroupBuilder(KernelBuilder):
         self._dialect = dialect
         self._sizes: dict[Parameter, Value] = {}
         self._memories: dict[tuple[int, DType], Memory] = {}
-        self.member = self.compute("work_item", self.index_type, 1, detail="get_local_id")
+        self.local_id = self.compute("work_item", self.index_type, 1, detail="get_local_id")
         own, skipped = (
             self.compute("work_item", U64, 1, detail=name)
             for name in ("get_group_id", "get_global_offset")
         )
-        self.number = (own + skipped // size).cast(self.index_type)
+        self.group_id = (own + skipped // size).cast(self.index_type)
         """Among the launch's groups, which a long launch enqueues in several slices."""
 
     def _place(self, parameter: Parameter) -> int:

@@ -20,8 +20,8 @@ from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.kernel.summation import Totals, carried, pair_quotient, pair_sum
-from mortise.compiler.routines.team import digits
+from mortise.compiler.kernel.summation import Totals, kahan_add, pair_quotient, pair_sum
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
@@ -117,15 +117,15 @@ class GridLoops:
     def locate(self, emitter: Emitter, indices: Sequence[Index], number: Int) -> Emitter:
         """The emitter for the n-th step through the indices."""
         radices = [emitter.k.size(self.steps([index], self.along)) for index in indices]
-        return self.at(emitter, indices, digits(number, radices))
+        return self.at(emitter, indices, unravel(number, radices))
 
     def emit(self, k: WorkGroupBuilder) -> None:
         nest, size = self.nest, self.teams.team
         if self.strided:
-            member, team = digits(k.member, (size, self.team_count))
+            member, team = unravel(k.local_id, (size, self.team_count))
         else:
-            team, member = digits(k.member, (self.team_count, size))
-        row, rows = k.number * self.team_count + team, k.size(self.steps(nest.outer, self.along))
+            team, member = unravel(k.local_id, (self.team_count, size))
+        row, rows = k.group_id * self.team_count + team, k.size(self.steps(nest.outer, self.along))
         if size == 1:
             with k.below(row, rows):
                 _TeamPasses(k, self, 0, None).emit(self.locate(Emitter(k), nest.outer, row))
@@ -197,7 +197,9 @@ class _TeamPasses:
         row.hoist(body, self.nest.inner)
         with self._sweep(row) as (at, turn):
             if residual:
-                total.value, residual.value = carried(total.value, residual.value + at.value(body))
+                total.value, residual.value = kahan_add(
+                    total.value, residual.value + at.value(body)
+                )
             else:
                 total.value = total.value.call(combine, at.value(body))
                 totals.count()
@@ -253,12 +255,12 @@ class _TeamPasses:
         exchanges = [self.exchanges[dtype, lanes, number] for number in range(len(own))]
         values, subtotals = zip(*exchanges, strict=True)
         apart = self.loops.team_count if self.loops.strided else 1
-        leader = k.member - self.member * apart
+        leader = k.local_id - self.member * apart
         leaders = min(_FAN_IN, 1 << int(math.log2(self.size) / 2))
 
         def store(memories: Sequence[Memory], parts: _Parts) -> None:
             for memory, part in zip(memories, parts, strict=True):
-                memory.store(k.member * lanes, to_storage(part, dtype))
+                memory.store(k.local_id * lanes, to_storage(part, dtype))
 
         def load(memories: Sequence[Memory], member: Int) -> _Parts:
             return tuple(from_storage(x.load(member * lanes, lanes), dtype) for x in memories)
@@ -275,6 +277,6 @@ class _TeamPasses:
         store(values, own)
         k.barrier()
         with k.below(self.member, leaders):
-            store(subtotals, gathered(values, k.member, self.size // leaders, leaders))
+            store(subtotals, gathered(values, k.local_id, self.size // leaders, leaders))
         k.barrier()
         return gathered(subtotals, leader, leaders, 1)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from mortise.compiler.routines import Routine, Team
+from mortise.compiler.routines import Routine, WorkGroup
 from mortise.compiler.sizes.symbolic import Size, ceil_div
 from mortise.providers.opencl.kernels.group import WorkGroupBuilder
 
@@ -28,8 +28,8 @@ class RoutineGrid:
     def emit(self, k: WorkGroupBuilder) -> None:
         if self.routine.cooperative:
             barrier = partial(k.barrier, and_global=True)
-            self.routine.emit(Team(k, 1, self.group_size, k.member, barrier), k.number)
+            self.routine.emit(WorkGroup(k, 1, self.group_size, k.local_id, barrier), k.group_id)
             return
-        item = k.number * self.group_size + k.member
+        item = k.group_id * self.group_size + k.local_id
         with k.below(item, k.size(self.routine.items)):
-            self.routine.emit(Team(k), item)
+            self.routine.emit(WorkGroup(k), item)

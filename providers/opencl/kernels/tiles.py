@@ -22,7 +22,7 @@ from mortise.compiler.ir.scalar import Expr, Result, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
-from mortise.compiler.routines.team import digits
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.sizes.symbolic import Index, Size, all_atoms, has_lookups
 from mortise.providers.opencl.kernels.configs import TileConfig
 from mortise.providers.opencl.kernels.group import (
@@ -32,23 +32,23 @@ from mortise.providers.opencl.kernels.group import (
     reads_of,
     step_along,
 )
-from mortise.providers.opencl.kernels.words import terms_of
+from mortise.providers.opencl.kernels.packed_bytes import unpacked
 
 
-class Shared(NamedTuple):
+class LocalMatrix(NamedTuple):
     """A matrix in local memory, with one line for each step of the sum."""
 
     memory: Memory
     pitch: int
 
     @classmethod
-    def new(cls, k: WorkGroupBuilder, dtype: DType, depth: int, width: int) -> "Shared":
+    def new(cls, k: WorkGroupBuilder, dtype: DType, depth: int, width: int) -> "LocalMatrix":
         # The gap spreads a column over the banks, and keeps each line aligned for vectors.
         pitch = width + LANES
         return cls(k.local(dtype, depth * pitch), pitch)
 
-    def after(self, lines: Int) -> "Shared":
-        return Shared(self.memory.at(lines * self.pitch), self.pitch)
+    def after(self, lines: Int) -> "LocalMatrix":
+        return LocalMatrix(self.memory.at(lines * self.pitch), self.pitch)
 
 
 class Panel:
@@ -66,7 +66,7 @@ class Panel:
     ) -> None:
         self.k, self.element, self.across, self.deep, self.depth = k, element, across, deep, depth
         dtype = working_type(element.dtype)
-        self.shared = Shared.new(k, dtype, depth, width)
+        self.shared = LocalMatrix.new(k, dtype, depth, width)
         # Neighbouring work-items go whichever way the operand lies in memory.
         reads = reads_of(element)
         self.by_depth = bool(reads) and step_along(reads[0], deep) < step_along(reads[0], across)
@@ -76,7 +76,7 @@ class Panel:
         self.lanes = LANES if fills_group and whole else 1
         vectors = fast // self.lanes
         self.fetchers = vectors * slow if vectors * slow < group else None
-        line, vector = digits(k.member, (slow, vectors))
+        line, vector = unravel(k.local_id, (slow, vectors))
         self.places: list[tuple[Int, Int]] = []
         """Where each of this work-item's vectors lies: across, and in depth."""
         for first in range(0, vectors * slow, group):
@@ -112,7 +112,7 @@ class Panel:
     def fetch(self, indices: Mapping[Size, Int], first: Int) -> None:
         """Start loading into registers, from `first` in depth. Past the end there are zeros."""
         k, ragged = self.k, self.deep.extent % self.depth != 0
-        with k.below(k.member, self.fetchers or 0, needed=self.fetchers is not None):
+        with k.below(k.local_id, self.fetchers or 0, needed=self.fetchers is not None):
             for emitter, (_, deep), staged in zip(
                 self.emitters, self.places, self.staged, strict=True
             ):
@@ -127,7 +127,7 @@ class Panel:
 
     def share(self) -> None:
         k, (memory, pitch) = self.k, self.shared
-        with k.below(k.member, self.fetchers or 0, needed=self.fetchers is not None):
+        with k.below(k.local_id, self.fetchers or 0, needed=self.fetchers is not None):
             for (across, deep), staged in zip(self.places, self.staged, strict=True):
                 value = staged.value
                 parts = [lane(value, n) for n in range(value.lanes)] if self.by_depth else [value]
@@ -139,7 +139,7 @@ def lane(value: Value, number: int) -> Value:
     return value if value.lanes == 1 else value.shuffle([number])
 
 
-def sweep(
+def pipelined_loop(
     k: WorkGroupBuilder,
     panels: Sequence[Panel],
     chunks: tuple[Int, Int],
@@ -161,7 +161,7 @@ def sweep(
         k.barrier()
 
 
-class Sums:
+class Accumulators:
     """One work-item's part of a tile: for each of its rows, a few vectors of columns."""
 
     def __init__(
@@ -169,7 +169,7 @@ class Sums:
     ) -> None:
         self.k, self.tile, self.dtype = k, tile, dtype
         self.down, self.along = tile.rows // tile.item_rows, tile.columns // tile.item_columns
-        self.y, self.x = digits(k.member, (self.down, self.along))
+        self.y, self.x = unravel(k.local_id, (self.down, self.along))
         self.height, self.lanes = min(LANES, tile.item_rows), min(LANES, tile.item_columns)
         self.vectors = tile.item_columns // self.lanes
         self.rows = [
@@ -181,21 +181,21 @@ class Sums:
 
     def row(self, number: Int) -> Int:
         """Where in the tile the work-item's n-th row lies."""
-        block, within = digits(number, (0, self.height))
+        block, within = unravel(number, (0, self.height))
         return (block * self.down + self.y) * self.height + within
 
     def column(self, vector: Int) -> Int:
         return (vector * self.along + self.x) * self.lanes
 
-    def add(self, left: Shared, right: Shared) -> None:
+    def add(self, left: LocalMatrix, right: LocalMatrix) -> None:
         k, depth = self.k, self.tile.depth
         # Compilers reorder an unrolled sum of integers, until its terms no longer fit registers.
         with k.unrolled(depth) if self.dtype == F32 else k.loop(0, depth) as step:
             lefts, rights = left.after(step).memory, right.after(step).memory
             vectors = [rights.load(self.column(n), self.lanes) for n in range(self.vectors)]
-            columns = [terms_of(vector, signed=True) for vector in vectors]
+            columns = [unpacked(vector, signed=True) for vector in vectors]
             for first in range(0, self.tile.item_rows, self.height):
-                block = terms_of(lefts.load(self.row(first), self.height), signed=False)
+                block = unpacked(lefts.load(self.row(first), self.height), signed=False)
                 for number in range(self.height):
                     for total, column in zip(self.rows[first + number], columns, strict=True):
                         value = total.value
@@ -217,7 +217,7 @@ class Sums:
         with k.unrolled(self.tile.item_rows) as own_row:
             y = corner[0] + self.row(own_row)
             with k.below(y, k.size(row.extent)), k.unrolled(width // lanes) as step:
-                vector, within = digits(step, (0, self.lanes // lanes))
+                vector, within = unravel(step, (0, self.lanes // lanes))
                 x = corner[1] + self.column(vector) + within
                 with k.below(x, k.size(column.extent)):
                     at = emitter.at({row: y})

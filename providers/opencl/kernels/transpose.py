@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mortise.compiler.dtypes import BOOL
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.routines.team import digits
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
@@ -17,7 +17,7 @@ _SHORTEST_SIDE = 16
 """A shorter axis would leave most of a square empty, and wastes little of a cache line anyway."""
 
 
-def turned_axis(nest: LoopNest) -> Index | None:
+def transposed_axis(nest: LoopNest) -> Index | None:
     """The index along which the largest source lies, if the target lies along another."""
     reads = reads_of(nest.body)
     if nest.inner or len(nest.outer) < 2 or not reads or nest.body.dtype == BOOL:
@@ -57,15 +57,15 @@ class LocalTranspose:
 
     def emit(self, k: WorkGroupBuilder) -> None:
         nest, side, written = self.nest, self.square.side, self.nest.outer[-1]
-        *others, down, along = digits(k.number, [k.size(count) for count in self._grid])
+        *others, down, along = unravel(k.group_id, [k.size(count) for count in self._grid])
         emitter = Emitter(k).at(dict(zip(self._others, others, strict=True)))
         panel = Panel(k, nest.body, written, self.read, side, side, self.group_size)
         panel.move(emitter, along * side)
         panel.fetch({}, down * side)
         panel.share()
         k.barrier()
-        with k.loop(k.member, side * side, self.group_size) as number:
-            line, place = digits(number, (side, side))
+        with k.loop(k.local_id, side * side, self.group_size) as number:
+            line, place = unravel(number, (side, side))
             y, x = down * side + line, along * side + place
             with k.below(y, k.size(self.read.extent)), k.below(x, k.size(written.extent)):
                 value = panel.shared.after(line).memory.load(place)

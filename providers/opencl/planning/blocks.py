@@ -8,7 +8,7 @@ from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import Index, Size
-from mortise.providers.opencl.kernels.words import WORD
+from mortise.providers.opencl.kernels.packed_bytes import WORD
 from mortise.providers.opencl.planning.operands import joined, operand, packed
 from mortise.providers.opencl.planning.plan import OpenCLPlan
 from mortise.providers.opencl.planning.products import Product, axes_of

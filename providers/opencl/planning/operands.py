@@ -15,7 +15,7 @@ from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import PreparedBuffer
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import Size, split_multiples
-from mortise.providers.opencl.kernels.words import WORD
+from mortise.providers.opencl.kernels.packed_bytes import WORD
 from mortise.providers.opencl.planning.plan import OpenCLPlan
 
 _MOST_INLINED = 8

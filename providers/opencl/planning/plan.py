@@ -15,7 +15,7 @@ from mortise.compiler.sizes.symbolic import Size, product
 from mortise.providers.opencl.kernels.configs import Config, TeamConfig, TransposeConfig
 from mortise.providers.opencl.kernels.group import OpenCLKernel
 from mortise.providers.opencl.kernels.loops import GridLoops, has_strided_rows, passes_of
-from mortise.providers.opencl.kernels.transpose import LocalTranspose, turned_axis
+from mortise.providers.opencl.kernels.transpose import LocalTranspose, transposed_axis
 from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout, OpenCLLaunch
 from mortise.providers.opencl.planning.weights import Uploads
 
@@ -76,7 +76,7 @@ class OpenCLPlan:
             shape = {"strided": int(has_strided_rows(nest)), "passes": passes_of(nest)}
             self.add("reduction", launches, origins, outputs=rows, length=length, **shape)
         else:
-            strided = int(turned_axis(nest) is not None)
+            strided = int(transposed_axis(nest) is not None)
             self.add("map", launches, origins, outputs=rows, strided=strided)
 
     def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:
@@ -89,7 +89,7 @@ class OpenCLPlan:
 
 def nest_launches(nest: LoopNest, bind: DeviceBinding, config: Config) -> list[OpenCLLaunch]:
     """Choices that make no difference to this nest are dropped, so that equal kernels are one."""
-    if isinstance(config, TransposeConfig) and (read := turned_axis(nest)):
+    if isinstance(config, TransposeConfig) and (read := transposed_axis(nest)):
         return [bind.launch(LocalTranspose(nest, read, config))]
     if not isinstance(config, TeamConfig) or not nest.inner:
         return [bind.launch(GridLoops(nest, TeamConfig(config.group)))]

@@ -20,7 +20,7 @@ from mortise.providers.opencl.kernels.configs import (
 )
 from mortise.providers.opencl.kernels.gemm import Axes, TiledGemm
 from mortise.providers.opencl.kernels.group import reads_of, step_along
-from mortise.providers.opencl.kernels.words import WORD, dot, sum_type
+from mortise.providers.opencl.kernels.packed_bytes import WORD, dot, sum_type
 from mortise.providers.opencl.planning.binding import DeviceBinding, OpenCLLaunch
 from mortise.providers.opencl.planning.operands import (
     factor_width,

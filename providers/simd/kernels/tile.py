@@ -21,7 +21,7 @@ from mortise.compiler.dtypes import F32, I64, DType
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type
-from mortise.compiler.kernel.summation import BLOCK, MOST_PLAIN_CARRIES, carried
+from mortise.compiler.kernel.summation import BLOCK, MOST_PLAIN_CARRIES, kahan_add
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
 
@@ -208,7 +208,7 @@ def carry_slice(
     """
     with k.loop(0, rows * tile.width, tile.lanes) as n:
         before = where(start > 0, totals.load(n, tile.lanes), 0)
-        total, residual = carried(before, out.load(n, tile.lanes))
+        total, residual = kahan_add(before, out.load(n, tile.lanes))
         totals.store(n, total)
         out.store(n, where(ends, total, residual))
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from mortise.compiler.dtypes import BF16, F16, F32, HALVES, U32, Array, DType
+from mortise.compiler.dtypes import BF16, F16, F32, FLOATS_16, U32, Array, DType
 from mortise.compiler.ir.scalar import Load
 from mortise.compiler.ir.tensor import from_weight
 from mortise.compiler.schedule.constants import constant_key
@@ -24,7 +24,7 @@ _CHUNK = 16 * 1024
 def before_widening(matrix: Step) -> Step:
     """A constant that is only widened from 16 bits, before that. Any other step as it is."""
     body = matrix.body
-    if body.operation == "cast" and body.operands[0].dtype in HALVES and constant_key(matrix):
+    if body.operation == "cast" and body.operands[0].dtype in FLOATS_16 and constant_key(matrix):
         return matrix.rearranged(matrix.output.shape, lambda _: body.operands[0])
     return matrix
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mortise.compiler.routines import Routine, RoutinePlanner, Team
+from mortise.compiler.routines import Routine, RoutinePlanner, WorkGroup
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.sizes.symbolic import Size
 from mortise.providers.simd.kernels.task import TaskBuilder
@@ -24,7 +24,7 @@ class RoutineTasks:
 
     def emit(self, k: TaskBuilder) -> None:
         with k.loop(k.first, k.last) as item:
-            self.routine.emit(Team(k, k.lanes), item)
+            self.routine.emit(WorkGroup(k, k.lanes), item)
 
 
 def routine_planner(plan: SimdPlan) -> RoutinePlanner:

@@ -13,7 +13,7 @@ def sum_type(factors: DType) -> DType:
     return I32 if factors == U32 else factors
 
 
-def terms_of(factor: A, *, signed: bool) -> list[A]:
+def unpacked(factor: A, *, signed: bool) -> list[A]:
     """A word's bytes as int32. Any other factor is one term."""
     if factor.dtype != U32:
         return [factor]
@@ -24,6 +24,6 @@ def terms_of(factor: A, *, signed: bool) -> list[A]:
 
 def dot(left: A, right: A) -> A:
     """The product of two factors, of which a left word is unsigned and a right one signed."""
-    pairs = zip(terms_of(left, signed=False), terms_of(right, signed=True), strict=True)
+    pairs = zip(unpacked(left, signed=False), unpacked(right, signed=True), strict=True)
     total: A = reduce(add, (a * b for a, b in pairs))
     return total

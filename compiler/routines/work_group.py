@@ -33,32 +33,32 @@ Coordinate = Int | Span
 
 
 @dataclass(frozen=True)
-class Team:
+class WorkGroup:
     """Those who work on one item: a work-group, or one thread with its vector lanes."""
 
     k: KernelBuilder
     lanes: int = 1
     size: int = 1
-    member: Int = 0
+    local_id: Int = 0
     barrier: Callable[[], None] = lambda: None
     """Waits for all members, and shows each the others' stores. All have to reach it."""
 
     @contextmanager
-    def share(self, count: Int) -> Iterator[Value]:
+    def distribute(self, count: Int) -> Iterator[Value]:
         """A loop whose rounds are dealt out to the members."""
-        with self.k.loop(self.member, count, self.size) as number:
+        with self.k.loop(self.local_id, count, self.size) as number:
             yield number
 
     @contextmanager
-    def share_spans(self, rows: Int, length: Int) -> Iterator[tuple[Int, Span]]:
+    def distribute_spans(self, rows: Int, length: Int) -> Iterator[tuple[Int, Span]]:
         """The same over each row's positions, a vector at a time."""
         spans = (length + (self.lanes - 1)) // self.lanes
         if self.size == 1:  # Spares the division.
             with self.k.loop(0, rows) as row, self.k.loop(0, spans) as number:
                 yield row, self.span(number, length)
         else:
-            with self.share(rows * spans) as both:
-                row_number, span_number = digits(both, (rows, spans))
+            with self.distribute(rows * spans) as both:
+                row_number, span_number = unravel(both, (rows, spans))
                 yield row_number, self.span(span_number, length)
 
     def span(self, number: Int, length: Int) -> Span:
@@ -69,7 +69,7 @@ class Team:
         return Span(first, self.lanes, mask)
 
 
-def digits(number: Int, radices: Sequence[Int]) -> list[Int]:
+def unravel(number: Int, radices: Sequence[Int]) -> list[Int]:
     """The row-major position of a number in a grid."""
     found: list[Int] = []
     for radix in reversed(radices[1:]):
@@ -84,11 +84,11 @@ def grid_of(shape: Shape, lanes: int, along: int | None) -> list[Size]:
     return [ceil_div(n, lanes) if axis == along else n for axis, n in enumerate(shape)]
 
 
-def locate(team: Team, item: Value, shape: Shape, along: int | None) -> list[Coordinate]:
+def locate(group: WorkGroup, item: Value, shape: Shape, along: int | None) -> list[Coordinate]:
     """An item's position in `grid_of` the shape."""
-    numbers = digits(item, [team.k.size(n) for n in grid_of(shape, team.lanes, along)])
+    numbers = unravel(item, [group.k.size(n) for n in grid_of(shape, group.lanes, along)])
     return [
-        team.span(number, team.k.size(shape[axis])) if axis == along else number
+        group.span(number, group.k.size(shape[axis])) if axis == along else number
         for axis, number in enumerate(numbers)
     ]
 
