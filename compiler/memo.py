@@ -1,4 +1,4 @@
-"""Remembers pure functions of interned objects, while one graph is being compiled.
+"""Caches pure functions of interned objects, while one graph is being compiled.
 
 A model's layers repeat, and so does nearly all of the compiler's algebra.
 """
@@ -21,10 +21,10 @@ def memoised(function: F) -> F:
 
 
 @contextmanager
-def compilation() -> Iterator[None]:
-    """Forgets at its end, since a formula can keep a model's weights alive.
+def memo_scope() -> Iterator[None]:
+    """Empties the caches when the block ends, because an entry can keep a model's weights alive.
 
-    Meanwhile the cycle collector rests: it would walk the growing graph again and again.
+    It also pauses the garbage collector, which would walk the growing graph again and again.
     """
     collecting = gc.isenabled()
     gc.disable()

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from onnx import helper
 
+from mortise.compiler.compilation import current
 from mortise.compiler.dtypes import STORABLE, DType, Number, working_type
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.contents import read_sizes
 from mortise.compiler.ir.movement import reshape
-from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, full, origin
+from mortise.compiler.ir.shape_tensors import read_sizes
+from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, full
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
@@ -108,4 +109,4 @@ def widened(x: Tensor) -> Tensor:
 
 def check_message(text: str) -> str:
     """The message for a check that is made while the model runs."""
-    return f"{origin.get()}: {text}"
+    return f"{current().origin}: {text}"

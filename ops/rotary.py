@@ -3,8 +3,7 @@
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr, at_least, when
-from mortise.compiler.ir.sharing import shared
-from mortise.compiler.ir.tensor import Tensor, broadcast_position, tabulate
+from mortise.compiler.ir.tensor import Tensor, broadcast_position, shared, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from mortise.compiler.compilation import RUN_NUMBER, current
 from mortise.compiler.dtypes import (
     BOOL,
     F32,
@@ -22,7 +23,6 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce
-from mortise.compiler.ir.runs import run_number
 from mortise.compiler.ir.scalar import Expr, Load, size_value
 from mortise.compiler.ir.tensor import (
     Tensor,
@@ -62,7 +62,8 @@ def _generator(shape: Sequence[Size], seed: float | None) -> Draw:
     chosen = secrets.token_bytes(8) if seed is None else struct.pack("<d", seed)
     # Indexing would make the key part of the code, and so of every kernel's name in the cache.
     key = Load(from_array(np.frombuffer(chosen, U64).reshape(()).copy()))
-    stream = _scrambled(_scrambled(key) + size_value(run_number()).cast(U64) * _STEP)
+    run_number = current().read_input(RUN_NUMBER, ())
+    stream = _scrambled(_scrambled(key) + size_value(run_number).cast(U64) * _STEP)
     strides = dense_strides(settled(shape))
     return lambda at: _scrambled(stream + size_value(flatten(at, strides)).cast(U64) * _STEP)
 

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from mortise import ops
+from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import NARROW, STORABLE
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.tensor import Tensor, from_weight, origin
+from mortise.compiler.ir.tensor import Tensor, from_weight
 from mortise.compiler.sizes.limits import require_feasible
 from mortise.ops import legacy
 from mortise.providers.function_bodies import function_body
@@ -45,17 +46,15 @@ def is_foldable(node: Node, graph: Graph) -> bool:
 
 
 def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The node's outputs by name. Its complaints about shapes and values name it."""
-    token = origin.set(str(node))
+    """The node's outputs by name. Errors about shapes and values name the node."""
     try:
-        results = _lower(node, values)
+        with attributed_to(str(node)):
+            results = _lower(node, values)
         for result in results.values():
             require_feasible(result.shape)
         return results
     except InvalidArgument as error:
         raise type(error)(f"{node}: {error}") from None
-    finally:
-        origin.reset(token)
 
 
 def _lowering(node: Node) -> ops.Lowering | None:

@@ -6,10 +6,10 @@ import numpy as np
 
 from mortise.compiler.dtypes import BOOL, F32, FLOATS, I32, I64, Array, highest, working_type
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.contents import read_sizes
 from mortise.compiler.ir.interpreter import COMBINE
 from mortise.compiler.ir.movement import reduce, replaced
 from mortise.compiler.ir.scalar import Expr, size_value, trusted_position
+from mortise.compiler.ir.shape_tensors import read_sizes
 from mortise.compiler.ir.tensor import Procedure, Tensor, full, settled, tabulate
 from mortise.compiler.sizes.symbolic import Size
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from mortise.compiler.compilation import current
 from mortise.compiler.dtypes import COMPUTABLE, Array, DType, Number, highest, lowest
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import scalar
@@ -29,9 +29,6 @@ from mortise.compiler.sizes.symbolic import Index, Size, maximum, minimum, produ
 from mortise.compiler.weights import Weight
 
 _serial_numbers = itertools.count()
-
-origin: ContextVar[str] = ContextVar("origin", default="")
-"""What is being lowered, for error messages and profiles. It never enters generated code."""
 
 
 class Form:
@@ -140,7 +137,7 @@ class Tensor(Arithmetic):
         self.dtype = dtype
         self.form = form
         self.serial = next(_serial_numbers)
-        self.origin = origin.get()
+        self.origin = current().origin
 
     @property
     def rank(self) -> int:
@@ -237,6 +234,13 @@ def _mapped(shape: Shape, body: Expr) -> Tensor:
     if isinstance(body, Load) and (body.tensor.shape, body.sizes) == (shape, loop_indices(shape)):
         return body.tensor
     return Tensor(shape, body.dtype, Map(body))
+
+
+def shared(x: Tensor) -> Tensor:
+    """The compilation's first such map, so that nodes which each derive it compute it only once."""
+    if not isinstance(x.form, Map):
+        return x
+    return current().shared_maps.setdefault((x.shape, x.form.body), x)
 
 
 def identity_of(combine: str, dtype: DType) -> Number:

@@ -4,17 +4,9 @@ Each reshape in a chain of views divides the results of the last one's divisions
 the formula, its compile time and the integers within it would all grow with the chain's length.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-
+from mortise.compiler.compilation import current
 from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.symbolic import OPERATIONS, Size, varies
-
-_DEEPEST = 6
-"""The window partitions and pixel shuffles of real models take up to 4, with symbolic sizes."""
-
-_limit: ContextVar[int] = ContextVar("nesting", default=_DEEPEST)
 
 
 @memoised
@@ -28,7 +20,7 @@ def nesting(size: Size) -> int:
 
 @memoised
 def depth_of(size: Size) -> int:
-    """The same for all of the formula, with the parts that the host computes."""
+    """Like `nesting`, but it also counts the parts that the host computes before a launch."""
     if isinstance(size, int):
         return 0
     compound = (atom for atom in size.atoms if type(atom) in OPERATIONS)
@@ -36,14 +28,4 @@ def depth_of(size: Size) -> int:
 
 
 def is_allowed(depth: int) -> bool:
-    return depth <= _limit.get()
-
-
-@contextmanager
-def without_nesting() -> Iterator[None]:
-    """Within the block, every tensor whose positions are divided or compared is stored."""
-    token = _limit.set(0)
-    try:
-        yield
-    finally:
-        _limit.reset(token)
+    return depth <= current().nesting_limit

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import I32, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
 from mortise.compiler.ir.procedures import arange
-from mortise.compiler.ir.sharing import on_behalf_of, shared
-from mortise.compiler.ir.tensor import Tensor, full
+from mortise.compiler.ir.tensor import Tensor, full, shared
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, total
@@ -181,7 +181,7 @@ def multi_head_attention(
 def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Turn each token's heads by the tables' row for its position."""
     require_shape(sin, cos.shape, "sin_cache")
-    with on_behalf_of("a rotary embedding"):
+    with attributed_to("a rotary embedding"):  # Checks can be shared only if they name no node.
         angles = rows_of(cos, positions, "cos_cache"), rows_of(sin, positions, "sin_cache")
     cos, sin = map(shared, angles)
     return rotated(x, cos, sin, interleaved)

@@ -1,5 +1,6 @@
 """GroupQueryAttention, whose cache either grows with each step or has room to spare."""
 
+from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import FLOATS, I32, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
@@ -11,8 +12,7 @@ from mortise.compiler.ir.movement import (
 )
 from mortise.compiler.ir.procedures import scatter
 from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value
-from mortise.compiler.ir.sharing import on_behalf_of, shared
-from mortise.compiler.ir.tensor import Tensor, full, tabulate
+from mortise.compiler.ir.tensor import Tensor, full, shared, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, minimum
@@ -170,7 +170,9 @@ class _Span:
         self._batch, self._tokens, self._longest = batch, tokens, longest
         self._is_chunked = counts is not None
         last = reshape(lasts, [batch])
-        with on_behalf_of("GroupQueryAttention"):
+        with attributed_to(
+            "GroupQueryAttention"
+        ):  # Checks can be shared only if they name no node.
             message = check_message(
                 "seqlens_k does not agree with total_sequence_length and the past"
             )

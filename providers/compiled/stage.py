@@ -16,16 +16,16 @@ from typing import Any
 
 import numpy as np
 
+from mortise.compiler.compilation import NESTING_LIMIT, RUN_NUMBER
 from mortise.compiler.dtypes import Array
 from mortise.compiler.dump import DumpFolder
 from mortise.compiler.errors import Declined, InvalidArgument, MortiseError, Unsupported
-from mortise.compiler.memo import compilation
+from mortise.compiler.memo import memo_scope
 from mortise.compiler.sizes.bounds import IndexOverflow
-from mortise.compiler.sizes.nesting import without_nesting
 from mortise.providers.compiled.exactness import exact_nodes
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, StageGraph
-from mortise.providers.compiled.trace import RUN_NUMBER, Answer, Element, Pitches, trace
+from mortise.providers.compiled.trace import ComputedShape, Element, Pitches, Trace, trace
 from mortise.providers.contract import Executable
 from mortise.providers.failures import decline, declining
 from mortise.providers.graph import Graph, Node
@@ -168,7 +168,7 @@ class Stage(Executable):
             if sources.match(seen):
                 raise _afresh(failure)
         try:
-            with compiling, compilation(), declining():
+            with compiling, memo_scope(), declining():
                 found = self._find(sources, shapes)  # Another thread may just have compiled it.
                 if found is None:
                     older = self.variants[: MOST_VARIANTS - 1]
@@ -184,10 +184,22 @@ class Stage(Executable):
 
     def _new_variant(self, sources: _Sources) -> _Variant:
         with suppress(IndexOverflow):
-            return _Variant(self, sources)
-        # The positions of a single operator stay within its tensors' sizes.
-        with without_nesting():
-            return _Variant(self, sources)
+            return self._trace_and_build(sources, NESTING_LIMIT)
+        # If every view that divides is stored, indices stay within the sizes of the tensors.
+        return self._trace_and_build(sources, nesting_limit=0)
+
+    def _trace_and_build(self, sources: _Sources, nesting_limit: int) -> _Variant:
+        traced = trace(
+            self.graph,
+            self.nodes,
+            self.inputs,
+            sources.values,
+            sources.element,
+            self.pitches,
+            nesting_limit,
+        )
+        with traced.compilation.active():
+            return _Variant(self, traced)
 
 
 def _afresh(failure: Declined) -> Declined:
@@ -225,16 +237,15 @@ class _Sources:
 
 
 class _Variant:
-    def __init__(self, stage: Stage, sources: _Sources) -> None:
-        traced = trace(
-            stage.graph, stage.nodes, stage.inputs, sources.values, sources.element, stage.pitches
-        )
+    def __init__(self, stage: Stage, traced: Trace) -> None:
         values, waiting = traced.values, set(traced.waiting)
         self.rest: Stage | None = None
         results = list(stage.outputs)
         if waiting:
             needs: list[Hashable] = [name for node in traced.waiting for name in node.needs]
-            needs += [key for key in values if isinstance(key, Answer) and key.node in waiting]
+            needs += [
+                key for key in values if isinstance(key, ComputedShape) and key.node in waiting
+            ]
             constants = stage.graph.constants
             handed_on = [k for k in dict.fromkeys(needs) if k in values and k not in constants]
             later = [name for name in stage.outputs if name not in values]
@@ -267,15 +278,16 @@ class _Variant:
         """The outputs that would overwrite an input too early, and so are copied afterwards."""
         self.results = {key: values[key].dtype for key in results}
         graph = StageGraph(
-            *(traced.guards.symbols, traced.inputs, outputs),
+            symbols=traced.compilation.guards.symbols,
+            inputs=traced.inputs,
+            outputs=outputs,
             input_names=list(map(str, stage.inputs)),
             output_names=list(map(str, results)),
             output_pitches=[stage.pitches.get(key) for key in results],
             exact_nodes=exact_nodes(stage.graph),
             dump=DumpFolder.from_environment().new_subfolder("stage"),
         )
-        with traced.guards.active():
-            self.program = stage.builder.build(graph)
+        self.program = stage.builder.build(graph)
         self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
-        self.match = traced.guards.matcher()
+        self.match = traced.compilation.guards.matcher()

@@ -1,17 +1,17 @@
 """Lowers nodes to the loop IR for one run's inputs, with symbols in place of their sizes."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mortise.compiler.compilation import Compilation
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir import runs
-from mortise.compiler.ir.contents import Contents, NeedsData, read_sizes
+from mortise.compiler.ir.shape_tensors import NeedsData, read_sizes
 from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.bounds import IndexOverflow
-from mortise.compiler.sizes.guards import Guards, describe, is_equal
+from mortise.compiler.sizes.guard_set import GuardSet
+from mortise.compiler.sizes.guards import describe, is_equal
 from mortise.compiler.sizes.symbolic import Size
 from mortise.providers.failures import decline
 from mortise.providers.graph import Graph, Node
@@ -19,14 +19,13 @@ from mortise.providers.lowering import lower
 from mortise.providers.run_state import raise_if_cancelled
 
 _MOST_ATTEMPTS = 4
-RUN_NUMBER = -1
 
 
-class Answer(NamedTuple):
-    """Names a tensor whose elements a node's lowering asked for, as the n-th of its requests."""
+class ComputedShape(NamedTuple):
+    """Names the tensor that a node asked `read_sizes` for, where only a kernel can compute it."""
 
     node: Node
-    request: int
+    read: int
 
     def __str__(self) -> str:
         return f"a size for {self.node}"
@@ -41,9 +40,9 @@ Element = tuple[int, tuple[int, ...]]
 
 @dataclass
 class Trace:
-    guards: Guards
+    compilation: Compilation
     elements: dict[Element, Size]
-    """The input elements that decided shapes. They follow the dimensions among the facts."""
+    """The input elements that decided shapes. They follow the dimensions among the shape hints."""
     inputs: list[Tensor]
     values: dict[Hashable, Tensor] = field(default_factory=dict)
     waiting: list[Node] = field(default_factory=list)
@@ -57,25 +56,25 @@ def trace(
     arrays: Sequence[Array],
     element: Callable[[int, tuple[int, ...]], int],
     pitches: Pitches,
+    nesting_limit: int,
 ) -> Trace:
-    """Only the types and shapes of `arrays` are used; `element` reads them, and `RUN_NUMBER`."""
-    guards = Guards()
+    """Only the types and shapes of `arrays` are used. `element` reads one of their elements."""
+    guards = GuardSet()
     elements: dict[Element, Size] = {}
-    with guards.active(), ExitStack() as cleanup:
+    with Compilation(guards).active():
         shapes = _input_shapes(graph, names, arrays, guards)
 
-        def read_input(number: int, position: tuple[int, ...]) -> Size:
-            if (number, position) not in elements:
-                elements[number, position] = guards.add_shape_hint(element(number, position))
-            return guards.simplified(elements[number, position])
+    def read_input(number: int, position: tuple[int, ...]) -> Size:
+        if (number, position) not in elements:
+            elements[number, position] = guards.add_shape_hint(element(number, position))
+        return guards.simplified(elements[number, position])
 
-        token = runs.source.set(lambda: read_input(RUN_NUMBER, ()))
-        cleanup.callback(runs.source.reset, token)
-        # A symbol that turns out to be a constant, or another symbol, leaves formulas that look
-        # different but are equal. Lowering again without it gives simpler code.
-        for _ in range(_MOST_ATTEMPTS):
-            solved = guards.solved_count
-            result = Trace(guards, elements, [])
+    # A symbol that turns out to be a constant, or another symbol, leaves formulas that look
+    # different but are equal. Lowering again without it gives simpler code.
+    for _ in range(_MOST_ATTEMPTS):
+        solved = guards.solved_count
+        result = Trace(Compilation(guards, read_input, nesting_limit), elements, [])
+        with result.compilation.active():
             for number, (name, array) in enumerate(zip(names, arrays, strict=True)):
                 shape = [guards.simplified(length) for length in shapes[number]]
                 padded = (shape[0], *pitches[name][1:]) if name in pitches else shape
@@ -84,14 +83,14 @@ def trace(
                 result.values[name] = (
                     tabulate(shape, whole.__getitem__) if name in pitches else whole
                 )
-            _lower_all(graph, nodes, result, Contents(read_input))
-            if guards.solved_count == solved:
-                break
+            _lower_all(graph, nodes, result)
+        if guards.solved_count == solved:
+            break
     return result
 
 
 def _input_shapes(
-    graph: Graph, names: Sequence[Hashable], arrays: Sequence[Array], guards: Guards
+    graph: Graph, names: Sequence[Hashable], arrays: Sequence[Array], guards: GuardSet
 ) -> list[list[Size]]:
     shapes: list[list[Size]] = []
     named: dict[tuple[str, int], Size] = {}
@@ -103,18 +102,18 @@ def _input_shapes(
         for axis, length in zip(declared, array.shape, strict=True):
             size = guards.add_shape_hint(length, pinned=axis == length)
             shapes[-1].append(size)
-            # A shared name is no promise, but it usually holds, and saves lowering twice.
+            # Dimensions with one name may differ, but guarding on equality saves lowering twice.
             if isinstance(axis, str) and axis.isidentifier():
                 is_equal(named.setdefault((axis, length), size), size)
     return shapes
 
 
-def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Contents) -> None:
+def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
     values = result.values
-    answers: dict[Node, dict[int, Tensor]] = {}
+    computed: dict[Node, dict[int, Tensor]] = {}
     for key, tensor in values.items():
-        if isinstance(key, Answer):
-            answers.setdefault(key.node, {})[key.request] = tensor
+        if isinstance(key, ComputedShape):
+            computed.setdefault(key.node, {})[key.read] = tensor
     pending = list(reversed(nodes))
     while pending:
         raise_if_cancelled()
@@ -128,15 +127,15 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace, contents: Con
             result.waiting.append(node)
             continue
         try:
-            with contents.active(answers.get(node, {})):
+            with result.compilation.for_node(computed.get(node, {})).active():
                 if is_branching:
                     pending += reversed(node.branch(_condition(node, values[needs[0]])))
                 else:
                     values.update(lower(node, {name: values[name] for name in needs}).items())
         except NeedsData as need:
-            values[Answer(node, need.request)] = need.tensor
+            values[ComputedShape(node, need.read)] = need.tensor
             result.waiting.append(node)
-        except IndexOverflow:  # The stage has a remedy of its own.
+        except IndexOverflow:  # The stage retries with a lower nesting limit.
             raise
         except Exception as error:
             decline(error, node)

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from onnx.reference.op_run import OpRun
 
-from mortise.compiler.ir.contents import Contents
+from mortise.compiler.compilation import Compilation
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.tensor import from_weight
-from mortise.compiler.memo import compilation
-from mortise.compiler.sizes.guards import Guards
+from mortise.compiler.memo import memo_scope
 from mortise.compiler.weights import Weight
 from mortise.ops import legacy
 from mortise.providers import lowering
@@ -84,14 +83,10 @@ class _Interpreted(OpRun):
         self.attributes_names_: set[str] = set()
         self.has_linked_attribute = self.has_subgraph = False
 
-    @compilation()
+    @memo_scope()
     def _run(self, *inputs: Any) -> tuple[Any, ...]:
         node = Node(self.onnx_node, self.opset)
         given = zip(node.inputs, inputs, strict=True)
         values = {name: from_weight(Weight(np.asarray(x))) for name, x in given if name}
-        with Guards().active(), Contents(_no_input).active({}):
+        with Compilation().active():
             return tuple(interpret(list(lowering.lower(node, values).values())))
-
-
-def _no_input(number: int, position: tuple[int, ...]) -> int:
-    raise AssertionError("every tensor is a constant here")

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from mortise.compiler.compilation import Compilation
 from mortise.compiler.errors import TooLarge
-from mortise.compiler.ir.contents import Contents, NeedsData
 from mortise.compiler.ir.interpreter import interpret, largest_grid
+from mortise.compiler.ir.shape_tensors import NeedsData
 from mortise.compiler.ir.tensor import Constant, from_weight
-from mortise.compiler.memo import compilation
-from mortise.compiler.sizes.guards import Guards
+from mortise.compiler.memo import memo_scope
 from mortise.providers import Graph, Node, Weight, lowering
 from mortise.providers.failures import is_compilers_own
 from mortise.runtime.loading.graphs import needed_nodes
@@ -22,7 +22,7 @@ _MOST_NEW_ELEMENTS = 1 << 22
 """The same for the interpreter's working arrays, which hold every term of a sum at once."""
 
 
-@compilation()
+@memo_scope()
 def fold_constants(graph: Graph) -> tuple[Graph, list[Node]]:
     """The graph that is left, and the nodes that are gone from it.
 
@@ -64,7 +64,7 @@ def _fold(node: Node, constants: dict[str, Weight]) -> dict[str, Weight] | None:
     weights = [constants[name] for name in node.needs]
     inputs = dict(zip(node.needs, map(from_weight, weights), strict=True))
     try:
-        with Guards().active(), Contents(_no_input).active({}):
+        with Compilation().active():
             tensors = lowering.lower(node, inputs)
             results = list(tensors.values())
             if largest_grid(results) > sum(w.size for w in weights) + _MOST_NEW_ELEMENTS:
@@ -84,7 +84,3 @@ def _fold(node: Node, constants: dict[str, Weight]) -> dict[str, Weight] | None:
         name: x.form.weight if isinstance(x.form, Constant) else Weight(np.array(array, order="C"))
         for (name, x), array in zip(tensors.items(), arrays, strict=True)
     }
-
-
-def _no_input(number: int, position: tuple[int, ...]) -> int:
-    raise AssertionError("a constant depends on no input")

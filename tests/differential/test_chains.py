@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from mortise.compiler.sizes.nesting import without_nesting
+from mortise.providers.compiled import stage
 from tests.differential import chains
 from tests.differential.chains import QUICK_SIDES, Chain, random_chain
 from tests.harness import SIMD
@@ -64,9 +64,9 @@ def test_sizes_that_would_overflow_a_division_get_other_code(provider, compilati
         assert len(compilations) == count
 
 
-def test_a_chain_may_have_each_of_its_views_stored():
-    with without_nesting():
-        random_chain(3, QUICK_SIDES, depths=(12,)).check(Setup(SIMD))
+def test_a_chain_may_have_each_of_its_views_stored(monkeypatch):
+    monkeypatch.setattr(stage, "NESTING_LIMIT", 0)
+    random_chain(3, QUICK_SIDES, depths=(12,)).check(Setup(SIMD))
 
 
 def test_a_stride_that_is_a_minimum_is_not_taken_for_a_broadcast(provider):

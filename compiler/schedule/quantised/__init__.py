@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from mortise.compiler.compilation import attributed_to
 from mortise.compiler.ir.anchors import Conv, MatMul
 from mortise.compiler.ir.quantisation import Quantize
-from mortise.compiler.ir.tensor import Form, Tensor, ancestry, origin
+from mortise.compiler.ir.tensor import Form, Tensor, ancestry
 from mortise.compiler.schedule.quantised.products import integer_convolution, integer_product
 from mortise.compiler.schedule.quantised.requantisation import Requantiser
 from mortise.compiler.schedule.quantised.weights import block_product
@@ -15,11 +16,8 @@ def recognise_quantised(outputs: Sequence[Tensor]) -> None:
     order = ancestry(outputs)
     requantiser = Requantiser(order)
     for tensor in order:
-        token = origin.set(tensor.origin)
-        try:
+        with attributed_to(tensor.origin):
             tensor.form = _rewritten(tensor, requantiser) or tensor.form
-        finally:
-            origin.reset(token)
 
 
 def _rewritten(tensor: Tensor, requantiser: Requantiser) -> Form | None:

@@ -1,5 +1,6 @@
 import pytest
 
+from mortise.compiler.compilation import Compilation
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import Attention, MatMul, matmul
 from mortise.compiler.ir.arithmetic import where
@@ -8,7 +9,7 @@ from mortise.compiler.ir.procedures import PrefixScan, scan
 from mortise.compiler.ir.tensor import Input, Tensor
 from mortise.compiler.schedule.attention import recognise_attention
 from mortise.compiler.schedule.fusion import fuse
-from mortise.compiler.sizes.guards import Guards
+from mortise.compiler.sizes.guard_set import GuardSet
 from mortise.compiler.sizes.symbolic import all_atoms
 
 
@@ -72,7 +73,7 @@ def test_a_long_chain_is_cut_into_steps_of_bounded_size():
 @pytest.mark.parametrize("between", [lambda x: x, abs], ids=["views", "views and maps"])
 def test_the_formulas_of_a_chain_of_views_do_not_grow_with_its_length(between):
     def atoms_of_each_step(length):
-        with (guards := Guards()).active():
+        with Compilation(guards := GuardSet()).active():
             x = given(guards.add_shape_hint(1080), guards.add_shape_hint(1920))
             for _ in range(length):
                 x = between(reshape(transpose(x, [1, 0]), x.shape))
@@ -85,7 +86,7 @@ def test_the_formulas_of_a_chain_of_views_do_not_grow_with_its_length(between):
 
 
 def test_windows_and_shuffles_around_a_map_are_one_step():
-    with (guards := Guards()).active():
+    with Compilation(guards := GuardSet()).active():
         batch, down, across = map(guards.add_shape_hint, (2, 8, 6))
         x = given(batch, down * 7, across * 7, 32)
         windows = transpose(reshape(x, (batch, down, 7, across, 7, 32)), [0, 1, 3, 2, 4, 5])

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mortise.compiler.compilation import Compilation
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import at_least, size_value
 from mortise.compiler.ir.tensor import tabulate
@@ -14,8 +15,8 @@ from mortise.compiler.kernel.builder import KernelBuilder
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.bounds import IndexOverflow, require_exact
 from mortise.compiler.sizes.evaluation import evaluate
-from mortise.compiler.sizes.guards import Guards
-from tests.compiler.sizes.test_formula import COLUMN, INDICES, MANY, ROW, SYMBOLS, compute, trees
+from mortise.compiler.sizes.guard_set import GuardSet
+from tests.compiler.sizes.test_symbolic import COLUMN, INDICES, MANY, ROW, SYMBOLS, compute, trees
 
 _INSTRUCTIONS = {
     "add": operator.add,
@@ -90,8 +91,8 @@ def test_a_result_is_right_if_the_exact_magnitudes_fit(tree, values):
 
 
 def test_later_runs_are_held_to_the_bounds():
-    guards = Guards()
-    with guards.active():
+    guards = GuardSet()
+    with Compilation(guards).active():
         side = guards.add_shape_hint(5)
         require_exact([side * side * side, side])
     assert [guards.matcher()([n]) for n in (2**20, 2**21)] == [(2**20,), None]

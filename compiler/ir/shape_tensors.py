@@ -1,14 +1,11 @@
-"""The elements of small integer tensors as sizes: this is how shape arithmetic dissolves."""
-
-from __future__ import annotations
+"""Evaluates small integer tensors to symbolic sizes, so that shape arithmetic needs no kernels."""
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import reduce
 
+from mortise.compiler.compilation import Compilation, current
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS
 from mortise.compiler.errors import TooLarge
 from mortise.compiler.ir.interpreter import interpret, is_static
@@ -34,8 +31,6 @@ _MOST_TERMS = 16
 _DEEPEST = 40
 """Keeps within Python's stack; a longer chain is computed by a kernel instead."""
 
-_current: ContextVar[Contents] = ContextVar("contents")
-
 _EXACT: dict[str, Callable[..., Size]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -49,55 +44,41 @@ _EXACT: dict[str, Callable[..., Size]] = {
 class NeedsData(Exception):
     """The tensor's elements are not known until kernels have run."""
 
-    def __init__(self, tensor: Tensor, request: int) -> None:
-        self.tensor = tensor
-        self.request = request
+    def __init__(self, tensor: Tensor, read: int) -> None:
+        """`read` is the key under which `Compilation.computed_shapes` should supply them."""
+        self.tensor, self.read = tensor, read
 
 
 class _Unknown(Exception):
     pass
 
 
-class Contents:
-    """Reads tensors symbolically while a graph is being lowered.
+def read_sizes(tensor: Tensor) -> list[Size]:
+    """The elements of an integer tensor, in row-major order. May raise `NeedsData`."""
+    compilation = current()
+    read = next(compilation.shape_reads)
+    tensor = compilation.computed_shapes.get(read, tensor)
+    if guards.is_less(MOST_SHAPE_TENSOR_ELEMENTS, tensor.size):
+        raise TooLarge(
+            f"it is given {guards.hint(tensor.size):,} sizes or axes; "
+            f"the limit is {MOST_SHAPE_TENSOR_ELEMENTS:,}"
+        )
+    ranges = [range(guards.pin(length)) for length in tensor.shape]
+    evaluator = _ShapeEvaluator(compilation)
+    try:
+        return [_size(evaluator.resolve(tensor[at])) for at in itertools.product(*ranges)]
+    except _Unknown:
+        if is_static(tensor):
+            return [int(value) for value in interpret([tensor])[0].flat]
+        raise NeedsData(tensor, read) from None
 
-    `read_input(number, position)` gives a size for one element of an input.
-    """
 
-    def __init__(self, read_input: Callable[[int, tuple[int, ...]], Size]) -> None:
-        self._answers: Mapping[int, Tensor] = {}
-        self._requests = 0
-        self._read_input = read_input
-        self._known: dict[Expr, Expr] = {}
+class _ShapeEvaluator:
+    def __init__(self, compilation: Compilation) -> None:
+        self._read_input, self._known = compilation.read_input, compilation.shape_values
         self._depth = 0
 
-    @contextmanager
-    def active(self, answers: Mapping[int, Tensor]) -> Iterator[None]:
-        """Serve one lowering. `answers` has the data for requests that it made in vain before."""
-        self._answers, self._requests = answers, 0
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
-    def read(self, tensor: Tensor) -> list[Size]:
-        self._requests += 1
-        tensor = self._answers.get(self._requests, tensor)
-        if guards.is_less(MOST_SHAPE_TENSOR_ELEMENTS, tensor.size):
-            raise TooLarge(
-                f"it is given {guards.hint(tensor.size):,} sizes or axes; "
-                f"the limit is {MOST_SHAPE_TENSOR_ELEMENTS:,}"
-            )
-        ranges = [range(guards.pin(length)) for length in tensor.shape]
-        try:
-            return [_size(self._resolve(tensor[at])) for at in itertools.product(*ranges)]
-        except _Unknown:
-            if is_static(tensor):
-                return [int(value) for value in interpret([tensor])[0].flat]
-            raise NeedsData(tensor, self._requests) from None
-
-    def _resolve(self, expr: Expr) -> Expr:
+    def resolve(self, expr: Expr) -> Expr:
         return Rewriter(visit=self._visit)(expr)
 
     def _visit(self, expr: Expr) -> Expr:
@@ -117,20 +98,20 @@ class Contents:
         tensor, at = load.tensor, load.sizes
         match tensor.form:
             case Map(body):
-                return self._resolve(substitute(body, tensor.position, at))
+                return self.resolve(substitute(body, tensor.position, at))
             case Concat(pieces, axis):
                 index = at[axis]
                 for piece in pieces:
                     if guards.is_less(index, piece.shape[axis]):
-                        return self._resolve(piece[replaced(at, axis, index)])
+                        return self.resolve(piece[replaced(at, axis, index)])
                     index -= piece.shape[axis]
             case Reduce(body, combine, (inner,)):
                 if isinstance(inner.extent, int) and inner.extent <= _MOST_TERMS:
                     old = (*tensor.position, inner)
                     terms = [substitute(body, old, (*at, n)) for n in range(inner.extent)]
-                    return self._resolve(reduce(lambda a, b: a.call(combine, b), terms))
+                    return self.resolve(reduce(lambda a, b: a.call(combine, b), terms))
             case Input(number) if tensor.dtype in INTEGERS or tensor.dtype == BOOL:
-                # A moving position, as in `offsets[i]` of a loop, would compile once for each.
+                # A symbolic position, such as a loop's `offsets[i]`, would compile once per value.
                 position = tuple(index for index in at if isinstance(index, int))
                 if len(position) == len(at):
                     return _typed(self._read_input(number, position), load)
@@ -186,8 +167,3 @@ def _fold(expr: Expr) -> Expr:
         case "checked" if not guards.is_less(a, 0) and guards.is_less(a, expr.sizes[0]):
             return size_value(a)
     raise _Unknown
-
-
-def read_sizes(tensor: Tensor) -> list[Size]:
-    """The elements of an integer tensor, in row-major order. May raise `NeedsData`."""
-    return _current.get().read(tensor)

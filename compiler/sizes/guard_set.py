@@ -1,0 +1,114 @@
+"""The symbols of one compilation, and the conditions under which its code is valid.
+
+Code is compiled during a real run. That run's input dimensions, and any input elements that decide
+a shape, are its *shape hints*. Each hint gets a symbol, and each assumption about them is a guard.
+"""
+
+from collections.abc import Callable, Sequence
+
+from mortise.compiler.sizes.evaluation import PythonFunction, evaluate
+from mortise.compiler.sizes.symbolic import (
+    OPERATIONS,
+    Atom,
+    Size,
+    Symbol,
+    SymInt,
+    all_atoms,
+    nonnegative,
+    replace_atoms,
+    split_multiples,
+)
+
+_DEFINES = "="
+
+
+class GuardSet:
+    def __init__(self) -> None:
+        self.shape_hints: list[int] = []
+        self.symbols: list[Symbol] = []
+        self._pinned: list[int] = []
+        self._conditions: dict[tuple[SymInt, str], None] = {}
+        self._solved: dict[Atom, Size] = {}
+        self._hints: dict[Atom, int] = {}
+        self._names: dict[Size, Symbol] = {}
+
+    def add_shape_hint(self, value: int, *, pinned: bool = False) -> Size:
+        """A size for the next hint. Symbols are positive, so later runs must keep its sign."""
+        number = len(self.shape_hints)
+        self.shape_hints.append(value)
+        if pinned or value == 0:
+            self._pinned.append(number)
+            return value
+        symbol = Symbol(number)
+        self.symbols.append(symbol)
+        self._hints[symbol] = abs(value)
+        return symbol if value > 0 else -symbol
+
+    def name(self, size: SymInt) -> Size:
+        """A symbol that stands for a positive size. Each run computes it from its hints."""
+        if size not in self._names:
+            # Hints count up from 0, and -1 is left to the providers.
+            self._names[size] = symbol = Symbol(-2 - len(self._names))
+            self.symbols.append(symbol)
+            self._hints[symbol] = self.hint(size)
+            self._conditions[size, _DEFINES] = None  # Ordered after the guards on its divisors.
+        return self.simplified(self._names[size])
+
+    @property
+    def solved_count(self) -> int:
+        """How many symbols a guard has made equal to a constant or to another size."""
+        return len(self._solved)
+
+    def simplified(self, size: Size) -> Size:
+        """The size without the symbols that have been solved."""
+
+        def replace(atom: Atom) -> Size:
+            if atom in self._solved:
+                return self.simplified(self._solved[atom])
+            if type(atom) in OPERATIONS and any(a in self._solved for a in all_atoms(atom)):
+                return OPERATIONS[type(atom)](*map(self.simplified, atom.operands))
+            return atom
+
+        return replace_atoms(size, replace) if self._solved else size
+
+    def hint(self, size: Size) -> int:
+        return int(evaluate(size, self._hints.__getitem__, self._hints))
+
+    def record(self, size: Size, relation: str) -> None:
+        """Note that `size <relation> 0` holds now and has to hold in later runs."""
+        size = self.simplified(size)
+        if isinstance(size, SymInt):
+            self._conditions[size, relation] = None
+            if relation == "==":
+                self._solve(size)
+
+    def _solve(self, zero: SymInt) -> None:
+        symbols = [atom for atom in zero.atoms if isinstance(atom, Symbol)]
+        for symbol in sorted(symbols, key=lambda atom: -atom.operands[0]):
+            factor, rest = split_multiples(zero, symbol)
+            if not isinstance(factor, int) or symbol in all_atoms(rest):
+                continue
+            value, inexact = split_multiples(-rest if factor > 0 else rest, abs(factor))
+            if inexact == 0 and nonnegative(value):
+                self._solved[symbol] = value
+                return
+
+    def matcher(self) -> Callable[[Sequence[int]], tuple[int, ...] | None]:
+        """A fast function from a run's hints to the symbols' values, or None if a guard fails."""
+        function = PythonFunction()
+        for number in self._pinned:
+            function.lines.append(f"if hints[{number}] != {self.shape_hints[number]}: return None")
+        for symbol in self.symbols:
+            if (number := symbol.operands[0]) < 0:
+                continue
+            function.lines.append(
+                f"{symbol} = {'-' * (self.shape_hints[number] < 0)}hints[{number}]"
+            )
+            function.lines.append(f"if {symbol} < 1: return None")
+        for size, relation in self._conditions:
+            value = function.name(size)
+            if relation == _DEFINES:
+                function.lines.append(f"{self._names[size]} = {value}")
+            else:
+                function.lines.append(f"if not {value} {relation} 0: return None")
+        return function.finish("hints", f"({''.join(f'{s}, ' for s in self.symbols)})")
