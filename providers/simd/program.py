@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.dtypes import I64, Array, DType
+from mortise.compiler.dtypes import Array, DType
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
@@ -19,9 +19,9 @@ from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.run_state import current_run, raise_if_cancelled
 from mortise.providers.simd.kernel import kernel_of
 from mortise.providers.simd.kernels.task import ERROR_FLAG, THREADS, BufferAddress, CheckNumber
-from mortise.providers.simd.native.dispatch import LINE, Action, Job
+from mortise.providers.simd.native.dispatch import RECORD_WORDS, JobAction, JobField
 from mortise.providers.simd.native.function import CACHE_LINE
-from mortise.providers.simd.native.memory import address_of, allocate
+from mortise.providers.simd.native.memory import address_of
 from mortise.providers.simd.native.pool import ffi, shared_pool
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import SimdLaunch
@@ -33,8 +33,8 @@ from mortise.providers.tensors.host import bytes_of
 _WORTH_WAKING = 60_000
 """A run of fewer cycles than this stays on the calling thread."""
 
-_START, _RESUME, _ABANDON = map(int, Action)
-_COMPLETE = int(Job.COMPLETE)
+_START, _RESUME, _ABANDON = map(int, JobAction)
+_COMPLETE = int(JobField.COMPLETE)
 
 
 @dataclass(slots=True)
@@ -147,10 +147,7 @@ class SimdProgram:
 
     def _new_frame(self) -> _Frame:
         values = self._template.copy()
-        job = allocate(8 * (Job.FIRST_SEAT + LINE * self._threads)).view(I64)
-        job[Job.POOL], job[Job.VALUES] = self._pool.address, address_of(values)
-        job[Job.LAUNCHES], job[Job.LAUNCH_COUNT] = address_of(self._table), len(self._table)
-        job[Job.COMPLETE] = 1
+        job = self._pool.new_job(self._table, values, self._threads)
         words, pointers = (ffi.cast(kind, address_of(values)) for kind in ("int64_t *", "void **"))
         return _Frame(
             values, job, address_of(job), words, pointers, ffi.cast("int64_t *", address_of(job))
@@ -165,17 +162,17 @@ class SimdProgram:
             frame.values[self._changing] = sizes
         except OverflowError:
             frame.values[self._changing] = list(map(wrapped, sizes))
-        seats = self._threads if cost >= _WORTH_WAKING else 1
-        frame.workers = seats - 1
-        frame.job[Job.SEATS] = seats
-        frame.job[Job.SCRATCH_STRIDE] = stride = max(scratch) + 8 * LINE
-        frame.offsets = tuple(accumulate(arena_slots, initial=seats * stride))
+        threads = self._threads if cost >= _WORTH_WAKING else 1
+        frame.workers = threads - 1
+        frame.job[JobField.SLOT_COUNT] = threads
+        frame.job[JobField.SCRATCH_STRIDE] = stride = max(scratch) + 8 * RECORD_WORDS
+        frame.offsets = tuple(accumulate(arena_slots, initial=threads * stride))
         frame.needs, frame.arena_serial = frame.offsets[-1:], 0
         frame.symbols = symbols
 
     def _move(self, frame: _Frame, arena: Arena) -> None:
         frame.arena_serial = arena.serial
-        frame.job[Job.SCRATCH] = address = arena.blocks[0].position
+        frame.job[JobField.SCRATCH] = address = arena.blocks[0].position
         frame.values[self._first_arena_slot : self._first_size] = [
             address + n for n in frame.offsets[:-1]
         ]
@@ -212,7 +209,7 @@ class SimdProgram:
         events = run.events if run else None
         if events is not None:
             starts = np.zeros(len(self.launches) + 1, np.int64)
-            job_words[Job.STARTS] = address_of(starts)
+            job_words[JobField.TIMESTAMPS] = address_of(starts)
         try:
             pool.run(job, _START)
             while not job_words[_COMPLETE]:
@@ -222,7 +219,7 @@ class SimdProgram:
             pool.run(job, _ABANDON)  # The workers must let go of the memory before we do.
             raise
         if events is not None:
-            job_words[Job.STARTS] = 0
+            job_words[JobField.TIMESTAMPS] = 0
             events += self._profiler.events(symbols, starts.tolist())
         complaint = frame.words[ERROR_FLAG]
         frame.words[ERROR_FLAG] = 0

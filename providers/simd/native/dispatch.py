@@ -1,15 +1,18 @@
-"""The native side of the worker pool: how threads walk a job's launch table together.
+"""The native side of the worker pool: a work-stealing scheduler for a job's launch table.
 
-A job has one *seat* for each thread that may take part; the caller sits in seat 0. Every thread
-walks all launches by itself, so there is no leader to wait for:
+A job has one *worker slot* for each thread that may take part, and the caller has slot 0. The
+tasks of each launch are divided into one contiguous share for each slot. Every thread goes through
+all launches by itself, so there is no leader to wait for:
 
     for each launch:
         wait until the job's count of finished tasks covers all earlier launches
-        take tasks from the front of this seat's share, then from the backs of the others'
+        take tasks from the front of this slot's share, then steal from the backs of the others'
         add the number taken to the count
 
 The same share goes to the same thread launch after launch, which keeps its rows in its cache.
-Stealing covers for a thread that is late, slow or never came. Records are arrays of int64.
+Stealing covers for a thread that is late, slow or absent.
+
+The shared records are arrays of int64, and the `...Field` enumerations name their words.
 """
 
 from collections.abc import Iterator
@@ -22,63 +25,63 @@ from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 
-LINE = 16
-"""Words that different threads write stand this far apart: cache lines are fetched in pairs."""
+RECORD_WORDS = 16
+"""Records are two cache lines apart against false sharing, since lines are fetched in pairs."""
 
 _RETURN_AFTER_NS = 50_000_000
-"""Python handles signals only between native calls."""
+"""How often the caller returns to Python, which handles signals only between native calls."""
 _SPIN_NS = 1_000_000
 """How long an idle worker stays awake. Waking one takes some 50 microseconds."""
 _SPINS_BETWEEN_YIELDS = 256
-_TICKET_BITS = 20
-MOST_TASKS = (1 << _TICKET_BITS) - 1
+_COUNT_BITS = 20
+MOST_TASKS = (1 << _COUNT_BITS) - 1
 
 
-class Pool(IntEnum):
-    """The C functions that the pool calls, and its workers."""
+class PoolField(IntEnum):
+    """The C functions that the pool calls, the number of its workers, and a record for each."""
 
-    CLOCK, CLOCK_ID, YIELD, SLEEP, WAKE, WORKERS = range(6)
-    FIRST_MAILBOX = LINE
-
-
-class Mailbox(IntEnum):
-    STATE, LOCK, TIME = 0, 1, 2
+    CLOCK, CLOCK_ID, YIELD, SLEEP, WAKE, WORKER_COUNT = range(6)
+    FIRST_WORKER = RECORD_WORDS
 
 
-class State(IntEnum):
-    """Any other state is the address of a seat that the worker has been offered."""
+class WorkerField(IntEnum):
+    WAKE_FLAG, LOCK, TIMESPEC = range(3)
+
+
+class WakeFlag(IntEnum):
+    """Any greater value is the address of a slot that a caller has offered to the worker."""
 
     IDLE, ASLEEP, BUSY = range(3)
 
 
-class Job(IntEnum):
-    POOL, LAUNCHES, LAUNCH_COUNT, VALUES, SEATS, SCRATCH, SCRATCH_STRIDE, CANCELLED = range(8)
-    STARTS = 8
+class JobField(IntEnum):
+    POOL, LAUNCHES, LAUNCH_COUNT, VALUES, SLOT_COUNT, SCRATCH, SCRATCH_STRIDE, CANCELLED = range(8)
+    TIMESTAMPS = 8
     """If not 0, the address of zeros that receive when each launch began, and the last ended."""
-    FINISHED_TASKS = LINE
-    COMPLETE, TIME = 2 * LINE, 2 * LINE + 1
-    FIRST_SEAT = 3 * LINE
+    FINISHED_TASKS = RECORD_WORDS
+    COMPLETE, TIMESPEC = 2 * RECORD_WORDS, 2 * RECORD_WORDS + 1
+    FIRST_SLOT = 3 * RECORD_WORDS
 
 
-class Seat(IntEnum):
-    TICKET, JOB, NUMBER, MAILBOX, LEFT = range(5)
+class SlotField(IntEnum):
+    QUEUE, JOB, NUMBER, WORKER, HAS_LEFT = range(5)
 
 
 class LaunchField(IntEnum):
-    """UNITS, GRAIN and TASKS say where in the job's values those numbers stand."""
+    """UNITS, GRAIN (units per task) and TASKS are the places of those among the job's values."""
 
-    FUNCTION, PARAMETERS, UNITS, GRAIN, TASKS, WORDS = range(6)
+    FUNCTION, PARAMETERS, UNITS, GRAIN, TASKS = range(5)
 
 
-class Action(IntEnum):
+class JobAction(IntEnum):
     START, RESUME, ABANDON = range(3)
 
 
-class _Thread(NativeFunction):
+class _PoolFunction(NativeFunction):
     pool: Memory
 
     def now(self, timespec: Memory) -> Value:
-        self.call(self.pool.load(Pool.CLOCK), self.pool.load(Pool.CLOCK_ID), timespec)
+        self.call(self.pool.load(PoolField.CLOCK), self.pool.load(PoolField.CLOCK_ID), timespec)
         return timespec.load(0) * 1_000_000_000 + timespec.load(1)
 
     @contextmanager
@@ -90,162 +93,178 @@ class _Thread(NativeFunction):
             self.pause()
             spins.value += 1
             with self.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
-                self.call(self.pool.load(Pool.YIELD))
+                self.call(self.pool.load(PoolField.YIELD))
 
-    def walk(self, job: Memory, seat: Int, deadline: Value | None) -> Value:
-        """Take part in every launch. True if that ended early: cancelled, or out of time."""
-        values = self.memory(job.load(Job.VALUES))
-        seats = job.load(Job.SEATS)
-        scratch = job.load(Job.SCRATCH) + job.load(Job.SCRATCH_STRIDE) * seat
-        finished = job.at(Job.FINISHED_TASKS)
-        earlier, stop = self.variable(0), self.variable(0)
 
-        def check_stop() -> None:
-            stop.value = self.atomic_load(job.at(Job.CANCELLED))
-            if deadline is not None:
-                stop.value |= (self.now(job.at(Job.TIME)) > deadline).cast(I64)
+class _LaunchLoop:
+    """Emits one thread's part in a job. Only the caller has a deadline, and notes times."""
 
-        def wait_for_earlier_tasks() -> None:
-            with self.spinning():
-                self.leave_if(self.atomic_load(finished) >= earlier.value)
-                check_stop()
-                self.leave_if(stop.value > 0)
+    def __init__(self, k: _PoolFunction, job: Memory, slot: Int, deadline: Value | None) -> None:
+        self.k, self.job, self.slot, self.deadline = k, job, slot, deadline
+        self.values = k.memory(job.load(JobField.VALUES))
+        self.slot_count = job.load(JobField.SLOT_COUNT)
+        self.scratch = job.load(JobField.SCRATCH) + job.load(JobField.SCRATCH_STRIDE) * slot
+        self.earlier_tasks, self.stop = k.variable(0), k.variable(0)
 
-        def note_time(number: Value) -> None:
-            starts = job.load(Job.STARTS)
-            with self.when((starts > 0) & stop.value.equals(0)):
-                with self.when(self.memory(starts).load(number).equals(0)):  # Else it is resumed.
-                    self.memory(starts).store(number, self.now(job.at(Job.TIME)))
+    def emit(self) -> Value:
+        """Gives whether the thread stopped early, because of the deadline or a cancellation."""
+        k, job = self.k, self.job
+        with k.loop(0, job.load(JobField.LAUNCH_COUNT)) as number:
+            launch = k.memory(job.load(JobField.LAUNCHES)).at(number * len(LaunchField))
+            fields = LaunchField.UNITS, LaunchField.GRAIN, LaunchField.TASKS
+            units, grain, tasks = (self.values.load(launch.load(field)) for field in fields)
+            # A lone task is the caller's: a worker would only drag its data to another core.
+            with k.when((tasks > 1) | k.value(self.slot).equals(0)):
+                self._await_launch(number)
+                self._run_tasks(launch, number + 1, units, grain, tasks)
+            self.earlier_tasks.value += tasks
+            k.leave_if(self.stop.value > 0)
+        if self.deadline is not None:
+            with k.when(self.stop.value.equals(0)):
+                self._await_launch(job.load(JobField.LAUNCH_COUNT))
+        return self.stop.value > 0
 
-        with self.loop(0, job.load(Job.LAUNCH_COUNT)) as number:
-            launch = self.memory(job.load(Job.LAUNCHES)).at(number * LaunchField.WORDS)
-            units, grain, tasks = (
-                values.load(launch.load(field))
-                for field in (LaunchField.UNITS, LaunchField.GRAIN, LaunchField.TASKS)
-            )
-            # A lone task is the caller's: it would only drag its data to another core.
-            with self.when((tasks > 1) | self.value(seat).equals(0)):
-                wait_for_earlier_tasks()
-                if deadline is not None:
-                    note_time(number)
-                self.memory(scratch).store(0, -1)  # What scratch holds is another launch's.
-                taken = self.variable(0)
-                with self.loop(0, seats) as distance:
-                    owner = (distance + seat) % seats
-                    with self.forever():
-                        self.leave_if(stop.value > 0)
-                        task = self._take(job, owner, distance.equals(0), number + 1, tasks)
-                        self.leave_if(task < 0)
-                        first = task * grain
-                        parameters = launch.load(LaunchField.PARAMETERS)
-                        last = (first + grain).minimum(units)
-                        function = launch.load(LaunchField.FUNCTION)
-                        self.call(function, values, parameters, first, last, scratch)
-                        taken.value += 1
-                        check_stop()
-                with self.when(taken.value > 0):
-                    self.atomic_add(finished, taken.value)
-            earlier.value += tasks
-            self.leave_if(stop.value > 0)
-        if deadline is not None:
-            with self.when(stop.value.equals(0)):
-                wait_for_earlier_tasks()
-                note_time(job.load(Job.LAUNCH_COUNT))
-        return stop.value > 0
+    def _check_stop(self) -> None:
+        self.stop.value = self.k.atomic_load(self.job.at(JobField.CANCELLED))
+        if self.deadline is not None:
+            now = self.k.now(self.job.at(JobField.TIMESPEC))
+            self.stop.value |= (now > self.deadline).cast(I64)
 
-    def _take(self, job: Memory, owner: Value, own: Value, epoch: Value, tasks: Value) -> Value:
-        """A task from a seat's share, or -1.
+    def _await_launch(self, number: Value) -> None:
+        """Wait until all launches before this one have finished."""
+        k, job = self.k, self.job
+        with k.spinning():
+            k.leave_if(k.atomic_load(job.at(JobField.FINISHED_TASKS)) >= self.earlier_tasks.value)
+            self._check_stop()
+            k.leave_if(self.stop.value > 0)
+        if self.deadline is not None:
+            times = job.load(JobField.TIMESTAMPS)
+            with k.when((times > 0) & self.stop.value.equals(0)):
+                with k.when(k.memory(times).load(number).equals(0)):  # A resumed job has it.
+                    k.memory(times).store(number, k.now(job.at(JobField.TIMESPEC)))
 
-        A ticket holds a launch's number and how many tasks are gone from each end of the share.
-        One with an older number counts as full, so nobody has to reset it.
+    def _run_tasks(
+        self, launch: Memory, epoch: Value, units: Value, grain: Value, tasks: Value
+    ) -> None:
+        k = self.k
+        k.memory(self.scratch).store(0, -1)  # This tells kernels that scratch holds nothing of use.
+        taken = k.variable(0)
+        with k.loop(0, self.slot_count) as distance:
+            owner = (distance + self.slot) % self.slot_count
+            with k.forever():
+                k.leave_if(self.stop.value > 0)
+                task = self._take_task(owner, distance.equals(0), epoch, tasks)
+                k.leave_if(task < 0)
+                first, parameters = task * grain, launch.load(LaunchField.PARAMETERS)
+                last, function = (first + grain).minimum(units), launch.load(LaunchField.FUNCTION)
+                k.call(function, self.values, parameters, first, last, self.scratch)
+                taken.value += 1
+                self._check_stop()
+        with k.when(taken.value > 0):
+            k.atomic_add(self.job.at(JobField.FINISHED_TASKS), taken.value)
+
+    def _take_task(self, owner: Value, is_own: Value, epoch: Value, tasks: Value) -> Value:
+        """A task from the share of the slot `owner`, or -1 if none is left.
+
+        A slot's queue is one word: the epoch of a launch, and how many tasks are gone from the
+        front and from the back. A queue of an older epoch counts as full, so nobody resets it.
         """
-        seats = job.load(Job.SEATS)
-        first, end = (((tasks * n + seats - 1) // seats) for n in (owner, owner + 1))
-        word = job.at(owner * LINE + (Job.FIRST_SEAT + Seat.TICKET))
-        task = self.variable(-1)
-        with self.forever():
-            self.leave_if(first.equals(end))
-            seen = self.atomic_load(word)
-            ticket = seen.maximum(epoch << 2 * _TICKET_BITS)
-            front, back = (ticket >> _TICKET_BITS) & MOST_TASKS, ticket & MOST_TASKS
-            self.leave_if(((seen >> 2 * _TICKET_BITS) > epoch) | (first + front + back >= end))
-            step = own.cast(I64) * MOST_TASKS + 1
-            with self.when(self.compare_and_swap(word, seen, ticket + step)):
-                task.value = where(own, first + front, end - 1 - back)
-            self.leave_if(task.value >= 0)
+        k, slots = self.k, self.job.load(JobField.SLOT_COUNT)
+        first, end = (((tasks * n + slots - 1) // slots) for n in (owner, owner + 1))
+        word = _slot(self.job, owner).at(SlotField.QUEUE)
+        task = k.variable(-1)
+        with k.forever():
+            k.leave_if(first.equals(end))
+            seen = k.atomic_load(word)
+            queue = seen.maximum(epoch << 2 * _COUNT_BITS)
+            front, back = (queue >> _COUNT_BITS) & MOST_TASKS, queue & MOST_TASKS
+            k.leave_if(((seen >> 2 * _COUNT_BITS) > epoch) | (first + front + back >= end))
+            step = is_own.cast(I64) * MOST_TASKS + 1  # One more from the front, or from the back.
+            with k.when(k.compare_and_swap(word, seen, queue + step)):
+                task.value = where(is_own, first + front, end - 1 - back)
+            k.leave_if(task.value >= 0)
         return task.value
+
+
+def _slot(job: Memory, number: Value) -> Memory:
+    return job.at(number * RECORD_WORDS + JobField.FIRST_SLOT)
 
 
 def caller_function(target: Target) -> NativeFunction:
     """`(job, action)`. Call it again, to resume or abandon, until the job says it is complete."""
-    k = _Thread(target)
+    k = _PoolFunction(target)
     job, action = k.pointer_argument(I64), k.integer_argument()
-    k.pool = k.memory(job.load(Job.POOL))
-    with k.when(action.equals(Action.START)):
+    k.pool = k.memory(job.load(JobField.POOL))
+    with k.when(action.equals(JobAction.START)):
         _start(k, job)
     unfinished = k.variable(k.value(0) > 0)
-    with k.when(action.equals(Action.ABANDON)):
-        k.atomic_store(job.at(Job.CANCELLED), 1)
+    with k.when(action.equals(JobAction.ABANDON)):
+        k.atomic_store(job.at(JobField.CANCELLED), 1)
     with k.otherwise():
-        unfinished.value = k.walk(job, 0, k.now(job.at(Job.TIME)) + _RETURN_AFTER_NS)
-    with k.when(~unfinished.value & job.load(Job.COMPLETE).equals(0)):
-        _dismiss_workers(k, job)
-        job.store(Job.COMPLETE, 1)
+        deadline = k.now(job.at(JobField.TIMESPEC)) + _RETURN_AFTER_NS
+        unfinished.value = _LaunchLoop(k, job, 0, deadline).emit()
+    with k.when(~unfinished.value & job.load(JobField.COMPLETE).equals(0)):
+        _release_workers(k, job)
+        job.store(JobField.COMPLETE, 1)
     return k
 
 
-def _start(k: _Thread, job: Memory) -> None:
-    seats = job.load(Job.SEATS)
-    for field in (Job.CANCELLED, Job.FINISHED_TASKS, Job.COMPLETE):
+def _start(k: _PoolFunction, job: Memory) -> None:
+    """Reset the job, and offer its slots to workers that no other job has."""
+    slot_count = job.load(JobField.SLOT_COUNT)
+    for field in (JobField.CANCELLED, JobField.FINISHED_TASKS, JobField.COMPLETE):
         job.store(field, 0)
-    with k.loop(0, seats) as number:
-        seat = job.at(number * LINE + Job.FIRST_SEAT)
-        values: list[Int] = [0, k.address(job), number, 0, 0]
-        for column, value in zip(Seat, values, strict=True):
-            seat.store(column, value)
+    with k.loop(0, slot_count) as number:
+        initial = {SlotField.JOB: k.address(job), SlotField.NUMBER: number}
+        for word in SlotField:
+            _slot(job, number).store(word, initial.get(word, 0))
     filled = k.variable(1)
-    with k.loop(0, k.atomic_load(k.pool.at(Pool.WORKERS))) as worker:
-        k.leave_if(filled.value >= seats)
-        mailbox = k.pool.at(worker * LINE + Pool.FIRST_MAILBOX)
-        seat = job.at(filled.value * LINE + Job.FIRST_SEAT)
-        with k.forever():  # Tries again if the worker falls asleep just now.
-            state = k.atomic_load(mailbox)
-            k.leave_if(state > State.ASLEEP)
-            offered = k.compare_and_swap(mailbox, state, k.address(seat))
+    with k.loop(0, k.atomic_load(k.pool.at(PoolField.WORKER_COUNT))) as number:
+        k.leave_if(filled.value >= slot_count)
+        worker = k.pool.at(number * RECORD_WORDS + PoolField.FIRST_WORKER)
+        wake_flag, slot = worker.at(WorkerField.WAKE_FLAG), _slot(job, filled.value)
+        with k.forever():  # It tries again if the worker falls asleep just now.
+            state = k.atomic_load(wake_flag)
+            k.leave_if(state > WakeFlag.ASLEEP)
+            offered = k.compare_and_swap(wake_flag, state, k.address(slot))
             with k.when(offered):
-                seat.store(Seat.MAILBOX, k.address(mailbox))
+                slot.store(SlotField.WORKER, k.address(worker))
                 filled.value += 1
-                with k.when(state.equals(State.ASLEEP)):
-                    k.call(k.pool.load(Pool.WAKE), mailbox.load(Mailbox.LOCK))
+                with k.when(state.equals(WakeFlag.ASLEEP)):
+                    k.call(k.pool.load(PoolField.WAKE), worker.load(WorkerField.LOCK))
             k.leave_if(offered)
 
 
-def _dismiss_workers(k: _Thread, job: Memory) -> None:
-    with k.loop(1, job.load(Job.SEATS)) as number:
-        seat = job.at(number * LINE + Job.FIRST_SEAT)
-        mailbox = seat.load(Seat.MAILBOX)
-        k.leave_if(mailbox.equals(0))
+def _release_workers(k: _PoolFunction, job: Memory) -> None:
+    """Wait until no worker uses the job any more."""
+    with k.loop(1, job.load(JobField.SLOT_COUNT)) as number:
+        slot = _slot(job, number)
+        worker = slot.load(SlotField.WORKER)
+        k.leave_if(worker.equals(0))
         # An offer not yet accepted is withdrawn, so a short job never waits for a worker to wake.
-        withdrawn = k.compare_and_swap(k.memory(mailbox), k.address(seat), State.IDLE)
-        with k.when(~withdrawn), k.spinning():
-            k.leave_if(k.atomic_load(seat.at(Seat.LEFT)) > 0)
+        wake_flag = k.memory(worker).at(WorkerField.WAKE_FLAG)
+        with k.when(~k.compare_and_swap(wake_flag, k.address(slot), WakeFlag.IDLE)), k.spinning():
+            k.leave_if(k.atomic_load(slot.at(SlotField.HAS_LEFT)) > 0)
 
 
 def worker_function(target: Target) -> NativeFunction:
-    """`(pool, mailbox)`. It never returns."""
-    k = _Thread(target)
-    k.pool, mailbox = k.pointer_argument(I64), k.pointer_argument(I64)
+    """`(pool, worker)`. It spins for a while after each job, then sleeps, and never returns."""
+    k = _PoolFunction(target)
+    k.pool, worker = k.pointer_argument(I64), k.pointer_argument(I64)
+    wake_flag, timespec = worker.at(WorkerField.WAKE_FLAG), worker.at(WorkerField.TIMESPEC)
     with k.forever():
-        bedtime = k.now(mailbox.at(Mailbox.TIME)) + _SPIN_NS
+        spin_until = k.now(timespec) + _SPIN_NS
         with k.spinning():
-            k.leave_if(k.atomic_load(mailbox) > State.BUSY)
-            k.leave_if(k.now(mailbox.at(Mailbox.TIME)) > bedtime)
-        offer = k.atomic_load(mailbox)
-        with k.when(offer > State.BUSY), k.when(k.compare_and_swap(mailbox, offer, State.BUSY)):
-            seat = k.memory(offer)
-            k.walk(k.memory(seat.load(Seat.JOB)), seat.load(Seat.NUMBER), None)
-            k.atomic_store(mailbox, State.IDLE)
-            k.atomic_store(seat.at(Seat.LEFT), 1)
-        with k.otherwise(), k.when(k.compare_and_swap(mailbox, State.IDLE, State.ASLEEP)):
-            k.call(k.pool.load(Pool.SLEEP), mailbox.load(Mailbox.LOCK), 1)
+            k.leave_if(k.atomic_load(wake_flag) > WakeFlag.BUSY)
+            k.leave_if(k.now(timespec) > spin_until)
+        offer = k.atomic_load(wake_flag)
+        with k.when(offer > WakeFlag.BUSY):
+            with k.when(k.compare_and_swap(wake_flag, offer, WakeFlag.BUSY)):
+                slot = k.memory(offer)
+                job = k.memory(slot.load(SlotField.JOB))
+                _LaunchLoop(k, job, slot.load(SlotField.NUMBER), deadline=None).emit()
+                k.atomic_store(wake_flag, WakeFlag.IDLE)
+                k.atomic_store(slot.at(SlotField.HAS_LEFT), 1)
+        with k.otherwise(), k.when(k.compare_and_swap(wake_flag, WakeFlag.IDLE, WakeFlag.ASLEEP)):
+            k.call(k.pool.load(PoolField.SLEEP), worker.load(WorkerField.LOCK), 1)
     return k

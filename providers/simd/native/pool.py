@@ -1,4 +1,4 @@
-"""The process's one pool of workers, shared by all sessions. `dispatch` has what they do."""
+"""The process's one pool of worker threads, shared by all sessions. `dispatch` has their code."""
 
 import ctypes
 import os
@@ -8,15 +8,9 @@ from functools import cache
 
 import cffi
 
-from mortise.compiler.dtypes import I64
-from mortise.providers.simd.native import jit
-from mortise.providers.simd.native.dispatch import (
-    LINE,
-    Mailbox,
-    Pool,
-    caller_function,
-    worker_function,
-)
+from mortise.compiler.dtypes import I64, Array
+from mortise.providers.simd.native import dispatch, jit
+from mortise.providers.simd.native.dispatch import RECORD_WORDS, JobField, PoolField, WorkerField
 from mortise.providers.simd.native.memory import address_of, allocate
 from mortise.providers.simd.native.target import choose_target
 
@@ -28,49 +22,54 @@ _TWO_WORDS = ffi.typeof("void(*)(int64_t, int64_t)")
 
 class WorkerPool:
     def __init__(self) -> None:
-        self._record = allocate(8 * (Pool.FIRST_MAILBOX + LINE * MOST_THREADS)).view(I64)
-        self.address = address_of(self._record)
+        words = PoolField.FIRST_WORKER + RECORD_WORDS * MOST_THREADS
+        self._record = allocate(8 * words).view(I64)
         libc, python = ctypes.CDLL(None), ctypes.pythonapi
         # CPython's own locks are portable semaphores, and work without the GIL.
         for field, function in {
-            Pool.CLOCK: libc.clock_gettime,
-            Pool.YIELD: libc.sched_yield,
-            Pool.SLEEP: python.PyThread_acquire_lock,
-            Pool.WAKE: python.PyThread_release_lock,
+            PoolField.CLOCK: libc.clock_gettime,
+            PoolField.YIELD: libc.sched_yield,
+            PoolField.SLEEP: python.PyThread_acquire_lock,
+            PoolField.WAKE: python.PyThread_release_lock,
         }.items():
             self._record[field] = ctypes.cast(function, ctypes.c_void_p).value
-        self._record[Pool.CLOCK_ID] = time.CLOCK_MONOTONIC
-        self._caller = jit.load(caller_function(choose_target(None)))
-        self._worker = jit.load(worker_function(choose_target(None)))
+        self._record[PoolField.CLOCK_ID] = time.CLOCK_MONOTONIC
+        self._caller = jit.load(dispatch.caller_function(choose_target(None)))
+        self._worker = jit.load(dispatch.worker_function(choose_target(None)))
         self.run = ffi.cast(_TWO_WORDS, self._caller.address)
-        """`run(job, action)`, with the GIL released."""
+        """`run(address of a job, action)`, with the GIL released."""
         self._forget_workers()
         os.register_at_fork(after_in_child=self._forget_workers)
 
     def _forget_workers(self) -> None:
         self.workers = 0
-        self._record[Pool.WORKERS :] = 0
+        self._record[PoolField.WORKER_COUNT :] = 0
         self._growing = threading.Lock()
+
+    def new_job(self, launches: Array, values: Array, most_slots: int) -> Array:
+        """The caller keeps the two arrays alive, and sets the job's slot count and scratch."""
+        job = allocate(8 * (JobField.FIRST_SLOT + RECORD_WORDS * most_slots)).view(I64)
+        job[JobField.POOL], job[JobField.VALUES] = address_of(self._record), address_of(values)
+        job[JobField.LAUNCHES], job[JobField.LAUNCH_COUNT] = address_of(launches), len(launches)
+        job[JobField.COMPLETE] = 1
+        return job
 
     def grow(self, workers: int) -> None:
         """Start threads until there are that many. They sleep when idle, and never end."""
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-        acquire = ffi.cast(_TWO_WORDS, int(self._record[Pool.SLEEP]))
+        acquire = ffi.cast(_TWO_WORDS, int(self._record[PoolField.SLEEP]))
         with self._growing:
             while self.workers < workers:
-                mailbox = self._record[Pool.FIRST_MAILBOX + LINE * self.workers :]
-                mailbox[Mailbox.LOCK] = lock = new_lock()
+                worker = self._record[PoolField.FIRST_WORKER + RECORD_WORDS * self.workers :]
+                worker[WorkerField.LOCK] = lock = new_lock()
                 acquire(lock, 1)
                 name = f"mortise-worker-{self.workers + 1}"
-                thread = threading.Thread(
-                    None, self._serve, name, [address_of(mailbox)], daemon=True
-                )
-                thread.start()
-                self._record[Pool.WORKERS] = self.workers = self.workers + 1
+                threading.Thread(target=self._serve, name=name, args=[worker], daemon=True).start()
+                self._record[PoolField.WORKER_COUNT] = self.workers = self.workers + 1
 
-    def _serve(self, mailbox: int) -> None:
+    def _serve(self, worker: Array) -> None:
         # This frame keeps `self`, and so the code, alive even while the interpreter shuts down.
-        ffi.cast(_TWO_WORDS, self._worker.address)(self.address, mailbox)
+        ffi.cast(_TWO_WORDS, self._worker.address)(address_of(self._record), address_of(worker))
 
 
 @cache
