@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from mortise.adapters import environment
 from mortise.adapters.options import SessionOptions
 from mortise.adapters.stock_options import ONNXRUNTIME_ENTRIES
 from mortise.adapters.values import OrtValue
-from mortise.compiler.errors import MortiseError
+from mortise.compiler.errors import MortiseError, catchable_as
 from mortise.providers import Tensor, registry
 from mortise.runtime.loading.model import Metadata
 from mortise.runtime.partitioning.placement import Partition, PlacedNode, Placement
@@ -103,16 +102,7 @@ def refused_by_both(ours: Exception, theirs: Exception) -> Exception:
     if isinstance(theirs, MortiseError):
         return ours
     try:
-        classes: tuple[Any, Any] = type(ours), type(theirs)
-        kind: type[Exception] = _both(*classes)
+        kind: type[Exception] = catchable_as(type(ours), type(theirs))
         return kind(f"{ours}; onnxruntime refuses it too: {theirs}")
     except TypeError:  # Some built-in classes cannot be bases together.
         return ours
-
-
-@cache
-def _both(ours: Any, theirs: Any) -> Any:
-    if issubclass(ours, theirs):
-        return ours
-    members = {"__module__": ours.__module__, "__reduce__": lambda error: (ours, error.args)}
-    return type(ours.__name__, (ours, theirs), members)

@@ -1,20 +1,25 @@
-"""What Mortise raises. The names are onnxruntime's, and its classes catch these too."""
+"""The errors that Mortise raises. An `except` for onnxruntime's counterpart catches them too.
 
+Inheriting from onnxruntime's classes would mean importing it, which most programs never need. But a
+program that names those classes has imported it. So once it is loaded, each new error is an
+instance of a subclass that has both bases, much as `OSError(2, ...)` is a `FileNotFoundError`.
+"""
+
+import copyreg
+import pkgutil
 import sys
-from typing import Self
+from functools import cache
+from typing import Any, Self
+
+ONNXRUNTIME_NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
 
 class MortiseError(Exception):
     """The base of every error that Mortise raises on purpose."""
 
     def __new__(cls, *arguments: object) -> Self:
-        # Whoever names onnxruntime's classes has imported it, and nobody else should have to.
-        theirs = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
-        if theirs is not None:
-            for ours, name in list(_counterparts.items()):  # Two threads may both get here.
-                ours.__bases__ = tuple(dict.fromkeys((*ours.__bases__, getattr(theirs, name))))
-            _counterparts.clear()
-        return super().__new__(cls, *arguments)
+        kind: type[Self] = cls if isinstance(cls, _Combined) else catchable_as(cls)
+        return super().__new__(kind, *arguments)
 
 
 class InvalidArgument(MortiseError, ValueError):
@@ -22,7 +27,7 @@ class InvalidArgument(MortiseError, ValueError):
 
 
 class TooLarge(InvalidArgument):
-    """A size is past a limit that guards against absurd ones, so no other provider tries it."""
+    """A size exceeds a sanity limit. No other provider is tried, since none could hold it."""
 
 
 class NoSuchFile(MortiseError, FileNotFoundError):
@@ -49,7 +54,7 @@ class DeviceFault(Fail):
     """The device failed, not the model or its inputs, so another provider may take the nodes."""
 
     inputs_intact = False
-    """Whether it is sure that an update of an input in place had not begun."""
+    """Whether it is certain that no in-place update of an input had begun."""
 
 
 class Declined(Exception):
@@ -64,7 +69,7 @@ class Declined(Exception):
         self.error, self.value = error, value
 
 
-_counterparts: dict[type[MortiseError], str] = {
+_COUNTERPARTS = {
     DeviceFault: "EPFail",
     Fail: "Fail",
     InvalidArgument: "InvalidArgument",
@@ -73,4 +78,38 @@ _counterparts: dict[type[MortiseError], str] = {
     NoSuchFile: "NoSuchFile",
     Unsupported: "NotImplemented",
 }
-"""The classes of onnxruntime's that have yet to become bases of ours."""
+
+
+class _Combined(type):
+    """The metaclass of those subclasses. Each compares and pickles as the class that it extends."""
+
+    def __eq__(cls, other: object) -> bool:
+        return _original(cls) is _original(other)
+
+    def __hash__(cls) -> int:
+        return hash(_original(cls))
+
+
+copyreg.pickle(
+    _Combined, lambda cls: (pkgutil.resolve_name, (f"{cls.__module__}:{cls.__qualname__}",))
+)
+
+
+def catchable_as(ours: type[MortiseError], *others: type[Exception]) -> Any:
+    """A class like ours that also inherits from the others, and from onnxruntime's if loaded."""
+    bases = list(others)
+    if native := sys.modules.get(ONNXRUNTIME_NATIVE):
+        bases += (getattr(native, n) for kind, n in _COUNTERPARTS.items() if issubclass(ours, kind))
+    ours = _original(ours)
+    missing: list[Any] = [base for base in dict.fromkeys(bases) if not issubclass(ours, base)]
+    return _combine(ours, *missing) if missing else ours
+
+
+@cache
+def _combine(ours: type, *others: type) -> type:
+    names = {"__module__": ours.__module__, "__qualname__": ours.__qualname__}
+    return _Combined(ours.__name__, (ours, *others), names)
+
+
+def _original(kind: Any) -> Any:
+    return kind.__bases__[0] if isinstance(kind, _Combined) else kind
