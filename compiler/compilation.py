@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Self
 from mortise.compiler.sizes.guard_set import GuardSet
 from mortise.compiler.sizes.symbolic import Size
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The IR is built on this module, which only stores its objects.
     from mortise.compiler.ir.scalar import Expr
     from mortise.compiler.ir.tensor import Tensor
 

@@ -48,30 +48,30 @@ class Capabilities:
     """What a provider can do. The runtime makes up for whatever it cannot."""
 
     non_constant_weights: bool = True
-    """Else it is not offered convolutions and products whose weights are computed or fed."""
+    """Otherwise it is not offered convolutions and products whose weights are computed or fed."""
     constants_as_inputs: bool = False
     """If so, its graphs hold no constants: they arrive with the inputs of every run."""
     dynamic_shapes: bool = True
-    """Else it is compiled once for each set of input shapes, which its graph then declares."""
+    """If not, it is compiled for each set of input shapes, which its graph then declares."""
     branches: bool = False
     """Whether it is given `If` nodes on shapes and integer inputs, if it took all of both branches.
 
-    `Node.branch` has the nodes for either outcome. Else the runtime picks the branch in each run.
+    `Node.branch` has the nodes for either outcome. If not, the runtime picks the branch.
     """
     async_execution: bool = False
-    """Whether several threads may run one executable at once. Else they take turns."""
+    """Whether several threads may run one executable at once. Otherwise they take turns."""
     preimported_io: bool = False
-    """Whether it has `Executable.run_bound`. Else handles are turned into arrays and back."""
+    """Whether it has `Executable.run_bound`. Otherwise handles are turned into arrays and back."""
     sub_tensors: bool = False
-    """Whether `run_bound` takes sub-tensors that lie in one piece. Else it gets arrays."""
+    """Whether `run_bound` takes sub-tensors that lie in one piece. Otherwise it gets arrays."""
     sub_tensor_packing: bool = False
     """Whether it also takes those that are cut along several axes, and so have gaps."""
     in_place_updates: bool = False
-    """Whether a target of `run_bound` may be one of its inputs. Else that output is copied."""
+    """Whether a target of `run_bound` may be one of its inputs. If not, the output is copied."""
     external_memory: bool = False
-    """Whether it works in memory that the caller hands in. Else such memory is refused."""
+    """Whether it works in memory that the caller hands in. Otherwise such memory is refused."""
     protected_content: bool = False
-    """Whether the host cannot read its memory. Else a session for such content refuses it."""
+    """Whether the host cannot read its memory. Protected content needs such a provider."""
 
 
 class Executable(ABC):

@@ -1,4 +1,4 @@
-"""Tells the failures of compiling that another provider may not share from all others."""
+"""Separates compile failures, which another provider may not have, from errors that end the run."""
 
 import signal
 import traceback
@@ -13,7 +13,8 @@ from mortise.providers.graph import Node
 def declining() -> Iterator[None]:
     """Turns a failure of the compiler into `Declined`.
 
-    An `InvalidArgument` that no node has accounted for is about a target or an allocator.
+    Lowering has already turned each node's `InvalidArgument` into `Declined`. One that is left is
+    about a bound output or an allocator, so it is the caller's mistake.
     """
     try:
         yield
@@ -29,11 +30,11 @@ def declining() -> Iterator[None]:
 
 def decline(error: Exception, node: Node | None) -> None:
     """Raise `Declined`, unless the error is meant to end the run."""
-    if is_compilers_own(error):
+    if is_compile_failure(error):
         raise Declined(error, next(filter(None, node.outputs)) if node else None) from None
 
 
-def is_compilers_own(error: Exception) -> bool:
+def is_compile_failure(error: Exception) -> bool:
     ends_the_run = isinstance(error, TooLarge | Fail | MemoryError | Warning)
     return not (ends_the_run or _is_from_a_signal(error))
 

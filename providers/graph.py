@@ -11,9 +11,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mortise.compiler.weights import Weight
-from mortise.providers.value_type import ValueType
+from mortise.providers.value_type import Dimension, ValueType
 
-StaticShape = tuple[int | str | None, ...]
+StaticShape = tuple[Dimension, ...]
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ class Node:
     def signature(self, graph: Graph) -> tuple[object, ...]:
         """Equal for nodes that differ only in names and data."""
         return (
-            *(self.domain, self.op_type, self.opset),
+            (self.domain, self.op_type, self.opset),
             tuple(attribute.SerializeToString() for attribute in self.proto.attribute),
             tuple(name and str(graph.types[name]) for name in self.inputs + self.captures),
             tuple(map(bool, self.outputs)),
@@ -97,12 +97,12 @@ def _plain(value: Any) -> Any:
 @dataclass
 class Graph:
     nodes: list[Node]
-    """Each stands after those whose outputs it needs."""
+    """In topological order."""
     inputs: list[str]
     outputs: list[str]
     constants: dict[str, Weight]
     types: MutableMapping[str, ValueType]
-    """Of every value, and perhaps of more."""
+    """The type of every value. A part of a graph shares the whole graph's table."""
 
     def part(self, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
         """Some of the nodes as a graph, whose inputs are whatever else they need."""
@@ -146,7 +146,7 @@ class Graph:
         for node in self.all_nodes():
             version = node.schema.since_version if node.schema else node.opset
             opsets[node.domain] = max(opsets.get(node.domain, 1), version)
-        if any(map(_meant_otherwise, self.all_nodes())):
+        if any(map(_differs_at_oldest_opset, self.all_nodes())):
             opsets[""] = max(node.opset for node in self.all_nodes() if not node.domain)
         imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
 
@@ -169,8 +169,8 @@ _OLDEST_OPSET = 7
 """onnxruntime has few kernels for older ones, and most of their operators have not changed."""
 
 
-def _meant_otherwise(node: Node) -> bool:
-    """Whether the node would be taken at `_OLDEST_OPSET`, but follow other rules there."""
+def _differs_at_oldest_opset(node: Node) -> bool:
+    """Whether the node is valid at `_OLDEST_OPSET`, but broadcasts differently there."""
     if node.domain or node.opset >= _OLDEST_OPSET or node.schema is None:
         return False
     had_own_broadcasting = (

@@ -17,7 +17,7 @@ from mortise.providers.value_type import ValueType
 
 
 def refusal(node: Node, graph: Graph) -> str | None:
-    """Why the node cannot be lowered. It asks the same table that `lower` does."""
+    """Why the node cannot be lowered, or None. It consults the same table as `lower`."""
     lowering = _lowering(node)
     domain = f" of domain {node.domain}" if node.domain else ""
     unknown = f"there is no kernel for {node.op_type}{domain} at opset {node.opset}"
@@ -114,7 +114,7 @@ def _lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _lower_graph(graph: Graph, outer: Mapping[str, Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-    """If a node in it needs data, the whole graph waits, and is lowered again with the answer."""
+    """If a node in it needs data, the whole graph waits, and is lowered again in the next stage."""
     values = {**outer, **dict(zip(graph.inputs, inputs, strict=False))}
     if len(inputs) > len(graph.inputs) or any(name not in values for name in graph.inputs):
         raise InvalidArgument(f"its graph has to take {len(inputs)} inputs")

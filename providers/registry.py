@@ -30,7 +30,7 @@ _BUILT_IN = {
 def _loaders() -> dict[str, Callable[[], object]]:
     installed = {point.name: point.load for point in entry_points(group="mortise.providers")}
     built_in = {name: partial(pkgutil.resolve_name, path) for name, path in _BUILT_IN.items()}
-    return {**built_in, **installed, **built_in}
+    return {**built_in, **installed, **built_in}  # Ours come first, and cannot be replaced.
 
 
 def names() -> list[str]:

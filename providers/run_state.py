@@ -1,4 +1,4 @@
-"""What belongs to one call of a session, wherever in the providers it has got to."""
+"""The state of one call of a session, which providers find through `current_run`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stock onnxruntime's own sessions and values. It is imported late, since many never need it."""
+"""Real (stock) onnxruntime sessions and values. Few programs need any, so it is imported late."""
 
 import ctypes
 import re
@@ -49,13 +49,13 @@ def small_model(
     outputs: Sequence[str],
     constants: Sequence[onnx.TensorProto] = (),
 ) -> onnx.ModelProto:
-    """For asking onnxruntime what its Python API does not tell."""
+    """A model for probing onnxruntime about things that its Python API does not expose."""
     declared = [onnx.ValueInfoProto(name=name) for name in outputs]
     graph = helper.make_graph(nodes, "probe", inputs, declared, constants)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
 
-def gist(error: Exception) -> str:
+def message_of(error: Exception) -> str:
     return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
 
 
@@ -70,7 +70,7 @@ def is_value(value: object) -> bool:
 
 
 def is_beyond_us(value: Any) -> bool:
-    """Whether it is onnxruntime's, and sparse or on one of its devices."""
+    """Whether only onnxruntime can read the value, because it is sparse or on its devices."""
     if not is_value(value):
         return type(value).__name__ == "SparseTensor"
     return value.has_value() and bool(

@@ -20,25 +20,27 @@ _STEP_FUNCTIONS = frozenset(
 
 
 def exact_nodes(graph: Graph) -> frozenset[str]:
-    """Their names as text. The graph has to know its subgraphs' values."""
+    """The nodes as `str` prints them. The graph has to come from `with_inner_values`."""
     nodes = list(graph.all_nodes())
-    makers = {name: node for node in nodes for name in node.outputs}
+    producers = {name: node for node in nodes for name in node.outputs}
 
-    def behind(pending: list[str], last: Container[str]) -> set[Node]:
+    def ancestors(pending: list[str], last: Container[str]) -> set[Node]:
         found: set[Node] = set()
         while pending:
             name = pending.pop()
-            maker = makers.get(name)
-            if maker and maker not in found and _is_float(name, graph):
-                found.add(maker)
-                if maker.op_type not in last:
-                    pending += maker.needs
-                    pending += (x for body in maker.subgraphs.values() for x in body.outputs)
+            producer = producers.get(name)
+            if producer and producer not in found and _is_float(name, graph):
+                found.add(producer)
+                if producer.op_type not in last:
+                    pending += producer.needs
+                    pending += (x for body in producer.subgraphs.values() for x in body.outputs)
         return found
 
     rounded = [name for node in nodes if _is_discrete(node, graph) for name in node.inputs]
     divisors = [name for node in nodes for name in _divisors(node, graph)]
-    return frozenset(map(str, behind(rounded, _PRODUCTS) | behind(divisors, _PRODUCTS | _SUMS)))
+    return frozenset(
+        map(str, ancestors(rounded, _PRODUCTS) | ancestors(divisors, _PRODUCTS | _SUMS))
+    )
 
 
 def _is_discrete(node: Node, graph: Graph) -> bool:

@@ -17,10 +17,10 @@ class StageGraph:
     outputs: Sequence[Tensor]
     input_names: Sequence[str]
     output_names: Sequence[str]
-    output_pitches: Sequence[tuple[int, ...] | None]
-    """For an output that is a sub-tensor with gaps, the shape of its parent."""
+    output_parent_shapes: Sequence[tuple[int, ...] | None]
+    """For an output that is a non-contiguous sub-tensor, the shape of its parent."""
     exact_nodes: frozenset[str]
-    """The nodes whose results are compared, rounded or divided by, as origins name them."""
+    """The nodes whose results are compared, rounded or divided by, named as in `Tensor.origin`."""
     dump: DumpFolder
     """This variant's own folder within `MORTISE_DUMP`."""
 

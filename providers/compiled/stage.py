@@ -1,7 +1,7 @@
 """Runs a partition through the compiled variant whose guards its inputs pass.
 
-Where a size depends on computed data, the partition falls into stages: each runs all that it
-can, and hands the rest to the next, for which that data is an input like any other.
+If a size depends on computed data, the partition is split into stages. Each stage runs every node
+that it can, and passes the others to the next stage, for which that data is an ordinary input.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import os
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from typing import Any
 
@@ -25,21 +26,21 @@ from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.providers.compiled.exactness import exact_nodes
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, StageGraph
-from mortise.providers.compiled.trace import ComputedShape, Element, Pitches, Trace, trace
+from mortise.providers.compiled.trace import ComputedShape, Element, ParentShapes, Trace, trace
 from mortise.providers.contract import Executable
 from mortise.providers.failures import decline, declining
 from mortise.providers.graph import Graph, Node
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors import HOST, Tensor
-from mortise.providers.tensors.bound import copy_into, on_host, pitch_of, stand_in
+from mortise.providers.tensors.bound import copy_into, on_host, parent_shape_of, temporary_like
 
 MOST_VARIANTS = 32
-"""Per stage. Beyond that, the one unused for longest is dropped."""
+"""Each stage keeps this many, and drops the least recently used one."""
 
 MOST_STAGES = 200
-"""Each one lowers all that is still waiting, and runs the next from within Python's stack."""
+"""Each stage lowers all remaining nodes again, and calls the next one recursively."""
 
-# Compiling is Python, so a lock costs no parallelism, and it keeps the shared tables simple.
+# Compiling holds the GIL anyway, so this lock costs no parallelism. It protects the shared caches.
 compiling = threading.RLock()
 os.register_at_fork(
     before=compiling.acquire,
@@ -48,46 +49,43 @@ os.register_at_fork(
 )
 
 
+@dataclass(eq=False)
 class Stage(Executable):
-    def __init__(
-        self,
-        builder: Builder,
-        graph: Graph,
-        nodes: Sequence[Node],
-        inputs: Sequence[Hashable],
-        outputs: Sequence[Hashable],
-        pitches: Pitches | None = None,
-        aliases: Mapping[Hashable, Hashable] | None = None,
-    ) -> None:
-        """`aliases` has, for each output whose target is one of the inputs, that input."""
-        self.aliases = aliases or {}
-        self.builder, self.graph, self.nodes = builder, graph, nodes
-        self.inputs, self.outputs, self.pitches = inputs, outputs, pitches or {}
-        self.variants: list[_Variant] = []
+    builder: Builder
+    graph: Graph
+    nodes: Sequence[Node]
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+    parent_shapes: ParentShapes = field(default_factory=dict)
+    aliases: Mapping[Hashable, Hashable] = field(default_factory=dict)
+    """For each output that is bound to one of the inputs, that input."""
+    depth: int = 0
+    """How many stages come before this one."""
+
+    def __post_init__(self) -> None:
+        self.variants: list[_StageVariant] = []
         self._run_numbers = count(1)
-        self._last: tuple[object, _Variant, tuple[int, ...]] | None = None
-        self._no_targets = [None] * len(outputs)
-        self._special: dict[object, Stage] = {}
+        self._last: tuple[object, _StageVariant, tuple[int, ...]] | None = None
+        self._no_targets = [None] * len(self.outputs)
+        self._specialised: dict[object, Stage] = {}
         self._declined: list[tuple[_Seen, Declined]] = []
-        self.depth = 0
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return self._run(inputs, self._no_targets)
 
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
         named = zip(chain(self.inputs, self.outputs), chain(inputs, targets), strict=True)
-        pitches = {name: p for name, x in named if isinstance(x, Tensor) and (p := pitch_of(x))}
+        parents = {n: p for n, x in named if isinstance(x, Tensor) and (p := parent_shape_of(x))}
         given = dict(zip(map(id, inputs), self.inputs, strict=True))
         bound = zip(self.outputs, map(id, targets), strict=True)
         aliases = {name: given[target] for name, target in bound if target in given}
-        if not pitches and not aliases:
+        if not parents and not aliases:
             return self._run(inputs, targets)
-        key = (*((name, pitch[1:]) for name, pitch in pitches.items()), *aliases.items())
-        stage = self._special.get(key)
-        if stage is None:
-            parts = self.builder, self.graph, self.nodes, self.inputs, self.outputs
-            stage = Stage(*parts, pitches, aliases)
-            self._special = dict([*list(self._special.items())[1 - MOST_VARIANTS :], (key, stage)])
+        key = (*((name, shape[1:]) for name, shape in parents.items()), *aliases.items())
+        if (stage := self._specialised.get(key)) is None:
+            stage = replace(self, parent_shapes=parents, aliases=aliases)
+            newest = list(self._specialised.items())[1 - MOST_VARIANTS :]
+            self._specialised = dict([*newest, (key, stage)])
         return stage._run(inputs, targets)
 
     def _run(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
@@ -101,17 +99,17 @@ class Stage(Executable):
         if last is not None and last[0] == shapes:
             _, variant, symbols = last
         else:
-            sources = _Sources(self.inputs, values, next(self._run_numbers))
-            variant, symbols = self._find(sources, shapes) or self._compile(sources, shapes)
+            given = _RunInputs(self.inputs, values, next(self._run_numbers))
+            variant, symbols = self._find(given, shapes) or self._compile(given, shapes)
             if not variant.elements:
                 self._last = shapes, variant, symbols
-        if variant.rest is None and not variant.detours:
+        if variant.rest is None and not variant.copied_outputs:
             return variant.program.run(symbols, values, targets)
         return self._run_in_parts(variant, symbols, values, targets)
 
     def _run_in_parts(
         self,
-        variant: _Variant,
+        variant: _StageVariant,
         symbols: tuple[int, ...],
         values: list[Any],
         targets: Sequence[Tensor | None],
@@ -124,15 +122,15 @@ class Stage(Executable):
             for key, dtype in variant.results.items()
         ]
         for number, key in enumerate(variant.results):
-            if key in variant.detours and (target := places[number]) is not None:
-                places[number] = stand_in(target)
+            if key in variant.copied_outputs and (target := places[number]) is not None:
+                places[number] = temporary_like(target)
         known.update(
             zip(variant.results, variant.program.run(symbols, values, places), strict=True)
         )
         if rest := variant.rest:
             later = rest._run([known[k] for k in rest.inputs], [bound[k] for k in rest.outputs])
             known.update(zip(rest.outputs, later, strict=True))
-        for key in variant.detours:
+        for key in variant.copied_outputs:
             if (target := bound[key]) is not None:
                 copy_into(target, known[key], str(key))
                 why = (
@@ -143,15 +141,15 @@ class Stage(Executable):
         return [known[key] for key in self.outputs]
 
     def _find(
-        self, sources: _Sources, shapes: list[tuple[int, ...]]
-    ) -> tuple[_Variant, tuple[int, ...]] | None:
+        self, given: _RunInputs, shapes: list[tuple[int, ...]]
+    ) -> tuple[_StageVariant, tuple[int, ...]] | None:
         ranks, lengths = list(map(len, shapes)), list(chain.from_iterable(shapes))
         variants = self.variants
         for variant in variants:
             if variant.ranks != ranks:
                 continue
             try:
-                elements = [sources.element(*place) for place in variant.elements]
+                elements = [given.element(*place) for place in variant.elements]
             except IndexError:
                 continue
             symbols = variant.match(lengths + elements)
@@ -162,48 +160,48 @@ class Stage(Executable):
         return None
 
     def _compile(
-        self, sources: _Sources, shapes: list[tuple[int, ...]]
-    ) -> tuple[_Variant, tuple[int, ...]]:
+        self, given: _RunInputs, shapes: list[tuple[int, ...]]
+    ) -> tuple[_StageVariant, tuple[int, ...]]:
         for seen, failure in self._declined:
-            if sources.match(seen):
-                raise _afresh(failure)
+            if given.match(seen):
+                raise _without_traceback(failure)
         try:
             with compiling, memo_scope(), declining():
-                found = self._find(sources, shapes)  # Another thread may just have compiled it.
+                found = self._find(given, shapes)  # Another thread may just have compiled it.
                 if found is None:
                     older = self.variants[: MOST_VARIANTS - 1]
-                    self.variants = [self._new_variant(sources), *older]
-                    found = self._find(sources, shapes)
+                    self.variants = [self._new_variant(given), *older]
+                    found = self._find(given, shapes)
                 assert found is not None, "a variant failed its own guards"
                 return found
         except Declined as failure:
             if isinstance(failure.error, MortiseError):
-                entry = (shapes, sources.read), _afresh(failure)
+                entry = (shapes, given.read), _without_traceback(failure)
                 self._declined = [entry, *self._declined[: MOST_VARIANTS - 1]]
             raise
 
-    def _new_variant(self, sources: _Sources) -> _Variant:
+    def _new_variant(self, given: _RunInputs) -> _StageVariant:
         with suppress(IndexOverflow):
-            return self._trace_and_build(sources, NESTING_LIMIT)
+            return self._trace_and_build(given, NESTING_LIMIT)
         # If every view that divides is stored, indices stay within the sizes of the tensors.
-        return self._trace_and_build(sources, nesting_limit=0)
+        return self._trace_and_build(given, nesting_limit=0)
 
-    def _trace_and_build(self, sources: _Sources, nesting_limit: int) -> _Variant:
+    def _trace_and_build(self, given: _RunInputs, nesting_limit: int) -> _StageVariant:
         traced = trace(
             self.graph,
             self.nodes,
             self.inputs,
-            sources.values,
-            sources.element,
-            self.pitches,
+            given.values,
+            given.element,
+            self.parent_shapes,
             nesting_limit,
         )
         with traced.compilation.active():
-            return _Variant(self, traced)
+            return _StageVariant(self, traced)
 
 
-def _afresh(failure: Declined) -> Declined:
-    """A copy without the traceback, which would keep a run's tensors alive."""
+def _without_traceback(failure: Declined) -> Declined:
+    """The traceback would keep a run's tensors alive."""
     return Declined(copy.copy(failure.error), failure.value)
 
 
@@ -211,7 +209,7 @@ _Seen = tuple[list[tuple[int, ...]], dict[Element, int]]
 """All that lowering knew of a run's inputs: their shapes, and some of their elements."""
 
 
-class _Sources:
+class _RunInputs:
     """A run's inputs, of which some elements may decide shapes."""
 
     def __init__(self, names: Sequence[Hashable], values: Sequence[Any], run_number: int) -> None:
@@ -236,45 +234,30 @@ class _Sources:
         )
 
 
-class _Variant:
+class _StageVariant:
+    """The stage's program for all inputs that pass one set of guards."""
+
     def __init__(self, stage: Stage, traced: Trace) -> None:
-        values, waiting = traced.values, set(traced.waiting)
-        self.rest: Stage | None = None
+        values = traced.values
+        self.rest = _next_stage(stage, traced) if traced.waiting else None
         results = list(stage.outputs)
-        if waiting:
-            needs: list[Hashable] = [name for node in traced.waiting for name in node.needs]
-            needs += [
-                key for key in values if isinstance(key, ComputedShape) and key.node in waiting
-            ]
-            constants = stage.graph.constants
-            handed_on = [k for k in dict.fromkeys(needs) if k in values and k not in constants]
-            later = [name for name in stage.outputs if name not in values]
-            wanted = dict.fromkeys(
-                [*(name for name in stage.outputs if name in values), *handed_on]
-            )
+        if self.rest:
+            wanted = dict.fromkeys([*filter(values.__contains__, results), *self.rest.inputs])
             results = [key for key in wanted if key not in stage.inputs]
-            aliases = {o: i for o, i in stage.aliases.items() if o in later and i in handed_on}
-            self.rest = Stage(
-                stage.builder, stage.graph, traced.waiting, handed_on, later, stage.pitches, aliases
-            )
-            self.rest.depth = stage.depth + 1
-            if self.rest.depth > MOST_STAGES:
-                problem = (
-                    f"{traced.waiting[0]} follows more than {MOST_STAGES} sizes in a row that "
-                    "depend on data; put the repeated part in a Loop"
-                )
-                decline(Unsupported(problem), traced.waiting[0])
         outputs = [values[key] for key in results]
         for key, output in zip(results, outputs, strict=True):
-            if key in stage.pitches and len(stage.pitches[key]) != output.rank:
+            if key in stage.parent_shapes and len(stage.parent_shapes[key]) != output.rank:
                 raise InvalidArgument(f"output {key!r} has {output.rank} axes, unlike its target")
         read_later = self.rest.inputs if self.rest else ()
         pairs = {o: (values[o], values[i]) for o, i in stage.aliases.items() if o in results}
         safe = {o: pair for o, pair in pairs.items() if stage.aliases[o] not in read_later}
-        # If a later stage fails, other providers run the whole partition again.
-        if self.rest and (RUN_NUMBER, ()) in traced.elements:  # Random places would differ then.
+        # If a later stage fails, other providers run the whole partition again, and an update in
+        # place must then hit the same elements. Random indices would not.
+        if self.rest and (RUN_NUMBER, ()) in traced.elements:
             safe = {}
-        self.detours = set(pairs) - update_in_place(safe, outputs, repeatable=bool(self.rest))
+        self.copied_outputs = set(pairs) - update_in_place(
+            safe, outputs, repeatable=bool(self.rest)
+        )
         """The outputs that would overwrite an input too early, and so are copied afterwards."""
         self.results = {key: values[key].dtype for key in results}
         graph = StageGraph(
@@ -283,7 +266,7 @@ class _Variant:
             outputs=outputs,
             input_names=list(map(str, stage.inputs)),
             output_names=list(map(str, results)),
-            output_pitches=[stage.pitches.get(key) for key in results],
+            output_parent_shapes=[stage.parent_shapes.get(key) for key in results],
             exact_nodes=exact_nodes(stage.graph),
             dump=DumpFolder.from_environment().new_subfolder("stage"),
         )
@@ -291,3 +274,26 @@ class _Variant:
         self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
         self.match = traced.compilation.guards.matcher()
+
+
+def _next_stage(stage: Stage, traced: Trace) -> Stage:
+    """The stage for the nodes that had to wait for data."""
+    if stage.depth >= MOST_STAGES:
+        problem = (
+            f"{traced.waiting[0]} follows more than {MOST_STAGES} sizes in a row that "
+            "depend on data; put the repeated part in a Loop"
+        )
+        decline(Unsupported(problem), traced.waiting[0])
+    values, waiting = traced.values, set(traced.waiting)
+    needs: list[Hashable] = [name for node in traced.waiting for name in node.needs]
+    needs += [key for key in values if isinstance(key, ComputedShape) and key.node in waiting]
+    inputs = [k for k in dict.fromkeys(needs) if k in values and k not in stage.graph.constants]
+    outputs = [name for name in stage.outputs if name not in values]
+    return replace(
+        stage,
+        nodes=traced.waiting,
+        inputs=inputs,
+        outputs=outputs,
+        aliases={o: i for o, i in stage.aliases.items() if o in outputs and i in inputs},
+        depth=stage.depth + 1,
+    )

@@ -31,8 +31,8 @@ class ComputedShape(NamedTuple):
         return f"a size for {self.node}"
 
 
-Pitches = Mapping[Hashable, tuple[int, ...]]
-"""For inputs and outputs that are sub-tensors with gaps, the shapes of their parents."""
+ParentShapes = Mapping[Hashable, tuple[int, ...]]
+"""The shape of the parent of each input or output that is a non-contiguous sub-tensor."""
 
 Element = tuple[int, tuple[int, ...]]
 """An input's number, and a position in it."""
@@ -55,7 +55,7 @@ def trace(
     names: Sequence[Hashable],
     arrays: Sequence[Array],
     element: Callable[[int, tuple[int, ...]], int],
-    pitches: Pitches,
+    parent_shapes: ParentShapes,
     nesting_limit: int,
 ) -> Trace:
     """Only the types and shapes of `arrays` are used. `element` reads one of their elements."""
@@ -77,11 +77,11 @@ def trace(
         with result.compilation.active():
             for number, (name, array) in enumerate(zip(names, arrays, strict=True)):
                 shape = [guards.simplified(length) for length in shapes[number]]
-                padded = (shape[0], *pitches[name][1:]) if name in pitches else shape
+                padded = (shape[0], *parent_shapes[name][1:]) if name in parent_shapes else shape
                 whole = Tensor(padded, array.dtype, Input(number))
                 result.inputs.append(whole)
                 result.values[name] = (
-                    tabulate(shape, whole.__getitem__) if name in pitches else whole
+                    tabulate(shape, whole.__getitem__) if name in parent_shapes else whole
                 )
             _lower_all(graph, nodes, result)
         if guards.solved_count == solved:

@@ -28,7 +28,7 @@ def _has(name: str, *values: object) -> Callable[[Node], bool]:
 
 
 def _is_no_plain_cell(node: Node) -> bool:
-    """It ignores these attributes, and the sequences' lengths."""
+    """`onnx.reference` ignores these attributes, and the sequence lengths."""
     ignored = ("clip", "activations", "input_forget")
     return any(map(node.attributes.get, ignored)) or any(node.inputs[4:5])
 
@@ -79,7 +79,7 @@ class _Interpreted(OpRun):
     opset: int
 
     def _load_attributes(self) -> None:
-        """Its own way would insist on those of the newest opset."""
+        """The base class would demand the attributes of the newest opset."""
         self.attributes_names_: set[str] = set()
         self.has_linked_attribute = self.has_subgraph = False
 

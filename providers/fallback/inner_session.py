@@ -14,8 +14,8 @@ from mortise.providers.contract import Executable, Settings
 from mortise.providers.graph import Graph, Node
 from mortise.providers.stock import (
     from_value,
-    gist,
     is_shareable,
+    message_of,
     open_on_cpu,
     quiet_options,
     to_value,
@@ -39,7 +39,7 @@ def probe(node: Node, graph: Graph, settings: Settings) -> list[ValueType] | str
         session = open_on_cpu(model, _options(replace(settings, threads=1, optimize=False)))
         return [ValueType.parse(output.type) for output in session.get_outputs()]
     except Exception as error:  # onnxruntime's errors have no common base.
-        return f"onnxruntime refuses it: {gist(error)}"
+        return f"onnxruntime refuses it: {message_of(error)}"
 
 
 def _options(settings: Settings) -> Any:
@@ -57,7 +57,7 @@ class InnerSession(Executable):
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self._inputs, self._outputs = graph.inputs, graph.outputs
         dtypes = [graph.types[name].dtype for name in graph.inputs + graph.outputs]
-        self._foreign = [dtype is not None and dtype.isbuiltin != 1 for dtype in dtypes]
+        self._lacks_numpy_type = [dtype is not None and dtype.isbuiltin != 1 for dtype in dtypes]
         large = {
             name: weight.array()
             for name, weight in graph.constants.items()
@@ -77,17 +77,19 @@ class InnerSession(Executable):
         try:
             self._session = open_on_cpu(model, options)
         except Exception as error:
-            raise Fail(f"onnxruntime could not open its partition: {gist(error)}") from error
+            raise Fail(f"onnxruntime could not open its partition: {message_of(error)}") from error
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         count = len(inputs)
-        by_value = any(self._foreign[count:])
+        by_value = any(self._lacks_numpy_type[count:])
         try:
             feeds = {
                 name: to_value(np.require(value, requirements="C"))
                 if foreign or by_value
                 else value
-                for name, value, foreign in zip(self._inputs, inputs, self._foreign, strict=False)
+                for name, value, foreign in zip(
+                    self._inputs, inputs, self._lacks_numpy_type, strict=False
+                )
                 if value is not None
             }
             if by_value:  # `run` cannot return the types that NumPy lacks.
@@ -97,5 +99,5 @@ class InnerSession(Executable):
             outputs: list[Any] = self._session.run(self._outputs, feeds)
         except Exception as error:
             kind = InvalidArgument if type(error).__name__ == "InvalidArgument" else Fail
-            raise kind(f"in onnxruntime's partition: {gist(error)}") from error
+            raise kind(f"in onnxruntime's partition: {message_of(error)}") from error
         return outputs

@@ -13,7 +13,7 @@ from mortise.providers.graph import Graph, Node
 from mortise.providers.value_type import ValueType
 
 _LONGEST_REASON = 200
-"""It goes on to list every operator that it knows."""
+"""The evaluator's error messages go on to list every operator that it knows."""
 
 
 class ReferenceProvider(Provider):
@@ -64,7 +64,7 @@ class _Evaluator(Executable):
 
 
 def _owned(value: Any, known: ValueType) -> Any:
-    """It may return NumPy scalars, views of its inputs, or a wider type than the operator's."""
+    """A copy of the right type. The evaluator may return scalars, views or wider types."""
     if known.kind == "sequence" and known.element:
         return [_owned(item, known.element) for item in value]
     if known.kind == "optional" and known.element and value is not None:

@@ -18,7 +18,7 @@ from mortise.providers.opencl.driver.context import (
 )
 from mortise.providers.opencl.driver.devices import driver_call
 from mortise.providers.tensors import Block, Context, NotShareable
-from mortise.providers.tensors.host import Loan, address_of, bytes_of
+from mortise.providers.tensors.host import BorrowedMemory, address_of, bytes_of
 
 __all__ = [
     "adopt_queue",
@@ -143,9 +143,9 @@ def allocate_svm(context: Context, nbytes: int) -> Block:
 def export_svm(block: Block) -> Any:
     if not isinstance(block.owner, cl.SVM):
         raise NotShareable("the tensor is not in shared virtual memory; allocate it with svm=True")
-    loan = Loan(address_of(block.owner.mem), block.nbytes, block)
-    block.usage.note(loan)
-    return cl.SVM(np.asarray(loan))
+    borrowed = BorrowedMemory(address_of(block.owner.mem), block.nbytes, block)
+    block.usage.note(borrowed)
+    return cl.SVM(np.asarray(borrowed))
 
 
 def export_array(

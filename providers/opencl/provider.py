@@ -99,10 +99,10 @@ class OpenCLProvider(CompilingProvider):
             graph.outputs,
             self._resources.uploads,
             fusion=self.settings.optimize,
-            pitches=graph.output_pitches,
+            pitches=graph.output_parent_shapes,
         )
         build = partial(OpenCLProgram, sites, graph, self._resources)
-        if self._tuner.mode == "off" or any(graph.output_pitches):
+        if self._tuner.mode == "off" or any(graph.output_parent_shapes):
             return build()
         return TuningProgram(self._tuner, sites, graph, build)
 

@@ -75,7 +75,7 @@ class SimdProvider(CompilingProvider):
         winograd = self.options["winograd"] == "auto"
         choices = Choices(self.settings.optimize, winograd, self._bfloat16, graph.exact_nodes)
         plan = plan_launches(
-            graph.outputs, self._target, self._slabs, choices, graph.output_pitches
+            graph.outputs, self._target, self._slabs, choices, graph.output_parent_shapes
         )
         threads = min(self.settings.threads, MOST_THREADS)
         return SimdProgram(plan.launches, graph, self._target, threads, self._workspace)

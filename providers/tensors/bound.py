@@ -7,10 +7,11 @@ from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors.context import Block, Context, Extent, NotShareable
-from mortise.providers.tensors.host import Loan
+from mortise.providers.tensors.host import BorrowedMemory
 from mortise.providers.tensors.tensor import Tensor
 
 _NOT_NULL = 4096
+"""Added to offsets in device memory, because NumPy refuses a null address."""
 
 
 def block_of(tensor: Tensor, context: Context) -> Block:
@@ -29,7 +30,7 @@ def on_host(tensor: Tensor, name: object, why: str) -> Array:
 
 
 def shared_with(tensor: Tensor, context: Context) -> Tensor:
-    """A handle on the same elements, strides and all. May raise `NotShareable`."""
+    """A handle in that context on the same memory. May raise `NotShareable`."""
     if tensor.context is context:
         return tensor
     if tensor.is_contiguous:
@@ -41,31 +42,31 @@ def shared_with(tensor: Tensor, context: Context) -> Tensor:
     return root.sub_tensor(tensor._known_shape, starts)
 
 
-def pitch_of(tensor: Tensor) -> tuple[int, ...] | None:
-    """The shape whose row-major strides a tensor has, if that is not its own."""
+def parent_shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """For a non-contiguous sub-tensor, the shape of the whole tensor, which gives its strides."""
     return None if tensor._parent is None or tensor.is_contiguous else tensor._root.shape
 
 
 def is_elastic(tensor: Tensor) -> bool:
     """Whether it takes the shape of each output that it receives."""
-    return tensor._elastic
+    return tensor._resizable
 
 
 def require_ready(tensor: Tensor, what: str, *, written: bool = False) -> None:
     block = tensor._block or tensor._root._block
     if block is not None and block.usage.mappings:
         raise InvalidArgument(f"{what} is mapped; unmap it before running")
-    if written and tensor._elastic:
+    if written and tensor._resizable:
         return
     if block is None:
-        raise InvalidArgument(f"{what}: {tensor._root} {tensor._root._absence}")
+        raise InvalidArgument(f"{what}: {tensor._root} {tensor._root._why_no_memory}")
     if written and not block.writable:
         raise InvalidArgument(f"{what} lies in read-only memory")
 
 
 def fit(tensor: Tensor, shape: tuple[int, ...], name: str) -> None:
     """Make a bound tensor ready to receive an output of this shape."""
-    if tensor._elastic:
+    if tensor._resizable:
         if shape != tensor._shape or tensor._block is None or not tensor._block.writable:
             tensor._block, tensor._shape = None, shape
             tensor.allocate()
@@ -75,9 +76,9 @@ def fit(tensor: Tensor, shape: tuple[int, ...], name: str) -> None:
         )
 
 
-def stand_in(tensor: Tensor) -> Tensor:
+def temporary_like(tensor: Tensor) -> Tensor:
     """A new tensor with the same shape and strides."""
-    whole = Tensor(tensor.dtype, pitch_of(tensor) or tensor.shape, tensor.context).allocate()
+    whole = Tensor(tensor.dtype, parent_shape_of(tensor) or tensor.shape, tensor.context).allocate()
     return whole.sub_tensor(tensor._known_shape, [0] * len(tensor.strides))
 
 
@@ -88,7 +89,7 @@ def copy_into(target: Tensor, source: Tensor | Array, name: str) -> None:
 
 
 def adopt(tensor: Tensor, source: Tensor | Array) -> bool:
-    """Let an elastic tensor take over another's memory, if it can."""
+    """Let a resizable tensor take over another's memory, if it can."""
     try:
         own = source if isinstance(source, Tensor) else Tensor.from_numpy(source)
         tensor._block = block_of(own, tensor.context)
@@ -104,7 +105,7 @@ def note_user(tensor: Tensor, user: object) -> None:
 
 
 def extent_of(value: Tensor | Array) -> Extent:
-    """From the first element to the last, or perhaps beyond."""
+    """The range of addresses that holds all of the value's elements."""
     if not isinstance(value, Tensor):
         return (0, *byte_bounds(value))
     if value._block is not None:
@@ -115,7 +116,7 @@ def extent_of(value: Tensor | Array) -> Extent:
 
 
 def coincide(value: Tensor | Array, tensor: Tensor) -> bool:
-    """Whether each element of the one is that same element of the other."""
+    """Whether the two have the same address, shape, element type and strides."""
     return value is tensor or (
         (extent_of(value)[:2], value.shape, value.dtype, value.strides)
         == (extent_of(tensor)[:2], tensor.shape, tensor.dtype, tensor.strides)
@@ -124,13 +125,13 @@ def coincide(value: Tensor | Array, tensor: Tensor) -> bool:
 
 def overlap(a: Tensor | Array, b: Tensor | Array) -> bool:
     """Whether two values, in the same space, share any element's memory."""
-    return np.shares_memory(_outline(a), _outline(b))
+    return np.shares_memory(_address_view(a), _address_view(b))
 
 
-def _outline(value: Tensor | Array) -> Array:
-    """An array that stands where the value does. It is only compared, never read."""
+def _address_view(value: Tensor | Array) -> Array:
+    """An array at the value's address, for overlap tests only. It must never be read."""
     if not isinstance(value, Tensor):
         return value
     space, start, end = extent_of(value)
-    memory = np.asarray(Loan(start + _NOT_NULL * bool(space), end - start, None))
+    memory = np.asarray(BorrowedMemory(start + _NOT_NULL * bool(space), end - start, None))
     return np.ndarray(value._known_shape, value.dtype, memory, 0, value.strides)

@@ -14,10 +14,10 @@ from mortise.compiler.errors import InvalidArgument
 
 HOST_KIND = "host"
 ALIGNMENT = 512
-"""Of all that we allocate. OpenCL devices ask for up to this much before they share host memory."""
+"""Of every allocation. OpenCL devices need up to this much to share host memory."""
 
 Extent = tuple[int, int, int]
-"""An address space, of which the host's is 0, and where some memory begins and ends in it."""
+"""An address space (0 for the host), and the start and end of some memory in it."""
 
 
 class NotShareable(InvalidArgument):
@@ -36,11 +36,11 @@ class Allocator(Protocol):
 
 @dataclass(eq=False)
 class Usage:
-    """What all blocks over the same memory have in common."""
+    """The mappings and users of some memory. All blocks over that memory share one."""
 
     mappings: int = 0
     staging: Array | None = None
-    """While memory that the host cannot see is mapped, the copy that it sees instead."""
+    """While device-only memory is mapped, its copy on the host."""
     users: weakref.WeakValueDictionary[int, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -91,7 +91,7 @@ class Context(ABC):
 
     @abstractmethod
     def share(self, block: Block, offset: int, nbytes: int) -> Block:
-        """A stretch of any context's block as one of ours, or else raise `NotShareable`."""
+        """A byte range of any context's block as a block of ours. May raise `NotShareable`."""
 
     @abstractmethod
     def read(self, block: Block) -> tuple[Array, Callable[[], object]]:

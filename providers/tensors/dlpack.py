@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from mortise.compiler.dtypes import Array
-from mortise.providers.tensors.host import Loan, address_of
+from mortise.providers.tensors.host import BorrowedMemory, address_of
 
 CPU, OPENCL = 1, 4
 """DLPack's numbers for devices."""
@@ -43,7 +43,7 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-class _Exported:
+class _CapsuleHolder:
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
 
@@ -65,13 +65,13 @@ def import_array(source: Any) -> Array:
     if dtype is not None:
         element[0] = _UNSIGNED
     try:
-        array = np.from_dlpack(_Exported(capsule))
+        array = np.from_dlpack(_CapsuleHolder(capsule))
     except BaseException:
         element[0] = code
         raise
     if is_plain and array.size and array.flags.c_contiguous:
         # This form has no flag for read-only memory, and NumPy alone takes that to mean read-only.
-        memory = np.asarray(Loan(address_of(array), array.nbytes, array))
+        memory = np.asarray(BorrowedMemory(address_of(array), array.nbytes, array))
         array = memory.view(array.dtype).reshape(array.shape)
     return array if dtype is None else array.view(dtype)
 

@@ -39,14 +39,14 @@ class MemoryGroup:
             raise InvalidArgument("release the memory group before adding to it")
         if tensor.context is not self._context:
             raise InvalidArgument(f"{tensor} is not on the group's device, {self._context.name}")
-        if tensor.is_allocated or tensor.parent is not None or tensor._absence == _RELEASED:
+        if tensor.is_allocated or tensor.parent is not None or tensor._why_no_memory == _RELEASED:
             raise InvalidArgument(f"{tensor} already has a place in memory")
         offset = 0
         for other in sorted(self._members, key=lambda member: member.offset):
             if not other.is_finished and other.offset < offset + tensor.nbytes:
                 offset = max(offset, other.end + -other.end % ALIGNMENT)
         self._members.append(_Member(tensor, offset, offset + tensor.nbytes))
-        tensor._absence, tensor._elastic = _RELEASED, False
+        tensor._why_no_memory, tensor._resizable = _RELEASED, False
         return tensor
 
     def finish(self, tensor: Tensor) -> None:
@@ -75,7 +75,7 @@ class MemoryGroup:
             if member.tensor.is_mapped:
                 raise InvalidArgument(f"{member.tensor} is mapped; unmap it before releasing it")
         for member in self._members:
-            member.tensor._block, member.tensor._absence = None, _RELEASED
+            member.tensor._block, member.tensor._why_no_memory = None, _RELEASED
         self._is_acquired = False
 
     def __enter__(self) -> MemoryGroup:

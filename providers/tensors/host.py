@@ -33,8 +33,8 @@ def aligned_bytes(nbytes: int, alignment: int = ALIGNMENT) -> Array:
     return spare[start : start + nbytes]
 
 
-class Loan:
-    """Lends memory to NumPy. Every view of the array keeps the loan alive, so its end is known."""
+class BorrowedMemory:
+    """Shows raw memory to NumPy. Each view keeps this object alive, and so also the owner."""
 
     def __init__(self, address: int, nbytes: int, owner: Any, *, writable: bool = True) -> None:
         self.owner = owner
@@ -55,14 +55,14 @@ class HostContext(Context):
             return Block(self, nbytes, aligned_bytes(nbytes))
         memory = allocator.allocate(max(nbytes, 1), ALIGNMENT)
         given = np.frombuffer(memory, U8)
-        loan = Loan(address_of(given), nbytes, given)
-        weakref.finalize(loan, allocator.free, memory)
+        borrowed = BorrowedMemory(address_of(given), nbytes, given)
+        weakref.finalize(borrowed, allocator.free, memory)
         if len(given) < nbytes or address_of(given) % ALIGNMENT or not given.flags.writeable:
             raise InvalidArgument(
                 f"the allocator was asked for {nbytes:,} writable bytes aligned to {ALIGNMENT}, "
                 f"and gave {len(given):,} at {address_of(given):#x}"
             )
-        return Block(self, nbytes, np.asarray(loan))
+        return Block(self, nbytes, np.asarray(borrowed))
 
     def over(self, array: Array) -> Block:
         """The memory of an array."""

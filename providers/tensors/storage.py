@@ -1,4 +1,4 @@
-"""The half of a tensor handle that owns memory: allocation, sub-tensors and mapping."""
+"""The base class of tensor handles, which owns the memory: allocation, sub-tensors and mapping."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.tensors.context import Allocator, Block
 from mortise.providers.tensors.devices import DeviceLike, context_of, opencl
-from mortise.providers.tensors.host import Loan, address_of
+from mortise.providers.tensors.host import BorrowedMemory, address_of
 from mortise.providers.tensors.mapping import TensorMapping
 
 
@@ -26,7 +26,7 @@ def _lengths(values: Iterable[int], what: str) -> tuple[int, ...]:
     return lengths
 
 
-class Storage:
+class TensorStorage:
     def __init__(
         self, dtype: DTypeLike, shape: Iterable[int] | None = None, device: DeviceLike = "cpu"
     ) -> None:
@@ -36,11 +36,11 @@ class Storage:
             raise InvalidArgument(f"a tensor handle holds native numbers, not {self.dtype}")
         self.context = context_of(device)
         self._shape = None if shape is None else _lengths(shape, "a shape")
-        self._elastic = shape is None
+        self._resizable = shape is None
         self._allocator: Allocator | None = getattr(device, "allocator", None)
         self._block: Block | None = None
-        self._absence = "has no memory yet; " + (
-            "a run gives it" if self._elastic else "allocate it"
+        self._why_no_memory = "has no memory yet; " + (
+            "a run gives it" if self._resizable else "allocate it"
         )
         self._parent: Self | None = None
         self._coordinates: tuple[int, ...] = ()
@@ -108,7 +108,7 @@ class Storage:
         self._require_own("freed")
         if self.is_mapped:
             raise InvalidArgument(f"{self} is mapped; unmap it before freeing it")
-        self._block, self._absence = None, "has been freed"
+        self._block, self._why_no_memory = None, "has been freed"
 
     def release_if_unused(self) -> bool:
         """Free it unless it is mapped or bound, or has sub-tensors or exports. True if freed."""
@@ -136,8 +136,8 @@ class Storage:
                 advice = can if extend_parent else "extend_parent=True would enlarge it"
                 raise InvalidArgument(f"{list(lengths)} at {list(starts)} leaves {self}; {advice}")
             self._shape = needed
-        if self._elastic:
-            self._elastic, self._absence = False, "has no memory yet; allocate it"
+        if self._resizable:
+            self._resizable, self._why_no_memory = False, "has no memory yet; allocate it"
         child = type(self)(self.dtype, lengths, self.context)
         child._parent, child._coordinates = self, starts
         self._root._users.add(child)
@@ -178,7 +178,7 @@ class Storage:
         """The block of the whole tensor that this one is, or is a part of."""
         root = self if self._parent is None else self._root
         if root._block is None:
-            raise InvalidArgument(f"{root} {root._absence}")
+            raise InvalidArgument(f"{root} {root._why_no_memory}")
         return root._block
 
     @property
@@ -198,9 +198,11 @@ class Storage:
     def _view(self, memory: Array) -> Array:
         """The tensor within the bytes of its block, as an array that counts as a user."""
         block = self._memory
-        loan = Loan(address_of(memory), len(memory), (memory, block), writable=block.writable)
-        block.usage.note(loan)
-        place: tuple[Any, ...] = (np.asarray(loan), self._offset, self.strides)
+        borrowed = BorrowedMemory(
+            address_of(memory), len(memory), (memory, block), writable=block.writable
+        )
+        block.usage.note(borrowed)
+        place: tuple[Any, ...] = (np.asarray(borrowed), self._offset, self.strides)
         return np.ndarray(self._known_shape, self.dtype, *place)
 
     def _require_own(self, verb: str) -> None:

@@ -1,4 +1,4 @@
-"""The tensor handle: its ways in from other libraries, and out to them."""
+"""The tensor handle, with its imports from and exports to other libraries."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.providers.tensors import dlpack
 from mortise.providers.tensors.context import Block, NotShareable
 from mortise.providers.tensors.devices import DeviceLike, context_of, opencl
-from mortise.providers.tensors.host import HOST, Loan, address_of, bytes_of
-from mortise.providers.tensors.storage import Storage
+from mortise.providers.tensors.host import HOST, BorrowedMemory, address_of, bytes_of
+from mortise.providers.tensors.storage import TensorStorage
 
 
-class Tensor(Storage):
+class Tensor(TensorStorage):
     """An element type, a shape, a device, and perhaps memory.
 
     Every import and export takes `copy`. False, the default, shares the memory or raises with the
@@ -70,7 +70,11 @@ class Tensor(Storage):
         wanted = cls(dtype, shape)
         if address <= 0 and wanted.nbytes:
             raise InvalidArgument(f"{address} is no address")
-        memory = np.asarray(Loan(address, wanted.nbytes, owner)) if wanted.nbytes else bytearray()
+        memory = (
+            np.asarray(BorrowedMemory(address, wanted.nbytes, owner))
+            if wanted.nbytes
+            else bytearray()
+        )
         return cls.from_buffer(memory, dtype, wanted._known_shape, device, copy=copy)
 
     @classmethod

@@ -12,7 +12,7 @@ from mortise.compiler.ir.shape_tensors import NeedsData
 from mortise.compiler.ir.tensor import Constant, from_weight
 from mortise.compiler.memo import memo_scope
 from mortise.providers import Graph, Node, Weight, lowering
-from mortise.providers.failures import is_compilers_own
+from mortise.providers.failures import is_compile_failure
 from mortise.runtime.loading.graphs import needed_nodes
 from mortise.runtime.loading.types import is_plain_if
 
@@ -77,7 +77,7 @@ def _fold(node: Node, constants: dict[str, Weight]) -> dict[str, Weight] | None:
     except NeedsData:
         return None  # Its size depends on what only a kernel computes.
     except Exception as error:
-        if not (isinstance(error, TooLarge | MemoryError) or is_compilers_own(error)):
+        if not (isinstance(error, TooLarge | MemoryError) or is_compile_failure(error)):
             raise
         return None  # A run that gets there hands it on, or fails. Perhaps none ever does.
     return {
