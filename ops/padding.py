@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.movement import load_or, narrow
+from mortise.compiler.ir.movement import load_or, narrow, reshape
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
@@ -23,6 +23,8 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     chosen = range(x.rank) if axes is None else axes_of(axes, x.rank)
+    if isinstance(pads, Tensor) and pads.rank == 2 and guards.is_equal(pads.shape[0], 1):
+        pads = reshape(pads, pads.shape[1:])  # onnxruntime takes a matrix of one row too.
     amounts = sizes_of(pads)
     require_count(len(amounts), 2 * len(chosen), "pads")
     befores: list[Size] = [0] * x.rank

@@ -51,6 +51,11 @@ def test_padding_with_the_tensor_itself_may_exceed_its_length(provider):
     check_each(provider, *rows, (cropped, np.pad(x[:, 1:], [(0, 0), (0, 2)], "edge")))
 
 
+def test_pads_may_be_a_matrix_of_one_row():
+    x = seeded(3, 4)
+    check(SIMD, node_case("Pad", x, [[1, 0, 2, 3]]), np.pad(x, [(1, 2), (0, 3)]))
+
+
 def test_center_crop_pad_puts_the_odd_element_behind():
     expected = np.pad(X[:, :, 1:2], [(0, 0), (1, 2), (0, 0)])
     check(SIMD, node_case("CenterCropPad", X, [6, 1], axes=[1, -1]), expected)
