@@ -2,7 +2,7 @@
 
 from ml_dtypes import finfo
 
-from mortise.compiler.dtypes import F32, F64, FLOATS
+from mortise.compiler.dtypes import F16, F32, F64, FLOATS
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import concatenate
 from mortise.compiler.ir.scalar import checked, size_value
@@ -32,9 +32,6 @@ def _checked_lengths(lengths: Tensor, batch: Size, keys: Size) -> Tensor:
 
 
 def _register(since: int) -> None:
-    # onnxruntime has a kernel of its own up to opset 24, and then follows ONNX's function body.
-    is_like_kernel = since < 25
-
     @op("Attention", since=since, outputs=4, choices={"qk_matmul_output_mode": range(4)})
     def attention(
         q: Tensor,
@@ -61,6 +58,8 @@ def _register(since: int) -> None:
             raise InvalidArgument("nonpad_kv_seqlen cannot be combined with past_key")
         if min(left_window_size, right_window_size) < -1:
             raise InvalidArgument("a window's size has to be -1 or more")
+        # Where onnxruntime has no kernel of its own, it follows ONNX's function body.
+        is_like_kernel = since < 25 and q.dtype in (F16, F32)
         packed = q.rank == 3
         if packed:
             q = heads.split_heads(q, q_num_heads, "Q")

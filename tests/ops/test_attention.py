@@ -35,10 +35,11 @@ def test_a_query_that_sees_no_key_gets_zeros(provider):
     check(provider, node_case("Attention", q, k, v, mask, opset=23), attention(q, k, v, mask))
 
 
-@pytest.mark.parametrize("opset", [24, 25])
-def test_where_onnxruntime_changes_its_mind_between_opsets(opset):
-    q, k, v = seeded(1, 2, 1, 4), seeded(1, 2, 3, 4), seeded(1, 2, 3, 4, seed=1)
-    lowest = np.full((1, 3), np.finfo(np.float32).min)
+@pytest.mark.parametrize(("opset", "dtype"), [(24, np.float32), (25, np.float32), (24, np.float64)])
+def test_where_onnxruntime_changes_its_mind_between_opsets_and_types(opset, dtype):
+    given = seeded(1, 2, 1, 4), seeded(1, 2, 3, 4), seeded(1, 2, 3, 4, seed=1)
+    q, k, v = (x.astype(dtype) for x in given)
+    lowest = np.full((1, 3), np.finfo(dtype).min)
     check_each(
         SIMD,
         node_case("Attention", q, k, v, lowest, opset=opset),
