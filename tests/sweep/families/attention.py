@@ -264,6 +264,13 @@ def _ignores_its_past(case):
     return len(case.outputs) < 3 and "past_key" in case.inputs
 
 
+def _is_windowed_padding(case):
+    if case.attribute("local_window_size", -1) < 0:
+        return False
+    lasts = case.inputs["seqlens_k"].reshape(-1, 1, 1)
+    return np.arange(case.arrays[0].shape[1])[:, None] > lasts
+
+
 def _is_padding(case):
     counts = case.inputs.get("query_seqlens")
     tokens = np.arange(case.inputs["query"].shape[1])
@@ -284,6 +291,14 @@ known(
     VALUES,
     _is_padding,
     "the schema leaves them unspecified",
+    domain=MICROSOFT,
+)
+known(
+    "The rows of padding in a prompt",
+    ["GroupQueryAttention"],
+    VALUES,
+    _is_windowed_padding,
+    "onnxruntime's two kernels put the window of such a row in different places",
     domain=MICROSOFT,
 )
 known(

@@ -1,6 +1,9 @@
 """Reductions, running sums, softmaxes, norms and losses."""
 
+from functools import partial
+
 import numpy as np
+from ml_dtypes import finfo
 
 from tests.sweep import THEY_REFUSE, VALUES, WE_REFUSE, known, lacks, recipe
 from tests.sweep.drawing import is_float
@@ -123,6 +126,14 @@ def _meets_nan(case):
     return found.any(case.attribute("axis"), keepdims=bool(case.attribute("keepdims", 1)))
 
 
+def _exponential_leaves_its_type(case):
+    dtype = case.arrays[0].dtype
+    if case.opset < 28 or not is_float(dtype):
+        return False
+    limit = -np.log(float(finfo(dtype).smallest_normal))
+    return abs(_along_axes(case, partial(np.max, initial=-np.inf), _first(case))) > limit
+
+
 def _is_constant_along_axes(case):
     x = _first(case)
     axes = tuple({axis % x.ndim for axis in case.attribute("axes", range(2, x.ndim))})
@@ -222,6 +233,13 @@ known(
     VALUES,
     lambda case: case.arrays[0].dtype == np.float64 and not np.isfinite(_first(case)).all(),
     "onnxruntime's result for float64 is not its own for float32",
+)
+known(
+    "ReduceLogSumExp of large magnitudes",
+    ["ReduceLogSumExp"],
+    VALUES,
+    _exponential_leaves_its_type,
+    "from opset 28 on, onnxruntime does not subtract the maximum first",
 )
 known(
     "ReduceLogSumExp of integers",
