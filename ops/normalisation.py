@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mortise.compiler.dtypes import F32
+from mortise.compiler.dtypes import F32, F64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import precomputed
@@ -26,9 +26,19 @@ from mortise.ops.reductions import average, mean_square, p_norm
 from mortise.ops.table import op
 
 
+def _centre(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean, which for equal values is exactly that value: a norm would magnify any error."""
+    mean = average(x, axes)
+    if x.dtype != F64:
+        return mean
+    # No wider type can hold the sum, so a second pass finds what the first rounded away.
+    error = average(x - mean, axes)
+    return mean + where(abs(error) < math.inf, error, 0)
+
+
 def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 along the axes; its mean; and 1 over its deviation."""
-    mean = average(x, axes)
+    mean = _centre(x, axes)
     centred = x - mean
     scale = 1 / (mean_square(centred, axes) + epsilon).call("sqrt")
     return centred * scale, mean, scale
@@ -143,7 +153,7 @@ def batch_norm(
             variance,
         ]
     axes = [0, *range(2, x.rank)] if spatial else [0]
-    own_centre = reshape(average(y, axes), shape)
+    own_centre = reshape(_centre(y, axes), shape)
     centred = y - own_centre
     own_spread = reshape(mean_square(centred, axes), shape)
     deviation = (own_spread + epsilon).call("sqrt")
@@ -176,7 +186,7 @@ def mean_variance_norm(
 ) -> Tensor:
     chosen = axis_set(axes, x.rank) or range(x.rank)
     wide = widened(x)
-    centred = wide - average(wide, chosen)
+    centred = wide - _centre(wide, chosen)
     return (centred / (mean_square(centred, chosen).call("sqrt") + epsilon)).cast(x.dtype)
 
 

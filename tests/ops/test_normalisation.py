@@ -42,6 +42,16 @@ def test_a_large_mean_does_not_swallow_the_variance():
     check(SIMD, case, standardised(x, (1, 2)), atol=1e-3)
 
 
+def test_a_norm_of_equal_float64_values_is_zero(provider):
+    x = np.repeat(1e11 * seeded(4, 3, 1, dtype=float), 1000, 2)
+    cases = (
+        node_case("LayerNormalization", x, np.ones(1000)),
+        node_case("InstanceNormalization", x, np.ones(3), np.zeros(3)),
+        node_case("MeanVarianceNormalization", x, axes=[2]),
+    )
+    check_each(provider, *((case, np.zeros(x.shape)) for case in cases), atol=0)
+
+
 def test_group_norm_scaled_whole_groups_before_opset_21():
     groups = standardised(X.reshape(2, 2, -1), 2) * SCALE[:2, None] + BIAS[:2, None]
     case = node_case("GroupNormalization", X, SCALE[:2], BIAS[:2], num_groups=2, opset=18)
