@@ -168,7 +168,7 @@ class _Passes:
         lanes = k.lanes if self.along else row.lanes if row.along in body.indices else 1
         terms = product(index.extent for index in self.nest.inner)
         is_short = nonnegative(_LONGEST_PLAIN_SUM * (k.lanes if self.along else 1) - terms)
-        is_wide = dtype == F32 and combine == "add" and (divisor != 1 or not is_short)
+        is_wide = dtype == F32 and combine in ("add", "multiply") and (divisor != 1 or not is_short)
         sum_type = F64 if is_wide else dtype
         start = k.value(identity_of(combine, dtype), dtype, lanes)
         initial = k.value(identity_of(combine, dtype), sum_type, lanes)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.harness import Case, node_case, oracle, run, run_each, seeded, text_model, together
+from tests.harness import SIMD, Case, node_case, oracle, run, run_each, seeded, text_model, together
 
 ULP = 2.0**-23
 """Relative to a float32 result, one unit in its last place is at most this."""
@@ -101,6 +101,13 @@ def test_norms_of_nearly_constant_data(provider):
     centred = rough - rough.mean(-1, dtype=float, keepdims=True).astype(np.float32)
     wanted = centred / np.sqrt(np.square(centred, dtype=float).mean(-1, keepdims=True) + 1e-5)
     assert_allclose(found_rough, [wanted, wanted], rtol=1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_product_of_factors_is_rounded_once(axis):
+    x = np.moveaxis(1 + seeded(100_000, 3) / 1000, 0, axis).copy()
+    (found,) = run(SIMD, node_case("ReduceProd", x, [axis], constants=[1]))
+    assert_allclose(found, x.prod(axis, float, keepdims=True), rtol=ULP)
 
 
 def test_compensation_keeps_infinities_and_nans(provider):
