@@ -25,6 +25,8 @@ _CYCLES_PER_WEIGHT = 0.7
 """For a weight to come from main memory, where that of a whole model lies."""
 _LEAST_GAIN = 1.15
 """Below this, the time saved is not worth the memory and the longer compilation."""
+_MOST_TAPS = 256
+"""The time and the memory to transform the weights grow with the square of the window's size."""
 _FRACTIONS = 256
 """Multiples of 1/256, as in a binomial blur, give exact sums just as whole numbers do."""
 
@@ -79,6 +81,8 @@ def choose_transforms(
         points = [axis.transform.points for axis in choice if axis.transform != DIRECT]
         return len(points) < 2 or (len(points) == 2 and max(points) <= _MOST_POINTS_IN_A_PLANE)
 
+    if math.prod(estimate(axis.window.length) for axis in axes) > _MOST_TAPS:
+        return None
     choices = itertools.product(*([axis] for axis in axes[:-2]), *map(_candidates, axes[-2:]))
     best = min(filter(is_accurate, choices), key=cost)
     return best if cost(best) * _LEAST_GAIN < cost(axes) else None

@@ -34,6 +34,13 @@ def test_winograd_agrees_with_the_direct_sum(simd, plans, shape, attributes, inp
         assert distance(y, convolution(feeds["x0"], weights, **attributes)) < 1e-5
 
 
+def test_a_very_long_filter_is_direct(plans):
+    weights, x = seeded(32, 32, 1000), seeded(1, 32, 1200)
+    (y,) = run(SIMD, Case(layer(weights), {"x0": x}))
+    assert all(count == 1 for count in points(plans[0]))
+    assert distance(y, convolution(x, weights)) < 1e-6
+
+
 class Number:
     """A float that answers to a kernel value's methods."""
 
