@@ -264,6 +264,14 @@ def _ignores_its_past(case):
     return len(case.outputs) < 3 and "past_key" in case.inputs
 
 
+def _sees_only_padding(case):
+    mask = case.inputs.get("mask_index", case.inputs.get("key_padding_mask"))
+    if mask is None or mask.ndim == 4 or case.attribute("mask_filter_value", -1e4) != -1e4:
+        return False
+    mask = mask[: len(case.arrays[0]), None] if mask.ndim == 1 else mask
+    return (mask <= 0).all(-1).reshape(len(mask), -1, 1)
+
+
 def _is_windowed_padding(case):
     if case.attribute("local_window_size", -1) < 0:
         return False
@@ -292,6 +300,15 @@ known(
     _is_padding,
     "the schema leaves them unspecified",
     domain=MICROSOFT,
+)
+known(
+    "A query that sees only padding",
+    ["Attention", "MultiHeadAttention"],
+    VALUES,
+    _sees_only_padding,
+    "adding -10,000 rounds every score to a multiple of 1/1024, which magnifies its last bit",
+    domain=MICROSOFT,
+    within=2e-3,
 )
 known(
     "The rows of padding in a prompt",

@@ -1,6 +1,6 @@
 """The activations, norms and products of com.microsoft."""
 
-from tests.sweep import VALUES, known, recipe
+from tests.sweep import VALUES, WE_REFUSE, known, recipe
 
 MICROSOFT = "com.microsoft"
 
@@ -81,5 +81,13 @@ known(
     VALUES,
     lambda case: case.attribute("transA") and case.inputs["B"].ndim == 1,
     "onnxruntime's result is not that product",
+    domain=MICROSOFT,
+)
+known(
+    "Invalid nodes that onnxruntime runs",
+    ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"],
+    WE_REFUSE,
+    lambda case: case.arrays[1].shape[:-2] not in ((), (1,), case.arrays[0].shape[:-2]),
+    "it repeats or cuts a skip whose batch does not fit",
     domain=MICROSOFT,
 )
