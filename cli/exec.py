@@ -1,6 +1,8 @@
 """`mortise exec`."""
 
+import builtins
 import os
+import pkgutil
 import runpy
 import shutil
 import signal
@@ -9,9 +11,11 @@ import sys
 import sysconfig
 import traceback
 import warnings
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from importlib.util import find_spec
 from itertools import dropwhile
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, NoReturn
 
 import typer
@@ -25,6 +29,8 @@ PARSING = {"allow_interspersed_args": False}
 
 _SHOW_WARNING = warnings.showwarning
 """Python's own, which the other commands replace."""
+_EXCEPT_HOOK = sys.excepthook
+"""The one from before Typer sets its own."""
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _LONGEST_SHEBANG = 4096
 
@@ -98,17 +104,40 @@ def _run_here(script: str, arguments: list[str], *, module: bool) -> None:
     """In this process, which has imported Mortise already."""
     children.take_over()
     sys.argv = [script, *arguments]
-    warnings.showwarning = _SHOW_WARNING
+    warnings.showwarning, sys.excepthook = _SHOW_WARNING, _EXCEPT_HOOK
     try:
-        if module:
-            names = runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            names = runpy.run_path(script, run_name="__main__")
+        _run_as_main(script, module=module)
     except Exception as error:
         _show_failure(error)
         raise typer.Exit(1) from None
-    # Threads that outlive the script still pickle its functions, and spawn workers that import it.
-    vars(sys.modules["__main__"]).update(names)
+
+
+def _run_as_main(script: str, *, module: bool) -> None:
+    """As Python itself does it.
+
+    The public functions of `runpy` drop `__main__` when the script ends, though threads and exit
+    handlers still pickle its classes, and spawn workers that import it.
+    """
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    path = os.path.abspath(script)
+    if module:
+        runpy._run_module_as_main(script)  # type: ignore[attr-defined]
+    elif pkgutil.get_importer(path) is not None:  # A folder or a zip file.
+        sys.path.insert(0, path)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    else:
+        kind = SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader
+        loader = kind("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        # For a source file, `get_code` would leave a cache beside it.
+        code = (
+            loader.get_code("__main__")
+            if kind is SourcelessFileLoader
+            else compile(loader.get_data(path), path, "exec")
+        )
+        assert code is not None
+        builtins.exec(code, vars(main))
 
 
 def _run_apart(command: str, arguments: list[str]) -> NoReturn:
@@ -136,6 +165,9 @@ def _is_in_foreground() -> bool:
 
 def _show_failure(error: Exception) -> None:
     """The program's own traceback, as Python would print it."""
+    if sys.excepthook is not _EXCEPT_HOOK:  # The program has its own, such as a crash reporter.
+        sys.excepthook(type(error), error, error.__traceback__)
+        return
     report = traceback.TracebackException.from_exception(error)
     ours = (__file__, runpy.run_path.__code__.co_filename)
     report.stack[:] = dropwhile(lambda frame: frame.filename in ours, list(report.stack))

@@ -166,3 +166,22 @@ def test_a_child_may_use_mortise_itself(execute, folder, first):
     add_command(folder, "launch", f'#!/bin/sh\n"{sys.executable}" -c "{child}"')
     finished = execute("-p simd launch", MORTISE_PROVIDERS=SIMD)
     assert (finished.stdout, finished.stderr) == (f"own {SIMD}\n", "")
+
+
+@pytest.mark.parametrize("program", ["lasting.py", "-m lasting"])
+def test_the_main_module_is_as_under_python_and_outlives_an_exit(folder, execute, program):
+    (folder / "lasting.py").write_text(
+        "import atexit, pickle, sys\n"
+        "class Result: pass\n"
+        "atexit.register(lambda: print(pickle.dumps(Result()), sys.argv))\n"
+        "print(__file__, __package__, type(__builtins__))\n"
+        "sys.exit(0)\n"
+    )
+    plain = subprocess.check_output([sys.executable, *program.split()], cwd=folder, text=True)
+    assert execute(program).stdout == plain
+
+
+def test_a_programs_own_hook_gets_its_failure(folder, execute):
+    (folder / "hooked.py").write_text("import sys\nsys.excepthook = lambda *a: print(a[1])\n1 / 0")
+    finished = execute("hooked.py")
+    assert (finished.returncode, finished.stdout) == (1, "division by zero\n")
