@@ -39,8 +39,15 @@ def quiet_options(threads: int = 1) -> Any:
 
 
 def open_on_cpu(model: onnx.ModelProto, options: Any = None) -> Any:
-    source = model.SerializeToString()
-    return open_session(source, options or quiet_options(), [CPU], enable_fallback=False)
+    source, options = model.SerializeToString(), options or quiet_options()
+    try:
+        return open_session(source, options, [CPU], enable_fallback=False)
+    except Exception as error:
+        # Only this refusal tells that the program has called `set_global_thread_pool_sizes`.
+        if not re.search("per.session.thread", str(error)):
+            raise
+    options.use_per_session_threads = False
+    return open_session(source, options, [CPU], enable_fallback=False)
 
 
 def small_model(

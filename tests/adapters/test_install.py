@@ -214,3 +214,14 @@ def test_onnxruntimes_submodules_are_imported_through_mortise():
         assert theirs.__spec__.name == f"onnxruntime.{name}"
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("mortise.capi.misspelt")
+
+
+def test_the_fallback_works_with_onnxruntimes_global_thread_pool():
+    script = f"""if True:
+        import mortise, onnxruntime
+        onnxruntime.set_global_thread_pool_sizes(1, 1)
+        options = mortise.SessionOptions()
+        options.use_per_session_threads = False
+        session = mortise.InferenceSession({MODEL!r}, options, [{CPU!r}])
+        print(*session.get_placement().node_counts(), session.run(None, dict(x=[2.0]))[0])"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{CPU} [-2.]\n"
