@@ -25,6 +25,9 @@ class NodeArg:
         vars(argument).update(name=name, type=type, _infer=infer)
         return argument
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.type))  # The shape is a list, and may need inference.
+
     def __reduce__(self) -> tuple[object, ...]:
         return NodeArg, (self.name, self.type, self.shape)
 

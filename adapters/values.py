@@ -221,6 +221,8 @@ class OrtValue(Wrapped):
         return str(self._type)
 
     def element_type(self) -> int:
+        if self.is_tensor_sequence() and self.content:
+            return OrtValue(self.content[0]).element_type()
         return self._type.proto.tensor_type.elem_type
 
     def tensor_size_in_bytes(self) -> int:

@@ -522,3 +522,14 @@ def test_the_rarer_methods_answer(ort, path):
     assert isinstance(binding.get_outputs()[0], ort.OrtValue)
     assert isinstance(session.get_session_options(), ort.SessionOptions)
     assert is_kept_if_ours(session)
+
+
+def test_inputs_and_outputs_can_be_keys(session):
+    names = {argument: argument.name for argument in session.get_inputs() + session.get_outputs()}
+    assert names[session.get_outputs()[1]] == "size"
+
+
+def test_a_sequence_has_the_element_type_of_its_tensors(ort):
+    session = ort.InferenceSession(serialised("(float[3] x) => (y) { y = SequenceConstruct(x) }"))
+    (y,) = session.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(B)})
+    assert y.element_type() == onnx.TensorProto.FLOAT
