@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from mortise.cli.shared import inputs, options, timing
-from mortise.cli.shared.display import milliseconds, show_json, show_table
+from mortise.cli.shared.display import milliseconds, say, show_json, show_table
 
 
 def bench(
@@ -21,14 +21,13 @@ def bench(
     provider_options: options.ProviderOptions = None,
     threads: options.Threads = 0,
     no_fallback: options.NoFallback = False,
-    turns: Annotated[int, typer.Option(min=1, help="Turns of 0.1 s for each session.")] = 20,
+    turns: Annotated[int, typer.Option(min=1, help="Timing turns of 0.1 s per session.")] = 20,
     as_json: options.Json = False,
 ) -> None:
-    """Time a model. Each --providers makes one session, and the sessions take turns.
+    """Time a model on several providers. By default, compare Mortise with onnxruntime.
 
-    Without any, onnxruntime's CPU provider races the default providers.
-
-    A --dim may list several sizes, and then every combination is timed.
+    Each --providers makes one session, and the sessions are timed in alternating turns.
+    If a --dim lists several sizes, every combination of sizes is timed.
 
     \b
     Examples:
@@ -87,3 +86,5 @@ def _show(results: list[dict[str, Any]]) -> None:
     ]
     start = int(len({result["sizes"] for result in results}) == 1)
     show_table(header[start:], [row[start:] for row in rows], labels=3 - start)
+    say("\n'first ms' is the first run, which includes compiling or reading the kernel cache.")
+    say("'speed' is the first session's median time divided by this one's: higher is faster.")

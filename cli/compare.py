@@ -3,7 +3,7 @@
 import math
 import tempfile
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +19,6 @@ from mortise.cli.shared.values import relative_distance, tensors_in
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import Node, registry
-from mortise.runtime.selection import Request
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,16 @@ class _Difference:
     value: str
     distance: float
     parts: bool
+    """Whether the distance is over the tolerance."""
     detail: str
-    """The worst element, or the shapes."""
+    """The element that differs most, or else how the shapes differ."""
+
+
+_Differences = Mapping[str, list[_Difference]]
 
 
 @dataclass(frozen=True)
-class _Parting:
+class _Divergence:
     node: str
     op_type: str
     number: int
@@ -49,15 +52,14 @@ def compare(
     provider_options: options.ProviderOptions = None,
     threads: options.Threads = 0,
     tolerance: Annotated[
-        float, typer.Option(min=0, help="In relative L2. Whole numbers have to be equal.")
+        float, typer.Option(min=0, help="The relative L2 distance allowed between floats.")
     ] = 1e-4,
     as_json: options.Json = False,
 ) -> None:
-    """Run two providers or precisions on the same inputs, and find the first node where they part.
+    """Compare the results of two providers or precisions, and find where they first differ.
 
-    The first --providers is the reference, which by default is onnxruntime's CPU provider.
-
-    The exit status is 1 if the outputs differ.
+    The first --providers is the reference. If fewer than two are given, the reference is
+    onnxruntime. Integers have to be equal. The exit status is 1 if the outputs differ.
 
     \b
     Examples:
@@ -67,18 +69,25 @@ def compare(
     """
     listed = providers or options.cpu_and_default()
     if len(listed) > 2:
-        raise InvalidArgument(f"--providers came {len(listed)} times, and two can be compared")
+        raise InvalidArgument(
+            f"--providers was given {len(listed)} times; only two can be compared"
+        )
     sides = options.line_ups([registry.FALLBACKS[0], *listed][-2:], provider_options)
     sessions = [options.open_session(model, side, threads) for side in sides]
     counts = [session.get_placement().node_counts() for session in sessions]
     feeds = inputs.gather_feeds(sessions[0], files, dimensions)
-    outputs = _differences(sessions, feeds, tolerance)
+    outputs = [x for found in _differences(sessions, feeds, tolerance).values() for x in found]
     sessions.clear()
     differ = any(output.parts for output in outputs)
-    parting = None
+
+    def measure(path: Path) -> _Differences:
+        opened = [options.open_session(path, side, threads) for side in sides]
+        return _differences(opened, feeds, tolerance)
+
+    divergence = None
     if differ:
         with tempfile.TemporaryDirectory() as folder:
-            parting = _Search(model, Path(folder), sides, threads, feeds, tolerance).first_parting()
+            divergence = _Search(model, Path(folder), measure).first_divergence()
     if as_json:
         report = {
             "sides": [
@@ -87,32 +96,25 @@ def compare(
             ],
             "agree": not differ,
             "outputs": [asdict(output, dict_factory=_finite) for output in outputs],
-            "first_parting": parting and asdict(parting, dict_factory=_finite),
+            "first_parting": divergence and asdict(divergence, dict_factory=_finite),
         }
         show_json(report)
     else:
         for role, side, count in zip(("reference", "candidate"), sides, counts, strict=True):
-            say(f"{role}: {options.title_of(side)} ({options.nodes_by_provider(count)})")
+            say(f"{role}: {options.title_of(side)} (nodes: {options.nodes_by_provider(count)})")
         _show("output", outputs)
-        say(f"\nThe outputs {'differ by more than' if differ else 'agree within'} {tolerance:g}.")
-        if parting:
-            _show_parting(parting)
+        verdict = "differ by more than" if differ else "agree within"
+        say(f"\nThe outputs {verdict} the tolerance of {tolerance:g}.")
+        if divergence:
+            _show_divergence(divergence)
     raise typer.Exit(int(differ))
 
 
 class _Search:
-    """Looks inside the model, through copies of it that have inner values as their outputs."""
+    """Finds the first node that differs, with copies of the model that output inner values."""
 
-    def __init__(
-        self,
-        model: Path,
-        folder: Path,
-        sides: Sequence[Sequence[Request]],
-        threads: int,
-        feeds: Mapping[str, Array],
-        tolerance: float,
-    ) -> None:
-        self._sides, self._threads, self._feeds, self._tolerance = sides, threads, feeds, tolerance
+    def __init__(self, model: Path, folder: Path, measure: Callable[[Path], _Differences]) -> None:
+        self._measure = measure
         self._path = folder / model.name
         self._proto = onnx.load(model, "protobuf")
         # From here on the weights stay in a file of their own, which every copy shares.
@@ -122,19 +124,19 @@ class _Search:
             name: number for number, node in enumerate(self._nodes) for name in _read_by(node.proto)
         } | {output.name: len(self._nodes) for output in self._proto.graph.output}
 
-    def first_parting(self) -> _Parting | None:
+    def first_divergence(self) -> _Divergence | None:
         everything = self._look_at(self._made_by(self._nodes))
         for number, node in enumerate(self._nodes):
             if any(x.parts for name in node.outputs for x in everything.get(name, ())):
-                return self._parting(number, everything, fused=False)
-        # Exposing every value kept the nodes from being fused, and the fault went away. A cut
-        # through the graph leaves all that comes before it fused.
-        number = bisect_left(range(len(self._nodes)), True, key=self._parts_after)
+                return self._divergence(number, everything, fused=False)
+        # Exposing every value prevented fusion, and the difference went away. Exposing only the
+        # values that cross a cut through the graph keeps the nodes before the cut fused.
+        number = bisect_left(range(len(self._nodes)), True, key=self._differs_after)
         if number == len(self._nodes):
             return None
-        return self._parting(number, self._look_at(self._alive_after(number)), fused=True)
+        return self._divergence(number, self._look_at(self._alive_after(number)), fused=True)
 
-    def _parts_after(self, number: int) -> bool:
+    def _differs_after(self, number: int) -> bool:
         found = self._look_at(self._alive_after(number))
         return any(x.parts for differences in found.values() for x in differences)
 
@@ -145,30 +147,26 @@ class _Search:
     def _made_by(self, nodes: Sequence[Node]) -> list[str]:
         return [name for node in nodes for name in node.outputs if name and name in self._last_use]
 
-    def _look_at(self, names: Sequence[str]) -> dict[str, list[_Difference]]:
+    def _look_at(self, names: Sequence[str]) -> _Differences:
         if not names:
             return {}
         graph = self._proto.graph
         del graph.output[:]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         self._path.write_bytes(self._proto.SerializeToString())
-        sessions = [options.open_session(self._path, side, self._threads) for side in self._sides]
-        results = zip(names, *(inputs.first_run(s, self._feeds) for s in sessions), strict=True)
-        return {name: _compare(name, a, b, self._tolerance) for name, a, b in results}
+        return self._measure(self._path)
 
-    def _parting(
-        self, number: int, found: Mapping[str, list[_Difference]], fused: bool
-    ) -> _Parting:
+    def _divergence(self, number: int, found: _Differences, fused: bool) -> _Divergence:
         node = self._nodes[number]
         outputs, operands = (
             [x for name in dict.fromkeys(names) for x in found.get(name, ())]
             for names in (node.outputs, node.inputs)
         )
-        return _Parting(node.name, node.op_type, number, fused, outputs, operands)
+        return _Divergence(node.name, node.op_type, number, fused, outputs, operands)
 
 
 def _read_by(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and all that its subgraphs read."""
+    """The node's inputs, and every value that its subgraphs read."""
     graphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
     inner = [name for graph in graphs for other in graph.node for name in _read_by(other)]
     return [*node.input, *inner, *(output.name for graph in graphs for output in graph.output)]
@@ -176,10 +174,10 @@ def _read_by(node: onnx.NodeProto) -> list[str]:
 
 def _differences(
     sessions: Sequence[InferenceSession], feeds: Mapping[str, Array], tolerance: float
-) -> list[_Difference]:
+) -> _Differences:
     names = [output.name for output in sessions[0].get_outputs()]
     results = zip(names, *(inputs.first_run(session, feeds) for session in sessions), strict=True)
-    return [x for name, a, b in results for x in _compare(name, a, b, tolerance)]
+    return {name: _compare(name, a, b, tolerance) for name, a, b in results}
 
 
 def _compare(name: str, reference: Any, candidate: Any, tolerance: float) -> list[_Difference]:
@@ -210,20 +208,20 @@ def _detail(found: Array, expected: Array) -> str:
 
 
 def _finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON has no infinity."""
+    """Write an infinite distance as null, because JSON has no infinity."""
     return {key: None if value == math.inf else value for key, value in pairs}
 
 
 def _show(title: str, differences: Sequence[_Difference]) -> None:
     say()
     rows = [(x.value, f"{x.distance:.1e}", x.detail) for x in differences]
-    show_table([title, "distance", "worst element"], rows, labels=3)
+    show_table([title, "relative L2 distance", "candidate's worst element"], rows, labels=3)
 
 
-def _show_parting(parting: _Parting) -> None:
-    node = printable(f"{parting.op_type} {parting.node!r}")
-    fused = ", but only when it is fused with nodes before it" * parting.only_when_fused
-    say(f"They first part at {node}, node {parting.number} of the file{fused}.")
-    _show("its output", parting.outputs)
-    if parting.inputs:
-        _show("its computed input", parting.inputs)
+def _show_divergence(divergence: _Divergence) -> None:
+    node = printable(f"{divergence.op_type} {divergence.node!r}")
+    fused = ", but only when it is fused with nodes before it" * divergence.only_when_fused
+    say(f"The results first differ at {node}, node {divergence.number} of the file{fused}.")
+    _show("node's output", divergence.outputs)
+    if divergence.inputs:
+        _show("node's computed input", divergence.inputs)

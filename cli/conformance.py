@@ -27,23 +27,23 @@ def conformance(
     provider_options: options.ProviderOptions = None,
     filters: Annotated[
         list[str] | None,
-        typer.Option(
-            "--filter", "-k", metavar="TEXT", help="Only this operator, or names with this text."
-        ),
+        typer.Option("--filter", "-k", metavar="TEXT", help="Select cases by operator or name."),
     ] = None,
     reasons: Annotated[
         bool, typer.Option("--reasons", help="Say why each case fails or needs a fallback.")
     ] = False,
     table: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.md", help="Write the counts by operator, as its 'Results'."),
+        typer.Option(metavar="FILE.md", help="Write the tables to this page's 'Results' section."),
     ] = None,
     jobs: Annotated[
-        int, typer.Option("--jobs", "-j", min=0, help="Processes; 0 is one for each core.")
+        int, typer.Option("--jobs", "-j", min=0, help="Worker processes; 0 means one per core.")
     ] = 0,
-    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds for one case.")] = 300,
+    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds allowed per case.")] = 300,
 ) -> None:
-    """Run ONNX's test suite on each provider: alone, then with the fallbacks where it failed.
+    """Run ONNX's test suite on each provider, and count the cases that it passes.
+
+    Each case runs on the provider alone. If it fails, it runs again with the fallbacks.
 
     \b
     Examples:
@@ -55,9 +55,9 @@ def conformance(
 
     requests = options.provider_requests(providers, provider_options)
     for name, chosen in requests:
-        registry.find(name)(chosen)  # A wrong option is one error, not a failure of every case.
+        registry.find(name)(chosen)  # Report a wrong option once, instead of in every case.
     if table is not None:
-        table.open("a").close()  # Nor should a wrong path show only after the long run.
+        table.open("a").close()  # Report a wrong path now, instead of after the long run.
     options.only_as_listed()
     with working("generating the cases"):
         suite = load_cases()
@@ -121,9 +121,10 @@ def write_results(
     from mortise.adapters.conformance import report
 
     paragraphs = [
-        f"With onnx {version('onnx')} and onnxruntime {version('onnxruntime')}.",
+        f"These results are for onnx {version('onnx')} and onnxruntime {version('onnxruntime')}.",
         markdown.table(report.totals(cases, results)),
-        "The node cases passed on each provider's own kernels and, in brackets, through fallback:",
+        "The next table counts, for each operator, the node cases that pass on the provider's own "
+        "kernels. A number in brackets counts further cases that pass with the fallbacks.",
         markdown.table(report.by_operator(cases, operators, results)),
     ]
     markdown.write_section(page, "Results", paragraphs)

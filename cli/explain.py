@@ -8,12 +8,9 @@ import typer
 
 import mortise
 from mortise.cli.explanation import html, text
-from mortise.cli.explanation.account import Run, account_of
+from mortise.cli.explanation.account import account_of
 from mortise.cli.shared import inputs, options
 from mortise.cli.shared.display import say, show_json
-from mortise.cli.shared.kernels import time_kernels
-
-_TIMED_RUNS = 3
 
 
 def explain(
@@ -25,18 +22,16 @@ def explain(
     threads: options.Threads = 0,
     no_fallback: options.NoFallback = False,
     no_run: Annotated[
-        bool, typer.Option("--no-run", help="Only place the nodes: no times, and no sizes.")
+        bool, typer.Option("--no-run", help="Show the placement without running the model.")
     ] = False,
-    everything: Annotated[
-        bool, typer.Option("--all", help="Shorten none of the lists in the text.")
-    ] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Show long lists in full.")] = False,
     page: Annotated[
         Path | None,
-        typer.Option("--html", metavar="FILE.html", help="Also write a self-contained page."),
+        typer.Option("--html", metavar="FILE.html", help="Also write an interactive web page."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the partitions, why each node went where it did, and every copy with its size.
+    """Show which provider runs each node and why, and which values are copied.
 
     \b
     Examples:
@@ -46,28 +41,21 @@ def explain(
     """
     requests = options.provider_requests(providers, provider_options)
     session = options.open_session(model, requests, threads, no_fallback=no_fallback)
-    run = None
+    feeds = None
     if not no_run:
         try:
-            run = _observe(session, inputs.gather_feeds(session, files, dimensions))
+            feeds = inputs.gather_feeds(session, files, dimensions)
+            inputs.first_run(session, feeds)
         except mortise.MortiseError as error:
             if files or dimensions:
                 raise
-            # Made-up inputs do not suit every model, and the placement needs none.
-            say(f"warning: no times or sizes, as the run failed: {error}", err=True)
-            say("Give it inputs with --input, or sizes with --dim.", err=True)
-    account = account_of(model.name, session, run)
+            feeds = None  # Generated inputs do not suit every model, and the placement needs none.
+            say(f"warning: times and sizes are missing, because the run failed: {error}", err=True)
+            say("Give the model real inputs with --input, or other sizes with --dim.", err=True)
+    account = account_of(model.name, session, feeds)
     if page is not None:
         page.write_text(html.render(account), "utf-8")
     if as_json:
         show_json(asdict(account))
     else:
         text.show(account, everything=everything)
-
-
-def _observe(session: mortise.InferenceSession, feeds: inputs.Feeds) -> Run:
-    inputs.first_run(session, feeds)
-    with mortise.record() as recording:
-        session.run(None, feeds)
-    shapes = {name: list(array.shape) for name, array in feeds.items()}
-    return Run(shapes, time_kernels(session, feeds, _TIMED_RUNS), list(recording.copies))

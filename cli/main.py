@@ -25,7 +25,11 @@ def _root(
         bool, typer.Option("--version", help="Print the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """Run ONNX models on kernels generated for the model and this machine."""
+    """Run ONNX models on kernels that are generated for the model and for this machine.
+
+    Nodes are run by providers: simd (Mortise's CPU kernels), opencl (its GPU kernels), and
+    the fallbacks cpu (onnxruntime) and reference (onnx.reference), which run what is left.
+    """
 
 
 def application() -> typer.Typer:

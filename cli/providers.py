@@ -11,7 +11,7 @@ from mortise.runtime.selection import default_names
 
 
 def providers(as_json: options.Json = False) -> None:
-    """List the providers with their devices, options and capabilities, and what is missing.
+    """List the execution providers with their devices and options, or why they cannot run.
 
     \b
     Examples:
@@ -27,7 +27,7 @@ def providers(as_json: options.Json = False) -> None:
         return
     for facts in found:
         _show(facts)
-    say(f"A session that names none gets {', '.join(default_names())}, then the fallbacks.")
+    say(f"By default, a session uses {', '.join(default_names())} and then the fallbacks.")
     if plugin["available"]:
         say(f"Stock onnxruntime can load {', '.join(plugin['providers'])} as plugins.")
     else:
@@ -69,17 +69,17 @@ def _option(option: Option) -> dict[str, Any]:
 
 
 def _show(facts: dict[str, Any]) -> None:
-    say(facts["name"] + " (a fallback)" * facts.get("fallback", False))
+    say(facts["name"] + " (a fallback: it runs what others leave)" * facts.get("fallback", False))
     if not facts["available"]:
         say(f"  cannot run here: {facts['reason']}\n")
         return
     for device in facts["devices"]:
-        say(f"  device  {device['id']}: {device['description']}")
-    for label, wanted in (("has    ", True), ("lacks  ", False)):
+        say(f"  device   {device['id']}: {device['description']}")
+    for label, wanted in (("supports", True), ("lacks   ", False)):
         if names := [name for name, has in facts["capabilities"].items() if has == wanted]:
-            say(f"  {label} {', '.join(names).replace('_', ' ')}")
+            say(f"  {label} {', '.join(names)}")
     for option in facts["options"]:
         choices = f" = {' | '.join(option['choices'])}" if option["choices"] else ""
         default = f" The default is {option['default']}." if option["default"] else ""
-        say(f"  option  {option['name']}{choices}: {option['description']}{default}")
+        say(f"  option   {option['name']}{choices}: {option['description']}{default}")
     say()

@@ -20,14 +20,14 @@ def run(
     files: inputs.InputFiles = None,
     dimensions: inputs.Dimensions = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs, by name.")
+        Path | None, typer.Option(metavar="FILE.npz", help="Save the outputs in this file.")
     ] = None,
     providers: options.Providers = None,
     provider_options: options.ProviderOptions = None,
     threads: options.Threads = 0,
     no_fallback: options.NoFallback = False,
 ) -> None:
-    """Run a model once, and show where its nodes went and what came out.
+    """Run a model once, and show which provider ran its nodes and the start of each output.
 
     \b
     Examples:
@@ -45,7 +45,7 @@ def run(
     }
     say(f"{session.get_placement()}\n")
     rows = [(name, x.dtype, list(x.shape), _first_values(x)) for name, x in arrays.items()]
-    show_table(["output", "type", "shape", "values"], rows, labels=4)
+    show_table(["output", "type", "shape", "first values"], rows, labels=4)
     if save is not None:
         _save(save, arrays)
 

@@ -14,16 +14,16 @@ from mortise.providers import registry
 def tune(
     model: options.Model,
     tuning_file: Annotated[
-        Path, typer.Option("--file", "-f", help="Where results go. It may hold earlier ones.")
+        Path, typer.Option("--file", "-f", help="Create this file, or add the results to it.")
     ] = Path("mortise-tuning.json"),
     mode: Annotated[
-        str, typer.Option("--mode", "-m", help="How much to try: rapid, normal or exhaustive.")
+        str, typer.Option("--mode", "-m", help="The search: rapid, normal or exhaustive.")
     ] = "normal",
     files: inputs.InputFiles = None,
     dimensions: inputs.Dimensions = None,
     provider_options: options.ProviderOptions = None,
 ) -> None:
-    """Find the fastest OpenCL kernels for a model on this device.
+    """Time variants of a model's OpenCL kernels on this device, and save the fastest choices.
 
     \b
     Examples:
@@ -31,11 +31,11 @@ def tune(
       mortise tune minilm.onnx -d batch_size=8 -d sequence_length=128 -m rapid -o device=gpu:1
     """
     if mode == "off":
-        raise InvalidArgument("--mode is rapid, normal or exhaustive")
+        raise InvalidArgument("--mode has to be rapid, normal or exhaustive")
     ((name, given),) = options.provider_requests([registry.OPENCL], provider_options)
     tuning = {**given, "tuning": mode, "tuning_file": tuning_file}
     session = options.open_session(model, [(name, tuning)])
     session.run(None, inputs.gather_feeds(session, files, dimensions))
     if not tuning_file.exists():
         raise Unsupported(f"{model} has no OpenCL kernel that can be tuned")
-    say(f"The results are in {tuning_file}. Use them with the option tuning_file={tuning_file}")
+    say(f"Saved the results. To use them, give OpenCL the option tuning_file={tuning_file}")

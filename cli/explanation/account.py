@@ -4,16 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from mortise import Edge, InferenceSession, PlacedNode, Placement
-from mortise.cli.shared.kernels import KernelTiming
+from mortise import Edge, InferenceSession, PlacedNode, Placement, record
+from mortise.cli.shared.inputs import Feeds
+from mortise.cli.shared.kernels import KernelTiming, time_kernels
 from mortise.providers.run_state import Copy
 
-
-@dataclass(frozen=True)
-class Run:
-    input_shapes: dict[str, list[int]]
-    kernels: list[KernelTiming]
-    copies: list[Copy]
+_TIMED_RUNS = 3
 
 
 @dataclass
@@ -38,35 +34,35 @@ class Reason:
     nodes: list[PlacedNode]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Account:
     model: str
     providers: list[str]
     node_counts: dict[str, int]
-    folded: list[PlacedNode]
-    partitions: list[Part]
-    edges: list[Edge]
-    reasons: list[Reason]
+    folded: list[PlacedNode] = field(default_factory=list)
+    partitions: list[Part] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+    reasons: list[Reason] = field(default_factory=list)
     """The commonest first."""
-    input_shapes: dict[str, list[int]] | None
+    input_shapes: dict[str, list[int]] | None = None
     """None if the model was not run."""
-    copies: list[Copy]
+    copies: list[Copy] = field(default_factory=list)
 
 
-def account_of(model: str, session: InferenceSession, run: Run | None) -> Account:
+def account_of(model: str, session: InferenceSession, feeds: Feeds | None) -> Account:
+    """With feeds, on which the session should have run once, it also has times and copies."""
     placement = session.get_placement()
-    account = Account(
-        *(model, session.get_providers(), placement.node_counts(), [], [], [], []),
-        input_shapes=run.input_shapes if run else None,
-        copies=[],
-    )
+    account = Account(model, session.get_providers(), placement.node_counts())
     numbers = _flatten(placement, account, None, None)
     account.reasons.extend(sorted(_reasons(account.partitions), key=lambda x: -len(x.nodes)))
-    if run:
-        _hand_out(run.kernels, account.partitions)
+    if feeds is not None:
+        account.input_shapes = {name: list(array.shape) for name, array in feeds.items()}
+        with record() as recording:
+            session.run(None, feeds)
+        _assign_kernels(time_kernels(session, feeds, _TIMED_RUNS), account.partitions)
         account.copies.extend(
             copy if copy.partition is None else replace(copy, partition=numbers[copy.partition])
-            for copy in run.copies
+            for copy in recording.copies
         )
     return account
 
@@ -74,7 +70,7 @@ def account_of(model: str, session: InferenceSession, run: Run | None) -> Accoun
 def _flatten(
     placement: Placement, into: Account, parent: int | None, body: str | None
 ) -> list[int]:
-    """Add the placement to the account, and tell the numbers that its partitions got."""
+    """Add the placement to the account, and return the numbers given to its partitions."""
     numbers = []
     into.folded.extend(placement.folded)
     for partition in placement.partitions:
@@ -98,8 +94,8 @@ def _reasons(parts: Sequence[Part]) -> Iterator[Reason]:
     return (Reason(*key, nodes) for key, nodes in groups.items())
 
 
-def _hand_out(kernels: Sequence[KernelTiming], parts: Sequence[Part]) -> None:
-    """Kernels name their nodes. Where names repeat, or a kernel has none, order decides."""
+def _assign_kernels(kernels: Sequence[KernelTiming], parts: Sequence[Part]) -> None:
+    """Find each kernel's partition by its nodes' names or, if those do not tell, by run order."""
     homes: dict[tuple[str, str], list[int]] = defaultdict(list)
     for part in parts:
         for node in part.nodes:

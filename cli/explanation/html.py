@@ -9,7 +9,7 @@ from mortise.cli.explanation.account import Account
 
 
 def render(account: Account) -> str:
-    """The model's words reach the page only as JSON, which its script shows only as text."""
+    """Names from the model enter the page only as JSON, and its script shows them only as text."""
     page, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
         for kind in ("html", "css", "js")

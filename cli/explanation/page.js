@@ -93,7 +93,7 @@ function showSummary() {
   const shapes = Object.entries(account.input_shapes ?? {}).map(([name, shape]) => `${name} [${shape}]`);
   byId("summary").textContent = [
     `${counted(nodes, "node")} in ${counted(parts.length, "partition")}.`,
-    account.folded.length ? `${account.folded.length} more were computed once, on loading.` : "",
+    account.folded.length ? `${account.folded.length} more were folded into constants while loading.` : "",
     wasRun ? `Kernels take ${time(seconds)} on ${shapes.join(", ") || "no input"}.` : "The model was not run.",
   ].join(" ");
   const headers = ["provider", "#partitions", "#nodes", "", ...(wasRun ? ["#time", ""] : [])];
@@ -113,7 +113,7 @@ function showReasons() {
       chip(x.run_by), `: ${x.reason}`),
     table(["operator", "node", "#partition"], x.nodes,
       (node) => [node.op_type, node.name, link(homes.get(label(node)).number)]),
-  )) : "No provider left out a node.");
+  )) : "No provider declined a node.");
 }
 
 const copyTable = (copies) => table(["value", "why", "#partition", "#size"], copies,
@@ -124,8 +124,8 @@ function showCopies() {
   const copies = wasRun
     ? account.copies.toSorted((a, b) => b.nbytes - a.nbytes)
     : planned.map((edge) => ({ ...edge, partition: edge.target, nbytes: null }));
-  const total = wasRun ? `${bytes(sum(copies.map((x) => x.nbytes)))} in one run.` : "Sizes show only in a run.";
-  byId("copies").append(...(copies.length ? [make("p", "", total), copyTable(copies)] : [wasRun ? "Nothing is copied." : "No edge needs a copy."]));
+  const total = wasRun ? `${bytes(sum(copies.map((x) => x.nbytes)))} in one run.` : "Sizes are known only in a run.";
+  byId("copies").append(...(copies.length ? [make("p", "", total), copyTable(copies)] : [wasRun ? "Nothing is copied." : "No value is copied between partitions."]));
 }
 
 const left = (part) => GUTTER + LANE * lanes.indexOf(part.provider);

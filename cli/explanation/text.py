@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from rich.filesize import decimal as byte_count
+
 from mortise.cli.explanation.account import Account, Part
-from mortise.cli.shared.display import byte_count, census, milliseconds, printable, say, show_table
+from mortise.cli.shared.display import census, milliseconds, printable, say, show_table
 from mortise.cli.shared.options import nodes_by_provider, short_name
 
 _MOST_ROWS = 30
@@ -13,10 +15,10 @@ _MOST_NAMES = 3
 
 def show(account: Account, *, everything: bool) -> None:
     rows, names = (None, None) if everything else (_MOST_ROWS, _MOST_NAMES)
-    say(f"{printable(account.model)}, nodes by provider: {nodes_by_provider(account.node_counts)}")
+    say(f"Nodes of {printable(account.model)}: {nodes_by_provider(account.node_counts)}")
     if account.folded:
-        say(printable(f"Computed once, on loading: {census(x.op_type for x in account.folded)}"))
-    say()
+        say(printable(f"Folded into constants: {census(x.op_type for x in account.folded)}"))
+    say("A partition is a group of nodes that one provider runs. They run in this order:\n")
     header = ["partition", "provider", "operators", "nodes", "ms"]
     _table(header, list(map(_partition_row, account.partitions)), rows, labels=3)
     if account.edges:
@@ -34,10 +36,10 @@ def _partition_row(part: Part) -> Sequence[object]:
 
 def _show_reasons(account: Account, rows: int | None, names: int | None) -> None:
     if not account.reasons:
-        say("\nNo provider left out a node.")
+        say("\nNo provider declined a node.")
     for x in account.reasons[:rows]:
-        left_out = f"{short_name(x.left_out_by)} left {len(x.nodes)} to {short_name(x.run_by)}"
-        say(f"\n{left_out}: {printable(x.reason)}")
+        nodes = f"{len(x.nodes)} of the nodes that {short_name(x.run_by)} runs"
+        say(f"\n{short_name(x.left_out_by)} did not take {nodes}: {printable(x.reason)}")
         for node in x.nodes[:names]:
             say(printable(f"  {node.op_type} {node.name!r}"))
         _say_rest(len(x.nodes), names)
@@ -47,17 +49,17 @@ def _show_reasons(account: Account, rows: int | None, names: int | None) -> None
 def _show_copies(account: Account, rows: int | None) -> None:
     if account.input_shapes is None:
         edges = [(x.value, x.reason, x.target) for x in account.edges if x.kind == "copied"]
-        say(f"\nCopies between partitions: {len(edges)}. Their sizes show only in a run.")
-        _table(["value", "why", "partition"], edges, rows, labels=2)
+        say(f"\nCopies between partitions: {len(edges)}. Their sizes are known only in a run.")
+        _table(["value", "why it is copied", "partition"], edges, rows, labels=2)
         return
     total = sum(copy.nbytes for copy in account.copies)
-    say(f"\nCopies in one run: {len(account.copies)}, {byte_count(total)} in all.")
+    say(f"\nCopies made in one run: {len(account.copies)}, totalling {byte_count(total)}.")
     largest_first = sorted(Counter(account.copies).items(), key=lambda x: -x[0].nbytes * x[1])
     copies = [
         (x.value, x.reason, "-" if x.partition is None else x.partition, byte_count(x.nbytes), n)
         for x, n in largest_first
     ]
-    _table(["value", "why", "partition", "size", "times"], copies, rows, labels=2)
+    _table(["value", "why it is copied", "partition", "size", "times"], copies, rows, labels=2)
 
 
 def _table(

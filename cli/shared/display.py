@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 def printable(text: object) -> str:
-    """One line, with escapes in place of the characters that would steer a terminal."""
+    """One line, with escapes in place of the characters that would control a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -29,7 +29,7 @@ def show_json(value: object) -> None:
 
 
 def working(text: str) -> AbstractContextManager[object]:
-    """A spinner on stderr, if that is a terminal."""
+    """Show a spinner on stderr, if that is a terminal."""
     from rich.console import Console
     from rich.text import Text
 
@@ -37,7 +37,7 @@ def working(text: str) -> AbstractContextManager[object]:
 
 
 def progress(items: Iterable[Item], title: str, count: int) -> Iterable[Item]:
-    """A bar on stderr, if that is a terminal. It is drawn between items, which may be timed."""
+    """Show a bar if stderr is a terminal. It is drawn only between items, which may be timed."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import track
@@ -56,7 +56,7 @@ def progress(items: Iterable[Item], title: str, count: int) -> Iterable[Item]:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> None:
-    """The first `labels` columns are set left, and the others, which hold numbers, right."""
+    """The first `labels` columns are aligned left. The rest hold numbers and are aligned right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -74,14 +74,8 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{3 if abs(seconds) < 1e-3 else 2 if abs(seconds) < 0.1 else 0}f}"
 
 
-def byte_count(count: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(count)
-
-
 def census(kinds: Iterable[str], most: int = 8) -> str:
-    """Such as "3 Conv, 2 Relu", for the commonest kinds."""
+    """Count the commonest kinds, as in "3 Conv, 2 Relu"."""
     counts = Counter(kinds).most_common()
     rest = sum(count for _, count in counts[most:])
     return ", ".join([f"{n} {kind}" for kind, n in counts[:most]] + [f"{rest} more"] * bool(rest))

@@ -24,7 +24,7 @@ InputFiles = Annotated[
         "--input",
         "-i",
         metavar="FILE",
-        help="An .npz of inputs by name, or NAME=FILE.npy. Inputs not given are generated.",
+        help="An .npz file of named inputs, or NAME=FILE.npy. Missing inputs are generated.",
     ),
 ]
 Dimensions = Annotated[
@@ -33,7 +33,7 @@ Dimensions = Annotated[
         "--dim",
         "-d",
         metavar="NAME=SIZE",
-        help="The size of a free dimension, or a whole input's shape as INPUT=1x3x224x224.",
+        help="The size of a generated input's free dimension (batch=8), or its shape (x=8x128).",
     ),
 ]
 
@@ -41,7 +41,7 @@ Dimensions = Annotated[
 def gather_feeds(
     session: InferenceSession, files: Sequence[str] | None, dimensions: Sequence[str] | None
 ) -> dict[str, Array]:
-    """The values of `--input` and `--dim`, as feeds. Says on stderr what it generated."""
+    """Read the inputs of `--input`, generate the others, and describe those on stderr."""
     declared = session.get_inputs()
     feeds: dict[str, Array] = {}
     for entry in files or ():
@@ -53,8 +53,8 @@ def gather_feeds(
         array = feeds[argument.name] = _generate(argument, _shape(argument, sizes), random)
         shape = "x".join(map(str, array.shape)) or "scalar"
         free = ", ".join(str(n or "?") for n in argument.shape if not isinstance(n, int))
-        note = f" (free: {free})" if free else ""
-        say(printable(f"generated {argument.name}: {array.dtype} {shape}{note}"), err=True)
+        note = f" (--dim sets its free dimensions: {free})" if free else ""
+        say(printable(f"Generated input {argument.name!r}: {array.dtype} {shape}{note}"), err=True)
     return feeds
 
 
@@ -67,7 +67,7 @@ def _read(entry: str, declared: Sequence[NodeArg]) -> dict[str, Array]:
     except OSError as error:
         raise InvalidArgument(f"cannot read {file!r}: {error.strerror or error}") from None
     except (ValueError, EOFError, zipfile.BadZipFile):
-        raise InvalidArgument(f"{file!r} is not a whole .npy or .npz of plain arrays") from None
+        raise InvalidArgument(f"{file!r} is not a complete .npy or .npz of plain arrays") from None
     if isinstance(arrays, dict):
         if name:
             raise InvalidArgument(f"{file!r} names its own arrays: leave out '{name}='")
@@ -79,7 +79,7 @@ def _read(entry: str, declared: Sequence[NodeArg]) -> dict[str, Array]:
 
 
 def _sizes_in(feeds: Feeds, declared: Sequence[NodeArg]) -> dict[str, list[int]]:
-    """A generated mask should be as long as the sentence that was given."""
+    """Generated inputs share their named dimensions with the given ones, as a mask has to."""
     return {
         axis: [size]
         for argument in declared
@@ -96,12 +96,12 @@ def _sizes_given(entries: Sequence[str] | None, missing: Sequence[NodeArg]) -> d
     for name, text in assignments(entries, "--dim").items():
         if name not in axes and name not in names:
             raise InvalidArgument(
-                f"--dim {name!r} is neither a generated input, {names}, "
-                f"nor a free dimension of one, {list(axes)}"
+                f"--dim cannot set {name!r}: the generated inputs are {names}, "
+                f"and their free dimensions are {list(axes)}"
             )
         parts = text.split("x")
         if not all(map(str.isdecimal, parts)) or (len(parts) > 1 and name not in names):
-            wanted = "a shape such as 1x128" if name in names else "a whole number"
+            wanted = "a shape such as 1x128" if name in names else "a non-negative integer"
             raise InvalidArgument(f"--dim {name!r} takes {wanted}, not {text!r}")
         sizes[name] = list(map(int, parts))
     return sizes
@@ -122,12 +122,12 @@ def _generate(argument: NodeArg, shape: Sequence[int], random: np.random.Generat
     try:
         if "float" in dtype.name:
             return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype, copy=False)
-        # Whole numbers are indices, masks or lengths, and 1 is valid as nearly any of them.
+        # Integer inputs are indices, masks or lengths, and 1 is valid as nearly any of them.
         return np.ones(shape, dtype)
     except ValueError as error:
         raise InvalidArgument(f"input {argument.name!r} cannot be {list(shape)}: {error}") from None
 
 
 def first_run(session: InferenceSession, feeds: Feeds) -> list[Any]:
-    with working("generating kernels, and running"):
+    with working("compiling the kernels and running the model"):
         return session.run(None, feeds)

@@ -23,8 +23,8 @@ Providers = Annotated[
         "--providers",
         "-p",
         metavar="NAME,...",
-        help="Providers in order of priority, by full or short name: simd, opencl, cpu. "
-        "Each may be followed by its options: simd,isa=avx2.",
+        help="Providers in order of priority: simd and opencl are Mortise's, and cpu is "
+        "onnxruntime's. A provider's options may follow its name, as in simd,isa=avx2.",
     ),
 ]
 ProviderOptions = Annotated[
@@ -33,14 +33,14 @@ ProviderOptions = Annotated[
         "--option",
         "-o",
         metavar="KEY=VALUE",
-        help="An option for the providers that have it, or as PROVIDER.KEY=VALUE for one.",
+        help="Set an option on every provider that has it, or on one with PROVIDER.KEY=VALUE.",
     ),
 ]
 Threads = Annotated[
-    int, typer.Option("--threads", "-t", min=0, help="CPU threads; 0 is one for each core.")
+    int, typer.Option("--threads", "-t", min=0, help="CPU threads to use; 0 means one per core.")
 ]
 NoFallback = Annotated[
-    bool, typer.Option("--no-fallback", help="Refuse a model that needs an unlisted provider.")
+    bool, typer.Option("--no-fallback", help="Fail if a node needs an unlisted provider.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
@@ -76,7 +76,7 @@ def provider_requests(
 
 
 def line_ups(providers: Sequence[str] | None, options: Sequence[str] | None) -> list[list[Request]]:
-    """Like `provider_requests`, but each `--providers` is a list of its own."""
+    """Like `provider_requests`, but each `--providers` gives the providers of its own session."""
     lists = [_listed(entry) for entry in providers or ()] or [{n: {} for n in default_names()}]
     shared = _share_out(options, [name for listed in lists for name in listed])
     return [[(name, shared[name] | own) for name, own in listed.items()] for listed in lists]
@@ -88,11 +88,11 @@ def cpu_and_default() -> list[str]:
 
 
 def nodes_by_provider(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {short_name(name)}" for name, count in counts.items()) or "none"
+    return ", ".join(f"{n} on {short_name(name)}" for name, n in counts.items()) or "none"
 
 
 def title_of(requests: Sequence[Request]) -> str:
-    """As `--providers` would spell them."""
+    """The providers and their options, spelled as `--providers` takes them."""
     return ",".join(
         word
         for name, own in requests
@@ -137,7 +137,7 @@ def _share_out(options: Sequence[str] | None, names: Sequence[str]) -> dict[str,
 
 
 def only_as_listed() -> None:
-    """MORTISE_PROVIDERS would go ahead of a list such as `cpu`, which a command means as it is."""
+    """Unset MORTISE_PROVIDERS, which would put other providers ahead of a list such as `cpu`."""
     os.environ.pop("MORTISE_PROVIDERS", None)
 
 

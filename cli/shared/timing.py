@@ -1,4 +1,4 @@
-"""Times several runs against each other, on a machine whose speed wanders."""
+"""Times several runs against each other, on a machine whose speed varies."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from mortise.cli.shared.display import progress
 
 TURN_SECONDS = 0.1
-"""Short, so that a slow spell of the machine falls on every contender alike."""
+"""Turns are short, so that a slow period of the machine affects all contenders equally."""
 
 PAUSE_SECONDS = 0.05
 """Idle workers spin for a while, and would take cores from the next contender."""
@@ -21,8 +21,8 @@ def timed(call: Callable[[], object]) -> float:
 
 
 def take_turn(call: Callable[[], object]) -> list[float]:
-    """The seconds of each call in one turn. The first wakes workers and caches, and counts only
-    if it is so long that this makes no difference."""
+    """Time calls for one turn. The first call wakes the workers and warms the caches, so it is
+    dropped unless it takes longer than the whole turn."""
     if (first := timed(call)) > TURN_SECONDS:
         return [first]
     end = time.perf_counter() + TURN_SECONDS
@@ -33,9 +33,9 @@ def take_turn(call: Callable[[], object]) -> list[float]:
 
 
 def alternate(contenders: Sequence[Turn], turns: int) -> list[list[float]]:
-    """Every time that each contender took, over that many turns each."""
+    """Give the contenders their turns in rotation, and return all the times of each."""
     times: list[list[float]] = [[] for _ in contenders]
-    for _ in progress(range(turns), "taking turns", turns):
+    for _ in progress(range(turns), "timing", turns):
         for contender, own in zip(contenders, times, strict=True):
             time.sleep(PAUSE_SECONDS)
             own += contender()

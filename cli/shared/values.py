@@ -19,7 +19,7 @@ def tensors_in(name: str, value: Any) -> Iterator[tuple[str, Array]]:
 
 
 def relative_distance(found: Array, expected: Array) -> float:
-    """Relative L2. Infinite for another shape or type, or unless NaNs and infinities coincide."""
+    """The relative L2 distance. It is infinite if shapes, types, NaNs or infinities differ."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return math.inf
     if found.dtype.kind in "OU":
@@ -34,5 +34,5 @@ def relative_distance(found: Array, expected: Array) -> float:
         return math.inf if ours.any() else 0.0
     with np.errstate(over="ignore"):
         ours, theirs = ours / scale, theirs / scale
-        # Not `linalg.norm`: a BLAS leaves threads spinning, which would disturb a race.
+        # Not `linalg.norm`: a BLAS leaves threads spinning, which would disturb a benchmark.
         return math.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum())

@@ -23,7 +23,7 @@ def _allocator(value: Any) -> Any:
 
 
 ALLOCATOR = Option(
-    "allocator", "Where working memory and packed weights come from.", parse=_allocator
+    "allocator", "An object that supplies the provider's memory (Python only).", parse=_allocator
 )
 
 

@@ -41,11 +41,11 @@ def _path(value: Any) -> Path:
 class OpenCLProvider(CompilingProvider):
     name = "OpenCLExecutionProvider"
     accepted_options = (
-        Option("device", "gpu:N, cpu:N or a pyopencl queue; by default the best.", parse=_device),
-        Option("precision", "fp16 stores in 16 bits.", "fp32", choices=("fp32", "fp16")),
+        Option("device", "gpu:N, cpu:N or a pyopencl queue. GPUs are preferred.", parse=_device),
+        Option("precision", "fp16 stores tensors in 16 bits.", "fp32", choices=("fp32", "fp16")),
         Option("tuning", "How hard to search for the fastest kernels.", "off", choices=MODES),
-        Option("tuning_file", "Where the tuner's results are kept.", parse=_path),
-        Option("heuristics_file", "Rules that go before the built-in ones.", parse=_path),
+        Option("tuning_file", "The file that holds the tuner's results.", parse=_path),
+        Option("heuristics_file", "A file of your own rules for choosing kernels.", parse=_path),
         ALLOCATOR,
     )
     context: OpenCLContext

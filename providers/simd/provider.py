@@ -28,7 +28,7 @@ class SimdProvider(CompilingProvider):
         Option("isa", "The instruction set; by default the CPU's best.", choices=tuple(BASELINES)),
         Option(
             "precision",
-            "With bf16, products take their weights in bfloat16.",
+            "With bf16, the weights of matrix products are stored in bfloat16.",
             default="fp32",
             choices=("fp32", "bf16"),
         ),

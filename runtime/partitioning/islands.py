@@ -39,8 +39,8 @@ def hand_back_islands(
         cheap = sum(map(_work, island)) < _transfer_cost(graph, island, (sea, owner))
         if cheap and all(ask(sea, node, graph) is None for node in island):
             reason = (
-                f"it lies in an island of {len(island)} light nodes, and moving their data to "
-                f"and from {sea.name} would cost more than they gain"
+                f"the node is in a cheap group between two partitions of {sea.name}, "
+                "and switching providers for it would cost more than it saves"
             )
             for node in island:
                 claims[node].owner = sea

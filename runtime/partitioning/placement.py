@@ -66,17 +66,18 @@ class Placement:
 
     def _lines(self) -> Iterator[str]:
         if self.folded:
-            yield f"folded into constants: {_census(self.folded)}"
+            yield f"folded into constants while loading: {_census(self.folded)}"
         for number, partition in enumerate(self.partitions):
             yield f"partition {number}, {partition.provider}: {_census(partition.nodes)}"
             reasons = Counter(pair for node in partition.nodes for pair in node.reasons.items())
             for (provider, reason), count in reasons.items():
-                yield f"  {provider} left out {count}: {_printable(reason)}"
+                yield f"  {provider} did not take {count} of these nodes: {_printable(reason)}"
             for edge in self.edges:
                 if edge.target == number:
-                    yield f"  {edge.value!r} from {edge.source}: {edge.kind}, {edge.reason}"
+                    how = f"{edge.kind}: {edge.reason}"
+                    yield f"  {edge.value!r} comes from partition {edge.source} ({how})"
             for name, body in partition.bodies.items():
-                yield f"  {_printable(name)}:"
+                yield f"  subgraph {_printable(name)}:"
                 yield from (f"    {line}" for line in body._lines())
 
 

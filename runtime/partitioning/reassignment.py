@@ -27,7 +27,7 @@ def reason_for(error: Exception) -> str:
     if isinstance(error, DeviceFault):
         return f"its device failed: {error}"
     if isinstance(error, MortiseError):
-        return f"it cannot compile the node for the inputs that came: {error}"
+        return f"it cannot compile the node for the inputs that it was given: {error}"
     return f"its compiler failed: {type(error).__name__}: {error}"
 
 
@@ -47,7 +47,7 @@ def reassign(
         reasons[piece.provider.name] = reason_for(failure.error)
         if isinstance(failure.error, InvalidArgument):
             # It checks nothing, so its answer would not show that the inputs are valid after all.
-            reasons.setdefault(registry.FALLBACKS[-1], "it would not check the inputs")
+            reasons.setdefault(registry.FALLBACKS[-1], "it does not validate its inputs")
     nodes = piece.graph.nodes
     groups = [nodes] if blamed else [nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]]
     result = PartitionPlan(piece.graph, [], {}, [])

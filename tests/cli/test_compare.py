@@ -51,7 +51,7 @@ def test_the_first_wrong_node_is_found(command, name, fused):
     assert status == 1
     assert (parting["node"], parting["number"], parting["only_when_fused"]) == ("third", 2, fused)
     assert parting["outputs"][0]["distance"] == pytest.approx(0.01, rel=1e-3)
-    assert "first part at Exp 'third'" in command(f"compare m.onnx -p {name}").out
+    assert "first differ at Exp 'third'" in command(f"compare m.onnx -p {name}").out
 
 
 def test_the_tolerance_decides(command):
@@ -63,7 +63,7 @@ def test_a_model_with_external_data_is_searched_and_left_as_it_was(command, tmp_
     model = text_model(graph, w=np.full(600, 0.5, np.float32))
     onnx.save(model, "big.onnx", save_as_external_data=True, location="big.data")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert "first part at Exp 'culprit'" in command("compare big.onnx -p wrong").out
+    assert "first differ at Exp 'culprit'" in command("compare big.onnx -p wrong").out
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

@@ -55,8 +55,8 @@ def test_reasons_are_grouped_and_copies_have_their_sizes(command):
         ("y", 4000, 2),
     ]
     text = command("explain split.onnx -p copying,simd -d n=4").out
-    assert "Copying left 2 to Simd: it lacks Sin" in text
-    assert "Copies in one run: 4, 16.0 kB in all." in text
+    assert "Copying did not take 2 of the nodes that Simd runs: it lacks Sin" in text
+    assert "Copies made in one run: 4, totalling 16.0 kB." in text
 
 
 def test_without_a_run_the_copied_edges_still_show(command):

@@ -61,7 +61,7 @@ def test_generated_inputs_take_the_sizes_given(command, line, shape):
 
 
 def test_a_generated_input_shares_its_sizes_with_a_given_one(command):
-    assert "generated b: float32 2x3" in command("run add.onnx -i a=a.npy").err
+    assert "Generated input 'b': float32 2x3" in command("run add.onnx -i a=a.npy").err
 
 
 def test_outputs_that_npy_lacks_are_saved_readably(command):
@@ -94,14 +94,14 @@ def test_a_models_names_stay_text(command):
         ("run add.onnx -i c=a.npy", "input 'c'"),
         ("run add.onnx -i a=absent.npy", "cannot read 'absent.npy'"),
         ("run add.onnx -i a=both.npz", "names its own arrays"),
-        ("run add.onnx -i cut.npz", "not a whole"),
-        ("run add.onnx -i a=empty.npy", "not a whole"),
+        ("run add.onnx -i cut.npz", "not a complete"),
+        ("run add.onnx -i a=empty.npy", "not a complete"),
         ("run add.onnx -i a=objects.npy", "plain arrays"),
         ("run neg.onnx -i a.npy", "wants int64"),
         ("run add.onnx -d row=2", "['rows']"),
         ("run add.onnx -d rows", "NAME=VALUE"),
-        ("run add.onnx -d rows=-1", "a whole number"),
-        ("run add.onnx -d rows=2x3", "a whole number"),
+        ("run add.onnx -d rows=-1", "a non-negative integer"),
+        ("run add.onnx -d rows=2x3", "a non-negative integer"),
         (f"run add.onnx -d rows={10**30}", "input 'a' cannot be"),
         ("run text.onnx", "only numbers"),
         ("run add.onnx -p smid", "known: "),
@@ -113,7 +113,7 @@ def test_a_models_names_stay_text(command):
         ("run add.onnx -p simd,isa=mmx", "choose from"),
         ("run add.onnx -p isa=sse", "no provider 'isa=sse'"),
         ("bench absent.onnx", "absent.onnx"),
-        ("bench add.onnx -d rows=1,x", "a whole number"),
+        ("bench add.onnx -d rows=1,x", "a non-negative integer"),
         ("explain a.npy", "not an ONNX model"),
         ("explain add.onnx -d row=2", "['rows']"),
         ("explain add.onnx --html absent/page.html", "absent/page.html"),
@@ -142,7 +142,7 @@ def test_bench_times_every_combination_of_sizes_and_options(command):
     assert [(*result["sizes"], result["providers"]) for result in json.loads(out)] == [
         (f"rows={rows}", title) for rows in (2, 7) for title in ("Simd", f"Simd,isa={isa}")
     ]
-    assert "generated a: float32 7x3" in err
+    assert "Generated input 'a': float32 7x3" in err
 
 
 def test_a_listed_provider_is_not_overruled_by_the_environment(command, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_listed_provider_is_not_overruled_by_the_environment(command, monkeypa
 
 
 def test_bench_shows_work_that_a_fallback_did(command):
-    assert "1 CPU" in command("bench foreign.onnx -p simd --turns 1").out
+    assert "1 on CPU" in command("bench foreign.onnx -p simd --turns 1").out
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_an_installed_provider_is_found_placed_and_put_through_the_suite(model, 
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     placement = python("-c", WITH_THE_PROVIDER, model, tmp_path / "y.npy", PYTHONPATH=path)
     assert "partition 0, NumpyExecutionProvider: 1 MatMul" in placement
-    assert "NumpyExecutionProvider left out 1: it has only Add" in placement
+    assert "NumpyExecutionProvider did not take 1 of these nodes: it has only Add" in placement
     assert_allclose(np.load(tmp_path / "y.npy"), np.tanh(-W), atol=1e-6)
     table = tmp_path / "table.md"
     suite = ("conformance", "-p", "NumpyExecutionProvider", "-k", "test_tanh", "-j", "1")

@@ -70,7 +70,7 @@ class Tuner:
     def _tune_site(self, site: TunableOp, problem: Mapping[str, int], trials: Trials) -> str:
         usual = ladder(self._heuristics, site.operation, problem, self._device)[0].use
         if any(launch.looks_up for launch in site.launches(usual)):
-            return "skipped, since its positions come from data"
+            return "skipped, because its indices come from data"
         before = trials.time(usual)
         times: dict[Config, float] = {usual: before / _WORTH_SWITCHING}
         refused = wrong = 0
@@ -93,7 +93,7 @@ class Tuner:
             self._file.add(result)
         after = before if best == usual else times[best]
         notes = f", {refused} refused" * bool(refused) + f", {wrong} wrong" * bool(wrong)
-        return f"{before / 1e3:.1f} to {after / 1e3:.1f} us, best of {len(times)}{notes}"
+        return f"from {before / 1e3:.1f} to {after / 1e3:.1f} us, best of {len(times)} tried{notes}"
 
 
 def _bucket(size: int) -> Range:

@@ -109,7 +109,7 @@ def test_the_winner_is_kept_for_like_sizes_and_used_without_tuning(tmp_path, mon
     run_each((OPENCL, {"tuning": "normal", "tuning_file": path}), PRODUCT, *runs)
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("tuning 1/1: product rows=5 columns=8 length=12")
-    assert line.endswith("best of 3")
+    assert line.endswith("best of 3 tried")
     others, own = json.loads(path.read_text())["devices"]
     assert others == json.loads(VERSION_1)["devices"][0]
     assert (own["device"], own["rules"][0]["when"]["rows"]) == (SHARED.device.info.name, [5, 8])

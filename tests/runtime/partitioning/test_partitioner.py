@@ -149,5 +149,5 @@ def test_a_slight_island_is_handed_back_but_never_without_fallback(middle, kept)
     model = text_model(f"(int32[2, 2] x) => (y) {{ a = {hashed}(x) b = {middle} y = {hashed}(b) }}")
     session = open_session(SIMD, model, fallback=True)
     assert owners(session) == ([CPU, SIMD, CPU] if kept else [CPU])
-    assert kept or "island" in session.get_placement().partitions[0].nodes[1].reasons[SIMD]
+    assert kept or "cheap group" in session.get_placement().partitions[0].nodes[1].reasons[SIMD]
     assert owners(open_session([SIMD, CPU], model)) == [CPU, SIMD, CPU]
