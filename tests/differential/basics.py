@@ -185,16 +185,12 @@ def gather(g, x):
 def reduced(g, x, kind, axes, keep):
     function = {"Sum": np.sum, "Max": np.max, "Min": np.min, "Mean": np.mean}[kind]
     require(kind == "Sum" or all(min(x.lengths[axis]) for axis in axes))
-    return g.apply(
-        *(
-            f"Reduce{kind}",
-            lambda a, _: function(a, tuple(axes), keepdims=keep),
-            x,
-            g.steering(axes),
-        ),
-        rounds=kind == "Mean",
-        keepdims=int(keep),
-    )
+
+    def reduce(a, _):
+        return function(a, tuple(axes), keepdims=keep)
+
+    rounds = kind == "Mean"
+    return g.apply(f"Reduce{kind}", reduce, x, g.steering(axes), rounds=rounds, keepdims=int(keep))
 
 
 def reduction(g, x):

@@ -4,12 +4,20 @@ Each step keeps the axes `[batch, channels, height, width]`, and takes its lengt
 as an exported model would. So one model serves for all runs, whose sizes differ widely.
 """
 
+import operator
 import random
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tests.harness.error_bounds import (
+    Bounded,
+    assert_within_bounds,
+    exact,
+    sum_of_products,
+    winograd,
+)
 from tests.harness.guard_pages import run_guarded
 
 SIDES = (1080, 1920), (720, 1280), (1087, 1913), (1021, 769), (299, 4099), (1024, 1024)
@@ -29,7 +37,9 @@ class Chain:
         self.nodes, self.constants = [], []
         self.arrays = [self.numbers.integers(-99, 100, s).astype(np.float32) for s in shapes]
         self.feeds = {"x": self.arrays}
-        self.tip, self.is_exact = "x", True
+        self.tip = "x"
+        self.errors = None
+        """Once a step has rounded: for each run, a bound on the error of each element."""
         self._first_size = max(x.size for x in self.arrays)
 
     def constant(self, values, dtype=np.int64):
@@ -51,8 +61,22 @@ class Chain:
     def lengths(self, axes):
         return self.node("Gather", self.node("Shape", self.tip), axes)
 
-    def advance(self, tip, function, *others):
-        self.tip, self.arrays = tip, list(map(function, self.arrays, *others))
+    def advance(self, tip, function):
+        """Take a step that does not round, so each element's error moves with the element."""
+        self.tip, self.arrays = tip, list(map(function, self.arrays))
+        if self.errors:
+            self.errors = [abs(function(error)) for error in self.errors]
+
+    def bounded(self):
+        if not self.errors:
+            return list(map(exact, self.arrays))
+        return list(map(Bounded, self.arrays, self.errors))
+
+    def compute(self, tip, function, *others):
+        """Take a step that rounds. `function` takes and returns `Bounded` values."""
+        results = list(map(function, self.bounded(), *others))
+        self.tip = tip
+        self.arrays, self.errors = [x.value for x in results], [x.error for x in results]
 
     def apply(self, op_type, function, *inputs, **attributes):
         self.advance(self.node(op_type, self.tip, *inputs, **attributes), function)
@@ -83,9 +107,11 @@ class Chain:
             (found,) = run_guarded(session, feeds, at_end=run != 1)
             where = f"{setup.name}, run {run} on {feeds['x'].shape}"
             assert found.shape == wanted.shape, where
-            allowed = 0 if self.is_exact else _TOLERANCE * np.abs(wanted).max()
+            allowed = _TOLERANCE * np.abs(wanted).max() if self.errors else 0
             wrong = np.count_nonzero(~(np.abs(found - wanted) <= allowed))
             assert not wrong, f"{where}: {wrong} of {wanted.size} are wrong"
+            if self.errors:
+                assert_within_bounds(found, Bounded(wanted, self.errors[run]), where)
 
 
 def scramble(c, order=None):
@@ -242,65 +268,65 @@ VIEWS = {
 
 def _add_residual(c, source):
     """Gives the newest value an epilogue that reads an earlier one through more views."""
-    result, values = c.tip, c.arrays
-    c.tip, c.arrays = source
+    result, values = c.tip, c.bounded()
+    c.tip, c.arrays, c.errors = source
     for _ in range(c.random.randint(0, 4)):
         c.random.choice((scramble, scramble, flip))(c)
-    c.advance(c.node("Add", c.tip, result), np.add, values)
+    c.compute(c.node("Add", c.tip, result), operator.add, values)
 
 
 def multiply(c):
     """Through a few columns and back, on either side."""
-    source, on_left = (c.tip, c.arrays), c.random.random() < 0.3
+    source, on_left = (c.tip, c.arrays, c.errors), c.random.random() < 0.3
     lengths = [x.shape[2 if on_left else 3] for x in c.arrays]
     for shapes in ([(n, 8) for n in lengths], [(8, n) for n in lengths]):
         factors = [c.numbers.normal(0, s[0] ** -0.5, s).astype(np.float32) for s in shapes]
         if on_left:
             factors = [x.T.copy() for x in factors]
-            c.advance(c.node("MatMul", c.given(factors), c.tip), lambda x, a: a @ x, factors)
+            c.compute(c.node("MatMul", c.given(factors), c.tip), lambda x, a: exact(a) @ x, factors)
         else:
-            c.advance(c.node("MatMul", c.tip, c.given(factors)), np.matmul, factors)
-    c.is_exact = False
+            c.compute(c.node("MatMul", c.tip, c.given(factors)), operator.matmul, factors)
     _add_residual(c, source)
 
 
 def convolve(c):
-    source, channels, side = (c.tip, c.arrays), c.arrays[0].shape[1], c.random.choice((1, 3))
+    source = c.tip, c.arrays, c.errors
+    channels, side = c.arrays[0].shape[1], c.random.choice((1, 3))
     weights = c.numbers.normal(0, 0.2, (channels, channels, side, side)).astype(np.float32)
 
-    def function(x):
+    def function(x, filters):
         padded, (h, w) = np.pad(x, [(0, 0)] * 2 + [(side // 2,) * 2] * 2), x.shape[2:]
         return sum(
-            np.einsum("fc,nchw->nfhw", weights[..., i, j], padded[..., i : i + h, j : j + w])
+            np.einsum("fc,nchw->nfhw", filters[..., i, j], padded[..., i : i + h, j : j + w])
             for i, j in np.ndindex(side, side)
         )
 
-    c.apply("Conv", function, c.constant(weights, np.float32), pads=[side // 2] * 4)
-    c.is_exact = False
+    tip = c.node("Conv", c.tip, c.constant(weights, np.float32), pads=[side // 2] * 4)
+    algorithm = sum_of_products if side == 1 else winograd
+    c.compute(tip, lambda x: algorithm(function, x, weights))
     _add_residual(c, source)
 
 
 def reduce(c):
-    kind, function = c.random.choice((("ReduceMax", np.max), ("ReduceMean", np.mean)))
+    kind = c.random.choice(("ReduceMax", "ReduceMean"))
     axes = c.random.choice(((1,), (2,), (3,), (2, 3)))
-    c.apply(
-        "Add",
-        lambda x: x + function(x.astype(float), axes, keepdims=True).astype(x.dtype),
-        c.node(kind, c.tip, axes),
-    )
-    c.is_exact &= kind == "ReduceMax"
+    tip = c.node("Add", c.tip, c.node(kind, c.tip, axes))
+
+    def greatest(x):
+        return x.max(axes, keepdims=True)
+
+    if kind == "ReduceMean":
+        c.compute(tip, lambda x: x + x.mean(axes))
+    elif c.errors:
+        c.compute(tip, lambda x: x + x.rearranged(greatest))
+    else:
+        c.advance(tip, lambda x: x + greatest(x))
 
 
 def softmax(c):
     axis = c.random.randint(1, 3)
-
-    def function(x):
-        powers = np.exp(x.astype(float) - x.max(axis, keepdims=True))
-        return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
-
     c.apply("Div", lambda x: x / 64, c.constant(64, np.float32))
-    c.apply("Softmax", function, axis=axis)
-    c.is_exact = False
+    c.compute(c.node("Softmax", c.tip, axis=axis), lambda x: x.softmax(axis))
 
 
 def random_chain(seed, sides=SIDES, depths=_DEPTHS):

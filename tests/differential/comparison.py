@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.differential import anchors, basics
 from tests.differential.graph import RUNS, Graph, fixed
+from tests.harness.error_bounds import assert_within_bounds
 from tests.harness.guard_pages import run_guarded
 
 _TOLERANCE = 1e-4
@@ -52,11 +53,14 @@ def compare(seed, setup):
     for run in range(RUNS):
         results = run_guarded(session, g.feeds(run), at_end=run != 1)
         for found, output in zip(results, outputs, strict=True):
-            wanted, where = output.arrays[run], f"{setup.name}, {output.name} in run {run}"
-            assert (found.dtype, found.shape) == (output.dtype, wanted.shape), where
-            if output.is_exact:
-                np.testing.assert_array_equal(found, wanted, where)
-            else:
-                np.testing.assert_allclose(
-                    found, wanted, 0, _TOLERANCE * output.magnitude, False, where
-                )
+            judge(found, output, run, f"{setup.name}, {output.name} in run {run}")
+
+
+def judge(found, output, run, where):
+    wanted = output.arrays[run]
+    assert (found.dtype, found.shape) == (output.dtype, wanted.shape), where
+    if output.is_exact:
+        np.testing.assert_array_equal(found, wanted, where)
+        return
+    np.testing.assert_allclose(found, wanted, 0, _TOLERANCE * output.magnitude, False, where)
+    assert_within_bounds(found, output.bounded(run), where)

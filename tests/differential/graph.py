@@ -6,6 +6,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tests.differential.rounding import error_bound
+from tests.harness.error_bounds import Bounded
+
 RUNS = 3
 LENGTHS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 64, 67)
 _MOST_ELEMENTS = 150_000
@@ -32,6 +35,11 @@ class Value:
     """Whether no rounding has touched it. Only then can all agree about ties and steps."""
     magnitude: float
     """The largest among it and its sources, to which its rounding error is proportional."""
+    errors: list
+    """For each run, a bound on the rounding error of each element."""
+
+    def bounded(self, run):
+        return Bounded(self.arrays[run], self.errors[run])
 
     @property
     def rank(self):
@@ -85,8 +93,9 @@ class Graph:
         on_grid = not is_float or not any((x % _FINEST_EXACT_STEP).any() for x in arrays)
         is_exact = on_grid and not rounds and all(x.is_exact for x in sources)
         magnitude = max([1, *peaks, *(x.magnitude for x in sources)])
+        errors = [np.zeros(x.shape) for x in arrays]
         self._count += 1
-        return Value(f"v{self._count}", dtype, arrays, is_exact, magnitude)
+        return Value(f"v{self._count}", dtype, arrays, is_exact, magnitude, errors)
 
     def given(self, arrays, dtype=np.int64, *, constant=0.5):
         """An input, or with the given chance an initializer, if all runs agree on it."""
@@ -130,6 +139,10 @@ class Graph:
             self._value(dtype or operands[0].dtype, arrays, operands, rounds=rounds)
             for arrays in (zip(*runs, strict=True) if several else [runs])
         ]
+        for run in range(RUNS if results[0].is_float and not results[0].is_exact else 0):
+            errors = error_bound(op_type, function, [x.bounded(run) for x in operands], attributes)
+            for result, error in zip(results, errors if several else [errors], strict=True):
+                result.errors[run] = np.asarray(error)
         names = ([x.name for x in values] for values in (operands, results))
         self.nodes.append(helper.make_node(op_type, *names, **attributes))
         self.values += results

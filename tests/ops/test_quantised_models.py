@@ -86,6 +86,8 @@ def test_a_quantised_model_is_as_near_to_its_twin_as_in_onnxruntime(provider, fo
     (exact,), (theirs,), (ours,) = oracle(Case(NETWORK, FEEDS)), oracle(case), run(provider, case)
     assert np.linalg.norm(ours - exact) <= 1.1 * np.linalg.norm(theirs - exact)
     assert np.linalg.norm(ours - theirs) <= 0.5 * np.linalg.norm(theirs - exact)
+    # A near tie may round the other way, which moves no element further than quantising does.
+    np.testing.assert_allclose(ours, theirs, 0, abs(theirs - exact).max())
 
 
 @pytest.mark.parametrize("form", FORMS)

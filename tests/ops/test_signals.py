@@ -3,6 +3,7 @@ import pytest
 
 import mortise
 from tests.harness import SIMD, check, node_case, open_session, oracle, run, seeded
+from tests.harness.error_bounds import Bounded, assert_within_bounds
 from tests.ops.checking import refused
 
 
@@ -22,6 +23,10 @@ def test_dft_of_any_length(provider):
         (found,) = session.run(None, {"x0": x})
         wanted = np.fft.fft(as_complex(x))
         assert np.linalg.norm(as_complex(found) - wanted) < 5e-7 * np.linalg.norm(wanted), length
+        # An FFT spreads its rounding errors evenly over the frequencies, whose root mean square
+        # is the norm of the signal. So each element is allowed four times its share.
+        share = 5e-7 * np.linalg.norm(as_complex(x), axis=1, keepdims=True)
+        assert_within_bounds(as_complex(found), Bounded(wanted, 4 * share.repeat(length, 1)))
 
 
 @pytest.mark.parametrize("length", [6, 11])

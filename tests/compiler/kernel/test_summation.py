@@ -8,6 +8,9 @@ from tests.harness import SIMD, Case, node_case, oracle, run, run_each, seeded, 
 
 ULP = 2.0**-23
 """Relative to a float32 result, one unit in its last place is at most this."""
+BLOCK_DRIFT = 128 * ULP / 8
+"""The bound for each element, as all terms are positive. A block has 128 additions, and equal
+terms are all rounded the same way: by an eighth of the block's last place on average."""
 
 
 def positive(*shape, dtype=np.float32):
@@ -33,6 +36,7 @@ def as_accurate_as_onnxruntime(provider, cases, exact):
         strict=True,
     ):
         assert error(found[0], wanted) <= error(oracle(case)[0], wanted) + ULP
+        assert_allclose(found[0], wanted, rtol=BLOCK_DRIFT)
 
 
 @pytest.mark.parametrize("static", [False, True])

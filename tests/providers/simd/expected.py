@@ -1,15 +1,12 @@
-"""Answers in float64, from NumPy alone."""
+"""Expected values in float64, computed with NumPy alone."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
 from tests.harness import node_case, seeded
-
-
-def distance(found, wanted):
-    assert found.shape == wanted.shape
-    return np.linalg.norm((found - wanted).ravel()) / np.linalg.norm(wanted.ravel())
+from tests.harness.error_bounds import sum_of_products, winograd
 
 
 def layer(weights, **attributes):
@@ -40,6 +37,9 @@ def convolution(x, weights, *, pads=None, strides=None, dilations=None, group=1)
     return total.reshape(len(x), -1, *total.shape[3:])
 
 
-def softmax(scores):
-    powers = np.exp(scores - scores.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
+def direct_convolution(x, weights, **attributes):
+    return sum_of_products(partial(convolution, **attributes), x, weights)
+
+
+def winograd_convolution(x, weights, **attributes):
+    return winograd(partial(convolution, **attributes), x, weights)

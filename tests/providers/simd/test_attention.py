@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tests.harness import run_each, seeded, text_model
-from tests.providers.simd.expected import distance, names, softmax
+from tests.harness.error_bounds import assert_accurate, exact
+from tests.providers.simd.expected import names
 
 GRAPH = """
     (float[b,h,m,{0}] q, float[b,h,n,{0}] k, float[b,h,n,{1}] v, float[b,1,m,n] mask) => (y) {{
@@ -23,6 +24,5 @@ def test_one_kernel_serves_decoding_and_prompts(simd, plans, features, columns):
     assert all(names(kernels)[0] == "FusedAttention" for kernels in plans)
     for feeds, (y,) in zip(runs, results, strict=True):
         q, k, v, mask = (x.astype(float) for x in feeds.values())
-        with np.errstate(invalid="ignore"):
-            weights = np.nan_to_num(softmax(q @ k.swapaxes(2, 3) / 7 + mask))
-        assert distance(y, weights @ v) < 2e-6
+        weights = (exact(q) @ k.swapaxes(2, 3) / 7 + mask).softmax()
+        assert_accurate(y, weights @ v, l2=2e-6)

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 
 from tests.harness import SIMD, Case, run, run_each, seeded, text_model
-from tests.providers.simd.expected import convolution, distance, layer, names
+from tests.harness.error_bounds import assert_accurate
+from tests.providers.simd.expected import direct_convolution, layer, names
+
+
+def as_nhwc(x):
+    return x.transpose(0, 2, 3, 1)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +26,7 @@ def test_stems_narrow_groups_and_depthwise(simd, shape, attributes):
         {"x0": seeded(batch, channels, *lengths[4 - len(shape) :])} for batch, *lengths in sizes
     ]
     for feeds, (y,) in zip(runs, run_each(simd, layer(weights, **attributes), *runs), strict=True):
-        assert distance(y, convolution(feeds["x0"], weights, **attributes)) < 1e-6
+        assert_accurate(y, direct_convolution(feeds["x0"], weights, **attributes), l2=1e-6)
 
 
 def test_padding_and_a_prologue_reach_no_memory(simd, plans):
@@ -31,8 +36,8 @@ def test_padding_and_a_prologue_reach_no_memory(simd, plans):
     w, x = seeded(24, 12, 3, 3), seeded(2, 10, 23, 12)
     model = text_model(graph, w=w, pads=[0, 0, 0, 1, 0, 0, 2, 1])
     (y,) = run(simd, Case(model, {"x": x}))
-    wanted = convolution(-x.transpose(0, 3, 1, 2), w, pads=[1, 1, 2, 1], strides=[2, 2])
-    assert distance(y, wanted.transpose(0, 2, 3, 1)) < 1e-6
+    wanted = direct_convolution(-x.transpose(0, 3, 1, 2), w, pads=[1, 1, 2, 1], strides=[2, 2])
+    assert_accurate(y, wanted.rearranged(as_nhwc), l2=1e-6)
     assert names(plans[0])[0] == "Patches"
 
 
@@ -42,7 +47,7 @@ def test_padding_that_is_not_zeros_or_that_crops_stays_apart(value, pads):
     w, x = seeded(5, 4, 3), seeded(1, 4, 9)
     (y,) = run(SIMD, Case(text_model(graph, w=w, pads=pads, value=np.float32(value)), {"x": x}))
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1)], constant_values=value)[..., : 10 + pads[-1]]
-    assert distance(y, convolution(padded, w, pads=[0, 2])) < 1e-6
+    assert_accurate(y, direct_convolution(padded, w, pads=[0, 2]), l2=1e-6)
 
 
 @pytest.mark.parametrize(("stride", "dilation", "threads"), [(1, 2, 3), (2, 1, 1)])
@@ -70,6 +75,7 @@ def test_a_depthwise_convolution_runs_in_bands_with_its_neighbours(
     assert bands.expand
     assert bands.project
     for feeds, (y,) in zip(runs, results, strict=True):
-        wide = np.maximum(convolution(feeds["x"].transpose(0, 3, 1, 2), given["expand"]), 0)
-        wanted = convolution(convolution(wide, given["middle"], **attributes), given["project"])
-        assert distance(y, wanted.transpose(0, 2, 3, 1)) < 1e-6
+        wide = direct_convolution(feeds["x"].transpose(0, 3, 1, 2), given["expand"]).relu()
+        filtered = direct_convolution(wide, given["middle"], **attributes)
+        wanted = direct_convolution(filtered, given["project"])
+        assert_accurate(y, wanted.rearranged(as_nhwc), l2=1e-6)

@@ -6,7 +6,8 @@ import pytest
 
 from mortise.providers.simd.native.target import choose_target, host_targets
 from tests.harness import SIMD, Case, run, run_each, seeded, text_model
-from tests.providers.simd.expected import distance, names
+from tests.harness.error_bounds import assert_accurate, exact
+from tests.providers.simd.expected import names
 
 LAYER = "(float[m,k] x, float[m,n] r) => (y) { p = MatMul(x, w)  s = Add(p, r)  y = Relu(s) }"
 HAS_BFLOAT16 = "avx512bf16" in choose_target(None).features
@@ -19,7 +20,7 @@ def test_every_height_of_tile_and_block(simd, depth, columns, stored):
     model = text_model(LAYER.replace("p = ", "w = Cast<to=1>(stored)  p = "), stored=w)
     runs = [{"x": seeded(m, depth), "r": seeded(m, columns)} for m in (*range(1, 10), 53, 401)]
     for feeds, (y,) in zip(runs, run_each(simd, model, *runs), strict=True):
-        assert distance(y, np.maximum(feeds["x"].astype(float) @ w + feeds["r"], 0)) < 5e-6
+        assert_accurate(y, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=5e-6)
 
 
 def test_a_right_operand_that_is_computed_and_transposed(simd):
@@ -28,7 +29,7 @@ def test_a_right_operand_that_is_computed_and_transposed(simd):
     shapes = [(2, 7, 19, 33), (3, 1, 64, 130), (1, 30, 2, 2)]
     runs = [{"x": seeded(b, m, k), "w": seeded(b, n, k, seed=1)} for b, m, k, n in shapes]
     for feeds, (y,) in zip(runs, run_each(simd, text_model(graph), *runs), strict=True):
-        assert distance(y, feeds["x"].astype(float) @ feeds["w"].swapaxes(1, 2)) < 1e-6
+        assert_accurate(y, exact(feeds["x"]) @ feeds["w"].swapaxes(1, 2), l2=1e-6)
 
 
 def test_products_of_one_input_are_one_gemm(simd, plans):
@@ -38,9 +39,9 @@ def test_products_of_one_input_are_one_gemm(simd, plans):
     x = seeded(2, 11, 40)
     q, k, v = run(simd, Case(text_model(graph, **given), {"x": x}))
     assert list(map(names, plans)) == [["Gemm"]]
-    assert distance(q, x @ given["wq"] + given["bias"]) < 1e-6
-    assert distance(k, x @ given["wk"]) < 1e-6
-    assert distance(v, np.maximum(x @ given["wv"], 0)) < 1e-6
+    assert_accurate(q, exact(x) @ given["wq"] + given["bias"], l2=1e-6)
+    assert_accurate(k, exact(x) @ given["wk"], l2=1e-6)
+    assert_accurate(v, (exact(x) @ given["wv"]).relu(), l2=1e-6)
 
 
 def test_a_product_that_needs_its_sibling_waits_for_it(plans):
@@ -49,7 +50,7 @@ def test_a_product_that_needs_its_sibling_waits_for_it(plans):
     a, b, x = seeded(40, 70), seeded(40, 70, seed=1), seeded(5, 40)
     _, y = run(SIMD, Case(text_model(graph, a=a, b=b), {"x": x}))
     assert list(map(names, plans)) == [["Gemm", "Gemm"]]
-    assert distance(y, (x @ b) * np.maximum(x @ a, 0)) < 1e-6
+    assert_accurate(y, (exact(x) @ b) * (exact(x) @ a).relu(), l2=1e-6)
 
 
 def test_float16_weights_stay_in_16_bits_and_are_summed_in_32(simd, plans):
@@ -58,7 +59,9 @@ def test_float16_weights_stay_in_16_bits_and_are_summed_in_32(simd, plans):
     (y,) = run(simd, Case(model, {"x": x}))
     assert plans[0][-1].tile.weights == np.float16
     # One rounding to float16 at the end, where sums in float16 would be some ten times further.
-    assert distance(y, x.astype(float) @ w.astype(float)) < 2**-11
+    wanted = exact(x) @ w
+    wanted.error += 2**-11 * abs(wanted.value)
+    assert_accurate(y, wanted, l2=2**-11)
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
@@ -84,7 +87,7 @@ def test_bf16_rounds_both_factors_and_nothing_else(depth, monkeypatch):
     w, feeds = seeded(depth, 40), {"x": seeded(23, depth), "r": seeded(23, 40)}
     (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
     x, w = (a.astype(ml_dtypes.bfloat16).astype(float) for a in (feeds["x"], w))
-    assert distance(y, np.maximum(x @ w + feeds["r"], 0)) < 5e-6
+    assert_accurate(y, (exact(x) @ w + feeds["r"]).relu(), l2=5e-6)
 
 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
@@ -94,7 +97,7 @@ def test_bf16_rounds_only_the_weights_where_its_dot_products_are_slow(plans, mon
     (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
     w = w.astype(ml_dtypes.bfloat16)
     assert [kernel.tile.weights for kernel in plans[0]] == [w.dtype]
-    assert distance(y, np.maximum(feeds["x"] @ w.astype(float) + feeds["r"], 0)) < 5e-6
+    assert_accurate(y, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=5e-6)
 
 
 def test_bf16_without_the_instructions_warns_and_computes_in_fp32(simd):
@@ -103,7 +106,7 @@ def test_bf16_without_the_instructions_warns_and_computes_in_fp32(simd):
     w, feeds = seeded(70, 40), {"x": seeded(3, 70), "r": seeded(3, 40)}
     with pytest.warns(UserWarning, match="computing in fp32"):
         (y,) = run((SIMD, {**simd[1], "precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
-    assert distance(y, np.maximum(feeds["x"] @ w + feeds["r"], 0)) < 1e-6
+    assert_accurate(y, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=1e-6)
 
 
 def test_the_thread_count_changes_no_bit():

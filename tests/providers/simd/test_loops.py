@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tests.harness import Case, run, run_each, seeded, text_model
-from tests.providers.simd.expected import distance, names, softmax
+from tests.harness.error_bounds import assert_accurate, exact
+from tests.providers.simd.expected import names
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("uint8", np.uint8)])
@@ -18,7 +19,7 @@ def test_a_long_sum_is_shared_out_and_loses_little(simd, plans):
     graph = "(float[m,n] x) => (y) { y = ReduceSum<keepdims=0>(x) }"
     runs = [{"x": seeded(*shape) + 3} for shape in ((1000, 1003), (2, 3))]
     for feeds, (y,) in zip(runs, run_each(simd, text_model(graph), *runs), strict=True):
-        assert distance(y, feeds["x"].sum(dtype=float)) < 3e-7
+        assert_accurate(y, exact(feeds["x"]).sum(keepdims=False), l2=3e-7)
     assert len(plans[0]) > 1
 
 
@@ -28,10 +29,10 @@ def test_a_softmax_across_rows(simd):
     static = text_model("(float[2,600,21] x) => (y) { y = Softmax<axis=1>(x) }")
     results = run_each(simd, model, *runs) + run_each(simd, static, runs[0])
     for feeds, (y,) in zip([*runs, runs[0]], results, strict=True):
-        assert distance(y, softmax(feeds["x"].astype(float).swapaxes(1, 2)).swapaxes(1, 2)) < 1e-6
+        assert_accurate(y, exact(feeds["x"]).softmax(1), l2=1e-6)
 
 
-def test_a_group_norm_over_channels_last_memory(simd):
+def test_a_group_norm_over_nhwc_memory(simd):
     graph = """(float[2,40,30,12] x) => (y) {
         e = Exp(x)  t = Transpose<perm=[0,3,1,2]>(e)  r = Reshape(t, groups)
         n = InstanceNormalization(r, scale, bias)  u = Reshape(n, image)  v = Relu(u)
@@ -39,9 +40,9 @@ def test_a_group_norm_over_channels_last_memory(simd):
     x, scale, bias = seeded(2, 40, 30, 12), seeded(3), seeded(3, seed=1)
     model = text_model(graph, groups=[2, 3, -1], image=[2, 12, 40, 30], scale=scale, bias=bias)
     (y,) = run(simd, Case(model, {"x": x}))
-    e, axes = np.exp(x.astype(float)).reshape(2, -1, 3, 4), {"axis": (1, 3), "keepdims": True}
-    wanted = (e - e.mean(**axes)) / np.sqrt(e.var(**axes) + 1e-5) * scale[:, None] + bias[:, None]
-    assert distance(y, np.maximum(wanted, 0).reshape(x.shape)) < 1e-6
+    normal = exact(x.reshape(2, -1, 3, 4)).exp().normalised((1, 3), 1e-5)
+    wanted = (normal * scale[:, None] + bias[:, None]).relu()
+    assert_accurate(y, wanted.rearranged(lambda a: a.reshape(x.shape)), l2=1e-6)
 
 
 def test_sine_and_cosine_are_within_one_unit_in_the_last_place(simd):

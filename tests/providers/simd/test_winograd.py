@@ -7,7 +7,14 @@ from mortise.providers.simd.kernels.dynamic_range import WINDOW_RANGE
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
 from mortise.providers.simd.planning import patches
 from tests.harness import SIMD, Case, open_session, run, run_each, seeded, text_model
-from tests.providers.simd.expected import convolution, distance, layer, names
+from tests.harness.error_bounds import assert_accurate, assert_within_bounds, distance
+from tests.providers.simd.expected import (
+    convolution,
+    direct_convolution,
+    layer,
+    names,
+    winograd_convolution,
+)
 
 
 def points(kernels):
@@ -31,7 +38,7 @@ def test_winograd_agrees_with_the_direct_sum(simd, plans, shape, attributes, inp
     assert len(plans) == 1
     assert points(plans[0])[0] > 1
     for feeds, (y,) in zip(runs, results, strict=True):
-        assert distance(y, convolution(feeds["x0"], weights, **attributes)) < 1e-5
+        assert_accurate(y, winograd_convolution(feeds["x0"], weights, **attributes), l2=1e-5)
 
 
 def test_a_very_long_filter_is_direct(plans):
@@ -132,6 +139,8 @@ def test_ordinary_inputs_do_take_the_transforms():
     (auto,), (off,) = (run((SIMD, {"winograd": choice}), case) for choice in ("auto", "off"))
     wanted = convolution(case.feeds["x0"], seeded(32, 32, 3, 3))
     assert distance(off, wanted) < 3e-7 < distance(auto, wanted) < 2e-6
+    for y, algorithm in ((auto, winograd_convolution), (off, direct_convolution)):
+        assert_within_bounds(y, algorithm(case.feeds["x0"], seeded(32, 32, 3, 3)))
 
 
 def test_sizes_too_small_for_winograd_run_directly(plans):
@@ -143,6 +152,9 @@ def test_sizes_too_small_for_winograd_run_directly(plans):
         for feeds, (y,) in zip(runs, results, strict=True)
     )
     assert direct < 3e-7 < transformed < 2e-6
+    algorithms = winograd_convolution, direct_convolution
+    for feeds, (y,), algorithm in zip(runs, results, algorithms, strict=True):
+        assert_within_bounds(y, algorithm(feeds["x0"], weights, pads=[1, 1]))
     assert list(map(points, plans)) == [[8]]
 
 
@@ -163,7 +175,7 @@ def test_a_masked_filter_feels_nothing_of_the_taps_that_it_ignores():
     weights[3, :, 1:] = x[:, :, ::2] = 0
     (y,) = run(SIMD, Case(layer(weights), {"x0": x}))
     assert_array_equal(y[0, 3, ::2], 0)
-    assert distance(y, convolution(x, weights)) < 3e-7
+    assert_accurate(y, direct_convolution(x, weights), l2=3e-7)
 
 
 @pytest.mark.parametrize(
