@@ -75,14 +75,21 @@ def _show(kernels: Sequence[KernelTiming], peaks: _Peaks | None, top: int, names
     total = sum(kernel.seconds for kernel in kernels)
     figures = ["calls", "ms", "% time", "GFLOP/s", "% peak", "GB/s"]
     shown = sorted(kernels, key=lambda kernel: -kernel.seconds)[:top] if top else kernels
-    rows = [(_kind(k), _nodes(k.nodes, names), *_figures([k], total, peaks)) for k in shown]
+    rows = [
+        (
+            _label(k.provider, k.launch or k.kernel),
+            _nodes(k.nodes, names),
+            *_figures([k], total, peaks),
+        )
+        for k in shown
+    ]
     show_table(["kernel", "nodes", *figures], rows, labels=2)
     if len(shown) < len(kernels):
         say(f"... and {len(kernels) - len(shown)} more; --top 0 shows all")
 
     kinds: dict[str, list[KernelTiming]] = defaultdict(list)
     for kernel in kernels:
-        kinds[_kind(kernel)].append(kernel)
+        kinds[_label(kernel.provider, kernel.kernel)].append(kernel)
     groups = sorted(kinds.items(), key=lambda pair: -sum(kernel.seconds for kernel in pair[1]))
     say()
     sums = [(kind, *_figures(group, total, peaks)) for kind, group in [*groups, ("all", kernels)]]
@@ -95,8 +102,8 @@ def _show(kernels: Sequence[KernelTiming], peaks: _Peaks | None, top: int, names
         )
 
 
-def _kind(kernel: KernelTiming) -> str:
-    return f"{options.short_name(kernel.provider)} {kernel.kernel}"
+def _label(provider: str, kernel: str) -> str:
+    return f"{options.short_name(provider)} {kernel}"
 
 
 def _nodes(nodes: Sequence[str], names: bool) -> str:

@@ -15,7 +15,7 @@ MOST_BYTES = 512 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096
 _HEADROOM = 8
-"""A trim frees one part in so many. It reads the whole folder, so it should be rare."""
+"""A trim frees 1/_HEADROOM of the limit. It reads the whole folder, so it should be rare."""
 
 
 def folder() -> Path:
@@ -49,7 +49,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _open_plainly(path: str, flags: int) -> int:
-    """Follows no link, and waits for no pipe."""
+    """Refuses a symbolic link, and does not block on a named pipe."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 

@@ -38,6 +38,8 @@ class Event:
     flops: int = 0
     nbytes: int = 0
     """Of the tensors that it reads and writes, each counted once."""
+    launch: str = ""
+    """Its number and kernel. With `MORTISE_DUMP`, this is the path of its files within the dump."""
 
 
 @dataclass(slots=True)

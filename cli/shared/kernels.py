@@ -10,15 +10,16 @@ from mortise.cli.shared.display import progress
 from mortise.compiler.dtypes import Array
 from mortise.providers.run_state import Event
 
-Key = tuple[str, str, tuple[str, ...]]
+Key = tuple[str, str, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class KernelTiming:
-    """Its work in one run, over all its calls: a loop's body has many."""
+    """The totals of one launch over one run. In the body of a loop, it is called many times."""
 
     provider: str
     kernel: str
+    launch: str
     nodes: tuple[str, ...]
     calls: int
     seconds: float
@@ -37,7 +38,7 @@ def time_kernels(
             session.run(None, feeds)
         latest = defaultdict(list)
         for event in recording.events:
-            latest[event.provider, event.kernel, event.nodes].append(event)
+            latest[event.provider, event.kernel, event.launch, event.nodes].append(event)
         for key, events in latest.items():
             times[key].append(sum(event.duration_ns for event in events))
     return [

@@ -45,11 +45,11 @@ float held_to_half(float x) { return isinf(x) || isnan(x) ? x : clamp(x, -65504.
 
 
 def render(kernel: KernelBuilder, name: str, group_size: int, *, unroll: bool) -> str:
-    """`(sizes, first_size, complaint, buffers...)`, with the buffers in the order of their use."""
+    """`(sizes, first_size, error_flag, buffers...)`, with the buffers in the order of their use."""
     printer = _OpenCLPrinter(kernel.index_type, unroll)
     printer.block(kernel.prologue)
     printer.block(kernel.body)
-    arguments = ["global const long *restrict sizes", "int first", "global int *complaint"]
+    arguments = ["global const long *restrict sizes", "int first", "global uint *error_flag"]
     for number in range(printer.buffer_count):
         # Only what is never written is `restrict`, which would let stores pass a barrier.
         written = number in printer.written
@@ -230,8 +230,9 @@ class _OpenCLPrinter:
         self.buffer_count = max(self.buffer_count, number + 1)
         self._point(i, f"m{number} + sizes[first + {place}]", alignment, number)
 
-    def _complain(self, i: Instruction, number: Value) -> None:
-        self.lines.append(f"atomic_max(complaint, (int){self._one(number)});")
+    def _set_error_flag(self, i: Instruction, number: Value) -> None:
+        # The number is negated, so that the earliest check wins and 0 can still mean none.
+        self.lines.append(f"atomic_max(error_flag, -(uint){self._one(number)});")
 
     # Memory
 

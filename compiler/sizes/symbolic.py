@@ -85,6 +85,12 @@ class SymInt:
     def __rmod__(self, dividend: Size) -> Size:
         return _divide(dividend, self)[1]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling has to intern the value."""
+        return (
+            (type(self), self.operands) if isinstance(self, Atom) else (_of_sorted, (self.terms,))
+        )
+
     def __repr__(self) -> str:
         return " + ".join(
             "*".join(map(repr, monomial if factor == 1 and monomial else (factor, *monomial)))

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from mortise.compiler.dump import DumpFolder
 from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.sizes.symbolic import Symbol
+from mortise.compiler.schedule import layout
+from mortise.compiler.sizes.symbolic import Size, Symbol
 from mortise.providers import tensors
 
 
@@ -23,6 +24,18 @@ class StageGraph:
     """The nodes whose results are compared, rounded or divided by, named as in `Tensor.origin`."""
     dump: DumpFolder
     """This variant's own folder within `MORTISE_DUMP`."""
+
+    def bytes_in(self, buffer: layout.Buffer) -> Size:
+        match buffer:
+            case layout.InputBuffer(number):
+                return self.inputs[number].size * self.inputs[number].dtype.itemsize
+            case layout.OutputBuffer(number):
+                return self.outputs[number].size * self.outputs[number].dtype.itemsize
+            case layout.ArenaBuffer(nbytes):
+                return nbytes
+            case layout.WeightBuffer(held) | layout.PreparedBuffer(held):
+                return int(held.nbytes)
+        return 0  # A table of micro-kernels holds no tensor.
 
 
 class Program(Protocol):

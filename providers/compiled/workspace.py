@@ -38,9 +38,8 @@ class Workspace:
         alignment: int,
     ) -> None:
         """`allocate` may give more than it is asked for, as room to grow."""
-        self.alignment = alignment
-        self.largest_block = largest_block
-        self._provider, self._context, self._allocate = provider, context, allocate
+        self.provider, self.alignment, self.largest_block = provider, alignment, largest_block
+        self._context, self._allocate = context, allocate
         self._idle: list[Arena] = []
 
     def arrange(self, arena_slots: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
@@ -84,14 +83,14 @@ class Workspace:
     def _external(self, needs: Sequence[int], run: RunState) -> Arena | None:
         padded = [need + -need % self.alignment for need in needs]
         if run.memory_needs is not None:
-            run.memory_needs[self._provider] = max(
-                run.memory_needs.get(self._provider, 0), sum(padded)
+            run.memory_needs[self.provider] = max(
+                run.memory_needs.get(self.provider, 0), sum(padded)
             )
             return Arena([self._allocate(need) for need in needs], False)
-        tensor = (run.working_memory or {}).get(self._provider)
+        tensor = (run.working_memory or {}).get(self.provider)
         if tensor is None:
             return None
-        what = f"the working memory for {self._provider}"
+        what = f"the working memory for {self.provider}"
         require_ready(tensor, what)
         require_ready(tensor, what, written=True)
         if tensor.nbytes < sum(padded) or not tensor.is_contiguous:

@@ -1,4 +1,4 @@
-"""Tensor handles' ways to and from pyopencl's buffers, arrays and shared virtual memory."""
+"""Imports and exports tensors as pyopencl's buffers, arrays and shared virtual memory."""
 
 import weakref
 from typing import Any
@@ -157,7 +157,9 @@ def export_array(
         )
     with driver_call("export the memory"):
         array: Any = cl.array.Array(
-            *(block.context.queue, shape, dtype),
+            block.context.queue,
+            shape=shape,
+            dtype=dtype,
             data=block.handle,
             offset=block.start + offset,
             strides=strides,

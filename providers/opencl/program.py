@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,16 +20,16 @@ from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
 from mortise.compiler.sizes.bounds import require_exact
 from mortise.compiler.sizes.evaluation import evaluator
+from mortise.providers.compiled.profiler import Profiler
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.opencl.driver.devices import driver_call
 from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.opencl.driver.staging import Staging, StagingPool
-from mortise.providers.opencl.frame import Frame
+from mortise.providers.opencl.frame import OpenCLFrame
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
-from mortise.providers.opencl.profiler import events_of
-from mortise.providers.opencl.table import Table, Variant
+from mortise.providers.opencl.table import Alternatives, LaunchTable
 from mortise.providers.opencl.tuning.rules import Rule
 from mortise.providers.run_state import current_run, record_copy
 from mortise.providers.tensors import HOST, Block, Tensor
@@ -37,45 +38,38 @@ from mortise.providers.tensors.host import bytes_of
 
 
 @dataclass(frozen=True)
-class Resources:
+class SessionResources:
     """What the stages of one session share."""
 
-    provider: str
     uploads: Uploads
     workspace: Workspace
     stagings: StagingPool
     rules_for: Callable[[TunableOp], list[Rule]]
 
 
-@dataclass
-class _Lease:
-    """A frame, and what its last run left in it."""
-
-    frame: Frame
-    symbols: tuple[int, ...] | None = None
-    arena_slots: tuple[list[int], list[tuple[int, int]]] = field(default_factory=lambda: ([], []))
-    placed: object = None
-
-
 class OpenCLProgram:
-    def __init__(self, sites: Sequence[TunableOp], graph: StageGraph, resources: Resources) -> None:
+    def __init__(
+        self, ops: Sequence[TunableOp], graph: StageGraph, resources: SessionResources
+    ) -> None:
         self._resources, self._context = resources, resources.uploads.context
-        self._graph = graph
+        self._graph, workspace = graph, resources.workspace
         self._input_names, self._output_names = graph.input_names, graph.output_names
         self._dtypes = [tensor.dtype for tensor in graph.outputs]
-        self.sites = [(site, _variants(site, resources.rules_for(site))) for site in sites]
+        self._ops = {op: _alternatives(op, resources.rules_for(op)) for op in ops}
         touched = [
-            [buffer for v in variants for launch in v.launches for buffer in launch.buffers]
-            for _, variants in self.sites
+            [buffer for _, launches in ways for launch in launches for buffer in launch.buffers]
+            for ways in self._ops.values()
         ]
-        self._memory = plan_memory(touched, resources.workspace.alignment)
-        self._arena_slots = evaluator(graph.symbols, [self._memory.slot_bytes])
+        memory = plan_memory(touched, workspace.alignment)
+        self._arena_slots = evaluator(graph.symbols, [memory.slot_bytes])
         self._shapes = evaluator(graph.symbols, [tensor.shape for tensor in graph.outputs])
-        self._usual = Table(self._context, self.sites, graph.symbols)
+        self._usual = LaunchTable(self._context, self._ops, graph)
         require_exact(self._usual.exact_magnitudes)
-        self._idle: dict[Table, list[_Lease]] = {}
+        self._usual.dump()
+        self._profiler = Profiler(workspace.provider, graph.symbols, self._usual.summaries)
+        self._idle: dict[LaunchTable, list[OpenCLFrame]] = {}
         self._operands: list[tuple[int, int]] = []
-        self._tenants: list[tuple[int, int]] = []
+        self._arena_buffers: list[tuple[int, int]] = []
         self._constants: list[tuple[int, Block]] = []
         for number, buffer in enumerate(self._usual.buffers):
             match buffer:
@@ -84,37 +78,35 @@ class OpenCLProgram:
                 case layout.OutputBuffer(own):
                     self._operands.append((number, len(graph.inputs) + own))
                 case layout.ArenaBuffer():
-                    self._tenants.append((number, self._memory.slot_of[buffer]))
+                    self._arena_buffers.append((number, memory.slot_of[buffer]))
             if (block := resources.uploads.block_of(buffer)) is not None:
                 self._constants.append((number, block))
         self._used = {operand for _, operand in self._operands}
-        self._borrowed = [number for number, _ in self._operands + self._tenants]
+        self._borrowed = [number for number, _ in self._operands + self._arena_buffers]
 
     @cached_property
-    def _general(self) -> Table:
-        return Table(self._context, self.sites, self._graph.symbols, general=True)
+    def _general(self) -> LaunchTable:
+        """The same launches, for 64-bit indices and unaligned buffers."""
+        table = LaunchTable(self._context, self._ops, self._graph, general=True)
+        table.dump()
+        return table
 
-    def _lease(self, table: Table, symbols: tuple[int, ...]) -> _Lease:
+    def _lease(self, table: LaunchTable, symbols: tuple[int, ...]) -> OpenCLFrame:
         idle = self._idle.setdefault(table, [])
         try:
-            lease = idle.pop()
+            frame = idle.pop()
         except IndexError:
-            lease = _Lease(Frame(table))
+            frame = OpenCLFrame(table)
             for number, block in self._constants:
-                lease.frame.bind(number, block.handle, block.start)
-        if lease.symbols != symbols:
-            (arena_slots,) = self._arena_slots(*symbols)
-            self._context.require_room(max(arena_slots, default=0))
-            sized = table.sized(symbols)
-            if sized is None:
-                idle.append(lease)
+                frame.bind(number, block.handle, block.start)
+        if frame.symbols != symbols:
+            (slot_bytes,) = self._arena_slots(*symbols)
+            self._context.require_room(max(slot_bytes, default=0))
+            if not frame.resize(symbols):
+                idle.append(frame)
                 return self._lease(self._general, symbols)
-            lease.frame.resize(sized)
-            lease.symbols, lease.arena_slots = (
-                symbols,
-                self._resources.workspace.arrange(arena_slots),
-            )
-        return lease
+            frame.arena_needs, frame.arena_places = self._resources.workspace.arrange(slot_bytes)
+        return frame
 
     def run(
         self, symbols: tuple[int, ...], inputs: Sequence[Any], targets: Sequence[Tensor | None]
@@ -145,17 +137,15 @@ class OpenCLProgram:
                 shapes = self._shapes(*symbols)
                 blocks += map(transfers.output, shapes, self._dtypes, targets, self._output_names)
                 aligned = not any(block and block.start % VECTOR_BYTES for block in blocks)
-                lease = self._lease(self._usual if aligned else self._general, symbols)
-                arena = resources.workspace.lease(lease.arena_slots[0], state)
-                frame = lease.frame
-                self._bind(lease, arena, blocks)
+                frame = self._lease(self._usual if aligned else self._general, symbols)
+                arena = resources.workspace.lease(frame.arena_needs, state)
+                self._bind(frame, arena, blocks)
                 frame.prepare()
                 transfers.has_launched = True
                 if state is None or state.events is None:
                     frame.enqueue(transfers.commands)
                 else:
-                    times = frame.run_timed()
-                    state.events += events_of(resources.provider, times, self._graph, symbols)
+                    state.events += self._profiler.events(symbols, _in_host_time(frame.run_timed()))
                 transfers.fetch()
                 queue.finish()
                 wait_for(transfers.commands)
@@ -163,37 +153,42 @@ class OpenCLProgram:
                 with contextlib.suppress(cl.Error):  # The device lets go of memory before we do.
                     queue.finish()
                 raise
-        complaint = frame.complaint()
+        failed_check = frame.failed_check()
         frame.forget(self._borrowed)
-        self._idle[frame.table].append(lease)
+        self._idle[frame.table].append(frame)
         resources.workspace.release(arena)
         outputs = transfers.results()
-        if complaint:
-            raise InvalidArgument(complaint)
+        if failed_check:
+            raise InvalidArgument(failed_check)
         return outputs
 
-    def _bind(self, lease: _Lease, arena: Arena, operands: Sequence[Block | None]) -> None:
-        frame, places = lease.frame, lease.arena_slots[1]
+    def _bind(self, frame: OpenCLFrame, arena: Arena, operands: Sequence[Block | None]) -> None:
         for number, operand in self._operands:
             block = operands[operand]
             assert block is not None
             frame.bind(number, block.handle, block.start)
-        if (arena.serial, lease.symbols) != lease.placed:
-            for number, arena_slot in self._tenants:
-                block, offset = arena.blocks[places[arena_slot][0]], places[arena_slot][1]
-                frame.bind(number, block.handle, block.start + offset)
-            lease.placed = arena.serial, lease.symbols
+        if arena.serial != frame.arena_serial:
+            for number, slot in self._arena_buffers:
+                which, offset = frame.arena_places[slot]
+                frame.bind(number, arena.blocks[which].handle, arena.blocks[which].start + offset)
+            frame.arena_serial = arena.serial
 
 
-def _variants(site: TunableOp, rules: Sequence[Rule]) -> list[Variant]:
-    launches = {config: site.launches(config) for config in dict.fromkeys(r.use for r in rules)}
-    return [Variant(rule, launches[rule.use]) for rule in rules]
+def _in_host_time(times: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """The last launch has only just ended, which ties the device's clock to the host's."""
+    lag = time.perf_counter_ns() - (times[-1][2] if times else 0)
+    return [(number, start + lag, end + lag) for number, start, end in times]
+
+
+def _alternatives(op: TunableOp, rules: Sequence[Rule]) -> Alternatives:
+    launches = {config: op.launches(config) for config in dict.fromkeys(r.use for r in rules)}
+    return [(rule, launches[rule.use]) for rule in rules]
 
 
 class _Transfers:
     """How one run's inputs and outputs reach the device: where they lie, or through staging."""
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: SessionResources) -> None:
         self._context, self._pool = resources.uploads.context, resources.stagings
         self.commands: list[cl.Event] = []
         """The events of the run's transfers and launches."""

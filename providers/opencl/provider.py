@@ -18,7 +18,7 @@ from mortise.providers.opencl.driver.context import OpenCLContext, adopt_queue, 
 from mortise.providers.opencl.driver.staging import StagingPool
 from mortise.providers.opencl.planning.planner import plan_sites
 from mortise.providers.opencl.planning.weights import Uploads
-from mortise.providers.opencl.program import OpenCLProgram, Resources
+from mortise.providers.opencl.program import OpenCLProgram, SessionResources
 from mortise.providers.opencl.tuning.files import MODES
 from mortise.providers.opencl.tuning.tuner import Tuner, TuningProgram
 from mortise.providers.tensors import Allocator, Block
@@ -74,8 +74,7 @@ class OpenCLProvider(CompilingProvider):
         choices = (self.options[name] for name in ("tuning", "tuning_file", "heuristics_file"))
         self._tuner = Tuner(uploads, *choices)
         new_arena = partial(_new_arena, context, self.allocator)
-        self._resources = Resources(
-            self.name,
+        self._resources = SessionResources(
             uploads,
             Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT),
             StagingPool(context),
@@ -95,16 +94,16 @@ class OpenCLProvider(CompilingProvider):
         return f"{self.context.info.name!r} does not share memory with the host"
 
     def build(self, graph: StageGraph) -> Program:
-        sites = plan_sites(
+        ops = plan_sites(
             graph.outputs,
             self._resources.uploads,
             fusion=self.settings.optimize,
             pitches=graph.output_parent_shapes,
         )
-        build = partial(OpenCLProgram, sites, graph, self._resources)
+        build = partial(OpenCLProgram, ops, resources=self._resources)
         if self._tuner.mode == "off" or any(graph.output_parent_shapes):
-            return build()
-        return TuningProgram(self._tuner, sites, graph, build)
+            return build(graph)
+        return TuningProgram(self._tuner, ops, graph, build)
 
 
 def _new_arena(context: OpenCLContext, allocator: Allocator | None, nbytes: int) -> Block:

@@ -14,11 +14,11 @@ from mortise.compiler.sizes.symbolic import Atom, SymInt
 
 
 def fingerprint(value: object) -> str:
-    """For numbers, text, types, formulas and expressions, in tuples, sets and dataclasses."""
+    """For numbers, text, types, sizes and expressions, in tuples, sets and dataclasses."""
     if value is None or isinstance(value, int | float | str | np.dtype):
         return repr(value)
     if isinstance(value, SymInt):
-        return _of_formula(value)
+        return _of_symbolic(value)
     if isinstance(value, Expr):
         return [*map(_of_expression, walk(value))][-1]  # Operands first keeps the stack shallow.
     if isinstance(value, tuple):
@@ -36,9 +36,9 @@ def _digest(*parts: object) -> str:
 
 
 @memoised
-def _of_formula(formula: SymInt) -> str:
-    parts = formula.operands if isinstance(formula, Atom) else formula.terms
-    return _digest(type(formula).__name__, parts)
+def _of_symbolic(size: SymInt) -> str:
+    parts = size.operands if isinstance(size, Atom) else size.terms
+    return _digest(type(size).__name__, parts)
 
 
 @memoised

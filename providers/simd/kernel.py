@@ -1,23 +1,13 @@
-"""From a kernel's description to its code, and to the tasks that threads share it in."""
+"""From a kernel's description to its object code, and to the tasks that threads share it in."""
 
-import io
 import pickle
-from typing import Any
 from weakref import WeakValueDictionary
 
 from mortise.compiler import cache
-from mortise.compiler.sizes.symbolic import (
-    Atom,
-    Size,
-    SymInt,
-    ceil_div,
-    maximum,
-    minimum,
-    product,
-    total,
-)
+from mortise.compiler.kernel.parameters import Parameter
+from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum
 from mortise.providers.simd.fingerprint import fingerprint, generator_version
-from mortise.providers.simd.kernels.task import THREADS, Parameter, SimdKernel, TaskBuilder
+from mortise.providers.simd.kernels.task import THREADS, SimdKernel, TaskBuilder
 from mortise.providers.simd.native import dispatch, jit
 from mortise.providers.simd.native.target import Target
 
@@ -30,6 +20,9 @@ _TASKS_PER_THREAD = 16
 
 
 class CompiledKernel:
+    """Plain data, which does not refer to the description that it was made from."""
+
+    object_code: bytes
     parameters: list[Parameter]
     scratch_bytes: Size
     exact_magnitudes: list[Size]
@@ -38,9 +31,8 @@ class CompiledKernel:
         # Writing a kernel's source takes longer than all else in a warm start, so the cache is
         # asked by description first.
         key = cache.key_of(fingerprint((description, target)), generator_version(), jit.toolchain())
-        entry = cache.fetch(key, lambda: _generate(description, target))
-        image, self.parameters, self.scratch_bytes, self.exact_magnitudes = pickle.loads(entry)
-        self.code = jit.link(image)
+        entry = pickle.loads(cache.fetch(key, lambda: _cache_entry(emitted(description, target))))
+        self.object_code, self.parameters, self.scratch_bytes, self.exact_magnitudes = entry
         self.units, cost = description.units, maximum(description.unit_cost, 1)
         self.cost = self.units * cost
         even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)
@@ -61,22 +53,12 @@ def kernel_of(description: SimdKernel, target: Target) -> CompiledKernel:
     return kernel
 
 
-def _generate(description: SimdKernel, target: Target) -> bytes:
-    task, entry = TaskBuilder(target), io.BytesIO()
+def emitted(description: SimdKernel, target: Target) -> TaskBuilder:
+    task = TaskBuilder(target)
     description.emit(task)
+    return task
+
+
+def _cache_entry(task: TaskBuilder) -> bytes:
     needs = list(task.parameters), task.scratch_bytes, task.integers.exact_magnitudes()
-    _FormulaPickler(entry).dump((jit.compiled(task), *needs))
-    return entry.getvalue()
-
-
-class _FormulaPickler(pickle.Pickler):
-    """Formulas are interned, so they come back through their constructors."""
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Atom):
-            return type(value), value.operands
-        return (_polynomial, (value.terms,)) if isinstance(value, SymInt) else NotImplemented
-
-
-def _polynomial(terms: Any) -> Size:
-    return total(product(atoms) * factor for atoms, factor in terms)
+    return pickle.dumps((jit.compiled(task), *needs))

@@ -12,6 +12,7 @@ from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
 from mortise.providers.host import executable_memory_refusal
+from mortise.providers.simd.image import build_image
 from mortise.providers.simd.native.function import CACHE_LINE
 from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
@@ -77,8 +78,8 @@ class SimdProvider(CompilingProvider):
         plan = plan_launches(
             graph.outputs, self._target, self._slabs, choices, graph.output_parent_shapes
         )
-        threads = min(self.settings.threads, MOST_THREADS)
-        return SimdProgram(plan.launches, graph, self._target, threads, self._workspace)
+        image = build_image(plan.launches, graph, self._target)
+        return SimdProgram(image, min(self.settings.threads, MOST_THREADS), self._workspace)
 
 
 def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:

@@ -10,12 +10,12 @@ import time
 
 _exiting: threading.Thread | None = None
 _inside: dict["ExitGuard", int] = {}
-"""With the process of each, since a fork copies this but not the threads."""
+"""The open guards, each with its process id, since a fork copies this but not the threads."""
 
 
 def end_if_exiting() -> None:
     if _exiting is not None and _exiting is not threading.current_thread():
-        raise SystemExit  # It ends a thread without a word.
+        raise SystemExit  # This ends a thread without a traceback.
 
 
 class ExitGuard:

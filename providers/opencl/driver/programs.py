@@ -13,7 +13,7 @@ from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.driver.devices import driver_call, require_room_for_code
 
 
-class Built:
+class BuiltProgram:
     def __init__(self, program: cl.Program) -> None:
         self._program = program
 
@@ -26,21 +26,24 @@ class Built:
             return cl.Kernel(self._program, name)
 
 
-def build(context: OpenCLContext, kernels: Sequence[str]) -> Built:
-    info = context.info
+def program_source(kernels: Sequence[str]) -> str:
     source = "\n".join(kernels)
+    return HELPERS * ("_half(" in source) + source
+
+
+def build(context: OpenCLContext, kernels: Sequence[str]) -> BuiltProgram:
+    info, source = context.info, program_source(kernels)
     if "cl_khr_fp64" in source and not info.has_doubles:
         raise DeviceFault(f"a kernel computes in float64, and {info.name!r} lacks cl_khr_fp64")
-    source = HELPERS * ("_half(" in source) + source
     options = ["-cl-std=CL1.2", "-w"]
     options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.divides_exactly
     key = cache.key_of("opencl", info.name, info.driver, *options, source)
-    built: Built | None = context.programs.get(key)
+    built: BuiltProgram | None = context.programs.get(key)
     if built is None:
         require_room_for_code(context.queue.device)
         with driver_call(f"build a program for {info.name!r}"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            built = context.programs[key] = Built(_load(context, source, options, key))
+            built = context.programs[key] = BuiltProgram(_load(context, source, options, key))
     return built
 
 

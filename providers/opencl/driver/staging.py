@@ -1,4 +1,4 @@
-"""The way between the host's arrays and the device: a buffer with pinned memory beside it."""
+"""Staging buffers for transfers: each is a device buffer with pinned host memory beside it."""
 
 from collections import defaultdict
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from mortise.compiler.dtypes import I32, I64, U64, DType
@@ -11,6 +10,7 @@ from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
 from mortise.compiler.ir.scalar import Expr, Read, find, walk
 from mortise.compiler.kernel.builder import Instruction, Int, KernelBuilder, Memory, Value
 from mortise.compiler.kernel.opencl import HALF_SPACE, VECTOR_BYTES
+from mortise.compiler.kernel.parameters import BufferAddress, CheckNumber, Parameter
 from mortise.compiler.schedule.layout import typical_stride
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along
@@ -18,23 +18,6 @@ from mortise.compiler.sizes.symbolic import Index, Size, product, terms_of
 
 LANES = 4
 """Four floats are the widest load that GPUs have."""
-
-
-@dataclass(frozen=True)
-class BufferOffset:
-    """Where the launch's n-th buffer begins in its OpenCL buffer, in bytes."""
-
-    number: int
-
-
-@dataclass(frozen=True)
-class CheckIndex:
-    """The run-wide number of the launch's n-th check."""
-
-    number: int
-
-
-Parameter = BufferOffset | CheckIndex | Size
 
 
 class Dialect(NamedTuple):
@@ -88,13 +71,13 @@ class WorkGroupBuilder(KernelBuilder):
                 self.slots.append(slot)
             memory = Memory(self, dtype, HALF_SPACE if slot in self._dialect.halves else "global")
             alignment = 1 if self._dialect.general else VECTOR_BYTES
-            detail = self.slots.index(slot), self._place(BufferOffset(slot)), alignment
+            detail = self.slots.index(slot), self._place(BufferAddress(slot)), alignment
             self.prologue.append(Instruction("buffer", memory, (), detail))
             self._memories[slot, dtype] = memory
         return self._memories[slot, dtype]
 
     def set_error_flag(self, check: int) -> None:
-        self.do("complain", self._parameter(CheckIndex(check), 1))
+        self.do("set_error_flag", self._parameter(CheckNumber(check), 1))
 
     def local(self, dtype: DType, count: int) -> Memory:
         """Memory that the group shares."""

@@ -106,7 +106,7 @@ def _products(group: int, tile: TileConfig, units: int, *, large: bool) -> list[
     ]
 
 
-# A CPU has no use for teams but on long rows, and its driver takes long over each variant.
+# On a CPU, work-items share only long rows. Rules are few, since its driver compiles slowly.
 _CPU = [
     Rule("map", TeamConfig(64)),
     Rule("reduction", TeamConfig(64), {"length": _up_to(1024)}),

@@ -55,7 +55,7 @@ def fits(operation: str, config: Config, device: DeviceInfo) -> bool:
     return config.group <= device.largest_group and nbytes <= device.local_bytes
 
 
-def ladder(
+def possible_rules(
     rules: Iterable[Rule], operation: str, problem: Mapping[str, Size], device: DeviceInfo
 ) -> list[Rule]:
     """The rules that some run could choose, with only the conditions that are still open."""

@@ -1,4 +1,4 @@
-"""Runs one site's variants on random data, to check and to time them."""
+"""Runs one op's variants on random data, to check and to time them."""
 
 import math
 from collections.abc import Sequence
@@ -10,14 +10,13 @@ from mortise.compiler.errors import DeviceFault
 from mortise.compiler.schedule.layout import Buffer
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.program import StageGraph
-from mortise.providers.compiled.traffic import bytes_in
 from mortise.providers.opencl.driver.devices import driver_call
-from mortise.providers.opencl.frame import Frame
+from mortise.providers.opencl.frame import OpenCLFrame
 from mortise.providers.opencl.kernels.configs import Config
 from mortise.providers.opencl.planning.binding import OpenCLLaunch
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
-from mortise.providers.opencl.table import Table, Variant
+from mortise.providers.opencl.table import LaunchTable
 from mortise.providers.opencl.tuning.rules import Rule
 from mortise.providers.tensors import Block
 from mortise.providers.tensors.host import bytes_of
@@ -37,9 +36,9 @@ class Trials:
     """The first variant that is tried sets the results that all others have to give."""
 
     def __init__(
-        self, site: TunableOp, graph: StageGraph, symbols: Sequence[int], uploads: Uploads
+        self, op: TunableOp, graph: StageGraph, symbols: Sequence[int], uploads: Uploads
     ) -> None:
-        self._site, self._graph, self._symbols, self._uploads = site, graph, symbols, uploads
+        self._op, self._graph, self._symbols, self._uploads = op, graph, symbols, uploads
         self._context = uploads.context
         self._random = np.random.default_rng(0)
         self._blocks: dict[Buffer, Block] = {}
@@ -61,16 +60,13 @@ class Trials:
         self._best = min(self._best, best)
         return best
 
-    def _frame(self, config: Config) -> Frame:
-        site, launches = self._site, self._site.launches(config)
-        variants = [Variant(Rule(site.operation, config), launches)]
-        table = Table(self._context, [(site, variants)], self._graph.symbols)
-        sized = table.sized(self._symbols)
-        if sized is None:
+    def _frame(self, config: Config) -> OpenCLFrame:
+        op, launches = self._op, self._op.launches(config)
+        ways = [(Rule(op.operation, config), launches)]
+        frame = OpenCLFrame(LaunchTable(self._context, {op: ways}, self._graph))
+        if not frame.resize(self._symbols):
             raise DeviceFault("the problem is too large to be tuned")
-        frame = Frame(table)
-        frame.resize(sized)
-        for number, buffer in enumerate(table.buffers):
+        for number, buffer in enumerate(frame.table.buffers):
             if buffer not in self._blocks:
                 constant = self._uploads.block_of(buffer)
                 self._blocks[buffer] = constant or self._filled(buffer, _type_in(buffer, launches))
@@ -78,7 +74,7 @@ class Trials:
         return frame
 
     def _filled(self, buffer: Buffer, dtype: DType) -> Block:
-        sizes = evaluator(self._graph.symbols, [[bytes_in(buffer, self._graph)]])
+        sizes = evaluator(self._graph.symbols, [[self._graph.bytes_in(buffer)]])
         count = sizes(*self._symbols)[0][0] // dtype.itemsize
         if dtype in FLOATS:
             values = self._random.standard_normal(count, np.float32).astype(dtype)
@@ -89,7 +85,7 @@ class Trials:
         self._before[buffer] = values
         return block
 
-    def _run(self, frame: Frame) -> float:
+    def _run(self, frame: OpenCLFrame) -> float:
         return sum(end - start for _, start, end in frame.run_timed())
 
     def _now(self, buffer: Buffer) -> Array:

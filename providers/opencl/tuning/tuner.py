@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.tuning.candidates import candidates
 from mortise.providers.opencl.tuning.files import MODES, TuningFile, TuningResult, read_heuristics
 from mortise.providers.opencl.tuning.heuristics import default_rules
-from mortise.providers.opencl.tuning.rules import OPERATIONS, Range, Rule, ladder
+from mortise.providers.opencl.tuning.rules import OPERATIONS, Range, Rule, possible_rules
 from mortise.providers.opencl.tuning.trials import Trials, WrongResult
 from mortise.providers.run_state import raise_if_cancelled
 from mortise.providers.tensors import Tensor
@@ -40,25 +41,23 @@ class Tuner:
             if mode == "off" or tuning_file.exists():
                 self._results = self._file.read()
 
-    def rules_for(self, site: TunableOp) -> list[Rule]:
+    def rules_for(self, op: TunableOp) -> list[Rule]:
         rules = [*(result.rule for result in self._results), *self._heuristics]
-        return ladder(rules, site.operation, site.problem, self._device)
+        return possible_rules(rules, op.operation, op.problem, self._device)
 
-    def tune(self, sites: Sequence[TunableOp], graph: StageGraph, symbols: Sequence[int]) -> None:
+    def tune(self, ops: Sequence[TunableOp], graph: StageGraph, symbols: Sequence[int]) -> None:
         """Measure each problem that has no result yet from a search as thorough as ours."""
-        tunable = [site for site in sites if site.operation in OPERATIONS]
+        tunable = [op for op in ops if op.operation in OPERATIONS]
         problems = evaluator(graph.symbols, [list(s.problem.values()) for s in tunable])(*symbols)
         pending: dict[object, tuple[TunableOp, dict[str, int]]] = {}
-        for site, values in zip(tunable, problems, strict=True):
-            problem = dict(zip(site.problem, values, strict=True))
-            if not self._is_tuned(site.operation, problem):
-                pending.setdefault((site.operation, values), (site, problem))
-        for number, (site, problem) in enumerate(pending.values(), 1):
+        for op, values in zip(tunable, problems, strict=True):
+            problem = dict(zip(op.problem, values, strict=True))
+            if not self._is_tuned(op.operation, problem):
+                pending.setdefault((op.operation, values), (op, problem))
+        for number, (op, problem) in enumerate(pending.values(), 1):
             sizes = " ".join(f"{name}={size}" for name, size in problem.items())
-            _show(f"tuning {number}/{len(pending)}: {site.operation} {sizes}: ")
-            _show(
-                self._tune_site(site, problem, Trials(site, graph, symbols, self._uploads)) + "\n"
-            )
+            _show(f"tuning {number}/{len(pending)}: {op.operation} {sizes}: ")
+            _show(self._tune_op(op, problem, Trials(op, graph, symbols, self._uploads)) + "\n")
 
     def _is_tuned(self, operation: str, problem: Mapping[str, int]) -> bool:
         return any(
@@ -67,14 +66,14 @@ class Tuner:
             if MODES.index(mode) >= MODES.index(self.mode)
         )
 
-    def _tune_site(self, site: TunableOp, problem: Mapping[str, int], trials: Trials) -> str:
-        usual = ladder(self._heuristics, site.operation, problem, self._device)[0].use
-        if any(launch.looks_up for launch in site.launches(usual)):
+    def _tune_op(self, op: TunableOp, problem: Mapping[str, int], trials: Trials) -> str:
+        usual = possible_rules(self._heuristics, op.operation, problem, self._device)[0].use
+        if any(launch.looks_up for launch in op.launches(usual)):
             return "skipped, because its indices come from data"
         before = trials.time(usual)
         times: dict[Config, float] = {usual: before / _WORTH_SWITCHING}
         refused = wrong = 0
-        for config in candidates(self.mode, site.operation, problem, self._device):
+        for config in candidates(self.mode, op.operation, problem, self._device):
             raise_if_cancelled()
             try:
                 times[config] = times.get(config) or trials.time(config)
@@ -84,10 +83,10 @@ class Tuner:
                 wrong += 1
         best = min(times, key=times.__getitem__)
         when = {
-            name: (size, size) if isinstance(site.problem[name], int) else _bucket(size)
+            name: (size, size) if isinstance(op.problem[name], int) else _bucket(size)
             for name, size in problem.items()
         }
-        result = TuningResult(Rule(site.operation, best, when), self.mode)
+        result = TuningResult(Rule(op.operation, best, when), self.mode)
         self._results = [result, *self._results]
         if self._file is not None:
             self._file.add(result)
@@ -112,11 +111,11 @@ class TuningProgram:
     def __init__(
         self,
         tuner: Tuner,
-        sites: Sequence[TunableOp],
+        ops: Sequence[TunableOp],
         graph: StageGraph,
-        build: Callable[[], Program],
+        build: Callable[[StageGraph], Program],
     ) -> None:
-        self._tuner, self._sites, self._graph, self._build = tuner, sites, graph, build
+        self._tuner, self._ops, self._graph, self._build = tuner, ops, graph, build
         self._symbols: tuple[int, ...] | None = None
         self._built: tuple[list[list[Rule]], Program] | None = None
 
@@ -125,10 +124,11 @@ class TuningProgram:
     ) -> list[Any]:
         with compiling:
             if self._built is None or symbols != self._symbols:
-                self._tuner.tune(self._sites, self._graph, symbols)
-                rules = list(map(self._tuner.rules_for, self._sites))
+                self._tuner.tune(self._ops, self._graph, symbols)
+                rules = list(map(self._tuner.rules_for, self._ops))
                 if self._built is None or rules != self._built[0]:
-                    self._built = rules, self._build()
+                    dump = self._graph.dump.new_subfolder("tuned")
+                    self._built = rules, self._build(replace(self._graph, dump=dump))
                 self._symbols = symbols
             program = self._built[1]
         return program.run(symbols, inputs, targets)

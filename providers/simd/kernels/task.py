@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Protocol
 
 from mortise.compiler.dtypes import I32, I64, U8, DType
@@ -10,6 +9,7 @@ from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
 from mortise.compiler.ir.scalar import Const, Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.parameters import BufferAddress, CheckNumber, Parameter
 from mortise.compiler.sizes.symbolic import Index, Size, Symbol, round_up
 from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
 from mortise.providers.simd.native.target import Target
@@ -21,23 +21,6 @@ ERROR_FLAG = 0
 """Where among a run's values a failed check leaves its number."""
 
 _MOST_UNROLLED = 4
-
-
-@dataclass(frozen=True)
-class BufferAddress:
-    """The address of the launch's n-th buffer."""
-
-    number: int
-
-
-@dataclass(frozen=True)
-class CheckNumber:
-    """The run-wide number of the launch's n-th check."""
-
-    number: int
-
-
-Parameter = BufferAddress | CheckNumber | Size
 
 
 class TaskBuilder(NativeFunction):

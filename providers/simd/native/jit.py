@@ -28,11 +28,11 @@ _library_numbers = itertools.count()
 class Code:
     """A function in memory, for as long as this object lives."""
 
-    def __init__(self, image: bytes) -> None:
+    def __init__(self, object_code: bytes) -> None:
         # LLVM aborts the process if it cannot make the code executable.
         if reason := executable_memory_refusal():
             raise DeviceFault(f"a kernel cannot be loaded: {reason}")
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
         number = next(_library_numbers)
         engine = _engine(number // _LIBRARIES_PER_ENGINE)
         self._library = builder.export_symbol(ENTRY).link(engine, f"mortise{number}")
@@ -54,10 +54,10 @@ def compiled(function: NativeFunction) -> bytes:
     return disk.fetch(key, lambda: _machine(target).emit_object(_optimised(source, target)))
 
 
-def link(image: bytes) -> Code:
-    code = _linked.get(image)
+def link(object_code: bytes) -> Code:
+    code = _linked.get(object_code)
     if code is None:
-        code = _linked[image] = Code(image)
+        code = _linked[object_code] = Code(object_code)
     return code
 
 

@@ -2,13 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
-import numpy as np
-
-from mortise.compiler.dtypes import Array
 from mortise.compiler.ir.tensor import Form, Tensor
-from mortise.compiler.schedule.layout import Binding, Buffer, Layout, PreparedBuffer
+from mortise.compiler.schedule.layout import Binding, Buffer, Layout
 from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
 from mortise.compiler.schedule.steps import FusedGraph, Step
@@ -19,7 +15,8 @@ from mortise.providers.simd.kernels.loops import VectorLoops
 from mortise.providers.simd.kernels.task import SimdKernel
 from mortise.providers.simd.kernels.tile import Tile, tile_functions
 from mortise.providers.simd.kernels.transposing import BlockTranspose
-from mortise.providers.simd.native import jit
+from mortise.providers.simd.microkernels.table import MicroKernelTable
+from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 
@@ -88,11 +85,19 @@ class SimdPlan:
         return step.rearranged(tensor.shape, tensor.__getitem__)
 
     def tile_functions(self, tile: Tile) -> Buffer:
-        return _tile_table(self.target, tile)[0]
+        return _TileTable(self.target, tile)
 
 
-@cache
-def _tile_table(target: Target, tile: Tile) -> tuple[Buffer, list[jit.Code]]:
-    codes = [jit.load(function) for function in tile_functions(target, tile)]
-    addresses: Array = np.array([code.address for code in codes], np.int64)
-    return PreparedBuffer(addresses), codes
+@dataclass(frozen=True)
+class _TileTable(MicroKernelTable):
+    target: Target
+    tile: Tile
+
+    @property
+    def name(self) -> str:
+        tile = self.tile
+        kind = "pairs" if tile.paired else tile.weights.name
+        return f"{kind}-{tile.rows}x{tile.width}{'-indirect' * tile.indirect}"
+
+    def functions(self) -> list[NativeFunction]:
+        return tile_functions(self.target, self.tile)

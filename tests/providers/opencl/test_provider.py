@@ -204,7 +204,7 @@ def test_the_guard_bytes_catch_an_overrun(monkeypatch):
     below = WorkGroupBuilder.below
     monkeypatch.setattr(WorkGroupBuilder, "below", lambda k, at, end, **_: below(k, at, end + 1))
     case = node_case("Cast", seeded(13, dtype=np.int16), to=1, static=True)
-    monkeypatch.setattr(table, "_codes", {})
+    monkeypatch.setattr(table, "_rendered", {})
     with pytest.raises(AssertionError, match="wrote after a tensor of 52 bytes"):
         run(DISCRETE.request, case)
 

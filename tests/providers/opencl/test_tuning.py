@@ -18,7 +18,7 @@ from mortise.providers.opencl.tuning import trials, tuner
 from mortise.providers.opencl.tuning.candidates import candidates
 from mortise.providers.opencl.tuning.files import MODES, TuningFile, read_heuristics
 from mortise.providers.opencl.tuning.heuristics import LARGE, default_rules
-from mortise.providers.opencl.tuning.rules import OPERATIONS, ladder
+from mortise.providers.opencl.tuning.rules import OPERATIONS, possible_rules
 from tests.harness import OPENCL, Case, check, node_case, open_session, run_each, seeded, text_model
 from tests.harness.places import SHARED
 
@@ -48,7 +48,7 @@ def gpu(vendor="NVIDIA Corporation", **changes):
 
 
 def chosen(device, operation, **problem):
-    return ladder(default_rules(device), operation, problem, device)[0].use
+    return possible_rules(default_rules(device), operation, problem, device)[0].use
 
 
 def kernels_of(options, rows):

@@ -1,23 +1,29 @@
 """Tables of tile functions, which are compiled once for all layers of all models."""
 
+import zlib
 from collections.abc import Callable, Hashable
-from functools import cache
+from dataclasses import dataclass
 
-import numpy as np
-
-from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
-from mortise.providers.simd.native import jit
+from mortise.compiler.schedule.layout import Buffer
+from mortise.providers.simd.fingerprint import fingerprint
+from mortise.providers.simd.microkernels.table import MicroKernelTable
 from mortise.providers.simd.native.function import NativeFunction
 
 
 def by_height(function: Callable[..., NativeFunction], rows: int, *settings: Hashable) -> Buffer:
     """The addresses of `function(*settings, height)`, for the heights from 1 to `rows`."""
-    return _table(function, rows, settings)[0]
+    return _QuantisedTable(function, rows, settings)
 
 
-@cache
-def _table(
-    function: Callable[..., NativeFunction], rows: int, settings: tuple[Hashable, ...]
-) -> tuple[Buffer, list[jit.Code]]:
-    codes = [jit.load(function(*settings, height)) for height in range(1, rows + 1)]
-    return PreparedBuffer(np.array([code.address for code in codes], np.int64)), codes
+@dataclass(frozen=True)
+class _QuantisedTable(MicroKernelTable):
+    function: Callable[..., NativeFunction]
+    rows: int
+    settings: tuple[Hashable, ...]
+
+    @property
+    def name(self) -> str:
+        return f"quantised-{zlib.crc32(fingerprint(self.settings).encode()):08x}"
+
+    def functions(self) -> list[NativeFunction]:
+        return [self.function(*self.settings, height) for height in range(1, self.rows + 1)]

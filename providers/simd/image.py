@@ -1,0 +1,138 @@
+"""A compiled stage as data without addresses. `SimdProgram` loads and runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from mortise.compiler.dtypes import Array, DType
+from mortise.compiler.dump import DumpFolder
+from mortise.compiler.kernel.parameters import ValueTable
+from mortise.compiler.schedule import layout
+from mortise.compiler.schedule.memory import plan_memory
+from mortise.compiler.sizes.bounds import require_exact
+from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import Size, Symbol, total
+from mortise.providers.compiled.profiler import LaunchSummary, summarise
+from mortise.providers.compiled.program import StageGraph
+from mortise.providers.simd.kernel import CompiledKernel, emitted, kernel_of
+from mortise.providers.simd.microkernels.table import MicroKernelTable
+from mortise.providers.simd.native import jit
+from mortise.providers.simd.native.dispatch import LaunchField
+from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
+from mortise.providers.simd.native.target import Target
+from mortise.providers.simd.planning.plan import SimdLaunch
+
+
+@dataclass(frozen=True)
+class ProgramImage:
+    """It holds only plain data, symbolic integers and arrays, so it can be pickled.
+
+    Kernels find all that they need in one array of *values*, by place: first the error flag, then
+    the addresses of the inputs, the outputs and the arena's slots, then sizes and constants.
+    """
+
+    kernels: list[CompiledKernel]
+    launches: Array
+    """Rows of `LaunchField`, where FUNCTION indexes `kernels` and PARAMETERS `parameter_places`."""
+    parameter_places: Array
+    values: list[Size]
+    """Those that are addresses are 0 here."""
+    constants: dict[int, Array]
+    """By the place of each one's address."""
+    microkernels: dict[int, tuple[bytes, ...]]
+    """The object code of each `MicroKernelTable`, by the place of the table's address."""
+    symbols: Sequence[Symbol]
+    """Those of the stage. Sizes may also depend on `THREADS`."""
+    first_arena_slot: int
+    arena_slot_bytes: list[Size]
+    parallel_cost: Size
+    """Roughly the cycles of the launches that threads can share."""
+    output_names: Sequence[str]
+    output_dtypes: list[DType]
+    output_shapes: list[Shape]
+    check_messages: list[str]
+    summaries: list[LaunchSummary]
+
+
+def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Target) -> ProgramImage:
+    """It links nothing, so the target need not be this machine."""
+    kernels = [kernel_of(launch.kernel, target) for launch in launches]
+    numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels))}
+    require_exact(bound for kernel in numbers for bound in kernel.exact_magnitudes)
+
+    memory = plan_memory([launch.buffers for launch in launches], CACHE_LINE)
+    operands: list[layout.Buffer] = [*map(layout.InputBuffer, range(len(graph.inputs)))]
+    operands += map(layout.OutputBuffer, range(len(graph.outputs)))
+    places = {buffer: place for place, buffer in enumerate(operands, 1)}
+    first_arena_slot = 1 + len(places)
+    places.update((buffer, first_arena_slot + slot) for buffer, slot in memory.slot_of.items())
+    table = ValueTable(first_arena_slot + len(memory.slot_bytes), places)
+
+    rows = []
+    parameter_places: list[int] = []
+    for launch, kernel in zip(launches, kernels, strict=True):
+        geometry = map(table.place, (kernel.units, kernel.grain, kernel.tasks))
+        rows.append([numbers[kernel], len(parameter_places), *geometry])
+        own = table.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
+        parameter_places += own
+
+    constants, microkernels = {}, {}
+    for buffer, place in table.places.items():
+        if isinstance(buffer, layout.WeightBuffer):
+            constants[place] = buffer.weight.derived("host", buffer.weight.array)
+        elif isinstance(buffer, layout.PreparedBuffer):
+            constants[place] = buffer.memory
+        elif isinstance(buffer, MicroKernelTable):
+            microkernels[place] = _object_codes(buffer)
+    summaries = [
+        summarise(graph, number, launch.kernel, launch.buffers, launch.origins, launch.flops)
+        for number, launch in enumerate(launches)
+    ]
+    if graph.dump:
+        _dump_code(launches, summaries, target, graph.dump)
+    return ProgramImage(
+        kernels=list(numbers),
+        launches=np.array(rows, np.int64).reshape(-1, len(LaunchField)),
+        parameter_places=np.array(parameter_places, np.int32),
+        values=table.values,
+        constants=constants,
+        microkernels=microkernels,
+        symbols=graph.symbols,
+        first_arena_slot=first_arena_slot,
+        arena_slot_bytes=memory.slot_bytes,
+        parallel_cost=total(kernel.cost for kernel in kernels if kernel.units != 1),
+        output_names=graph.output_names,
+        output_dtypes=[tensor.dtype for tensor in graph.outputs],
+        output_shapes=[tensor.shape for tensor in graph.outputs],
+        check_messages=table.check_messages,
+        summaries=summaries,
+    )
+
+
+@cache
+def _object_codes(table: MicroKernelTable) -> tuple[bytes, ...]:
+    return tuple(map(jit.compiled, table.functions()))
+
+
+def _dump_code(
+    launches: Sequence[SimdLaunch], summaries: list[LaunchSummary], target: Target, dump: DumpFolder
+) -> None:
+    """The caches hold only object code, so each distinct function is generated again for this."""
+    function_of, assembly = cache(emitted), cache(jit.assembly)
+    comment = "#" if target.is_x86 else "//"
+
+    def write(stem: str, function: NativeFunction, note: str) -> None:
+        dump.write(f"{stem}.ll", lambda: f"; {note}\n{jit.source_of(function)}\n")
+        dump.write(f"{stem}.s", lambda: f"{comment} {note}\n{assembly(function)}")
+
+    tables: set[MicroKernelTable] = set()
+    for launch, summary in zip(launches, summaries, strict=True):
+        called = [buffer for buffer in launch.buffers if isinstance(buffer, MicroKernelTable)]
+        tables.update(called)
+        calls = "".join(f"; calls microkernels/{table.name}_*" for table in called)
+        write(summary.name, function_of(launch.kernel, target), ", ".join(summary.nodes) + calls)
+    for table in tables:
+        for number, function in enumerate(table.functions(), 1):
+            write(f"microkernels/{table.name}_{number}", function, f"Entry {number} of the table")

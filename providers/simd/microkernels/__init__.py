@@ -1,0 +1,1 @@
+"""The inner loops of matrix products, as functions that kernels call."""
