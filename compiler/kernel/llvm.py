@@ -241,6 +241,9 @@ class _Printer:
         constraints = ",".join([i.detail] * len(values) + ["~{memory}"])
         return f'call void asm sideeffect "", "{constraints}"({", ".join(map(_typed, values))})'
 
+    def _opaque(self, i: Instruction, x: Value) -> str:
+        return f'call {_type(x)} asm "", "=r,0"({_typed(x)})'
+
     # Lanes
 
     def _spread(self, i: Instruction, x: Value) -> str:

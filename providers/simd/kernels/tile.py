@@ -134,20 +134,12 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
             if tile.vectors > 1 or target.isa != "avx512":
                 k.hold(left, *columns, *(sums[row, first].value for first in firsts))
 
-    fetched = k.variable(0)
+    fetched = k.variable(k.address(ahead))
 
     def fetch_ahead(extra: int) -> None:
         for _ in range(extra, tile.prefetches, _UNROLL):
-            k.prefetch(ahead.at(fetched.value), level=2)
-            fetched.value += ahead_step
-
-    def add_to_output(is_first: Value) -> None:
-        with k.when(~is_first):
-            for row, first in places:
-                sums[row, first].value += out.load(pitch * row + first, lanes)
-        for row, first in places:
-            out.store(pitch * row + first, sums[row, first].value)
-            sums[row, first].value = 0
+            k.prefetch(k.memory(fetched.value), level=2)
+            fetched.value = k.opaque(fetched.value + ahead_step * F32.itemsize)
 
     # The first block takes the single steps, so that all others are whole passes.
     first_block = depth.minimum(BLOCK - (-depth & (_UNROLL - 1)))
@@ -158,15 +150,19 @@ def tile_function(target: Target, tile: Tile, height: int) -> NativeFunction:
         k.prefetch(k.memory(wishes.load(number)), level=2)
         step(number, 0)
         fetch_ahead(0)
-    end = k.variable(first_block)
-    with k.loop(single, depth, _UNROLL) as number:
-        with k.when(number.equals(end.value)):
-            add_to_output(number + resume <= first_block)
-            end.value += BLOCK
-        for extra in range(_UNROLL):
-            step(number, extra)
-            fetch_ahead(extra)
-    add_to_output(depth + resume <= first_block)
+    start = k.variable(single)
+    with k.loop(first_block, depth + BLOCK, BLOCK) as bound:
+        with k.loop(start.value, bound.minimum(depth), _UNROLL) as number:
+            for extra in range(_UNROLL):
+                step(number, extra)
+                fetch_ahead(extra)
+        with k.when(bound + resume > first_block):
+            for row, first in places:
+                sums[row, first].value += out.load(pitch * row + first, lanes)
+        for row, first in places:
+            out.store(pitch * row + first, sums[row, first].value)
+            sums[row, first].value = 0
+        start.value = bound
     return k
 
 

@@ -54,6 +54,10 @@ class NativeFunction(Kernel):
         """
         self.do("hold", *values, detail={"avx512": "v", "neon": "w"}.get(self.target.isa, "x"))
 
+    def opaque(self, x: Value) -> Value:
+        """The same integer, of which LLVM knows nothing, and so derives no further counters."""
+        return self.compute("opaque", I64, 1, x)
+
     def add_pair_products(self, a: Value, b: Value, total: Value) -> Value:
         """Like `multiply_add`, where each lane of `a` and `b` holds two bfloat16 values."""
         return self.compute("pair_products", total.dtype, total.lanes, total, a, b)
