@@ -28,7 +28,7 @@ from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import Streams, Wishlist
 from mortise.providers.simd.kernels.task import THREADS, Task
 from mortise.providers.simd.kernels.tile import LONGEST_PLAIN_DEPTH, Tile, carry_slice, multiply
-from mortise.providers.simd.kernels.transpose import lane_sums, transposed
+from mortise.providers.simd.kernels.transpose import reduce_each, transposed
 
 _SOFTMAX_COST = 24
 _UNITS_PER_THREAD = 4
@@ -231,7 +231,7 @@ class _Workspace:
                 k.each_vector(key, spec.feature, 0, features, add)
                 partial.store(number * lanes, total.value)
             self.scores.store(
-                first, lane_sums([partial.load(n * lanes, lanes) for n in range(lanes)])
+                first, reduce_each([partial.load(n * lanes, lanes) for n in range(lanes)], "add")
             )
 
     def mix_in_place(self, at: Emitter) -> None:

@@ -8,10 +8,11 @@ are, with infinity and NaN above them all.
 
 import numpy as np
 
-from mortise.compiler.dtypes import I32, I64, U32
+from mortise.compiler.dtypes import BOOL, I32, I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.providers.simd.kernels.patch_grid import Corner, PatchGrid
+from mortise.providers.simd.kernels.transpose import reduce_each
 
 WINDOW_RANGE = 32
 """How much larger a patch's largest pixel may be than the largest in any one output's window.
@@ -32,40 +33,53 @@ class DynamicRange:
 
     def __init__(self, grid: PatchGrid) -> None:
         self._grid, k = grid, grid.k
-        self._magnitudes = k.scratch(I32, grid.points)
-        """The largest pixel that windows see at each point, among the filter's pieces."""
-        self._largest = k.variable(k.value(0, I32))
-        self._below_smallest = k.variable(k.value(_bits(np.inf), U32))
-        """One less than the smallest magnitude. A zero wraps round, and so does not count."""
-        if grid.pieces > 1:
-            with k.loop(0, grid.points) as point:
-                self._magnitudes.store(point, 0)
+        self._pixels = grid.pieces * grid.points
+        padded = -(-self._pixels // k.lanes) * k.lanes
+        self._vectors = k.scratch(I32, padded * k.lanes)
+        """A vector for each pixel, whose largest lane is the pixel's magnitude."""
+        self._magnitudes = k.scratch(I32, padded)
 
-    def note(self, point: Int, magnitude: Value, *, is_whole_piece: Value) -> None:
-        """A filter's last piece may be padded with zeros, so a window need not see its pixels."""
-        self._largest.value = self._largest.value.maximum(magnitude)
-        self._below_smallest.value = self._below_smallest.value.minimum(magnitude.bitcast(U32) - 1)
-        if self._grid.pieces > 1:
-            magnitude = where(is_whole_piece, magnitude, 0).maximum(self._magnitudes.load(point))
-        self._magnitudes.store(point, magnitude)
+    def note(self, piece: Int, point: Int, magnitudes: Value) -> None:
+        self._vectors.store((point + piece * self._grid.points) * magnitudes.lanes, magnitudes)
 
     def is_narrow(self, corner: Corner) -> Value:
         """Whether the pixels are finite and within both ranges, or else all zeros."""
-        largest = self._largest.value
-        spread = largest - self._below_smallest.value.bitcast(I32)
+        k, lanes = self._grid.k, self._grid.k.lanes
+        most = k.variable(k.value(0, I32, lanes))
+        fewest = k.variable(k.value(_bits(np.inf), I32, lanes))
+        with k.loop(0, self._pixels, lanes) as first:
+            vectors = self._vectors.at(first * lanes)
+            found = reduce_each([vectors.load(n * lanes, lanes) for n in range(lanes)], "maximum")
+            exists = k.first_lanes(self._pixels - first, lanes)
+            self._magnitudes.store(first, where(exists, found, 0))
+            most.value = most.value.maximum(where(exists, found, 0))
+            fewest.value = where(exists, fewest.value.minimum(found), fewest.value)
+        largest = most.value.across("maximum")
         least = (largest - (_bits(WINDOW_RANGE) - _bits(1))).maximum(largest.minimum(1))
-        return (
-            (largest < _bits(LARGEST_INPUT))
-            & (spread <= _bits(PIXEL_RANGE) - _bits(1))
-            & self._each_window_reaches(least, corner)
-        )
+        is_narrow = k.variable(largest < _bits(LARGEST_INPUT))
+        # In most patches every pixel is large enough by itself.
+        with k.when((fewest.value < least).across("or")):
+            is_narrow.value &= self._has_no_tiny_pixel(largest)
+            is_narrow.value &= self._each_window_reaches(least, corner)
+        return is_narrow.value
+
+    def _has_no_tiny_pixel(self, largest: Value) -> Value:
+        k, limit = self._grid.k, largest - (_bits(PIXEL_RANGE) - _bits(1))
+        is_tiny = k.variable(k.value(False, BOOL, k.lanes))
+        with k.loop(0, self._pixels, k.lanes) as first:
+            magnitudes = self._magnitudes.load(first, k.lanes)
+            is_tiny.value |= (magnitudes > 0) & (magnitudes < limit)
+        return ~is_tiny.value.across("or")
 
     def _each_window_reaches(self, least: Value, corner: Corner) -> Value:
         """Sets of points are the bits of integers. An output has the bit of its first point."""
         grid, k = self._grid, self._grid.k
         large = k.variable(0)
-        with k.loop(0, grid.points) as point:
-            large.value |= (self._magnitudes.load(point) >= least).cast(I64) << point
+        # A filter's last piece may be padded with zeros, so a window need not see its pixels.
+        with grid.each_piece(corner) as (piece, _, is_whole), k.when(is_whole):
+            with k.loop(0, grid.points) as point:
+                magnitude = self._magnitudes.load(point + piece * grid.points)
+                large.value |= (magnitude >= least).cast(I64) << point
         reached, outputs, stride = large.value, k.value(1), 1
         for axis in reversed(grid.transformed):
             seen, line = reached, outputs

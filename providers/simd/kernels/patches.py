@@ -190,7 +190,7 @@ class _Workspace:
     ) -> None:
         k, spec, grid = self.k, self.spec, self.grid
         points = [axis.transform.points for axis in grid.transformed]
-        with grid.each_piece(corner) as (piece, sources, is_whole), k.loops(points) as steps:
+        with grid.each_piece(corner) as (piece, sources, _), k.loops(points) as steps:
             place = factors.at(grid.point(steps) * grid.point_pitch + piece * grid.channels)
             magnitudes = k.variable(k.value(0, I32, k.lanes))
 
@@ -205,8 +205,7 @@ class _Workspace:
             with k.otherwise(), k.loop(0, grid.channels, k.lanes) as channel:
                 place.store(channel, k.value(0, F32, k.lanes))
             if inputs:
-                magnitude = magnitudes.value.across("maximum")
-                inputs.note(grid.point(steps), magnitude, is_whole_piece=is_whole)
+                inputs.note(piece, grid.point(steps), magnitudes.value)
 
     def _transform(self, factors: Memory) -> None:
         k, grid = self.k, self.grid

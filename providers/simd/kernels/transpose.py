@@ -19,12 +19,12 @@ def transposed(square: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def lane_sums(square: Sequence[Value]) -> Value:
-    """Lane n is the sum of vector n's lanes."""
+def reduce_each(square: Sequence[Value], combine: str) -> Value:
+    """Lane n is the combination of vector n's lanes."""
     size = len(square)
     evens, odds = range(0, 2 * size, 2), range(1, 2 * size, 2)
     rows = list(square)
     while len(rows) > 1:
         pairs = zip(rows[::2], rows[1::2], strict=True)
-        rows = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
+        rows = [a.shuffle(evens, b).call(combine, a.shuffle(odds, b)) for a, b in pairs]
     return rows[0]
