@@ -33,7 +33,9 @@ def _shaped(x: Tensor, shape: Shape, what: str) -> Tensor:
 
 
 @foreign_op(
-    "MatMulNBits", choices={"bits": _BITS, "block_size": _BLOCK_SIZES, "weight_prepacked": (0,)}
+    "MatMulNBits",
+    choices={"bits": _BITS, "block_size": _BLOCK_SIZES, "weight_prepacked": (0,)},
+    folds=False,  # Only the kernels round A to int8, as `accuracy_level` may ask.
 )
 def multiply_blocks(
     a: Tensor,

@@ -14,6 +14,7 @@ from mortise.compiler.ir import movement
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.interpreter import precomputed
 from mortise.compiler.ir.movement import replaced
+from mortise.compiler.ir.procedures import scan
 from mortise.compiler.ir.scalar import Expr, at_least, constant, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
@@ -90,7 +91,9 @@ def _saturated(whole: Tensor, dtype: DType) -> Tensor:
     return where(whole >= highest(dtype), highest(dtype), held)
 
 
-def _taps(stretch: Stretch, shaping: Filter, real: DType) -> tuple[Tensor, Tensor]:
+def _taps(
+    stretch: Stretch, shaping: Filter, real: DType, *, merge_edges: bool = False
+) -> tuple[Tensor, Tensor]:
     """The positions and the weights, each `[taps, new length]`."""
     radius: Size = RADIUS[shaping.mode]
     if shaping.antialias:
@@ -109,9 +112,11 @@ def _taps(stretch: Stretch, shaping: Filter, real: DType) -> tuple[Tensor, Tenso
         is_left_out = ((here < 0) | (here > last)) & shaping.exclude_outside
         return where(is_left_out, 0, share.cast(real))
 
-    weights = precomputed(tabulate(shape, weight))
+    weights = unmerged = precomputed(tabulate(shape, weight))
+    if merge_edges and not shaping.exclude_outside:
+        weights = precomputed(_merged_at_edges(weights, tabulate(shape, place), last))
     if shaping.antialias or shaping.exclude_outside:
-        totals = _totals(weights)
+        totals = _totals(unmerged)
         weights = precomputed(weights * where(totals.equals(0), 1, 1 / totals))
 
     def position(at: Shape) -> Expr:
@@ -133,11 +138,28 @@ def _widened_weight(here: Expr, point: Expr, scale: Expr, shaping: Filter) -> Ex
     return where((here >= first.call("floor")) & (here < end.call("floor")), share, 0)
 
 
+def _merged_at_edges(weights: Tensor, positions: Tensor, last: Expr) -> Tensor:
+    """Add the weights of taps outside the axis to that of the edge element, which they all read.
+
+    onnxruntime does so before it rounds the weights, and in this order.
+    """
+    count = weights.shape[0]
+    low, high = (movement.narrow(positions, 0, tap, 1) for tap in (0, count - 1))
+    is_first_tap = tabulate((count, 1), lambda at: at_least(0, at[0]))
+    left, right = high.minimum(0).maximum(low), high.minimum(tabulate((), lambda _: last))
+    for edge, is_outside in ((left, Tensor.__lt__), (right.maximum(low), Tensor.__gt__)):
+        own = _totals(where(positions.equals(edge), weights, 0))
+        outside = where(is_outside(positions, edge), weights, 0)
+        merged = _totals(outside + where(is_first_tap, own, 0))
+        weights = where(positions.equals(edge), merged, weights - outside)
+    return weights
+
+
 def _totals(weights: Tensor) -> Tensor:
-    """Summed from the first tap to the last, where their number is known."""
+    """The sums over all taps, added from first to last as in onnxruntime."""
     count, length = weights.shape
     if not isinstance(count, int) or count > _LONGEST_UNROLLED_SUM:
-        return movement.reduce("add", weights, [0])
+        return movement.narrow(scan("add", weights, 0), 0, count - 1, 1)
     return tabulate(
         [length], lambda at: reduce(Expr.__add__, (weights[n, *at] for n in range(count)))
     )
@@ -160,7 +182,7 @@ def _blended(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor
 
 def _rounded_pass(x: Tensor, axis: int, stretch: Stretch, shaping: Filter) -> Tensor:
     """Integers filtered along one axis. Those of 8 bits are summed in fixed point."""
-    positions, weights = _taps(stretch, shaping, F32)
+    positions, weights = _taps(stretch, shaping, F32, merge_edges=True)
     if x.dtype == I32:
         return _saturated(rounded_away(_blended(x, axis, positions, weights)), x.dtype)
     fixed = precomputed(rounded_away(weights * 2.0**_FILTER_BITS).cast(I32))

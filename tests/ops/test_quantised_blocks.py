@@ -88,6 +88,10 @@ def test_only_the_lowest_accuracy_level_rounds_the_input():
     assert max(errors[:4]) < 1e-5 < errors[4] < 0.1
 
 
+def test_a_constant_input_is_rounded_as_in_onnxruntime():
+    check(SIMD, blocks(seeded(3, 64), 32, constants=range(6), accuracy_level=4)[0])
+
+
 def test_zeros_and_nans_survive_rounding(provider):
     a = np.zeros((3, 32), np.float32)
     a[1, 5], a[2, 7] = np.nan, 1e-42

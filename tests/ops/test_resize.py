@@ -120,6 +120,16 @@ def test_integers_are_blended_bit_for_bit_as_in_onnxruntime():
     )
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_antialiased_bytes_are_exact_at_the_edges_and_under_long_filters(static):
+    cases = []
+    for mode, rows, old, new in [("linear", 999, 23, 7), ("cubic", 1600, 4000, 150)]:
+        image = np.random.default_rng(0).integers(0, 256, (rows, old), np.uint8)
+        settings = {"mode": mode, "antialias": 1, "constants": [3], "static": static}
+        cases.append(resized(image, sizes=[rows, new], **settings))
+    check_each(SIMD, *cases)
+
+
 def test_integers_are_rounded_and_saturate():
     x = np.uint8([0, 0, 255, 255])
     (_, exact) = by_reference(resized(x.astype(np.float32), sizes=[8], mode="cubic"))

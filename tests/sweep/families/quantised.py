@@ -424,15 +424,6 @@ known(
     domain=MICROSOFT,
 )
 known(
-    "MatMulNBits of constants alone",
-    ["MatMulNBits"],
-    VALUES,
-    lambda case: case.attribute("accuracy_level") == 4 and not case.feeds,
-    "we fold it in float32, and onnxruntime rounds the first input to int8",
-    domain=MICROSOFT,
-    within=0.02,
-)
-known(
     "MatMulNBits with g_idx",
     ["MatMulNBits"],
     VALUES,
