@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.harness import SIMD, check, node_case
+from tests.harness import SIMD, check, node_case, run
 from tests.ops.checking import check_each, refused
 from tests.ops.test_quantisation import codes
 
@@ -68,3 +68,11 @@ def test_a_vector_of_scales_has_to_fit_the_columns():
 def test_the_kernel_shape_has_to_be_that_of_the_filters():
     x, w = codes(1, 1, 5, dtype=np.uint8), codes(1, 1, 3, dtype=np.uint8)
     refused(node_case("ConvInteger", x, w, kernel_shape=[2]), "the filters")
+
+
+@pytest.mark.parametrize(("axes", "keep"), [((1,), 1), ((-1, 1), 0)])
+def test_a_quantised_mean_is_the_rounded_mean(axes, keep):
+    x = codes(4, 7, 5, dtype=np.uint8)  # An odd number of terms leaves no ties.
+    (y,) = run(SIMD, layer("QLinearReduceMean", x, axes=axes, keepdims=keep))
+    wanted = np.rint(x.mean(axes, keepdims=bool(keep))).astype(np.uint8)
+    np.testing.assert_array_equal(y, wanted, strict=True)

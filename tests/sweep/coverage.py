@@ -12,6 +12,22 @@ _SEEDS = 400
 _TRIES = 25
 """So many cases with a part may go unjudged before it counts as never compared."""
 
+WITHOUT_ORACLE = {
+    "com.microsoft.BiasSplitGelu": ["the operator"],
+    "com.microsoft.GemmFastGelu": ["input bias", "the operator"],
+    "com.microsoft.GroupQueryAttention": ["input k_norm_weight", "input q_norm_weight"],
+    "com.microsoft.QLinearReduceMean": [
+        "attribute axes",
+        "attribute keepdims",
+        "input data_zero_point",
+        "input reduced_zero_point",
+        "the operator",
+    ],
+    "ai.onnx.preview.FlexAttention": ["attribute prob_mod", "attribute score_mod"],
+}
+"""onnxruntime has no CPU kernel for these. `tests/ops` compares those of com.microsoft with their
+definitions, and ONNX's own suite has the subgraphs of FlexAttention."""
+
 
 def claimed_operators():
     """Those with a lowering, and those that ONNX defines by a function body of tensors."""

@@ -49,7 +49,7 @@ def test_every_claimed_operator_has_a_recipe():
 @pytest.mark.parametrize("part", range(_PARTS))
 def test_every_attribute_and_optional_input_and_output_is_compared(part):
     found = {name: coverage.uncompared(name) for name in operators_named([])[part::_PARTS]}
-    assert {name: parts for name, parts in found.items() if parts} == {}
+    assert found == {name: coverage.WITHOUT_ORACLE.get(name, []) for name in found}
 
 
 def test_every_known_difference_is_in_the_docs():

@@ -2,8 +2,9 @@ import math
 from functools import partial
 
 import numpy as np
+import pytest
 
-from tests.harness import SIMD, check, node_case, run, seeded
+from tests.harness import SIMD, check, node_case, oracle, run, seeded
 from tests.ops.checking import check_each, refused
 
 microsoft = partial(node_case, domain="com.microsoft")
@@ -82,3 +83,10 @@ def test_embed_layer_norm(provider):
 def test_an_id_outside_the_vocabulary_is_an_error():
     for bad in (11, -1):
         refused(embedded([[3, bad, 0], [7, 7, 1]]), "out of range for the word embeddings")
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_gemm_fast_gelu_is_a_product_and_then_fast_gelu(has_bias):
+    x, w, bias = seeded(2, 3, 7), seeded(7, 5), [seeded(5)] * has_bias
+    (y,) = run(SIMD, microsoft("GemmFastGelu", x, w, *bias))
+    np.testing.assert_allclose(y, oracle(microsoft("FastGelu", x @ w, *bias))[0], 1e-5, 1e-6)

@@ -105,6 +105,7 @@ def projected_attention(draw):
     draw.attribute("rotary_embedding_dim", [0, 32], present=draw.chance(0.1))
     for name in ("do_rotary", "past_present_share_buffer"):
         draw.attribute(name, [0, 0, 1], present=draw.chance(0.1))
+    draw.input("past_sequence_length", value=[past], present=draw.chance(0.05))
     draw.outputs(1 + (has_past or (columns == features and draw.chance(0.3))))
 
 
@@ -133,7 +134,9 @@ def multi_head_attention(draw):
     total = keys + past * has_past
     _padding(draw, "key_padding_mask", batch, queries, total, ("ends", "offsets", "keys", "pairs"))
     _bias(draw, "attention_bias", batch, heads, queries, total)
-    draw.outputs(3 if draw.chance(0.9 if has_past else 0.4) else 1)
+    draw.outputs((4 if draw.chance(0.1) else 3) if draw.chance(0.9 if has_past else 0.4) else 1)
+    draw.input("past_sequence_length", value=[past], present=draw.chance(0.05))
+    draw.input("cache_indirection", value=np.zeros((batch, 1, total)), present=draw.chance(0.05))
 
 
 @recipe("GroupQueryAttention", domain=MICROSOFT)
@@ -188,7 +191,10 @@ def group_query_attention(draw):
         draw.input(name, [features], present=is_normalised)
     for name in ("q_norm_epsilon", "k_norm_epsilon", "qk_norm_epsilon"):
         draw.attribute(name, [1e-2], present=draw.chance(0.1))
-    draw.outputs(3 if draw.chance(0.9) else 1)
+    draw.outputs((4 if draw.chance(0.05) else 3) if draw.chance(0.9) else 1)
+    for side in "kv":
+        draw.attribute(f"{side}_quant_type", ["NONE", "PER_TENSOR"], present=draw.chance(0.05))
+        draw.input(f"{side}_scale", value=[0.5], present=draw.chance(0.05))
 
 
 def _rotated(draw, name):
@@ -235,17 +241,18 @@ def linear_attention(draw):
     batch, tokens, heads = _sizes(draw)
     depth, width, group = draw.length(empty=False), draw.length(empty=False), draw.pick([1, 2])
     rule = draw.attribute("update_rule", ["linear", "gated", "delta", "gated_delta"])
-    draw.attribute("q_num_heads", [heads * group])
     draw.attribute("kv_num_heads", [heads])
-    draw.attribute("v_num_heads")
+    # With this attribute the values, and not the queries, have several heads for each of the keys'.
+    count = draw.attribute("v_num_heads", [heads * group], present=draw.chance(0.4)) or heads
+    query_heads = draw.attribute("q_num_heads", [heads * group if count == heads else heads])
     draw.attribute("chunk_size", [1, 16], present=draw.chance(0.3))
-    draw.input("query", (batch, tokens, heads * group * depth), low=-0.5, high=0.5)
+    draw.input("query", (batch, tokens, query_heads * depth), low=-0.5, high=0.5)
     draw.input("key", (batch, tokens, heads * depth), low=-0.3, high=0.3)
-    draw.input("value", (batch, tokens, heads * width))
-    draw.input("past_state", (batch, heads, depth, width))
-    gates = batch, tokens, heads * draw.pick([1, depth])
+    draw.input("value", (batch, tokens, count * width))
+    draw.input("past_state", (batch, count, depth, width))
+    gates = batch, tokens, count * draw.pick([1, depth])
     draw.input("decay", gates, low=-1, high=0, present="gated" in rule)
-    rates = batch, tokens, draw.pick([1, heads])
+    rates = batch, tokens, draw.pick([1, count])
     draw.input("beta", rates, low=0, high=1, present="delta" in rule)
 
 
