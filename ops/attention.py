@@ -51,6 +51,7 @@ def _register(since: int) -> None:
         scale: float | None = None,
         softcap: float = 0.0,
         softmax_precision: int = 1,
+        output_count: int,
     ) -> list[Tensor]:
         if (past_key is None) != (past_value is None):
             raise InvalidArgument("past_key and past_value have to be given together")
@@ -87,7 +88,12 @@ def _register(since: int) -> None:
         capped = heads.capped(products, softcap)
         scores = mask.apply(capped)
         weights = heads.weights_of(scores, dtype_of(softmax_precision))
-        y = mask.zero_hidden_rows(heads.mixed(weights, heads.used_values(v, mask))).cast(q.dtype)
+        if output_count < 4 and weights.dtype == products.dtype and v.dtype == q.dtype:
+            y = heads.attend((q, k, v), scale, mask, softcap).cast(q.dtype)
+        else:
+            y = mask.zero_hidden_rows(heads.mixed(weights, heads.used_values(v, mask))).cast(
+                q.dtype
+            )
         shown = (products, capped, scores, mask.zero_hidden_rows(weights))[qk_matmul_output_mode]
         return [heads.join_heads(y) if packed else y, k, v, shown.cast(q.dtype)]
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from mortise.compiler.dtypes import BOOL, F32, F64, I32
 from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.attention import KeyWindow
 from mortise.compiler.ir.movement import load_or, reduce, replaced
-from mortise.compiler.ir.scalar import Expr, at_least, constant, size_value
+from mortise.compiler.ir.scalar import Const, Expr, at_least, constant, size_value
 from mortise.compiler.ir.tensor import Tensor, broadcast_position, fold, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, loop_indices
@@ -38,6 +39,21 @@ class Mask:
     """Whether a query may be left with no key."""
     floor: float = -math.inf
     """A query has no key if all its addends are this low."""
+    key_window: KeyWindow = (None, None)
+    offset: Tensor | Size = 0
+    lengths: Tensor | None = None
+    """These three repeat some of the rules, in the form in which the anchor keeps them."""
+
+    @property
+    def varies_by_head(self) -> bool:
+        at = loop_indices(self.shape)
+        return any(at[1] in rule(at).indices for rule in self.key_rules)
+
+    @property
+    def hides_keys(self) -> bool:
+        """Whether `used_value` may change a value."""
+        is_visible, addends = _evaluated(self.key_rules, replaced(loop_indices(self.shape), 2, 0))
+        return not isinstance(is_visible & _is_unpadded(addends), Const)
 
     def include(self, mask: Tensor, what: str, *, may_be_short: bool = False) -> None:
         """A tensor of truths or addends. If it is short, the last keys are hidden."""
@@ -64,15 +80,16 @@ class Mask:
 
     def limit_to(self, lengths: Tensor) -> None:
         """Each sequence has only this many keys."""
-        self.hides_rows = True
+        self.hides_rows, self.lengths = True, lengths
         self.rules.append(lambda at: _index(at[3]) < _clamped(lengths[at[:1]]))
         self.key_rules.append(self.rules[-1])
 
     def window(self, offset: Tensor | Size, left: int | None, right: int | None) -> None:
         """Query `i` stands at key `offset + i`, and sees so far to each side; None is no limit."""
+        left, right = (n and min(n, _FURTHEST) for n in (left, right))
+        self.offset, self.key_window = offset, (left, right)
 
         def reaches(at: Shape, direction: int, reach: int) -> Expr:
-            reach = min(reach, _FURTHEST)
             if not isinstance(offset, Tensor):
                 return at_least(reach, (at[3] - at[2] - offset) * direction)
             return (_index(at[3] - at[2]) - _clamped(offset[at[:1]])) * direction <= reach

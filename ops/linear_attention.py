@@ -2,6 +2,7 @@
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir.attention import shared_heads
 from mortise.compiler.ir.linear_attention import LinearAttention
 from mortise.compiler.ir.movement import broadcast_to, narrow, reshape, transpose
 from mortise.compiler.ir.tensor import Tensor, full
@@ -9,7 +10,7 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
 from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape
-from mortise.ops.heads import scaled, shared_heads, split_heads
+from mortise.ops.heads import scaled, split_heads
 from mortise.ops.table import op
 
 _RULES = ("linear", "gated", "delta", "gated_delta")

@@ -1,8 +1,5 @@
 """Pools."""
 
-from collections.abc import Sequence
-from functools import partial
-
 from mortise.compiler.ir.anchors import Window, window_sources
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import load_or, reduce
@@ -13,10 +10,12 @@ from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum, pr
 from mortise.ops.arguments import require_rank, widened
 from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, Sliding, slide
+from mortise.ops.windows import AUTO_PAD, PoolAttributes, Sliding, slide
 
-_slide = partial(slide, is_pool=True, same_is_undilated=True)
-"""Pools slide as in onnxruntime, except that ONNX's suite has AveragePool heed its dilations."""
+
+def _slide(x: Tensor, window: PoolAttributes, *, same_is_undilated: bool = True) -> Sliding:
+    """Pools slide as in onnxruntime, except that ONNX's suite has AveragePool use its dilations."""
+    return slide(_image(x), window.kernel_shape, window, same_is_undilated=same_is_undilated)
 
 
 def _image(x: Tensor) -> Shape:
@@ -60,18 +59,9 @@ def _winners(x: Tensor, best: Tensor, sliding: Sliding, column_major: bool) -> T
 
 @op("MaxPool", choices=AUTO_PAD)
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    storage_order: int = 0,
-    strides: Sequence[int] | None = None,
-    output_count: int,
+    x: Tensor, *, window: PoolAttributes, storage_order: int = 0, output_count: int
 ) -> list[Tensor]:
-    sliding = _slide(_image(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding = _slide(x, window)
     best = pooled("maximum", x, sliding)
     return [best] if output_count == 1 else [best, _winners(x, best, sliding, bool(storage_order))]
 
@@ -85,19 +75,8 @@ def _taps_between(window: Window, output: Size, low: Size, high: Size) -> Size:
 
 
 @op("AveragePool", choices=AUTO_PAD)
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Tensor:
-    geometry = kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
-    sliding = _slide(_image(x), *geometry, same_is_undilated=False)
+def average_pool(x: Tensor, *, window: PoolAttributes, count_include_pad: int = 0) -> Tensor:
+    sliding = _slide(x, window, same_is_undilated=False)
     sums = pooled("add", widened(x), sliding)
     counted = [
         (-window.before, length + after) if count_include_pad else (0, length)
@@ -113,18 +92,8 @@ def average_pool(
 
 
 @op("LpPool", choices=AUTO_PAD)
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    p: float = 2,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Tensor:
-    sliding = _slide(_image(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def lp_pool(x: Tensor, *, window: PoolAttributes, p: float = 2) -> Tensor:
+    sliding = _slide(x, window)
     return p_norm(widened(x), p, lambda powers: pooled("add", powers, sliding)).cast(x.dtype)
 
 

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from dataclasses import dataclass
+
 from mortise.compiler.dtypes import F64, FLOATS, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
@@ -22,6 +24,13 @@ from mortise.ops.table import op
 op("MatMul")(matmul)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProductAttributes:
+    alpha: float = 1.0
+    transA: int = 0
+    transB: int = 0
+
+
 def _scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
@@ -30,20 +39,13 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 @op("Gemm", since=29)
 def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, given: ProductAttributes, beta: float = 1.0
 ) -> Tensor:
     require_rank(a, "A", 1)
     require_rank(b, "B", 2, 2)
-    left = swap_last_axes(a) if transA and a.rank > 1 else a
-    right = swap_last_axes(b) if transB else b
-    y = _scaled(matmul(widened(left), widened(right)), alpha)
+    left = swap_last_axes(a) if given.transA and a.rank > 1 else a
+    right = swap_last_axes(b) if given.transB else b
+    y = _scaled(matmul(widened(left), widened(right)), given.alpha)
     if c is not None and beta != 0:
         y = y + broadcast_one_way(_scaled(widened(c), beta), y.shape, "C")
     return y.cast(a.dtype)
@@ -51,17 +53,10 @@ def gemm(
 
 @op("Gemm")
 def gemm_of_matrices(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, given: ProductAttributes, beta: float = 1.0
 ) -> Tensor:
     require_rank(a, "A", 2, 2)
-    return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return gemm(a, b, c, given=given, beta=beta)
 
 
 @op("GroupedMatMul")

@@ -1,6 +1,6 @@
 """Between real numbers and their quantised codes."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, FLOATS, I32, U8, DType, highest, is_integer
 from mortise.compiler.errors import InvalidArgument
@@ -17,13 +17,14 @@ from mortise.ops.casts import converted
 from mortise.ops.table import op
 
 
-class Granularity(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Granularity:
     """Which elements share a scale: all, those at one place along an axis, or a block along it."""
 
     axis: int = 1
     block_size: int = 0
 
-    def spread(self, values: Tensor, x: Tensor, what: str) -> Tensor:
+    def expand(self, values: Tensor, x: Tensor, what: str) -> Tensor:
         """Scales or zero points, shaped to broadcast against `x`."""
         blocked = self.block_size > 0 and values.rank > 0
         if (values.rank <= 1 or not blocked) and guards.is_equal(values.size, 1):
@@ -79,17 +80,16 @@ def quantise_linear(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    axis: int = 1,
-    block_size: int = 0,
+    granularity: Granularity,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
     if zero_point is None:
         zero_point = full((), 0, dtype_of(output_dtype) if output_dtype else U8)
-    spread = Granularity(axis, block_size).spread
+    expand = granularity.expand
     working = dtype_of(precision) if precision else scale.dtype
-    scale, zero_point = spread(scale, x, "the scale"), spread(zero_point, x, "the zero point")
+    scale, zero_point = expand(scale, x, "the scale"), expand(zero_point, x, "the zero point")
     if working in FLOATS - {F32} or not is_integer(zero_point.dtype):
         steps = _quotient(x, scale, working if working in FLOATS else F32)
         return coded(steps, zero_point, saturate)
@@ -102,18 +102,14 @@ def quantise_in_float32(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    axis: int = 1,
-    block_size: int = 0,
+    granularity: Granularity,
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Tensor:
     """Before opset 23, onnxruntime does not round the quotient to a half-precision scale's type."""
+    wide = widened(scale)
     return quantise_linear(
-        *(x, widened(scale), zero_point),
-        axis=axis,
-        block_size=block_size,
-        output_dtype=output_dtype,
-        saturate=saturate,
+        x, wide, zero_point, granularity=granularity, output_dtype=output_dtype, saturate=saturate
     )
 
 
@@ -123,13 +119,12 @@ def dequantise_linear(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    axis: int = 1,
-    block_size: int = 0,
+    granularity: Granularity,
     output_dtype: int = 0,
 ) -> Tensor:
-    spread = Granularity(axis, block_size).spread
-    zero_point = spread(zero_for(x, zero_point), x, "the zero point")
-    y = dequantise(x, spread(scale, x, "the scale"), zero_point)
+    expand = granularity.expand
+    zero_point = expand(zero_for(x, zero_point), x, "the zero point")
+    y = dequantise(x, expand(scale, x, "the scale"), zero_point)
     y = y.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
     # Constant matrices and filters stay codes, for the integer kernels. A bias need not.
     return parameter(y) if y.rank <= 1 else y

@@ -27,6 +27,7 @@ from mortise.compiler.sizes.symbolic import product
 from mortise.ops.arguments import axis_of, broadcast_one_way, require_rank, scalar_of
 from mortise.ops.foreign import foreign_op
 from mortise.ops.pools import pooled
+from mortise.ops.products import ProductAttributes
 from mortise.ops.quantisation import (
     centred,
     dequantise_linear,
@@ -41,7 +42,7 @@ from mortise.ops.quantised_products import (
     without_vector_axes,
 )
 from mortise.ops.table import find
-from mortise.ops.windows import AUTO_PAD, slide
+from mortise.ops.windows import AUTO_PAD, PoolAttributes, slide
 
 _OPSET = 13
 """That of the ordinary operators which these stand for."""
@@ -174,39 +175,28 @@ def global_average_pool(*inputs: Tensor | None, channels_last: int = 0) -> Tenso
     return requantised(sums, x_scale, scale * count, zero)
 
 
-@foreign_op("QLinearAveragePool", dtypes=_BYTES_AND_SCALES, choices=AUTO_PAD)
+@foreign_op("QLinearAveragePool", dtypes=_BYTES_AND_SCALES, choices=AUTO_PAD | {"dilations": ()})
 def average_pool(
     *inputs: Tensor | None,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    window: PoolAttributes,
     channels_last: int = 0,
     count_include_pad: int = 0,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
 ) -> Tensor:
     x, x_scale, x_zero, scale, zero = _parts(inputs)
     require_rank(x, "the input", 3)
     real = dequantise(x, x_scale, x_zero)
     if channels_last:
         real = transpose(real, [0, x.rank - 1, *range(1, x.rank - 1)])
-    image = real.shape[2:]
-    sliding = slide(image, kernel_shape, strides, None, pads, auto_pad, ceil_mode, is_pool=True)
+    image, kernel_shape = real.shape[2:], window.kernel_shape
+    sliding = slide(image, kernel_shape, window)
     if all(map(guards.is_equal, image, kernel_shape)):
-        padding = (*(window.before for window in sliding.windows), *sliding.afters)
+        padding = (*(axis.before for axis in sliding.windows), *sliding.afters)
         if all(guards.is_equal(length, 0) for length in padding):
             return global_average_pool(*inputs, channels_last=channels_last)
     if count_include_pad:  # Unlike in AveragePool, what `ceil_mode` adds counts as padding too.
         means = pooled("add", real, sliding) / math.prod(kernel_shape)
     else:
-        means = _ordinary(
-            *("AveragePool", real),
-            kernel_shape=kernel_shape,
-            auto_pad=auto_pad,
-            ceil_mode=ceil_mode,
-            pads=pads,
-            strides=strides,
-        )
+        means = _ordinary("AveragePool", real, **vars(window))
     y = _nearest(means / scale + parameter(as_unsigned(zero).cast(F32)), x)
     return transpose(y, [0, *range(2, y.rank), 1]) if channels_last else y
 
@@ -248,17 +238,15 @@ def gemm(
     scale: Tensor | None = None,
     zero: Tensor | None = None,
     *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    given: ProductAttributes,
 ) -> Tensor:
     require_rank(a, "A", 2, 2)
     require_rank(b, "B", 2, 2)
-    a, b = swap_last_axes(a) if transA else a, swap_last_axes(b) if transB else b
+    a, b = swap_last_axes(a) if given.transA else a, swap_last_axes(b) if given.transB else b
     sums = multiply_codes(a, b, a_zero, b_zero)
     if c is not None:
         sums = sums + broadcast_one_way(c, sums.shape, "C")
-    unit = product_scale(a, a_scale * alpha, b, b_scale)
+    unit = product_scale(a, a_scale * given.alpha, b, b_scale)
     if zero is None:
         return sums.cast(F32) * unit
     return requantised(sums, unit, full((), 1, F32) if scale is None else scale, zero)

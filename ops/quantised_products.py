@@ -1,7 +1,5 @@
 """Matrix products and convolutions of quantised codes. Integer sums are exact in 32 bits."""
 
-from collections.abc import Sequence
-
 from mortise.compiler.dtypes import F32
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
@@ -14,7 +12,7 @@ from mortise.compiler.sizes.indexing import Shape
 from mortise.ops.arguments import broadcast_one_way, require_shape, scalar_of
 from mortise.ops.quantisation import Granularity, centred, coded, zero_for
 from mortise.ops.table import op
-from mortise.ops.windows import AUTO_PAD, slide_filters, window_of
+from mortise.ops.windows import AUTO_PAD, WindowAttributes, slide_filters
 
 
 def _per_line(values: Tensor, matrix: Tensor, depth_axis: int, what: str) -> Tensor:
@@ -87,18 +85,13 @@ def convolve_codes(
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
+    window: WindowAttributes,
     group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
 ) -> Tensor:
     """Every quantised convolution passes through here. Padding stands for the zero point."""
-    kernel = window_of(x, w, kernel_shape)
+    x, windows, lengths = slide_filters(x, w, window)
     x_zero = scalar_of(zero_for(x, x_zero_point))
-    w_zero = Granularity(axis=0).spread(zero_for(w, w_zero_point), w, "the filters' zero point")
-    x, windows, lengths = slide_filters(x, kernel, strides, dilations, pads, auto_pad)
+    w_zero = Granularity(axis=0).expand(zero_for(w, w_zero_point), w, "the filters' zero point")
     return integer_convolve(x, x_zero, w, w_zero, windows, lengths, group)
 
 
@@ -114,23 +107,11 @@ def quantised_conv(
     y_zero_point: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
+    window: WindowAttributes,
     group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
 ) -> Tensor:
-    sums = convolve_codes(
-        *(x, w, x_zero_point, w_zero_point),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    per_filter = Granularity(axis=1).spread
+    sums = convolve_codes(x, w, x_zero_point, w_zero_point, window=window, group=group)
+    per_filter = Granularity(axis=1).expand
     if bias is not None:
         require_shape(bias, w.shape[:1], "the bias")
         sums = sums + per_filter(bias, sums, "the bias")

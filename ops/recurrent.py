@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM: one product for all steps' inputs, then the recurrence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -49,18 +49,24 @@ _recurrent = partial(
 )
 
 
-def _functions(
-    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> list[Function]:
-    """Each function takes the next alpha and beta only if it has a use for them."""
-    supplies = iter(alphas), iter(betas)
-    found: list[Function] = []
-    for name in names:
-        if name.lower() not in _ACTIVATIONS:
-            raise InvalidArgument(f"there is no activation {name!r}")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        found.append(partial(function, *map(next, supplies, defaults)))
-    return found
+@dataclass(frozen=True, kw_only=True)
+class _Attributes:
+    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
+
+    def functions(self, names: Sequence[str]) -> Iterator[Function]:
+        """Each function takes the next alpha and beta only if it has a use for them."""
+        supplies = iter(self.activation_alpha), iter(self.activation_beta)
+        for name in names:
+            if name.lower() not in _ACTIVATIONS:
+                raise InvalidArgument(f"there is no activation {name!r}")
+            function, defaults = _ACTIVATIONS[name.lower()]
+            yield partial(function, *map(next, supplies, defaults))
 
 
 @dataclass
@@ -73,12 +79,10 @@ class _Layer:
     biases: Tensor | None
     lengths: Tensor | None
     gates: int
-    direction: str
-    layout: int
-    hidden_size: int | None
-    clip: float | None
+    given: _Attributes
 
     def __post_init__(self) -> None:
+        self.clip, self.layout, units = self.given.clip, self.given.layout, self.given.hidden_size
         require_rank(self.x, "X", 3, 3)
         require_rank(self.recurrent, "R", 3, 3)
         if self.gates == 1 and self.clip is not None and self.clip < 0:
@@ -87,8 +91,8 @@ class _Layer:
             raise InvalidArgument(f"its clip is {self.clip}, but has to be positive")
         self.x = self._as_laid_out(self.x)
         self.steps, self.batch, features = self.x.shape
-        self.cells = 2 if self.direction == "bidirectional" else 1
-        self.units = self.recurrent.shape[2] if self.hidden_size is None else self.hidden_size
+        self.cells = 2 if self.given.direction == "bidirectional" else 1
+        self.units = self.recurrent.shape[2] if units is None else units
         rows = self.gates * self.units
         require_shape(self.weights, (self.cells, rows, features), "W")
         require_shape(self.recurrent, (self.cells, rows, self.units), "R")
@@ -107,7 +111,7 @@ class _Layer:
 
     def _time(self, cell: Size, step: Size) -> Size:
         """Also the other way round. A backward cell waits until its sequence has begun."""
-        backward = 1 if self.direction == "reverse" else cell
+        backward = 1 if self.given.direction == "reverse" else cell
         return step + backward * (self.steps - 1 - 2 * step)
 
     def _within(self, time: Size, sequence: Size) -> Expr:
@@ -155,8 +159,12 @@ class _Layer:
         shape = self.cells, len(gates), self.units, self.units
         return self.cell.multiply(state, reshape(widened(rows), shape))
 
-    def activations(self, functions: Sequence[Function], count: int) -> list[Function]:
-        """The `count` functions of whichever cell is at work."""
+    def activations(self, *defaults: str) -> list[Function]:
+        """The functions of whichever cell is at work."""
+        count, names = len(defaults), self.given.activations or defaults * self.cells
+        if count == 1 and len(names) == 2:  # RNN's default names two even for one direction.
+            names = names[: self.cells]
+        functions = list(self.given.functions(names))
         require_count(len(functions), count * self.cells, "activations")
         if self.cells == 1:
             return list(functions)
@@ -198,18 +206,10 @@ def rnn(
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    activations: Sequence[str] = ("Tanh", "Tanh"),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    given: _Attributes,
 ) -> list[Tensor]:
-    layer = _Layer(X, W, R, B, sequence_lens, 1, direction, layout, hidden_size, clip)
-    # The attribute's default names two functions even for one direction.
-    names = activations[: layer.cells] if len(activations) == 2 else activations
-    (f,) = layer.activations(_functions(names, activation_alpha, activation_beta), 1)
+    layer = _Layer(X, W, R, B, sequence_lens, 1, given)
+    (f,) = layer.activations("Tanh")
     hidden = layer.state(initial_h, "initial_h")
     (from_input,), (from_hidden,) = layer.inputs(biased=1), layer.multiply(hidden, range(1))
     return layer.finish({hidden: f(layer.clipped(from_input + from_hidden))})
@@ -224,18 +224,11 @@ def gru(
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    given: _Attributes,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer(X, W, R, B, sequence_lens, 3, direction, layout, hidden_size, clip)
-    names = activations or ("Sigmoid", "Tanh") * layer.cells
-    f, g = layer.activations(_functions(names, activation_alpha, activation_beta), 2)
+    layer = _Layer(X, W, R, B, sequence_lens, 3, given)
+    f, g = layer.activations("Sigmoid", "Tanh")
     hidden = layer.state(initial_h, "initial_h")
     inputs = layer.inputs(biased=2 if linear_before_reset else 3)
     products = layer.multiply(hidden, range(3 if linear_before_reset else 2))
@@ -261,20 +254,13 @@ def lstm(
     initial_c: Tensor | None = None,
     P: Tensor | None = None,
     *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
+    given: _Attributes,
     input_forget: int = 0,
-    layout: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer(X, W, R, B, sequence_lens, 4, direction, layout, hidden_size, clip)
+    layer = _Layer(X, W, R, B, sequence_lens, 4, given)
     if P is not None:
         require_shape(P, (layer.cells, 3 * layer.units), "P")
-    names = activations or ("Sigmoid", "Tanh", "Tanh") * layer.cells
-    f, g, h = layer.activations(_functions(names, activation_alpha, activation_beta), 3)
+    f, g, h = layer.activations("Sigmoid", "Tanh", "Tanh")
     hidden, memory = layer.state(initial_h, "initial_h"), layer.state(initial_c, "initial_c")
     inputs, products = layer.inputs(biased=4), layer.multiply(hidden, range(4))
 

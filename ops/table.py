@@ -3,12 +3,13 @@
 Positional parameters are the node's inputs, and keyword-only ones its attributes. A positional
 parameter also takes an attribute of its name, for operators whose `axes`, say, became an input.
 A keyword-only `output_count` receives the number of the node's outputs, and an attribute that
-is a graph arrives as a `Subgraph`.
+is a graph arrives as a `Subgraph`. Attributes that several operators share are the fields of a
+dataclass, and a keyword-only parameter of that type receives them together.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from inspect import Parameter, signature
 from typing import Any, TypeVar
@@ -46,8 +47,14 @@ class Lowering:
     folds: bool
 
     @cached_property
+    def _groups(self) -> dict[str, Any]:
+        own = signature(self.function).parameters.values()
+        return {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+
+    @cached_property
     def _parameters(self) -> Mapping[str, Parameter]:
-        return signature(self.function).parameters
+        signatures = map(signature, (self.function, *self._groups.values()))
+        return {n: p for s in signatures for n, p in s.parameters.items() if n not in self._groups}
 
     @cached_property
     def _input_names(self) -> list[str]:
@@ -85,6 +92,9 @@ class Lowering:
         keywords = dict(attributes)
         if _OUTPUT_COUNT in self._parameters:
             keywords[_OUTPUT_COUNT] = output_count
+        for name, group in self._groups.items():
+            given = keywords.keys() & group.__dataclass_fields__
+            keywords[name] = group(**{key: keywords.pop(key) for key in given})
         names = self._input_names
         if any(x is not None for x in inputs[len(names) :]):
             results = self.function(*inputs, **keywords)

@@ -18,6 +18,7 @@ from mortise.ops.arguments import require_count, require_rank, require_shape, si
 from mortise.ops.table import op
 from mortise.ops.windows import (
     AUTO_PAD,
+    WindowAttributes,
     per_axis,
     require_one_padding,
     slide,
@@ -80,24 +81,20 @@ def conv_transpose(
     weights: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
+    window: WindowAttributes,
     group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
 ) -> Tensor:
-    kernel = window_of(x, weights, kernel_shape)
+    kernel = window_of(x, weights, window.kernel_shape)
     guards.require_equal(x.shape[1], weights.shape[0], "the channels of the input and the filters")
     if group < 1 or not guards.is_equal(x.shape[1] % group, 0):
         raise InvalidArgument(f"{guards.hint(x.shape[1])} channels cannot form {group} groups")
-    rank = len(kernel)
-    strides = steps_per_axis(strides, rank, "strides")
-    dilations = steps_per_axis(dilations, rank, "dilations")
-    require_one_padding(pads, auto_pad)
-    pads = per_axis(pads, 2 * rank, "pads", 0)
+    rank, auto_pad = len(kernel), window.auto_pad
+    strides = steps_per_axis(window.strides, rank, "strides")
+    dilations = steps_per_axis(window.dilations, rank, "dilations")
+    require_one_padding(window)
+    pads = per_axis(window.pads, 2 * rank, "pads", 0)
     extras = per_axis(output_padding, rank, "output_padding", 0)
     if output_shape:  # Some exporters count the batch and the channels in.
         given = output_shape[2:] if len(output_shape) == x.rank else output_shape
@@ -138,7 +135,7 @@ def _spread(
     wide = widened(x)
 
     def convolved(axes: list[_Phases], first: Shape, count: Shape) -> Tensor:
-        """For a block of phases. With the channels last in memory, that is the output's order."""
+        """For a block of phases. In NHWC memory, that is the output's order."""
         grid, windows = (groups, *count, filters), tuple(axis.window for axis in axes)
 
         def weight(at: Shape) -> Expr:
@@ -191,30 +188,24 @@ def _spread(
     return tabulate(shape, element)
 
 
-@op("Col2Im")
+@op("Col2Im", choices={"auto_pad": (), "kernel_shape": ()})
 def columns_to_image(
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
-    *,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    x: Tensor, image_shape: Tensor, block_shape: Tensor, *, window: WindowAttributes
 ) -> Tensor:
     require_rank(x, "the input", 3, 3)
     image, block = settled(sizes_of(image_shape)), tuple(sizes_of(block_shape))
     require_count(len(block), len(image), "block lengths")
-    windows, counts, _ = slide(image, block, strides, dilations, pads, "NOTSET")
+    windows, counts, _ = slide(image, block, window)
     area = product(block)
     channels = x.shape[1] // area
     require_shape(x, (x.shape[0], channels * area, product(counts)), "the input")
 
     def term(at: Shape, taps: Shape) -> Expr:
         places, lands = [], constant(True, BOOL)
-        for window, index, tap in zip(windows, at[2:], taps, strict=True):
-            start = index - window.source(0, tap)
-            places.append(start // window.stride)
-            lands &= at_least(0, start % window.stride)
+        for axis, index, tap in zip(windows, at[2:], taps, strict=True):
+            start = index - axis.source(0, tap)
+            places.append(start // axis.stride)
+            lands &= at_least(0, start % axis.stride)
         row = at[1] * area + flatten(taps, dense_strides(block))
         value = x[at[0], row, flatten(places, dense_strides(counts))].cast(working_type(x.dtype))
         return when(lands & in_bounds(places, counts), value, 0)

@@ -24,7 +24,7 @@ from mortise.ops.interpolation import (
 )
 from mortise.ops.normalisation import per_channel
 from mortise.ops.table import op
-from mortise.ops.windows import slide, window_of
+from mortise.ops.windows import PoolAttributes, WindowAttributes, slide, window_of
 
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
 _MODES |= {"bilinear": "linear", "bicubic": "cubic"}
@@ -112,7 +112,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
     return tabulate((batch, *image, len(image)), element)
 
 
-@op("DeformConv")
+@op("DeformConv", choices={"auto_pad": ()})
 def deformable_conv(
     x: Tensor,
     weights: Tensor,
@@ -120,17 +120,14 @@ def deformable_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Sequence[int] | None = None,
+    window: WindowAttributes,
     group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
     offset_group: int = 1,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
 ) -> Tensor:
     """Every tap of every window is sampled once, and a matrix product applies the filters."""
-    kernel = window_of(x, weights, kernel_shape)
+    kernel = window_of(x, weights, window.kernel_shape)
     # onnxruntime counts these windows as it counts a pool's.
-    windows, lengths, _ = slide(x.shape[2:], kernel, strides, dilations, pads, "", is_pool=True)
+    windows, lengths, _ = slide(x.shape[2:], kernel, PoolAttributes(**vars(window)))
     (batch, channels), filters = x.shape[:2], weights.shape[0]
     for count, groups, what in ((channels, offset_group, "channels"), (filters, group, "filters")):
         if groups < 1 or not guards.is_equal(count % groups, 0):

@@ -1,7 +1,7 @@
 """The geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mortise.compiler.errors import InvalidArgument, TooLarge
@@ -13,10 +13,27 @@ from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, nonnegative
 from mortise.ops.arguments import require_rank, require_shape
 
-AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+AUTO_PAD: dict[str, tuple[str, ...]] = {
+    "auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+}
 
 _LONGEST_STEP = 1 << 23
 """Times a pitch of the largest tensor, a stride or a dilation still fits 64 bits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowAttributes:
+    auto_pad: str = "NOTSET"
+    dilations: Sequence[int] | None = None
+    kernel_shape: Sequence[int] = ()
+    pads: Sequence[int] | None = None
+    strides: Sequence[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolAttributes(WindowAttributes):
+    kernel_shape: Sequence[int] = field()
+    ceil_mode: int = 0
 
 
 class Sliding(NamedTuple):
@@ -44,9 +61,9 @@ def steps_per_axis(values: Sequence[int] | None, count: int, what: str) -> Seque
     return steps
 
 
-def require_one_padding(pads: Sequence[int] | None, auto_pad: str) -> None:
-    if pads and auto_pad not in ("", "NOTSET"):
-        raise InvalidArgument(f"it has both pads and auto_pad={auto_pad}; remove one of them")
+def require_one_padding(given: WindowAttributes) -> None:
+    if given.pads and given.auto_pad not in ("", "NOTSET"):
+        raise InvalidArgument(f"it has both pads and auto_pad={given.auto_pad}; remove one of them")
 
 
 def window_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) -> Shape:
@@ -63,13 +80,8 @@ def window_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) ->
 def slide(
     source: Shape,
     kernel: Sequence[Size],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: str,
-    ceil_mode: int = 0,
+    given: WindowAttributes,
     *,
-    is_pool: bool = False,
     same_is_undilated: bool = False,
 ) -> Sliding:
     """How windows of the `kernel`'s lengths pass over the spatial axes `source`.
@@ -77,14 +89,15 @@ def slide(
     A pool gets one window even along an axis that is too short by less than a stride. With
     `same_is_undilated`, SAME padding is chosen as if there were no dilations.
     """
-    rank = len(source)
+    rank, auto_pad, is_pool = len(source), given.auto_pad, isinstance(given, PoolAttributes)
+    ceil_mode = isinstance(given, PoolAttributes) and given.ceil_mode
     if len(kernel) != rank or any(guards.is_less(length, 1) for length in kernel):
         raise InvalidArgument(
             f"a window of {guards.describe(kernel)} does not suit {guards.describe(source)}"
         )
-    strides = steps_per_axis(strides, rank, "strides")
-    dilations = steps_per_axis(dilations, rank, "dilations")
-    pads = per_axis(pads, 2 * rank, "pads", 0)
+    strides = steps_per_axis(given.strides, rank, "strides")
+    dilations = steps_per_axis(given.dilations, rank, "dilations")
+    pads = per_axis(given.pads, 2 * rank, "pads", 0)
     windows, lengths, afters = [], [], []
     for axis, (have, stride) in enumerate(zip(source, strides, strict=True)):
         reach = Window(kernel[axis], stride, dilations[axis]).reach
@@ -124,16 +137,12 @@ def _same(have: Size, reach: Size, stride: int, auto_pad: str, is_pool: bool) ->
 
 
 def slide_filters(
-    x: Tensor,
-    kernel: Sequence[Size],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: str,
+    x: Tensor, weights: Tensor, given: WindowAttributes
 ) -> tuple[Tensor, tuple[Window, ...], Shape]:
     """A convolution's input, windows and lengths. Negative padding is cut off the input."""
-    require_one_padding(pads, auto_pad)
-    found, lengths, _ = slide(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    kernel = window_of(x, weights, given.kernel_shape)
+    require_one_padding(given)
+    found, lengths, _ = slide(x.shape[2:], kernel, given)
     windows = []
     for axis, window in enumerate(found, 2):
         if not nonnegative(window.before):

@@ -6,10 +6,9 @@ import numpy as np
 
 from mortise.compiler.dtypes import F32, working_type
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import broadcast_to, load_or, reshape, softmax
-from mortise.compiler.ir.scalar import Expr, Result, Rewriter
-from mortise.compiler.ir.tensor import Anchor, Map, Tensor, broadcast_shapes, fold, settled
+from mortise.compiler.ir.movement import broadcast_to, load_or, reshape
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.tensor import Anchor, Tensor, broadcast_shapes, fold, settled
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
@@ -68,39 +67,18 @@ class Conv(Anchor):
         return fold("add", shape, weights.shape[1:], term)
 
 
-class GuardedValues(Map):
-    """An attention's values as `select(keep, x, 0)`, which drops only elements that have a weight
-    of 0 or are not finite. So a finite result that was computed from `x` itself is right."""
+def anchored(form: Anchor, shape: Shape) -> Tensor:
+    """The anchor itself if it is float32 and not empty, and otherwise its definition."""
+    is_empty = 0 in shape or any(0 in x.shape for x in form.operands)
+    return (
+        form.expand(shape)
+        if is_empty or form.operands[0].dtype != F32
+        else Tensor(shape, F32, form)
+    )
 
 
-@dataclass(eq=False)
-class Attention(Anchor):
-    """`softmax(scores) @ values`, over the operands `(queries, keys, values, scores)`.
-
-    `scores` is a map in which `result(0)` stands for the element of `queries @ keys`.
-    """
-
-    nan_is_zero: bool
-    """Whether a row whose softmax is NaN, as when it is wholly masked, has weights of 0."""
-    guards_values: bool = False
-    """Whether the values are `GuardedValues`."""
-
-    def expand(self, shape: Shape) -> Tensor:
-        queries, keys, values, scores = self.operands
-        products = matmul(queries, keys)
-        assert isinstance(scores.form, Map)
-        fill = Rewriter(visit=lambda e: products[e.sizes] if isinstance(e, Result) else e)
-        weights = softmax(Tensor(scores.shape, F32, Map(fill(scores.form.body))), [scores.rank - 1])
-        return matmul(where(weights.is_nan(), 0, weights) if self.nan_is_zero else weights, values)
-
-
-def _anchored(form: Anchor, shape: Shape) -> Tensor:
-    dtype = form.operands[0].dtype
-    form.operands = tuple(x.cast(working_type(dtype)) for x in form.operands)
-    empty = 0 in shape or any(0 in x.shape for x in form.operands)
-    if empty or working_type(dtype) != F32:
-        return form.expand(shape).cast(dtype)
-    return Tensor(shape, F32, form).cast(dtype)
+def _widened(*operands: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.cast(working_type(operands[0].dtype)) for x in operands)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -115,7 +93,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         )
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     operands = tuple(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
-    result = _anchored(MatMul(operands), (*batch, left.shape[-2], right.shape[-1]))
+    result = anchored(MatMul(_widened(*operands)), (*batch, left.shape[-2], right.shape[-1])).cast(
+        a.dtype
+    )
     return reshape(result, (*batch, *a.shape[-2:-1], *b.shape[1:][-1:]))
 
 
@@ -130,4 +110,4 @@ def convolve(
         x.shape[1], weights.shape[1] * groups, "the channels of the input and of the filters"
     )
     shape = settled((x.shape[0], weights.shape[0], *lengths))
-    return _anchored(Conv((x, weights), windows, groups), shape)
+    return anchored(Conv(_widened(x, weights), windows, groups), shape).cast(x.dtype)

@@ -72,7 +72,7 @@ def interpret(results: Sequence[Tensor], known: dict[Tensor, Array] | None = Non
     """The values of static tensors. They may be read-only views of constants."""
     values = {} if known is None else known
     for tensor in ancestry(results):
-        if tensor not in values:
+        if tensor not in values and not (isinstance(tensor.form, Map) and tensor.form.has_result):
             values[tensor] = _compute(tensor, values)
     return [values[tensor] for tensor in results]
 

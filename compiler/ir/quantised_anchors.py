@@ -66,25 +66,27 @@ class QuantisedConv(Anchor):
 class WeightOnlyMatMul(Anchor):
     """`[..., depth]` in float32, times constant weights that are quantised in blocks along the sum.
 
-    The operands are `(left, codes, scales, zeros)`. `quantised` is `[columns, blocks, bytes]`, with
-    unsigned codes packed from the low end of each byte, and the last two are `[columns, blocks]`.
-    The last block may reach beyond the depth.
+    The operands are `(left, quantised, scales, zeros)`. `quantised` is `[columns, blocks, bytes]`,
+    with unsigned values packed from the low end of each byte. The last two are
+    `[columns, blocks]`. The last block may reach beyond the depth.
     """
 
     bits: int
     may_round_left: bool
     """Whether a kernel may quantise each block of `left` to int8."""
 
+    @property
+    def block(self) -> Size:
+        return self.operands[1].shape[2] * 8 // self.bits
+
+    def weight(self, k: Size, column: Size) -> Expr:
+        (_, quantised, scales, zeros), place = self.operands, (column, k // self.block)
+        number = bit_field(quantised, (*place, k % self.block), self.bits)
+        return (number.cast(F32) - zeros[place].cast(F32)) * scales[place].cast(F32)
+
     def expand(self, shape: Shape) -> Tensor:
-        left, quantised, scales, zeros = self.operands
-        block = quantised.shape[2] * 8 // self.bits
-
-        def weight(at: Shape) -> Expr:
-            place = at[1], at[0] // block
-            code = bit_field(quantised, (*place, at[0] % block), self.bits)
-            return (code.cast(F32) - zeros[place].cast(F32)) * scales[place].cast(F32)
-
-        return matmul(left, tabulate((left.shape[-1], shape[-1]), weight))
+        left = self.operands[0]
+        return matmul(left, tabulate((left.shape[-1], shape[-1]), lambda at: self.weight(*at)))
 
 
 def bit_field(packed: Tensor, position: Shape, bits: int) -> Expr:

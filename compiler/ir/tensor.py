@@ -20,7 +20,7 @@ from mortise.compiler.dtypes import COMPUTABLE, Array, DType, Number, highest, l
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import Arithmetic, where
-from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative
+from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative, Result
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, loop_indices
 from mortise.compiler.sizes.limits import MOST_ELEMENTS, require_feasible
@@ -61,6 +61,11 @@ class Pointwise(Form):
     @cached_property
     def loads(self) -> list[Load]:
         return [expr for expr in self.exprs if isinstance(expr, Load)]
+
+    @cached_property
+    def has_result(self) -> bool:
+        """Whether it depends on a value that exists only inside its anchor, as scores do."""
+        return any(isinstance(expr, Result) for expr in self.exprs)
 
     def nesting(self, rewrite: Callable[[Size], Size] = lambda size: size) -> int:
         """Of the body's formulas, after `rewrite`. The test of a sign counts as one more level."""

@@ -65,6 +65,11 @@ class Value(Arithmetic):
         """`self * factor + addend`, rounded once where the machine can."""
         return self.apply("multiply_add", self, factor, addend)
 
+    def reinterpret(self, dtype: DType) -> Value:
+        """The same bits, in lanes of another width."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.kernel.compute("bitcast", dtype, lanes, self)
+
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
         """Lanes of `self` followed by those of `other`, by number."""
         second = self if other is None else other
@@ -195,6 +200,10 @@ class KernelBuilder:
         result = Value(self, dtype, lanes)
         self.record(Instruction(operation, result, operands, detail))
         return result
+
+    def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
+        """The result of one of LLVM's intrinsics, which has the given type."""
+        return self.compute("intrinsic", dtype, lanes, *operands, detail=name)
 
     def do(self, operation: str, *operands: Any, detail: Any = None) -> None:
         self.record(Instruction(operation, None, operands, detail))

@@ -7,7 +7,8 @@ for the value of an expression there.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,6 +59,12 @@ class Emitter:
         """The emitter for `lanes` steps of an index at once. An axis of length 1 has no index."""
         along = index if isinstance(index, Index) else None
         return replace(self.at({index: first}), along=along, lanes=lanes, mask=mask)
+
+    @contextmanager
+    def nested_loops(self, indices: Sequence[Index]) -> Iterator[Emitter]:
+        k = self.k
+        with ExitStack() as loops:
+            yield self.at({i: loops.enter_context(k.loop(0, k.size(i.extent))) for i in indices})
 
     def given(self, number: int, value: Value) -> Emitter:
         """The emitter in which `result(number)` is known."""

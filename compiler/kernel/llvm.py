@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from mortise.compiler.dtypes import BOOL, F32, FLOATS, DType, Number
+from mortise.compiler.dtypes import BF16, BOOL, F32, F64, FLOATS, DType, Number
 from mortise.compiler.kernel.builder import Instruction, KernelBuilder, Memory, Value, Variable
 
 ENTRY = "kernel"
@@ -56,7 +56,7 @@ def _kind(dtype: DType) -> int:
 
 def _element(dtype: DType) -> str:
     if dtype in FLOATS:
-        return "float" if dtype == F32 else "double"
+        return {BF16: "bfloat", F32: "float", F64: "double"}[dtype]
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
 
 
@@ -230,12 +230,6 @@ class _LlvmPrinter:
     def _scale(self, i: Instruction, x: Value, power: Value) -> str:
         name = "llvm.x86.avx512.mask.scalef.ps.512"
         return self.call(_type(x), name, _typed(x), _typed(power), _typed(x), "i16 -1", "i32 4")
-
-    def _pair_products(self, i: Instruction, total: Value, *factors: Value) -> str:
-        pairs = _vector("bfloat", 2 * total.lanes)
-        a, b = (f"{pairs} {self.temporary(f'bitcast {_typed(x)} to {pairs}')}" for x in factors)
-        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
-        return self.call(_type(total), name, _typed(total), a, b)
 
     def _hold(self, i: Instruction, *values: Value) -> str:
         constraints = ",".join([i.detail] * len(values) + ["~{memory}"])

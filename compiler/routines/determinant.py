@@ -1,42 +1,30 @@
-"""Gaussian elimination with partial pivoting, in a copy. A team shares the rows below the pivot."""
+"""Gaussian elimination with partial pivoting, in a copy. A work-group shares the rows."""
 
 from dataclasses import dataclass
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Determinant
 from mortise.compiler.kernel.builder import KernelBuilder, Value
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of
+from mortise.compiler.routines.planner import Routine, RoutinePlanner
 from mortise.compiler.routines.work_group import Access, WorkGroup
-from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.symbolic import Size, ceil_div
+from mortise.compiler.sizes.symbolic import ceil_div
 
 
 def plan_determinant(planner: RoutinePlanner, step: Step, form: Determinant) -> None:
     matrices = planner.copy(step.operands[0])
 
-    def describe(bind: Binding) -> _Determinant:
-        return _Determinant(Access.of(bind, matrices), Access.of(bind, step.output), planner.lanes)
-
-    planner.launch(describe, origins_of(step))
+    count, order, _ = matrices.shape
+    cost = 3 * order * order * ceil_div(order, planner.lanes)
+    planner.launch(
+        step, lambda of: _Elimination(of(matrices), of(step.output), items=count, item_cost=cost)
+    )
 
 
 @dataclass(frozen=True)
-class _Determinant:
+class _Elimination(Routine):
     matrices: Access
     target: Access
-    lanes: int
-
-    cooperative = True
-
-    @property
-    def items(self) -> Size:
-        return self.target.shape[0]
-
-    @property
-    def item_cost(self) -> Size:
-        order = self.matrices.shape[1]
-        return 3 * order * order * ceil_div(order, self.lanes)
 
     def emit(self, group: WorkGroup, item: Value) -> None:
         k, matrix = group.k, self.matrices

@@ -1,24 +1,23 @@
 """Stockham's FFT, which needs no reordering. Each lane has a line; factors are found as it runs.
 
 while some of the length is left, take the first radix that divides it
-    for each butterfly, shared by the team
+    for each butterfly, shared by the group
         read `radix` elements spread evenly over one side of the work space
         write their transform, turned by roots of unity, to the other side
 """
 
 import cmath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.fourier import RADICES, Complex, Fourier
 from mortise.compiler.kernel.builder import Int, Value
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
+from mortise.compiler.routines.planner import Routine, RoutinePlanner, temporary
 from mortise.compiler.routines.work_group import Access, Span, WorkGroup, unravel
-from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.symbolic import Size, ceil_div, minimum
+from mortise.compiler.sizes.symbolic import ceil_div, minimum
 
 
 def plan_fourier(planner: RoutinePlanner, step: Step, form: Fourier) -> None:
@@ -28,31 +27,20 @@ def plan_fourier(planner: RoutinePlanner, step: Step, form: Fourier) -> None:
     shape = ceil_div(lines, lanes), 2, length, 2, minimum(lines, lanes)
     sides = temporary(shape, step.output.dtype)
 
-    def describe(bind: Binding) -> _Fourier:
-        places = step.operands[0], roots, sides, step.output
-        source, table, space, target = (Access.of(bind, x) for x in places)
-        return _Fourier(source, table, space, target, lanes)
-
-    planner.launch(describe, origins_of(step))
+    places, cost = (step.operands[0], roots, sides, step.output), (40 + 6 * lanes) * length
+    routine: Callable[..., Routine] = partial(
+        _Stockham, lanes=lanes, items=shape[0], item_cost=cost
+    )
+    planner.launch(step, lambda of: routine(*map(of, places)))
 
 
 @dataclass(frozen=True)
-class _Fourier:
+class _Stockham(Routine):
     source: Access
     roots: Access
     sides: Access
     target: Access
     lanes: int
-
-    cooperative = True
-
-    @property
-    def items(self) -> Size:
-        return self.sides.shape[0]
-
-    @property
-    def item_cost(self) -> Size:
-        return (40 + 6 * self.lanes) * self.target.shape[1]
 
     def emit(self, group: WorkGroup, item: Value) -> None:
         k = group.k

@@ -1,65 +1,54 @@
 """The columns of a state never meet, so an item takes one vector of them through all tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.linear_attention import LinearAttention
 from mortise.compiler.kernel.builder import Int, Value
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of
-from mortise.compiler.routines.work_group import Access, WorkGroup, grid_of, locate
-from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.routines.planner import Routine, RoutinePlanner
+from mortise.compiler.routines.work_group import Access, WorkGroup, locate
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.indexing import Shape
-from mortise.compiler.sizes.symbolic import Size, product
+from mortise.compiler.sizes.symbolic import ceil_div
 
 
 def plan_linear_attention(planner: RoutinePlanner, step: Step, form: LinearAttention) -> None:
     operands = [planner.stored(operand) for operand in step.operands]
 
-    def describe(bind: Binding) -> _LinearAttention:
-        first, queries, keys, gates, values, rates = (Access.of(bind, x) for x in operands)
-        return _LinearAttention(
-            *(first, queries, keys, gates, values, rates if form.corrects else None),
-            *(Access.of(bind, step.output), form.keeps_states, planner.lanes),
-        )
-
-    planner.launch(describe, origins_of(step))
+    (batch, heads, _, width), (tokens, group, depth) = (
+        step.output.shape,
+        step.operands[1].output.shape[2:],
+    )
+    routine: Callable[..., Routine] = partial(
+        _StateUpdates,
+        corrects=form.corrects,
+        keeps_states=form.keeps_states,
+        items=batch * heads * ceil_div(width, planner.lanes),
+        item_cost=4 * tokens * depth * (group + 2),
+        cooperative=False,
+    )
+    planner.launch(step, lambda of: routine(*map(of, (*operands, step.output))))
 
 
 @dataclass(frozen=True)
-class _LinearAttention:
+class _StateUpdates(Routine):
     first: Access
     queries: Access
     keys: Access
     gates: Access
     values: Access
-    rates: Access | None
+    rates: Access
     target: Access
     """Its first rows are also where the state lives between tokens."""
     keeps_states: bool
-    lanes: int
-
-    cooperative = False
-
-    @property
-    def _grid(self) -> Shape:
-        batch, heads, _, width = self.target.shape
-        return batch, heads, width
-
-    @property
-    def items(self) -> Size:
-        return product(grid_of(self._grid, self.lanes, 2))
-
-    @property
-    def item_cost(self) -> Size:
-        tokens, group_heads, depth = self.queries.shape[2:]
-        return 4 * tokens * depth * (group_heads + 2)
+    corrects: bool
 
     def emit(self, group: WorkGroup, item: Value) -> None:
         k, target = group.k, self.target
-        *head, span = locate(group, item, self._grid, 2)
+        *head, span = locate(group, item, (*target.shape[:2], target.shape[3]), 2)
         tokens, group_heads, depth = map(k.size, self.queries.shape[2:])
-        zero = k.value(0, F32, self.lanes)
+        zero = k.value(0, F32, group.lanes)
 
         def gated(token: Int, row: Int) -> Value:
             return target.load(k, *head, row, span) * self.gates.load(k, *head, token, row)
@@ -68,7 +57,7 @@ class _LinearAttention:
             target.store(k, (*head, row, span), self.first.load(k, *head, row, span))
         with k.loop(0, tokens) as token:
             update = self.values.load(k, *head, token, span)
-            if self.rates is not None:
+            if self.corrects:
                 recalled = k.variable(zero)
                 with k.loop(0, depth) as row:
                     recalled.value += gated(token, row) * self.keys.load(k, *head, token, row)

@@ -1,8 +1,9 @@
 """What a provider offers to routines, and what it gets from them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Const, Load, children
 from mortise.compiler.ir.tensor import Form, Tensor, from_weight
 from mortise.compiler.kernel.builder import Value
-from mortise.compiler.routines.work_group import WorkGroup
+from mortise.compiler.routines.work_group import Access, WorkGroup
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
@@ -21,21 +22,18 @@ from mortise.compiler.weights import Weight
 _ALIGNMENT = 64
 
 
-class Routine(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class Routine(ABC):
     """A kernel for any provider, described by hashable data."""
 
-    @property
-    def items(self) -> Size:
-        """How many independent pieces the work falls into."""
+    items: Size
+    """How many independent pieces the work falls into."""
+    item_cost: Size
+    """Roughly the cycles that one takes on a CPU."""
+    cooperative: bool = True
+    """Whether an item gets a whole work-group, or a single work-item."""
 
-    @property
-    def item_cost(self) -> Size:
-        """Roughly the cycles that one takes on a CPU."""
-
-    @property
-    def cooperative(self) -> bool:
-        """Whether an item gets a team of the machine's `group_size`, or a team of one."""
-
+    @abstractmethod
     def emit(self, group: WorkGroup, item: Value) -> None: ...
 
 
@@ -45,8 +43,14 @@ class RoutinePlanner:
     group_size: int
     compute: Callable[[Step, Sequence[int]], object]
     """Launches a step that has no anchor, with its output's axes in the given order."""
-    launch: Callable[[Callable[[Binding], Routine], Sequence[str]], None]
+    launch_routine: Callable[[Callable[[Binding], Routine], Sequence[str]], None]
     """Launches a routine, with the origins to report for it."""
+
+    def launch(
+        self, step: Step, describe: Callable[[Callable[[Step | Tensor], Access]], Routine]
+    ) -> None:
+        """`describe` gets the function that makes an operand or a tensor accessible."""
+        self.launch_routine(lambda bind: describe(partial(Access.of, bind)), step.all_origins)
 
     def fill(self, tensor: Tensor, operand: Step) -> Tensor:
         """Store an operand's elements in a tensor of its shape."""
@@ -84,7 +88,3 @@ def _computed(tensor: Tensor) -> Weight:
 def temporary(shape: Sequence[Size], dtype: DType) -> Tensor:
     """Memory in the arena, from the first launch that touches it to the last."""
     return Tensor(shape, dtype, Form())
-
-
-def origins_of(step: Step) -> list[str]:
-    return [name for part in (*step.operands, step) for name in part.origins]

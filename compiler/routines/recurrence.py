@@ -5,18 +5,19 @@ for each step, and each of its phases
     states = formulas of the sums, the terms and the states, a vector of units at a time
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.recurrence import Phase, Recurrence
 from mortise.compiler.ir.scalar import Expr, Result, at_least, walk, when
+from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
+from mortise.compiler.routines.planner import Routine, RoutinePlanner, temporary
 from mortise.compiler.routines.work_group import Access, Span, WorkGroup, unravel
-from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape, unflatten
 from mortise.compiler.sizes.symbolic import Size, ceil_div, minimum, total
@@ -28,7 +29,7 @@ _WIDE_LANES = 16
 
 
 def plan_recurrence(planner: RoutinePlanner, step: Step, form: Recurrence) -> None:
-    cells, batch, _, _ = step.output.shape
+    cells, batch, length, units = step.output.shape
     alone = planner.group_size == 1
     vectors = _VECTORS if alone else 1
     rows = 1 if batch == 1 or not alone else 4 if planner.lanes >= _WIDE_LANES else 2
@@ -38,26 +39,29 @@ def plan_recurrence(planner: RoutinePlanner, step: Step, form: Recurrence) -> No
     tiles = [_tiles(planner, x, width) for x in step.operands[count + len(form.terms) :]]
     sums = [temporary((cells, batch, x.output.shape[1] * width), step.output.dtype) for x in tiles]
 
-    def describe(bind: Binding) -> _Recurrence:
-        def named(names: tuple[Result, ...], steps: tuple[Step, ...]) -> tuple[_Named, ...]:
-            return tuple(zip(names, (Access.of(bind, x) for x in steps), strict=True))
+    loads = total(matrix.output.shape[1] for matrix in tiles) * units * vectors
+    each_step = loads + (loads + 100 * ceil_div(units, planner.lanes)) * minimum(batch, rows)
 
-        stages = tuple(
-            _Stage(phase, Access.of(bind, matrix), Access.of(bind, buffer))
-            for phase, matrix, buffer in zip(form.phases, tiles, sums, strict=True)
+    def describe(of: Callable[[Step | Tensor], Access]) -> _CellSequence:
+        return _CellSequence(
+            firsts=tuple(zip(form.states, map(of, firsts), strict=True)),
+            terms=tuple(zip(form.terms, map(of, terms), strict=True)),
+            phases=tuple(map(_PhaseMemory, form.phases, map(of, tiles), map(of, sums))),
+            target=of(step.output),
+            rows=rows,
+            vectors=vectors,
+            items=cells * ceil_div(batch, rows),
+            item_cost=(length - count) * each_step,
         )
-        given = named(form.states, firsts), named(form.terms, terms)
-        output = Access.of(bind, step.output)
-        return _Recurrence(*given, stages, output, rows, vectors, planner.lanes)
 
-    planner.launch(describe, origins_of(step))
+    planner.launch(step, describe)
 
 
 def _tiles(planner: RoutinePlanner, matrices: Step, width: int) -> Step:
     """The matrices side by side, as `[cells, tiles, depth, width]`, padded with zeros."""
     cells, count, units, depth = matrices.output.shape
     shape = (cells, ceil_div(count * units, width), depth, width)
-    # A thread reads one tile after another, and a team's members read theirs together.
+    # A thread reads one tile after another, and a group's work-items read theirs together.
     order = (0, 1, 2, 3) if planner.group_size == 1 else (0, 2, 1, 3)
 
     def ordered(values: Shape) -> Shape:
@@ -76,7 +80,7 @@ def _tiles(planner: RoutinePlanner, matrices: Step, width: int) -> Step:
 _Named = tuple[Result, Access]
 
 
-class _Stage(NamedTuple):
+class _PhaseMemory(NamedTuple):
     phase: Phase
     tiles: Access
     sums: Access
@@ -89,41 +93,23 @@ class _Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Recurrence:
+class _CellSequence(Routine):
     firsts: tuple[_Named, ...]
     terms: tuple[_Named, ...]
-    stages: tuple[_Stage, ...]
+    phases: tuple[_PhaseMemory, ...]
     target: Access
     """Its last rows are also where the states live between steps."""
     rows: int
     vectors: int
-    lanes: int
-
-    cooperative = True
 
     @property
     def _steps(self) -> Size:
         return self.target.shape[2] - len(self.firsts)
 
-    @property
-    def _blocks(self) -> Size:
-        return ceil_div(self.target.shape[1], self.rows)
-
-    @property
-    def items(self) -> Size:
-        return self.target.shape[0] * self._blocks
-
-    @property
-    def item_cost(self) -> Size:
-        _, batch, _, units = self.target.shape
-        loads = total(stage.tiles.shape[1] for stage in self.stages) * units * self.vectors
-        cell = 100 * ceil_div(units, self.lanes)
-        return self._steps * (loads + (loads + cell) * minimum(batch, self.rows))
-
     def emit(self, group: WorkGroup, item: Value) -> None:
         k = group.k
         cells, batch, _, units = (k.size(length) for length in self.target.shape)
-        cell, block = unravel(item, (cells, k.size(self._blocks)))
+        cell, block = unravel(item, (cells, k.size(ceil_div(self.target.shape[1], self.rows))))
         rows = 1 if self.rows == 1 else k.min(batch - block * self.rows, self.rows)
         place, steps = _Place(cell, block * self.rows, rows), k.size(self._steps)
         with group.distribute_spans(rows, units) as (row, span):
@@ -132,41 +118,41 @@ class _Recurrence:
                 self.target.store(k, (*at, steps + number, span), first.load(k, *at, span))
         group.barrier()
         with k.loop(0, steps) as step:
-            for stage in self.stages:
-                self._multiply(group, stage, place, step)
+            for part in self.phases:
+                self._multiply(group, part, place, step)
                 group.barrier()
                 with group.distribute_spans(rows, units) as (row, span):
-                    self._update(group, stage, (cell, place.first_row + row), step, span)
+                    self._update(group, part, (cell, place.first_row + row), step, span)
                 group.barrier()
 
-    def _multiply(self, group: WorkGroup, stage: _Stage, place: _Place, step: Value) -> None:
+    def _multiply(self, group: WorkGroup, part: _PhaseMemory, place: _Place, step: Value) -> None:
         k = group.k
-        tiles = k.size(stage.tiles.shape[1])
+        tiles = k.size(part.tiles.shape[1])
         with group.distribute(tiles) as number:
             # Back and forth: where the matrices outgrow a cache, the part read last is still there.
             tile = where((step & 1).equals(0), number, tiles - 1 - number)
             if self.rows == 1:
-                self._multiply_tile(group, stage, place, tile, 1)
+                self._multiply_tile(group, part, place, tile, 1)
                 return
             with k.when(k.value(place.rows).equals(1)):
-                self._multiply_tile(group, stage, place, tile, 1)
+                self._multiply_tile(group, part, place, tile, 1)
             with k.otherwise():
-                self._multiply_tile(group, stage, place, tile, self.rows)
+                self._multiply_tile(group, part, place, tile, self.rows)
 
     def _multiply_tile(
-        self, group: WorkGroup, stage: _Stage, place: _Place, tile: Value, height: int
+        self, group: WorkGroup, part: _PhaseMemory, place: _Place, tile: Value, height: int
     ) -> None:
-        k, lanes = group.k, self.lanes
+        k, lanes = group.k, group.lanes
         # Past the batch's end the last row is repeated, which stores the same sums again.
         rows = [place.first_row + k.min(row, place.rows - 1) for row in range(height)]
         spans = [Span(vector * lanes, lanes) for vector in range(self.vectors)]
         zero = k.value(0, self.target.element.dtype, lanes)
         sums = [[k.variable(zero) for _ in spans] for _ in rows]
-        source = k.size(self._steps + stage.phase.source)
+        source = k.size(self._steps + part.phase.source)
         units = self.target.shape[3]
         totals = Totals(k, [running for row_sums in sums for running in row_sums], units)
         with totals.loop(k.size(units)) as depth:
-            columns = [stage.tiles.load(k, place.cell, tile, depth, span) for span in spans]
+            columns = [part.tiles.load(k, place.cell, tile, depth, span) for span in spans]
             for row, row_sums in zip(rows, sums, strict=True):
                 state = self.target.load(k, place.cell, row, source, depth)
                 for column, running in zip(columns, row_sums, strict=True):
@@ -174,12 +160,12 @@ class _Recurrence:
         for row, row_sums in zip(rows, sums, strict=True):
             for span, running in zip(spans, row_sums, strict=True):
                 at = (place.cell, row, span.moved(tile * (self.vectors * lanes)))
-                stage.sums.store(k, at, running.value)
+                part.sums.store(k, at, running.value)
 
     def _update(
-        self, group: WorkGroup, stage: _Stage, line: tuple[Int, Int], step: Value, span: Span
+        self, group: WorkGroup, part: _PhaseMemory, line: tuple[Int, Int], step: Value, span: Span
     ) -> None:
-        k, phase = group.k, stage.phase
+        k, phase = group.k, part.phase
         steps, units = k.size(self._steps), k.size(self.target.shape[3])
         used = set(walk(*(formula for _, formula in phase.updates)))
         known = {
@@ -190,7 +176,7 @@ class _Recurrence:
         for number, (name, _) in enumerate(self.firsts):
             known[name.number] = self.target.load(k, *line, steps + number, span)
         for number, name in enumerate(phase.products):
-            known[name.number] = stage.sums.load(k, *line, span.moved(units * number))
+            known[name.number] = part.sums.load(k, *line, span.moved(units * number))
         emitter = Emitter(k, results=known)
         for number, formula in phase.updates:
             self.target.store(k, (*line, steps + number, span), emitter.value(formula))

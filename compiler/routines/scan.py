@@ -1,7 +1,8 @@
-"""Running sums and products. A team cuts a line into stretches, and first totals each."""
+"""Running sums and products. A group cuts a line into stretches, and first totals each."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import replaced
@@ -9,15 +10,14 @@ from mortise.compiler.ir.procedures import PrefixScan
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.kernel.emitter import operate
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
+from mortise.compiler.routines.planner import Routine, RoutinePlanner, temporary
 from mortise.compiler.routines.work_group import Access, Coordinate, WorkGroup, grid_of, locate
-from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.symbolic import Size, ceil_div, product
+from mortise.compiler.sizes.symbolic import ceil_div, product
 
 _ENOUGH_LINES = 4096
-"""So many lines keep a device busy without teams, which read everything twice."""
+"""So many lines keep a device busy without groups, which read everything twice."""
 
 
 def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
@@ -27,38 +27,30 @@ def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
     shared = 1 < planner.group_size <= estimate(shape[axis]) and estimate(lines) < _ENOUGH_LINES
     totals = temporary(replaced(shape, axis, planner.group_size), step.output.dtype)
 
-    def describe(bind: Binding) -> _Scan:
-        return _Scan(
-            Access.of(bind, step.operands[0]),
-            Access.of(bind, step.output),
-            Access.of(bind, totals) if shared else None,
-            *(axis, max(later, default=None), planner.lanes, form.combine),
-        )
-
-    planner.launch(describe, origins_of(step))
+    along = max(later, default=None)
+    routine = partial(
+        _RunningTotals,
+        axis=axis,
+        along=along,
+        combine=form.combine,
+        items=product(grid_of(replaced(shape, axis, 1), planner.lanes, along)),
+        item_cost=4 * shape[axis],
+        cooperative=shared,
+    )
+    planner.launch(
+        step,
+        lambda of: routine(of(step.operands[0]), of(step.output), of(totals) if shared else None),
+    )
 
 
 @dataclass(frozen=True)
-class _Scan:
+class _RunningTotals(Routine):
     source: Access
     target: Access
     totals: Access | None
     axis: int
     along: int | None
-    lanes: int
     combine: str
-
-    @property
-    def items(self) -> Size:
-        return product(grid_of(replaced(self.source.shape, self.axis, 1), self.lanes, self.along))
-
-    @property
-    def item_cost(self) -> Size:
-        return 4 * self.source.shape[self.axis]
-
-    @property
-    def cooperative(self) -> bool:
-        return self.totals is not None
 
     def emit(self, group: WorkGroup, item: Value) -> None:
         k, shape, dtype = group.k, self.source.shape, self.target.element.dtype

@@ -1,16 +1,16 @@
 """Writes at places that come from data. Updates that may collide belong to one item, in order."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.procedures import Scatter
 from mortise.compiler.kernel.builder import Value
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of
+from mortise.compiler.routines.planner import Routine, RoutinePlanner
 from mortise.compiler.routines.work_group import Access, Coordinate, WorkGroup, grid_of, locate
-from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape
-from mortise.compiler.sizes.symbolic import Size, product
+from mortise.compiler.sizes.symbolic import product
 
 
 def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
@@ -21,46 +21,35 @@ def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
     # Lanes need a common place.
     in_rows = form.axis < step.output.rank - 1 and last != 0 and last not in places.body.indices
 
-    def describe(bind: Binding) -> _Scatter:
-        return _Scatter(
-            Access.of(bind, places),
-            Access.of(bind, updates),
-            Access.of(bind, step.output),
-            *(form.axis, step.output.rank - 1 if in_rows else None, planner.lanes),
-            *(form.combine, form.distinct),
-        )
-
-    planner.launch(describe, origins_of(step))
+    along, shape = step.output.rank - 1 if in_rows else None, updates.output.shape
+    independent = shape if form.distinct else replaced(shape, form.axis, 1)
+    routine = partial(
+        _Updates,
+        independent=independent,
+        axis=form.axis,
+        along=along,
+        combine=form.combine,
+        items=product(grid_of(independent, planner.lanes, along)),
+        item_cost=5 * (1 if form.distinct else shape[form.axis]),
+        cooperative=False,
+    )
+    planner.launch(step, lambda of: routine(of(places), of(updates), of(step.output)))
 
 
 @dataclass(frozen=True)
-class _Scatter:
+class _Updates(Routine):
     places: Access
     updates: Access
     target: Access
     axis: int
     along: int | None
-    lanes: int
     combine: str | None
-    distinct: bool
-
-    cooperative = False
-
-    @property
-    def _independent(self) -> Shape:
-        return self.updates.shape if self.distinct else replaced(self.updates.shape, self.axis, 1)
-
-    @property
-    def items(self) -> Size:
-        return product(grid_of(self._independent, self.lanes, self.along))
-
-    @property
-    def item_cost(self) -> Size:
-        return 5 * (1 if self.distinct else self.updates.shape[self.axis])
+    independent: Shape
+    """The grid of updates that cannot collide."""
 
     def emit(self, group: WorkGroup, item: Value) -> None:
-        at = locate(group, item, self._independent, self.along)
-        if self.distinct:
+        at = locate(group, item, self.independent, self.along)
+        if self.independent == self.updates.shape:
             self._update(group, at)
             return
         with group.k.loop(0, group.k.size(self.updates.shape[self.axis])) as at[self.axis]:

@@ -1,24 +1,23 @@
 """A stable merge sort that carries only as many of each run's smallest as are wanted.
 
 for runs of 1, 2, 4, ... elements, from one side of the work space to the other
-    for each stretch of each merged pair, shared by the team
+    for each stretch of each merged pair, shared by the group
         find by bisection how many of the elements before it came from the left run
         merge from there
 
-A team of one that wants only a few keeps them sorted instead, and inserts what beats the last.
+A single thread that wants only a few keeps them sorted instead, and inserts what beats the last.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from mortise.compiler.dtypes import I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Sort
 from mortise.compiler.kernel.builder import Int, KernelBuilder, Value
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
+from mortise.compiler.routines.planner import Routine, RoutinePlanner, temporary
 from mortise.compiler.routines.work_group import Access, WorkGroup, unravel
-from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.symbolic import Size
 
 _STRETCH = 16
 """What a member merges after one bisection. Longer stretches leave more members idle."""
@@ -31,27 +30,15 @@ def plan_sort(planner: RoutinePlanner, step: Step, form: Sort) -> None:
     lines, count, _ = step.operands[0].output.shape
     runs = temporary((lines, 2, count), I64)
 
-    def describe(bind: Binding) -> _Sort:
-        return _Sort(*(Access.of(bind, x) for x in (keys, runs, step.output)))
-
-    planner.launch(describe, origins_of(step))
+    routine = partial(_MergeSort, items=lines, item_cost=100 * count)
+    planner.launch(step, lambda of: routine(of(keys), of(runs), of(step.output)))
 
 
 @dataclass(frozen=True)
-class _Sort:
+class _MergeSort(Routine):
     keys: Access
     runs: Access
     target: Access
-
-    cooperative = True
-
-    @property
-    def items(self) -> Size:
-        return self.target.shape[0]
-
-    @property
-    def item_cost(self) -> Size:
-        return 100 * self.keys.shape[1]
 
     def emit(self, group: WorkGroup, item: Value) -> None:
         if group.size > 1:

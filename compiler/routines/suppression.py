@@ -14,11 +14,10 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Suppression
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.kernel.builder import Int, Value, Variable
-from mortise.compiler.routines.planner import RoutinePlanner, origins_of, temporary
+from mortise.compiler.routines.planner import Routine, RoutinePlanner, temporary
 from mortise.compiler.routines.work_group import Access, WorkGroup, unravel
-from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.symbolic import Size, ceil_div
+from mortise.compiler.sizes.symbolic import ceil_div
 
 _DROPPED = lowest(I64)
 _LOW_HALF = 0xFFFFFFFF
@@ -31,16 +30,15 @@ def plan_suppression(planner: RoutinePlanner, step: Step, form: Suppression) -> 
     standings = temporary((images, classes, boxes), I64)
     bests = temporary((images, classes, planner.group_size), I64)
 
-    def describe(bind: Binding) -> _Suppression:
-        places: list[Step | Tensor] = [*step.operands, gathered, standings, bests, step.output]
-        return _Suppression(planner.lanes, *(Access.of(bind, x) for x in places))
-
-    planner.launch(describe, origins_of(step))
+    places: list[Step | Tensor] = [*step.operands, gathered, standings, bests, step.output]
+    cost = (step.output.shape[2] + 10) * ceil_div(boxes, planner.lanes)
+    planner.launch(
+        step, lambda of: _GreedyChoice(*map(of, places), items=images * classes, item_cost=cost)
+    )
 
 
 @dataclass(frozen=True)
-class _Suppression:
-    lanes: int
+class _GreedyChoice(Routine):
     edges: Access
     ranks: Access
     is_candidate: Access
@@ -49,16 +47,6 @@ class _Suppression:
     standings: Access
     bests: Access
     target: Access
-
-    cooperative = True
-
-    @property
-    def items(self) -> Size:
-        return self.target.shape[0] * self.target.shape[1]
-
-    @property
-    def item_cost(self) -> Size:
-        return (self.target.shape[2] + 10) * ceil_div(self.ranks.shape[2], self.lanes)
 
     def emit(self, group: WorkGroup, item: Value) -> None:
         k = group.k

@@ -1,4 +1,4 @@
-"""What a routine is written with: a team that shares loops, and arrays to load and store."""
+"""What a routine is written with: a work-group that shares loops, and arrays to load and store."""
 
 from __future__ import annotations
 

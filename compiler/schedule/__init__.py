@@ -1,1 +1,1 @@
-"""From the loop IR to a list of launches: fusion, layout and the memory plan."""
+"""What providers share when they turn steps into launches: layouts, loop nests and memory."""

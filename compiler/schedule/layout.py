@@ -8,7 +8,7 @@ from typing import Any
 from mortise.compiler.dtypes import DType
 from mortise.compiler.ir.scalar import Expr, Load, RangeCheck, Read, Rewriter, checked
 from mortise.compiler.ir.tensor import Constant, Input, Tensor
-from mortise.compiler.schedule.steps import FusedGraph, Step
+from mortise.compiler.schedule.steps import StageIR, Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
 from mortise.compiler.sizes.symbolic import Index, Size
@@ -47,6 +47,16 @@ class ArenaBuffer(Buffer):
 
 
 @dataclass(frozen=True)
+class ScratchBuffer(Buffer):
+    """Stands for a tensor between two fused problems, of which their kernel keeps only a part.
+
+    The launch has no memory for it. Its slot is negative, and the kernel says where that points.
+    """
+
+    slot: int
+
+
+@dataclass(frozen=True)
 class View:
     buffer: Buffer
     strides: Shape
@@ -62,12 +72,12 @@ def typical_stride(offset: Size, index: Index) -> float:
 class Layout:
     """Inputs, outputs and constants are row-major; other tensors take any order of axes."""
 
-    def __init__(self, fused: FusedGraph, pitches: Sequence[Shape | None] = ()) -> None:
+    def __init__(self, ir: StageIR, pitches: Sequence[Shape | None] = ()) -> None:
         """An output with a pitch is a box within a row-major tensor of that shape."""
-        self._parts = fused.parts
+        self._pieces = ir.pieces
         self._views = {
             output: View(OutputBuffer(number), dense_strides(pitch or output.shape))
-            for number, (output, pitch) in enumerate(zip_longest(fused.outputs, pitches))
+            for number, (output, pitch) in enumerate(zip_longest(ir.outputs, pitches))
         }
 
     def place(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
@@ -76,9 +86,13 @@ class Layout:
             self._views[tensor] = self._new_view(tensor, order)
         return self._views[tensor]
 
+    def hold(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None = None) -> None:
+        """Place a tensor in a given buffer."""
+        self._views[tensor] = View(buffer, dense_strides(tensor.shape, order))
+
     def _new_view(self, tensor: Tensor, order: Sequence[int] | None) -> View:
-        if tensor in self._parts:
-            whole, axis, start = self._parts[tensor]
+        if tensor in self._pieces:
+            whole, axis, start = self._pieces[tensor]
             view = self.place(whole, order)
             return View(view.buffer, view.strides, view.offset + start * view.strides[axis])
         if isinstance(tensor.form, Input):
@@ -104,18 +118,22 @@ class Layout:
             if not isinstance(offset, int) and offset.indices >= set(moving.values())
         ]
         if covering:
-            _, offset = max(covering, key=lambda pair: _leadership(pair[0]))
+            _, offset = max(covering, key=lambda pair: _layout_priority(pair[0]))
             ranked = iter(sorted(moving, key=lambda axis: -typical_stride(offset, moving[axis])))
             axes = [next(ranked) if axis in moving else axis for axis in axes]
         return axes
 
 
-def _leadership(source: Tensor) -> tuple[bool, int]:
+def _layout_priority(source: Tensor) -> tuple[bool, int]:
+    """A result follows the layout of a computed tensor if it can, and of the largest one."""
     return not isinstance(source.form, Constant | Input), estimate(source.size)
 
 
 class Binding:
-    """The buffers and checks of one launch, numbered so that like steps give equal kernels."""
+    """Numbers the buffers and the run-time checks of one launch.
+
+    A kernel knows only those numbers, so layers that are alike share one kernel.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.buffers: list[Buffer] = []
@@ -124,10 +142,12 @@ class Binding:
         self._rewrite = Rewriter(visit=self._visit)
 
     def __call__(self, expr: Expr) -> Expr:
-        """The expression with reads for loads."""
+        """The expression with each `Load` replaced by a `Read`."""
         return self._rewrite(expr)
 
     def slot(self, buffer: Buffer) -> int:
+        if isinstance(buffer, ScratchBuffer):
+            return buffer.slot
         if buffer not in self.buffers:
             self.buffers.append(buffer)
         return self.buffers.index(buffer)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -38,6 +38,18 @@ class LoopNest:
     @property
     def exprs(self) -> list[Expr]:
         return walk(*(reduction.body for reduction in self.reductions), self.body, self.target)
+
+    def reused_parts(self, number: int, is_worth: Callable[[Expr], bool]) -> Iterator[Expr]:
+        """The largest parts of the n-th reduction's terms that a later pass over the row needs."""
+        needed = set(walk(*(later.body for later in self.reductions[number + 1 :]), self.body))
+        pending, seen = [self.reductions[number].body], set()
+        while pending:
+            if (part := pending.pop()) not in seen and not part.indices.isdisjoint(self.inner):
+                seen.add(part)
+                if part in needed and is_worth(part):
+                    yield part
+                elif part.operation != "when":
+                    pending += part.operands
 
     def _sizes(self) -> Iterator[Size]:
         return (size for e in self.exprs if not isinstance(e, Result) for size in e.sizes)

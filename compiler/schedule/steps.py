@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mortise.compiler.ir.scalar import Expr, Load, find, substitute
@@ -24,7 +24,7 @@ class Reduction(NamedTuple):
 class Step:
     output: Tensor
     body: Expr
-    """The element at `output.position`. `result(n)` in it is the anchor's, or reduction n's."""
+    """The element at `output.position`. `Result(n)` in it is the anchor's, or reduction n's."""
     origins: tuple[str, ...] = ()
     inner: tuple[Index, ...] = ()
     """What the reductions run over: axes of the output (as in a softmax), or further indices."""
@@ -41,6 +41,15 @@ class Step:
         bodies = (*(reduction.body for reduction in self.reductions), self.body)
         return find(Load, *bodies)
 
+    @property
+    def all_loads(self) -> list[Load]:
+        """Those of the anchor's operands too."""
+        return [load for step in (*self.operands, self) for load in step.loads]
+
+    @property
+    def all_origins(self) -> list[str]:
+        return [name for step in (*self.operands, self) for name in step.origins]
+
     def rearranged(self, shape: Shape, element: Callable[[Shape], Expr]) -> Step:
         """A step for a packed or padded copy of this one's output."""
         body = element(loop_indices(shape))
@@ -48,7 +57,7 @@ class Step:
 
 
 class ConcatPiece(NamedTuple):
-    """Where a tensor lies inside a larger one."""
+    """Where a tensor lies inside a concatenation."""
 
     whole: Tensor
     axis: int
@@ -56,10 +65,33 @@ class ConcatPiece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FusedGraph:
-    steps: list[Step]
-    outputs: list[Tensor]
-    parts: dict[Tensor, ConcatPiece]
+class Problem:
+    """Steps that a provider schedules together. The subclasses are in `compiler/problems/`."""
+
+    steps: tuple[Step, ...]
+
+    @property
+    def step(self) -> Step:
+        """The first one, which in most problems is the only one."""
+        return self.steps[0]
+
+    @property
+    def origins(self) -> list[str]:
+        return [name for step in self.steps for name in step.origins]
+
+
+@dataclass(frozen=True)
+class StageIR:
+    """What each pass takes and returns. Until fusion it has only the outputs."""
+
+    outputs: Sequence[Tensor]
+    steps: Sequence[Step | Problem] = ()
+    """In the order in which they run."""
+    pieces: Mapping[Tensor, ConcatPiece] = field(default_factory=dict)
+    """The stored tensors that are computed straight into their place in a concatenation."""
+
+    def each_step(self) -> list[Step]:
+        return [s for x in self.steps for s in (x.steps if isinstance(x, Problem) else [x])]
 
 
 def copy_of(tensor: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def _attended(
     bias: Tensor | None,
     causal_offset: Size | None,
 ) -> Tensor:
-    q, k, v = qkv
+    q, k, _ = qkv
     require_rank(k, "the keys", 4, 4)
     mask = Mask((*q.shape[:3], k.shape[2]))
     if bias is not None:
@@ -84,7 +84,7 @@ def _attended(
     if causal_offset is not None:
         mask.causal_but_last(causal_offset)
     mask.hides_rows = False
-    return heads.join_heads(heads.attend(q, k, v, scale or None, mask))
+    return heads.join_heads(heads.attend(qkv, scale or None, mask))
 
 
 @foreign_op(

@@ -119,12 +119,10 @@ def group_query_attention(
     seen = keys, values
     if is_shared and past_key is not None and past_value is not None:
         seen = past_key, past_value
-    k, v = (heads.shared_heads(narrow(x, 2, 0, longest), num_heads) for x in seen)
-    if head_sink is None:
-        y = heads.attend(q, k, v, scale or None, mask, softcap)
-    else:
+    k, v = (narrow(x, 2, 0, longest) for x in seen)
+    if head_sink is not None:
         require_shape(head_sink, [num_heads], "head_sink")
-        y = heads.attend_with_sinks(q, k, v, scale or None, mask, softcap, head_sink)
+    y = heads.attend((q, k, v), scale or None, mask, softcap, head_sink)
     if local_window_size >= 0:
         y = span.zero_empty_windows(y, local_window_size)
     return [heads.join_heads(y).cast(query.dtype), keys, values]

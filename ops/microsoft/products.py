@@ -7,6 +7,7 @@ from mortise.compiler.ir.tensor import Tensor
 from mortise.ops.arguments import require_rank, widened
 from mortise.ops.foreign import foreign_op
 from mortise.ops.microsoft.activations import fast_gelu
+from mortise.ops.products import ProductAttributes
 
 
 def _arranged(x: Tensor, transposed: int, rows_first: int, what: str) -> Tensor:
@@ -19,21 +20,15 @@ def _arranged(x: Tensor, transposed: int, rows_first: int, what: str) -> Tensor:
 @foreign_op("FusedMatMul")
 @foreign_op("TransposeMatMul")
 def fused_matmul(
-    a: Tensor,
-    b: Tensor,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
+    a: Tensor, b: Tensor, *, given: ProductAttributes, transBatchA: int = 0, transBatchB: int = 0
 ) -> Tensor:
     if (transBatchA or transBatchB) and a.rank != b.rank:
         raise InvalidArgument(
             f"transBatchA and transBatchB need equal ranks, not {a.rank} and {b.rank}"
         )
-    y = matmul(_arranged(a, transA, transBatchA, "A"), _arranged(b, transB, transBatchB, "B"))
-    return (y if alpha == 1 else y * alpha).cast(a.dtype)
+    left = _arranged(a, given.transA, transBatchA, "A")
+    y = matmul(left, _arranged(b, given.transB, transBatchB, "B"))
+    return (y if given.alpha == 1 else y * given.alpha).cast(a.dtype)
 
 
 @foreign_op("GemmFastGelu")

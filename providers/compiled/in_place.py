@@ -2,30 +2,33 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from mortise.compiler.ir.procedures import Scatter
 from mortise.compiler.ir.tensor import Tensor, ancestry
+from mortise.compiler.passes.rewriting import rewritten
 
 
 def update_in_place(
     pairs: Mapping[Hashable, tuple[Tensor, Tensor]], outputs: Sequence[Tensor], *, repeatable: bool
-) -> set[Hashable]:
-    """Of `(output, input)` pairs, mark and name those scatters that alone read their base.
+) -> tuple[Sequence[Tensor], set[Hashable]]:
+    """Of `(output, input)` pairs, finds the scatters that are the only readers of their base.
 
-    If they have to be `repeatable`, those that add to their base or the like are left out.
+    Gives the outputs with those scatters in place, and their keys. If a run has to be `repeatable`,
+    a scatter that combines its updates with the base is left out.
     """
     if not pairs:
-        return set()
+        return outputs, set()
     uses = Counter(outputs)
     readers = Counter(source for tensor in ancestry(outputs) for source in tensor.form.sources())
-    marked = set()
-    for key, (output, given) in pairs.items():
+    replacements = {}
+    for output, given in pairs.values():
         form = output.form
         alone = readers[given] == uses[output] == 1 and not uses[given]
         if alone and isinstance(form, Scatter) and given in (form.operands[0], form.buffer):
-            if repeatable and form.combine is not None:
-                continue
-            form.operands = (given, *form.operands[1:])
-            form.in_place = True
-            marked.add(key)
-    return marked
+            form = replace(form, operands=(given, *form.operands[1:]), in_place=True)
+            if not repeatable or form.combine is None:
+                replacements[output] = Tensor(output.shape, output.dtype, form)
+                replacements[output].origin = output.origin
+    keys = {key for key, (output, _) in pairs.items() if output in replacements}
+    return rewritten(outputs, replacements.get, as_found=True), keys

@@ -255,15 +255,14 @@ class _StageVariant:
         # place must then hit the same elements. Random indices would not.
         if self.rest and (RUN_NUMBER, ()) in traced.elements:
             safe = {}
-        self.copied_outputs = set(pairs) - update_in_place(
-            safe, outputs, repeatable=bool(self.rest)
-        )
+        final_outputs, in_place = update_in_place(safe, outputs, repeatable=bool(self.rest))
+        self.copied_outputs = set(pairs) - in_place
         """The outputs that would overwrite an input too early, and so are copied afterwards."""
         self.results = {key: values[key].dtype for key in results}
         graph = StageGraph(
             symbols=traced.compilation.guards.symbols,
             inputs=traced.inputs,
-            outputs=outputs,
+            outputs=final_outputs,
             input_names=list(map(str, stage.inputs)),
             output_names=list(map(str, results)),
             output_parent_shapes=[stage.parent_shapes.get(key) for key in results],

@@ -16,7 +16,7 @@ from mortise.providers.graph import Graph, Node
 from mortise.providers.opencl.driver import devices
 from mortise.providers.opencl.driver.context import OpenCLContext, adopt_queue, open_device
 from mortise.providers.opencl.driver.staging import StagingPool
-from mortise.providers.opencl.planning.planner import plan_sites
+from mortise.providers.opencl.planning.planner import plan_operations
 from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.program import OpenCLProgram, SessionResources
 from mortise.providers.opencl.tuning.files import MODES
@@ -94,12 +94,7 @@ class OpenCLProvider(CompilingProvider):
         return f"{self.context.info.name!r} does not share memory with the host"
 
     def build(self, graph: StageGraph) -> Program:
-        ops = plan_sites(
-            graph.outputs,
-            self._resources.uploads,
-            fusion=self.settings.optimize,
-            pitches=graph.output_parent_shapes,
-        )
+        ops = plan_operations(graph, self._resources.uploads, optimise=self.settings.optimize)
         build = partial(OpenCLProgram, ops, resources=self._resources)
         if self._tuner.mode == "off" or any(graph.output_parent_shapes):
             return build(graph)

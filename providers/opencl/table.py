@@ -14,7 +14,7 @@ from mortise.compiler.kernel.opencl import render
 from mortise.compiler.kernel.parameters import ValueTable
 from mortise.compiler.sizes.bounds import wrapped
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.symbolic import Size
+from mortise.compiler.sizes.symbolic import Size, product
 from mortise.providers.compiled.profiler import LaunchSummary, summarise
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.opencl.driver.context import OpenCLContext
@@ -38,11 +38,11 @@ Alternatives = Sequence[tuple[Rule, list[OpenCLLaunch]]]
 
 class _RenderedKernel:
     def __init__(self, description: OpenCLKernel, dialect: Dialect, unroll: bool) -> None:
-        group = WorkGroupBuilder(description.group_size, dialect)
+        group = WorkGroupBuilder(description.config.group, dialect)
         description.emit(group)
-        self.source = render(group, _PLACEHOLDER, description.group_size, unroll=unroll)
+        self.source = render(group, _PLACEHOLDER, description.config.group, unroll=unroll)
         self.parameters, self.slots = list(group.parameters), group.slots
-        self.groups, self.group_cost = description.groups, description.group_cost
+        self.groups, self.group_cost = product(description.grid), description.group_cost
         self.magnitudes = group.integers.magnitudes()
         self.exact_magnitudes = group.integers.exact_magnitudes()
 
@@ -115,7 +115,11 @@ class LaunchTable:
         # A CPU's compiler does well enough without being told to unroll, and is far quicker.
         key = launch.kernel, Dialect(self._general, launch.halves), not self.context.info.is_cpu
         kernel = _rendered.get(key) or _rendered.setdefault(key, _RenderedKernel(*key))
-        number, place, group_size = len(self._kernels), self._values.place, launch.kernel.group_size
+        number, place, group_size = (
+            len(self._kernels),
+            self._values.place,
+            launch.kernel.config.group,
+        )
         places = self._values.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
         entry = TableEntry(
             number,

@@ -17,10 +17,11 @@ from mortise.compiler.sizes.symbolic import Size, Symbol, total
 from mortise.providers.compiled.profiler import LaunchSummary, summarise
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.simd.kernel import CompiledKernel, emitted, kernel_of
-from mortise.providers.simd.microkernels.table import MicroKernelTable
+from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native import jit
+from mortise.providers.simd.native.caches import CACHE_LINE
 from mortise.providers.simd.native.dispatch import LaunchField
-from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
+from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import SimdLaunch
 
@@ -42,7 +43,7 @@ class ProgramImage:
     constants: dict[int, Array]
     """By the place of each one's address."""
     microkernels: dict[int, tuple[bytes, ...]]
-    """The object code of each `MicroKernelTable`, by the place of the table's address."""
+    """The object code of each `MicroKernel`, by the place of the table's address."""
     symbols: Sequence[Symbol]
     """Those of the stage. Sizes may also depend on `THREADS`."""
     first_arena_slot: int
@@ -84,7 +85,7 @@ def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Targe
             constants[place] = buffer.weight.derived("host", buffer.weight.array)
         elif isinstance(buffer, layout.PreparedBuffer):
             constants[place] = buffer.memory
-        elif isinstance(buffer, MicroKernelTable):
+        elif isinstance(buffer, MicroKernel):
             microkernels[place] = _object_codes(buffer)
     summaries = [
         summarise(graph, number, launch.kernel, launch.buffers, launch.origins, launch.flops)
@@ -112,7 +113,7 @@ def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Targe
 
 
 @cache
-def _object_codes(table: MicroKernelTable) -> tuple[bytes, ...]:
+def _object_codes(table: MicroKernel) -> tuple[bytes, ...]:
     return tuple(map(jit.compiled, table.functions()))
 
 
@@ -127,9 +128,9 @@ def _dump_code(
         dump.write(f"{stem}.ll", lambda: f"; {note}\n{jit.source_of(function)}\n")
         dump.write(f"{stem}.s", lambda: f"{comment} {note}\n{assembly(function)}")
 
-    tables: set[MicroKernelTable] = set()
+    tables: set[MicroKernel] = set()
     for launch, summary in zip(launches, summaries, strict=True):
-        called = [buffer for buffer in launch.buffers if isinstance(buffer, MicroKernelTable)]
+        called = [buffer for buffer in launch.buffers if isinstance(buffer, MicroKernel)]
         tables.update(called)
         calls = "".join(f"; calls microkernels/{table.name}_*" for table in called)
         write(summary.name, function_of(launch.kernel, target), ", ".join(summary.nodes) + calls)

@@ -7,17 +7,19 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 
+from mortise.compiler.dtypes import BF16
 from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
 from mortise.providers.host import executable_memory_refusal
 from mortise.providers.simd.image import build_image
-from mortise.providers.simd.native.function import CACHE_LINE
+from mortise.providers.simd.microkernels.instructions import instructions_for
+from mortise.providers.simd.native.caches import CACHE_LINE
 from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
 from mortise.providers.simd.native.target import BASELINES, choose_target, host_targets
-from mortise.providers.simd.planning.plan import Choices
+from mortise.providers.simd.planning.plan import SimdOptions
 from mortise.providers.simd.planning.planner import plan_launches
 from mortise.providers.simd.program import SimdProgram
 from mortise.providers.tensors import HOST, Allocator, Block
@@ -64,7 +66,7 @@ class SimdProvider(CompilingProvider):
         super().__init__(options, settings)
         self._target = choose_target(self.options["isa"])
         self._bfloat16 = self.options["precision"] == "bf16"
-        if self._bfloat16 and "avx512bf16" not in self._target.features:
+        if self._bfloat16 and not instructions_for(self._target, BF16):
             self._bfloat16 = False
             lack = "precision=bf16 needs the avx512 instruction set with its BF16 extension"
             warnings.warn(f"{lack}; computing in fp32", stacklevel=2)
@@ -73,12 +75,11 @@ class SimdProvider(CompilingProvider):
         self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
 
     def build(self, graph: StageGraph) -> Program:
-        winograd = self.options["winograd"] == "auto"
-        choices = Choices(self.settings.optimize, winograd, self._bfloat16, graph.exact_nodes)
-        plan = plan_launches(
-            graph.outputs, self._target, self._slabs, choices, graph.output_parent_shapes
+        options = SimdOptions(
+            self.settings.optimize, self.options["winograd"] == "auto", self._bfloat16
         )
-        image = build_image(plan.launches, graph, self._target)
+        launches = plan_launches(graph, self._target, self._slabs, options)
+        image = build_image(launches, graph, self._target)
         return SimdProgram(image, min(self.settings.threads, MOST_THREADS), self._workspace)
 
 

@@ -63,8 +63,12 @@ def load(source: Source, external: ExternalData | None = None) -> Model:
         if not known.is_known:
             raise InvalidGraph(f"the input {name!r} has no type")
     metadata = Metadata(
-        *(proto.producer_name, proto.graph.name, proto.graph.doc_string),
-        *(proto.domain, proto.doc_string, proto.model_version),
+        proto.producer_name,
+        proto.graph.name,
+        proto.graph.doc_string,
+        proto.domain,
+        proto.doc_string,
+        proto.model_version,
         {entry.key: entry.value for entry in proto.metadata_props},
     )
     outputs = {value.name: declared_type(value) for value in proto.graph.output}

@@ -79,7 +79,7 @@ def record(
     jobs: Annotated[int, typer.Option("--jobs", "-j")] = 2,
 ):
     """Run the suite, or a part of it, and update what is known of that part."""
-    options.only_as_listed()
+    options.ignore_preferred_providers()
     cases = {case.name: case for case in load_cases()}
     old = parse(FILE.read_text("utf-8"))
     known = {key: reason for key, reason in old.items() if key[1] in cases}

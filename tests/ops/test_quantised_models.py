@@ -97,9 +97,9 @@ def test_every_product_of_a_quantised_model_is_one_of_bytes(form, tmp_path):
         session.run(None, FEEDS)
     kernels = [event.kernel for event in recording.events]
     assert (
-        {"ByteGemm", "QuantisedDepthwiseConv"}
+        {"QuantisedGemm", "QuantisedDepthwiseConv"}
         <= set(kernels)
-        <= {"ByteGemm", "QuantisedDepthwiseConv", "VectorLoops"}
+        <= {"QuantisedGemm", "QuantisedDepthwiseConv", "VectorLoops"}
     )
 
 

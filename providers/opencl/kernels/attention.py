@@ -15,15 +15,14 @@ from functools import reduce
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter, operate
 from mortise.compiler.kernel.summation import Totals
-from mortise.compiler.routines.work_group import unravel
+from mortise.compiler.problems.attention import AttentionLoops
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.compiler.sizes.symbolic import Size, ceil_div
 from mortise.providers.opencl.kernels.configs import TileConfig
-from mortise.providers.opencl.kernels.group import LANES, WorkGroupBuilder
+from mortise.providers.opencl.kernels.group import LANES, OpenCLKernel, WorkGroupBuilder
 from mortise.providers.opencl.kernels.tiles import (
     Accumulators,
     LocalMatrix,
@@ -46,114 +45,109 @@ def local_bytes(tile: TileConfig) -> int:
 
 
 @dataclass(frozen=True)
-class FlashAttention:
-    tile: TileConfig
+class FlashAttention(OpenCLKernel):
+    config: TileConfig
     """Of queries by keys."""
-    head: Index
-    query: Index
-    key: Index
-    feature: Index
-    column: Index
-    queries: Expr
-    keys: Expr
-    values: Expr
-    scores: Expr
-    nan_is_zero: bool
-    body: Expr
-    target: Read
-
-    @property
-    def group_size(self) -> int:
-        return self.tile.group
+    loops: AttentionLoops
 
     @property
     def _output_tile(self) -> TileConfig:
         """The same work-items, over the queries and the values' columns."""
-        along = self.tile.columns // self.tile.item_columns
-        wanted = ceil_div(min(estimate(self.column.extent), _WIDEST), along)
+        along = self.config.columns // self.config.item_columns
+        wanted = ceil_div(min(estimate(self.loops.column.extent), _WIDEST), along)
         assert isinstance(wanted, int)
         each = min(1 << (wanted - 1).bit_length(), _MOST_ITEM_COLUMNS)
-        depth = min(self.tile.depth, self.tile.columns)
-        return replace(self.tile, columns=along * each, item_columns=each, depth=depth)
+        depth = min(self.config.depth, self.config.columns)
+        return replace(self.config, columns=along * each, item_columns=each, depth=depth)
 
     @property
-    def _grid(self) -> tuple[Size, ...]:
-        across = ceil_div(self.column.extent, self._output_tile.columns)
-        return self.head.extent, ceil_div(self.query.extent, self.tile.rows), across
-
-    @property
-    def groups(self) -> Size:
-        return product(self._grid)
+    def grid(self) -> tuple[Size, ...]:
+        loops = self.loops
+        across = ceil_div(loops.column.extent, self._output_tile.columns)
+        return loops.head.extent, ceil_div(loops.query.extent, self.config.rows), across
 
     @property
     def group_cost(self) -> Size:
-        each = self.feature.extent + self._output_tile.columns + 30
-        return self.tile.rows * self.key.extent * each
+        each = self.loops.feature.extent + self._output_tile.columns + 30
+        return self.config.rows * self.loops.key.extent * each
 
     def emit(self, k: WorkGroupBuilder) -> None:
-        tile, wide = self.tile, self._output_tile
-        head, down, along = unravel(k.group_id, [k.size(count) for count in self._grid])
+        tile, wide, loops = self.config, self._output_tile, self.loops
+        head, down, along = k.group_position(self.grid)
         corner = down * tile.rows, along * wide.columns
-        emitter = Emitter(k).at({self.head: head})
+        emitter = Emitter(k).at({loops.head: head})
         queries = Panel(
-            k, self.queries, self.query, self.feature, tile.rows, tile.depth, tile.group
+            k, loops.queries, loops.query, loops.feature, tile.rows, tile.depth, tile.group
         )
-        keys = Panel(k, self.keys, self.key, self.feature, tile.columns, tile.depth, tile.group)
-        values = Panel(k, self.values, self.column, self.key, wide.columns, wide.depth, tile.group)
+        keys = Panel(k, loops.keys, loops.key, loops.feature, tile.columns, tile.depth, tile.group)
+        values = Panel(
+            k, loops.values, loops.column, loops.key, wide.columns, wide.depth, tile.group
+        )
         queries.move(emitter, corner[0])
         values.move(emitter, corner[1])
         weights = LocalMatrix.new(k, F32, tile.columns, tile.rows)
-        sums = Accumulators(k, wide, self.key.extent)
-        softmax = _RunningSoftmax(k, sums, self.key.extent)
-        key_count = k.size(self.key.extent)
+        sums = Accumulators(k, wide, loops.key.extent)
+        sink = None if loops.sink is None else emitter.value(loops.sink)
+        softmax = _RunningSoftmax(k, sums, loops.key.extent, sink)
+        last_query = k.min(corner[0] + tile.rows, k.size(loops.query.extent)) - 1
+        begin, end = loops.key_range(emitter, corner[0], last_query, tile.columns)
 
-        with k.loop(0, key_count, tile.columns) as first:
+        with k.loop(begin, end, tile.columns) as first:
             keys.move(emitter, first)
-            products = Accumulators(k, tile, self.feature.extent)
+            products = Accumulators(k, tile, loops.feature.extent)
             pipelined_loop(
-                *(k, (queries, keys), (0, k.size(ceil_div(self.feature.extent, tile.depth)))),
+                k,
+                panels=(queries, keys),
+                chunks=(0, k.size(ceil_div(loops.feature.extent, tile.depth))),
                 locate=lambda chunk: ({}, chunk * tile.depth),
                 consume=lambda _: products.add(queries.shared, keys.shared),
             )
             products.totals.finish()
             self._score(k, emitter, products, corner[0], first)
             softmax.absorb(products, weights)
-            left = k.min(key_count - first, tile.columns)
+            left = k.min(end - first, tile.columns)
             pipelined_loop(
-                *(k, (values,), (0, (left + (wide.depth - 1)) // wide.depth)),
+                k,
+                panels=(values,),
+                chunks=(0, (left + (wide.depth - 1)) // wide.depth),
                 locate=lambda chunk: ({}, first + chunk * wide.depth),
                 consume=lambda chunk: sums.add(weights.after(chunk * wide.depth), values.shared),
             )
 
-        softmax.normalise(self.nan_is_zero)
-        with sums.results(emitter, self.query, self.column, corner) as (at, total):
-            at.store(self.target, at.given(0, total).value(self.body))
+        softmax.normalise(loops.nan_is_zero)
+        with sums.results(emitter, loops.query, loops.column, corner) as (at, total):
+            at.store(loops.target, at.given(0, total).value(loops.body))
 
     def _score(
         self, k: WorkGroupBuilder, emitter: Emitter, products: Accumulators, top: Int, left: Int
     ) -> None:
         """Turn the products into scores, in place. Keys past the end get no weight."""
-        last_query, key_count = k.size(self.query.extent - 1), k.size(self.key.extent)
+        loops = self.loops
+        last_query, key_count = k.size(loops.query.extent - 1), k.size(loops.key.extent)
         lanes = products.lanes
         for number, totals in enumerate(products.rows):
-            row = emitter.at({self.query: k.min(top + products.row(number), last_query)})
+            row = emitter.at({loops.query: k.min(top + products.row(number), last_query)})
             for vector, total in enumerate(totals):
                 first, raw = left + products.column(vector), total.value
                 total.value = -math.inf
                 with k.below(first, key_count):
-                    whole = self.key.extent % lanes == 0
+                    whole = loops.key.extent % lanes == 0
                     mask = None if whole else k.first_lanes(key_count - first, lanes)
-                    at = row.vector(self.key, first, lanes, mask)
-                    score = at.given(0, raw).value(self.scores)
+                    at = row.vector(loops.key, first, lanes, mask)
+                    score = at.given(0, raw).value(loops.scores)
                     total.value = score if mask is None else where(mask, score, -math.inf)
 
 
 class _RunningSoftmax:
     """For each of a work-item's rows: the greatest score so far, and its own weights' total."""
 
-    def __init__(self, k: WorkGroupBuilder, sums: Accumulators, keys: Size) -> None:
-        self.k, self.sums = k, sums
-        self.maxima = [k.variable(k.value(-math.inf, F32)) for _ in sums.rows]
+    def __init__(
+        self, k: WorkGroupBuilder, sums: Accumulators, keys: Size, sink: Value | None
+    ) -> None:
+        self.k, self.sums, self.sink = k, sums, sink
+        self.maxima = [
+            k.variable(k.value(-math.inf if sink is None else sink, F32)) for _ in sums.rows
+        ]
         self.denominators = [k.variable(k.value(0, F32)) for _ in sums.rows]
         self.totals = Totals(k, self.denominators, ceil_div(keys, sums.along), _WEIGHTS_PER_CARRY)
         self.exchange: Memory = k.local(F32, sums.tile.rows * sums.along)
@@ -197,7 +191,9 @@ class _RunningSoftmax:
         self.totals.finish()
         self.sums.totals.finish()
         totals = self._across_rows([total.value for total in self.denominators], "add")
-        for total, vectors in zip(totals, self.sums.rows, strict=True):
+        for total, maximum, vectors in zip(totals, self.maxima, self.sums.rows, strict=True):
+            if self.sink is not None:
+                total += operate("exp", self.sink - maximum.value)
             for summed in vectors:
                 result = summed.value * (1 / total)
                 summed.value = where(total > 0, result, 0) if nan_is_zero else result

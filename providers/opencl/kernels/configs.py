@@ -9,14 +9,25 @@ MOST_PARTIAL_SUMS = 1 << 22
 _MOST_REGISTERS = 256
 
 
-def _require_powers_of_two(*numbers: int) -> None:
-    for number in numbers:
-        if type(number) is not int or not 0 < number <= 4096 or number & (number - 1):
-            raise ValueError(f"{number!r} is not a power of two up to 4096")
+@dataclass(frozen=True)
+class _Numbers:
+    def __post_init__(self) -> None:
+        for number in astuple(self):
+            if type(number) is not int or not 0 < number <= 4096 or number & (number - 1):
+                raise ValueError(f"{number!r} is not a power of two up to 4096")
+
+    @property
+    def local_bytes(self) -> int:
+        return 0
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """The largest problem that it can take."""
+        return {}
 
 
 @dataclass(frozen=True)
-class TeamConfig:
+class TeamConfig(_Numbers):
     """A loop nest: each work-group falls into teams, and a team computes one row."""
 
     kernel: ClassVar[str] = "teams"
@@ -27,7 +38,7 @@ class TeamConfig:
     """If above 1: how many of a row's elements each member keeps in registers between passes."""
 
     def __post_init__(self) -> None:
-        _require_powers_of_two(*astuple(self))
+        super().__post_init__()
         if self.team > self.group or self.held > _MOST_REGISTERS:
             raise ValueError(
                 f"a team cannot outgrow its group, or hold over {_MOST_REGISTERS} each"
@@ -39,12 +50,11 @@ class TeamConfig:
 
     @property
     def limits(self) -> dict[str, int]:
-        """The largest problem that it can take."""
         return {"length": self.team * self.held} if self.held > 1 else {}
 
 
 @dataclass(frozen=True)
-class TileConfig:
+class TileConfig(_Numbers):
     """A product: a work-group sums `rows` by `columns`, from `depth` terms at a time."""
 
     kernel: ClassVar[str] = "tile"
@@ -59,7 +69,7 @@ class TileConfig:
     """How many work-groups share each sum."""
 
     def __post_init__(self) -> None:
-        _require_powers_of_two(*astuple(self))
+        super().__post_init__()
         too_wide = self.item_rows > self.rows or self.item_columns > self.columns
         if too_wide or self.item_rows * self.item_columns > _MOST_REGISTERS:
             raise ValueError(f"a work-item's part cannot outgrow the tile, or {_MOST_REGISTERS}")
@@ -78,7 +88,7 @@ class TileConfig:
 
 
 @dataclass(frozen=True)
-class StripConfig:
+class StripConfig(_Numbers):
     """A depthwise convolution: a work-item computes neighbouring pixels from shared loads."""
 
     kernel: ClassVar[str] = "strip"
@@ -87,21 +97,13 @@ class StripConfig:
     pixels: int = 4
 
     def __post_init__(self) -> None:
-        _require_powers_of_two(*astuple(self))
+        super().__post_init__()
         if self.pixels > _MOST_REGISTERS // 4:
             raise ValueError(f"a strip has at most {_MOST_REGISTERS // 4} pixels")
 
-    @property
-    def local_bytes(self) -> int:
-        return 0
-
-    @property
-    def limits(self) -> dict[str, int]:
-        return {}
-
 
 @dataclass(frozen=True)
-class TransposeConfig:
+class TransposeConfig(_Numbers):
     """A map that transposes: a work-group turns `side` by `side` elements in local memory."""
 
     kernel: ClassVar[str] = "square"
@@ -110,17 +112,13 @@ class TransposeConfig:
     side: int = 32
 
     def __post_init__(self) -> None:
-        _require_powers_of_two(*astuple(self))
+        super().__post_init__()
         if self.side**2 > self.group * _MOST_REGISTERS:
             raise ValueError(f"a work-item cannot turn more than {_MOST_REGISTERS} elements")
 
     @property
     def local_bytes(self) -> int:
         return 8 * self.side * (self.side + 4)
-
-    @property
-    def limits(self) -> dict[str, int]:
-        return {}
 
 
 Config = TeamConfig | TileConfig | StripConfig | TransposeConfig

@@ -6,9 +6,9 @@ from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.routines.work_group import unravel
-from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div
 from mortise.providers.opencl.kernels.configs import TileConfig
-from mortise.providers.opencl.kernels.group import WorkGroupBuilder
+from mortise.providers.opencl.kernels.group import OpenCLKernel, WorkGroupBuilder
 from mortise.providers.opencl.kernels.packed_bytes import sum_type
 from mortise.providers.opencl.kernels.tiles import Accumulators, Panel, pipelined_loop
 
@@ -29,8 +29,8 @@ class Axes:
 
 
 @dataclass(frozen=True)
-class TiledGemm:
-    tile: TileConfig
+class TiledGemm(OpenCLKernel):
+    config: TileConfig
     axes: Axes
     left: Expr
     right: Expr
@@ -38,34 +38,26 @@ class TiledGemm:
     target: Read
 
     @property
-    def group_size(self) -> int:
-        return self.tile.group
-
-    @property
-    def _grid(self) -> tuple[Size, ...]:
-        tile, axes = self.tile, self.axes
+    def grid(self) -> tuple[Size, ...]:
+        tile, axes = self.config, self.axes
         tiles = ceil_div(axes.row.extent, tile.rows), ceil_div(axes.column.extent, tile.columns)
         return tile.splits, axes.batch.extent, *tiles
 
     @property
-    def groups(self) -> Size:
-        return product(self._grid)
-
-    @property
     def _chunks_per_tap(self) -> Size:
-        return ceil_div(self.axes.depth.extent, self.tile.depth)
+        return ceil_div(self.axes.depth.extent, self.config.depth)
 
     @property
     def _chunks_per_split(self) -> Size:
-        return ceil_div(self.axes.tap.extent * self._chunks_per_tap, self.tile.splits)
+        return ceil_div(self.axes.tap.extent * self._chunks_per_tap, self.config.splits)
 
     @property
     def group_cost(self) -> Size:
-        return self.tile.rows * self.tile.columns * self.tile.depth * self._chunks_per_split
+        return self.config.rows * self.config.columns * self.config.depth * self._chunks_per_split
 
     def emit(self, k: WorkGroupBuilder) -> None:
-        tile, axes = self.tile, self.axes
-        split, batch, down, along = unravel(k.group_id, [k.size(count) for count in self._grid])
+        tile, axes = self.config, self.axes
+        split, batch, down, along = k.group_position(self.grid)
         corner = down * tile.rows, along * tile.columns
         emitter = Emitter(k).at({axes.split(tile.splits): split, axes.batch: batch})
         left = Panel(k, self.left, axes.row, axes.depth, tile.rows, tile.depth, tile.group)

@@ -1,9 +1,10 @@
 """What all OpenCL kernels have in common: they are the work of one work-group, in a 1-D launch."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from mortise.compiler.dtypes import I32, I64, U64, DType
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
@@ -11,10 +12,12 @@ from mortise.compiler.ir.scalar import Expr, Read, find, walk
 from mortise.compiler.kernel.builder import Instruction, Int, KernelBuilder, Memory, Value
 from mortise.compiler.kernel.opencl import HALF_SPACE, VECTOR_BYTES
 from mortise.compiler.kernel.parameters import BufferAddress, CheckNumber, Parameter
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.layout import typical_stride
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along
 from mortise.compiler.sizes.symbolic import Index, Size, product, terms_of
+from mortise.providers.opencl.kernels.configs import Config
 
 LANES = 4
 """Four floats are the widest load that GPUs have."""
@@ -79,6 +82,9 @@ class WorkGroupBuilder(KernelBuilder):
     def set_error_flag(self, check: int) -> None:
         self.do("set_error_flag", self._parameter(CheckNumber(check), 1))
 
+    def group_position(self, grid: Sequence[Size]) -> list[Int]:
+        return unravel(self.group_id, [self.size(count) for count in grid])
+
     def local(self, dtype: DType, count: int) -> Memory:
         """Memory that the group shares."""
         return self._array(dtype, count, "local")
@@ -117,19 +123,22 @@ class WorkGroupBuilder(KernelBuilder):
             yield
 
 
-class OpenCLKernel(Protocol):
-    """A kernel, described by hashable data."""
+class OpenCLKernel(ABC):
+    """A kernel. Subclasses are frozen dataclasses, so that equal ones share their source."""
+
+    config: Config
 
     @property
-    def group_size(self) -> int: ...
+    @abstractmethod
+    def grid(self) -> Sequence[Size]:
+        """How many work-groups there are along each axis. Their numbers are row-major."""
 
     @property
-    def groups(self) -> Size: ...
-
-    @property
+    @abstractmethod
     def group_cost(self) -> Size:
-        """Roughly the operations of one group: a long launch is cut up so that it can be ended."""
+        """Roughly the operations of one group. A long launch is cut up, so that it can be ended."""
 
+    @abstractmethod
     def emit(self, k: WorkGroupBuilder) -> None: ...
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mortise.compiler.dtypes import working_type
-from mortise.compiler.ir.scalar import Expr, walk
+from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
@@ -29,6 +29,7 @@ from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.opencl.kernels.configs import TeamConfig
 from mortise.providers.opencl.kernels.group import (
     LANES,
+    OpenCLKernel,
     WorkGroupBuilder,
     cost_of,
     has_vectors,
@@ -64,9 +65,9 @@ def passes_of(nest: LoopNest) -> int:
 
 
 @dataclass(frozen=True)
-class GridLoops:
+class GridLoops(OpenCLKernel):
     nest: LoopNest
-    teams: TeamConfig
+    config: TeamConfig
 
     @cached_property
     def strided(self) -> bool:
@@ -79,7 +80,7 @@ class GridLoops:
         indices = nest.outer if self.strided or not nest.inner else nest.inner
         if not indices or estimate(self.steps(nest.outer + nest.inner, None)) < _WORTH_VECTORS:
             return None
-        if indices is nest.outer and self.teams.held > 1:
+        if indices is nest.outer and self.config.held > 1:
             return None
         return indices[-1] if has_vectors(reads_of(*nest.exprs), indices[-1]) else None
 
@@ -88,16 +89,12 @@ class GridLoops:
         return product(i.extent // LANES if i is along else i.extent for i in indices)
 
     @property
-    def group_size(self) -> int:
-        return self.teams.group
-
-    @property
     def team_count(self) -> int:
-        return self.teams.group // self.teams.team
+        return self.config.group // self.config.team
 
     @property
-    def groups(self) -> Size:
-        return ceil_div(self.steps(self.nest.outer, self.along), self.team_count)
+    def grid(self) -> Sequence[Size]:
+        return [ceil_div(self.steps(self.nest.outer, self.along), self.team_count)]
 
     @property
     def group_cost(self) -> Size:
@@ -120,7 +117,7 @@ class GridLoops:
         return self.at(emitter, indices, unravel(number, radices))
 
     def emit(self, k: WorkGroupBuilder) -> None:
-        nest, size = self.nest, self.teams.team
+        nest, size = self.nest, self.config.team
         if self.strided:
             member, team = unravel(k.local_id, (size, self.team_count))
         else:
@@ -142,22 +139,24 @@ class _TeamPasses:
     ) -> None:
         self.k, self.loops, self.nest = k, loops, loops.nest
         self.member, self.has_row = member, has_row
-        self.size = loops.teams.team
+        self.size = loops.config.team
         self.lanes = LANES if loops.along in self.nest.inner else 1
         self.steps = loops.steps(self.nest.inner, loops.along)
         self.rounds = 0
         """If not 0, the member's steps are unrolled, and can leave values in registers."""
-        if loops.teams.held > 1:
+        if loops.config.held > 1:
             needed = ceil_div(self.steps, self.size)
-            self.rounds = needed if isinstance(needed, int) else -(-loops.teams.held // self.lanes)
+            self.rounds = needed if isinstance(needed, int) else -(-loops.config.held // self.lanes)
         self.kept: dict[Expr, Memory] = {}
         self.exchanges: dict[object, tuple[Memory, Memory]] = {}
 
     def emit(self, row: Emitter) -> None:
         k, nest = self.k, self.nest
-        bodies = [*(each.body for each in nest.reductions), nest.body]
         for number, reduction in enumerate(nest.reductions):
-            keep = self._worth_keeping(reduction.body, bodies[number + 1 :])
+            parts = nest.reused_parts(number, lambda _: True) if self.rounds else ()
+            new = [part for part in parts if part not in self.kept][:_MOST_KEPT]
+            count = self.rounds * self.lanes
+            keep = {x: k.private(storage_type(working_type(x.dtype)), count) for x in new}
             row = row.given(number, self._reduce(row, reduction, keep))
             self.kept.update(keep)
         with ExitStack() as blocks:
@@ -169,20 +168,6 @@ class _TeamPasses:
                 row.hoist(nest.body, nest.inner)
                 row, _ = blocks.enter_context(self._sweep(row))
             row.assign(nest.target, nest.body)
-
-    def _worth_keeping(self, body: Expr, later: Sequence[Expr]) -> dict[Expr, Memory]:
-        """Registers for the largest parts of `body` that later passes need again."""
-        needed, pending, keep = set(walk(*later)), [body], dict[Expr, Memory]()
-        while self.rounds and pending and len(keep) < _MOST_KEPT:
-            part = pending.pop()
-            if part.indices.isdisjoint(self.nest.inner) or part in self.kept or part in keep:
-                continue
-            if part in needed:
-                dtype = storage_type(working_type(part.dtype))
-                keep[part] = self.k.private(dtype, self.rounds * self.lanes)
-            elif part.operation != "when":
-                pending += part.operands
-        return keep
 
     def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
         k, (combine, body, divisor) = self.k, reduction
@@ -246,7 +231,7 @@ class _TeamPasses:
     def _across_team(self, own: _Parts, merge: _Merge) -> _Parts:
         """The members' values combined, for each of them, and always in the same order."""
         k, dtype, lanes = self.k, own[0].dtype, own[0].lanes
-        count = self.loops.group_size * lanes
+        count = self.loops.config.group * lanes
         for number in range(len(own)):
             if (dtype, lanes, number) not in self.exchanges:
                 first, second = (k.local(storage_type(dtype), count) for _ in range(2))

@@ -6,8 +6,6 @@ from operator import add
 from mortise.compiler.dtypes import I32, U32, DType
 from mortise.compiler.ir.arithmetic import A
 
-WORD = 4
-
 
 def sum_type(factors: DType) -> DType:
     return I32 if factors == U32 else factors

@@ -8,9 +8,15 @@ from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div
 from mortise.providers.opencl.kernels.configs import TransposeConfig
-from mortise.providers.opencl.kernels.group import WorkGroupBuilder, cost_of, reads_of, step_along
+from mortise.providers.opencl.kernels.group import (
+    OpenCLKernel,
+    WorkGroupBuilder,
+    cost_of,
+    reads_of,
+    step_along,
+)
 from mortise.providers.opencl.kernels.tiles import Panel
 
 _SHORTEST_SIDE = 16
@@ -29,42 +35,34 @@ def transposed_axis(nest: LoopNest) -> Index | None:
 
 
 @dataclass(frozen=True)
-class LocalTranspose:
+class LocalTranspose(OpenCLKernel):
     nest: LoopNest
     read: Index
-    square: TransposeConfig
+    config: TransposeConfig
 
     @property
     def _others(self) -> list[Index]:
         return [index for index in self.nest.outer[:-1] if index is not self.read]
 
     @property
-    def _grid(self) -> list[Size]:
-        squares = [ceil_div(i.extent, self.square.side) for i in (self.read, self.nest.outer[-1])]
+    def grid(self) -> list[Size]:
+        squares = [ceil_div(i.extent, self.config.side) for i in (self.read, self.nest.outer[-1])]
         return [*(index.extent for index in self._others), *squares]
 
     @property
-    def group_size(self) -> int:
-        return self.square.group
-
-    @property
-    def groups(self) -> Size:
-        return product(self._grid)
-
-    @property
     def group_cost(self) -> Size:
-        return self.square.side**2 * cost_of(self.nest.body, self.nest.target)
+        return self.config.side**2 * cost_of(self.nest.body, self.nest.target)
 
     def emit(self, k: WorkGroupBuilder) -> None:
-        nest, side, written = self.nest, self.square.side, self.nest.outer[-1]
-        *others, down, along = unravel(k.group_id, [k.size(count) for count in self._grid])
+        nest, side, written = self.nest, self.config.side, self.nest.outer[-1]
+        *others, down, along = k.group_position(self.grid)
         emitter = Emitter(k).at(dict(zip(self._others, others, strict=True)))
-        panel = Panel(k, nest.body, written, self.read, side, side, self.group_size)
+        panel = Panel(k, nest.body, written, self.read, side, side, self.config.group)
         panel.move(emitter, along * side)
         panel.fetch({}, down * side)
         panel.share()
         k.barrier()
-        with k.loop(k.local_id, side * side, self.group_size) as number:
+        with k.loop(k.local_id, side * side, self.config.group) as number:
             line, place = unravel(number, (side, side))
             y, x = down * side + line, along * side + place
             with k.below(y, k.size(self.read.extent)), k.below(x, k.size(written.extent)):

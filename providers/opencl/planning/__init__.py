@@ -1,1 +1,1 @@
-"""From fused steps to launches: layouts, packed weights, and the variants of each kernel."""
+"""Chooses layouts and packings, and lists the variants of each kernel for the tuner."""

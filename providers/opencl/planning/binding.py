@@ -1,4 +1,4 @@
-"""What a device adds to the layout: which buffers hold halves, and what a launch reads."""
+"""What a device adds to the layout: which buffers hold float16, and what a launch reads."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from mortise.compiler.dtypes import F32, U32, DType
 from mortise.compiler.ir.scalar import Read
 from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding, Buffer, Layout, View
-from mortise.compiler.schedule.steps import FusedGraph
-from mortise.compiler.sizes.indexing import Shape, dense_strides
+from mortise.compiler.schedule.steps import StageIR
+from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, ceil_div, has_lookups
 from mortise.providers.opencl.kernels.group import OpenCLKernel
 
@@ -25,8 +25,8 @@ class OpenCLLaunch:
 
 
 class DeviceLayout(Layout):
-    def __init__(self, fused: FusedGraph, pitches: Sequence[Shape | None], in_halves: bool) -> None:
-        super().__init__(fused, pitches)
+    def __init__(self, ir: StageIR, pitches: Sequence[Shape | None], in_halves: bool) -> None:
+        super().__init__(ir, pitches)
         self.half_buffers: set[Buffer] = set()
         self._in_halves = in_halves
         self._wants_half = False
@@ -41,11 +41,16 @@ class DeviceLayout(Layout):
         self.place(tensor, order)
         self._wants_half = False
 
-    def hold(self, tensor: Tensor, buffer: Buffer, *, half: bool) -> None:
-        """Place a tensor, row-major, in a buffer that has its values already."""
-        self._views[tensor] = View(buffer, dense_strides(tensor.shape))
-        if half:
-            self.half_buffers.add(buffer)
+    def can_stack(self, tensors: Sequence[Tensor]) -> bool:
+        is_free = all(x not in self._views and x not in self._pieces for x in tensors)
+        return is_free and len({(x.shape, x.dtype) for x in tensors}) == 1
+
+    def stack(self, tensors: Sequence[Tensor], whole: Tensor) -> None:
+        """Place the tensors one after another along the first axis of `whole`."""
+        self.store(whole, None, half=True)
+        view = self.place(whole)
+        for number, tensor in enumerate(tensors):
+            self._views[tensor] = View(view.buffer, view.strides[1:], number * view.strides[0])
 
     def words_of(self, tensor: Tensor) -> Tensor | None:
         """The whole of a tensor's buffer as uint32, if it is in working memory and so aligned."""
@@ -53,7 +58,7 @@ class DeviceLayout(Layout):
         if not isinstance(buffer, ArenaBuffer):
             return None
         words = Tensor((ceil_div(buffer.nbytes, U32.itemsize),), U32, Form())
-        self.hold(words, buffer, half=False)
+        self.hold(words, buffer)
         return words
 
     def is_half(self, tensor: Tensor) -> bool:
@@ -61,7 +66,7 @@ class DeviceLayout(Layout):
 
     def _new_view(self, tensor: Tensor, order: Sequence[int] | None) -> View:
         view = super()._new_view(tensor, order)
-        if self._wants_half and isinstance(view.buffer, ArenaBuffer) and tensor not in self._parts:
+        if self._wants_half and isinstance(view.buffer, ArenaBuffer) and tensor not in self._pieces:
             view = View(ArenaBuffer(2 * tensor.size), view.strides)
             self.half_buffers.add(view.buffer)
         return view

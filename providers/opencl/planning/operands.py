@@ -1,21 +1,19 @@
 """How an anchor's operands reach its kernel: inlined, stored by a launch, or packed beforehand."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import or_
+from collections.abc import Callable
 
 import numpy as np
 
-from mortise.compiler.dtypes import F16, F32, FLOATS, I32, U8, U32, Array, DType
+from mortise.compiler.dtypes import F16, F32, FLOATS, I32, U8, Array, DType
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Expr, Load, walk
 from mortise.compiler.ir.tensor import Constant, Form, Tensor
+from mortise.compiler.problems.k_groups import WORD, in_words, word_of
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import PreparedBuffer
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import Size, split_multiples
-from mortise.providers.opencl.kernels.packed_bytes import WORD
 from mortise.providers.opencl.planning.plan import OpenCLPlan
 
 _MOST_INLINED = 8
@@ -45,14 +43,6 @@ def factor_width(dtype: DType, depth: Size) -> int:
     return WORD if dtype == U8 and depth % WORD == 0 else 1
 
 
-def joined(parts: Sequence[Expr]) -> Expr:
-    """One element as it is, or four bytes as a word."""
-    if len(parts) == 1:
-        return parts[0]
-    word: Expr = reduce(or_, (x.bitcast(U8).cast(U32) << 8 * n for n, x in enumerate(parts)))
-    return word
-
-
 def left_factor(
     plan: OpenCLPlan, element: Callable[[Size], Expr], number: Size, width: int
 ) -> Expr:
@@ -68,18 +58,12 @@ def left_factor(
             and (words := plan.layout.words_of(source)) is not None
         ):
             return words[whole,]
-    return widened(joined(parts))
+    return widened(word_of(parts))
 
 
 def right_factors(plan: OpenCLPlan, matrix: Step, width: int) -> Step:
     """`[..., depth, columns]`, with `width` terms in each element, and row-major if constant."""
-    *leading, depth, columns = matrix.output.shape
-    factors = matrix.rearranged(
-        (*leading, depth // width, columns),
-        lambda at: joined(
-            [matrix.at((*at[:-2], at[-2] * width + n, at[-1])) for n in range(width)]
-        ),
-    )
+    factors = in_words(matrix, matrix.output.rank - 2) if width > 1 else matrix
     return packed(plan, factors) or (factors if is_cheap(factors) else plan.stored(factors))
 
 
@@ -105,7 +89,7 @@ def packed(plan: OpenCLPlan, step: Step) -> Step | None:
         return np.where(np.isinf(exact), exact, exact.clip(-limit, limit)).astype(F16)
 
     tensor = Tensor(step.output.shape, dtype, Form())
-    plan.layout.hold(
-        tensor, PreparedBuffer(plan.uploads.of(weight, (key, half), values)), half=half
-    )
+    plan.layout.hold(tensor, buffer := PreparedBuffer(plan.uploads.of(weight, (key, half), values)))
+    if half:
+        plan.layout.half_buffers.add(buffer)
     return step.rearranged(tensor.shape, tensor.__getitem__)

@@ -1,15 +1,16 @@
 """A plan under construction: for each step, the launches that each variant of its kernel needs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from mortise.compiler.dtypes import F32
-from mortise.compiler.ir.tensor import Form, Tensor
+from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.schedule.loops import LoopNest, loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
-from mortise.compiler.schedule.steps import FusedGraph, Step
+from mortise.compiler.schedule.plan import LaunchPlan
+from mortise.compiler.schedule.steps import StageIR, Step
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, product
 from mortise.providers.opencl.kernels.configs import Config, TeamConfig, TransposeConfig
@@ -32,13 +33,11 @@ class TunableOp:
     flops: Size = 0
 
 
-class OpenCLPlan:
-    def __init__(
-        self, fused: FusedGraph, uploads: Uploads, pitches: Sequence[Shape | None] = ()
-    ) -> None:
+class OpenCLPlan(LaunchPlan):
+    def __init__(self, ir: StageIR, uploads: Uploads, pitches: Sequence[Shape | None] = ()) -> None:
         self.uploads = uploads
-        self.layout = DeviceLayout(fused, pitches, uploads.in_halves)
-        self.sites: list[TunableOp] = []
+        self.layout = DeviceLayout(ir, pitches, uploads.in_halves)
+        self.ops: list[TunableOp] = []
 
     def launch(self, describe: Callable[[Binding], OpenCLKernel]) -> OpenCLLaunch:
         bind = DeviceBinding(self.layout)
@@ -52,12 +51,11 @@ class OpenCLPlan:
         flops: Size = 0,
         **problem: Size,
     ) -> None:
-        self.sites.append(
+        self.ops.append(
             TunableOp(operation, launches, tuple(dict.fromkeys(origins)), problem, flops)
         )
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
-        """Launch a step that has no anchor. Its axes lie in `order`, or as its source's do."""
         layout = self.layout
         half = step.output.dtype == F32 and any(
             layout.is_half(load.tensor) and load.tensor.size == step.output.size
@@ -78,13 +76,6 @@ class OpenCLPlan:
         else:
             strided = int(transposed_axis(nest) is not None)
             self.add("map", launches, origins, outputs=rows, strided=strided)
-
-    def stored(self, step: Step, order: Sequence[int] | None = None) -> Step:
-        """Launch an anchor's operand, and give the step that merely reads it."""
-        # The operand's own tensor is a view, and reading that would reach past the copy.
-        tensor = Tensor(step.output.shape, step.output.dtype, Form())
-        self.compute(replace(step, output=tensor), order)
-        return step.rearranged(tensor.shape, tensor.__getitem__)
 
 
 def nest_launches(nest: LoopNest, bind: DeviceBinding, config: Config) -> list[OpenCLLaunch]:

@@ -1,79 +1,105 @@
-"""From tensors to sites."""
+"""Runs the passes, and makes a tunable operation of each step or problem that they give."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
 
-from mortise.compiler.ir.anchors import Attention, Conv, MatMul
-from mortise.compiler.ir.quantised_anchors import QuantisedConv, QuantisedMatMul, WeightOnlyMatMul
-from mortise.compiler.ir.tensor import Anchor, Map, Procedure, Tensor, ancestry
+from mortise.compiler.dtypes import F32
+from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
+from mortise.compiler.passes import run_passes
+from mortise.compiler.passes.options import PassOptions
+from mortise.compiler.problems.attention import AttentionProblem
+from mortise.compiler.problems.convolution import ConvProblem, DepthwiseLoops
+from mortise.compiler.problems.gemm import MatMulProblem
 from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
-from mortise.compiler.schedule.attention import recognise_attention
-from mortise.compiler.schedule.fusion import fuse
 from mortise.compiler.schedule.layout import Binding
-from mortise.compiler.schedule.quantised import recognise_quantised
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.symbolic import product
+from mortise.providers.compiled.program import StageGraph
+from mortise.providers.opencl.kernels.attention import FlashAttention
+from mortise.providers.opencl.kernels.configs import Config, StripConfig, TeamConfig, TileConfig
+from mortise.providers.opencl.kernels.depthwise import StripDepthwiseConv
 from mortise.providers.opencl.kernels.routines import RoutineGrid
-from mortise.providers.opencl.planning.attention import plan_attention
-from mortise.providers.opencl.planning.blocks import plan_block_matmul
-from mortise.providers.opencl.planning.convolutions import plan_convolution
+from mortise.providers.opencl.planning.gemm import plan_gemm, plan_matmul
+from mortise.providers.opencl.planning.operands import is_cheap, operand, right_factors
 from mortise.providers.opencl.planning.plan import OpenCLPlan, TunableOp
-from mortise.providers.opencl.planning.products import plan_matmul
+from mortise.providers.opencl.planning.weight_only import plan_weight_only
 from mortise.providers.opencl.planning.weights import Uploads
 
-_PLANNERS: dict[type, Callable[[OpenCLPlan, Step, Any], None]] = {
-    MatMul: plan_matmul,
-    Conv: plan_convolution,
-    Attention: plan_attention,
-    QuantisedMatMul: plan_matmul,
-    QuantisedConv: plan_convolution,
-    WeightOnlyMatMul: plan_block_matmul,
-}
-_ROUTINE_TEAM = 128
+_ROUTINE_GROUP = 128
+_LONGEST_DEPTHWISE_WINDOW = 16
 
 
-def plan_sites(
-    outputs: Sequence[Tensor],
-    uploads: Uploads,
-    *,
-    fusion: bool,
-    pitches: Sequence[Shape | None] = (),
-) -> list[TunableOp]:
-    if fusion:
-        recognise_quantised(outputs)
-    _expand_other_anchors(outputs)
-    if fusion:
-        recognise_attention(outputs)
-    fused = fuse(outputs, enabled=fusion)
-    plan = OpenCLPlan(fused, uploads, pitches)
-    for step in fused.steps:
-        if step.anchor is None:
-            plan.compute(step)
-        elif isinstance(step.anchor, Procedure):
-            plan_procedure(_machine_of(plan), step)
-        else:
-            _PLANNERS[type(step.anchor)](plan, step, step.anchor)
-    sites, plan.sites = plan.sites, []  # They refer to the plan, and a cycle would keep weights.
-    return sites
+def plan_operations(graph: StageGraph, uploads: Uploads, *, optimise: bool) -> list[TunableOp]:
+    ir = run_passes(graph.outputs, PassOptions(optimise), graph.dump)
+    plan = OpenCLPlan(ir, uploads, graph.output_parent_shapes)
+    size = min(_ROUTINE_GROUP, 1 << uploads.context.info.largest_group.bit_length() - 1)
 
-
-def _expand_other_anchors(outputs: Sequence[Tensor]) -> None:
-    """Replace each anchor that has no kernel here by its definition, in place."""
-    changed = True
-    while changed:
-        changed = False
-        for tensor in ancestry(outputs):
-            form = tensor.form
-            has_kernel = isinstance(form, Procedure) or type(form) in _PLANNERS
-            if isinstance(form, Anchor) and not has_kernel:
-                tensor.form, changed = Map(form.expand(tensor.shape)[tensor.position]), True
-
-
-def _machine_of(plan: OpenCLPlan) -> RoutinePlanner:
-    size = min(_ROUTINE_TEAM, plan.uploads.context.info.largest_group)
-
-    def launch(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
-        only = plan.launch(lambda bind: RoutineGrid(describe(bind), size))
+    def launch_routine(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
+        only = plan.launch(lambda bind: RoutineGrid(describe(bind), TeamConfig(size)))
         plan.add("routine", lambda config: [only], origins)
 
-    return RoutinePlanner(1, size, plan.compute, launch)
+    for work in ir.steps:
+        match work:
+            case Step(anchor=None):
+                plan.compute(work)
+            case Step():
+                plan_procedure(RoutinePlanner(1, size, plan.compute, launch_routine), work)
+            case MatMulProblem(step=Step(anchor=WeightOnlyMatMul() as form)):
+                plan_weight_only(plan, work, form)
+            case MatMulProblem():
+                plan_matmul(plan, work)
+            case ConvProblem():
+                _plan_convolution(plan, work)
+            case AttentionProblem():
+                _plan_attention(plan, work)
+            case _:
+                raise TypeError(f"no schedule for {type(work).__name__}")
+    ops, plan.ops = plan.ops, []  # They refer to the plan, and a cycle would keep weights alive.
+    return ops
+
+
+def _plan_convolution(plan: OpenCLPlan, conv: ConvProblem) -> None:
+    if not is_cheap(conv.left) or not (conv.has_few_channels or conv.reads_nhwc(plan.layout)):
+        conv = replace(conv, left=plan.stored(conv.left, conv.axis_order))
+    if conv.dtype != F32 or not conv.is_depthwise(_LONGEST_DEPTHWISE_WINDOW):
+        plan_gemm(plan, conv)
+        return
+    plan.layout.store(conv.step.output, conv.axis_order, half=True)
+    weights = right_factors(plan, conv.depthwise_weights(), 1)
+
+    def describe(bind: Binding, strip: Config) -> StripDepthwiseConv:
+        assert isinstance(strip, StripConfig)
+        loops = DepthwiseLoops.of(conv, bind)
+        return StripDepthwiseConv(strip, loops, bind(weights.at((*loops.taps, loops.channel))))
+
+    plan.add(
+        "depthwise",
+        lambda strip: [plan.launch(lambda bind: describe(bind, strip))],
+        conv.step.all_origins,
+        conv.flops,
+        outputs=conv.step.output.size,
+        width=conv.row_shape[-1],
+        length=product(conv.tap_shape),
+    )
+
+
+def _plan_attention(plan: OpenCLPlan, problem: AttentionProblem) -> None:
+    qkv = (operand(plan, x) for x in problem.operands[:3])
+    problem = replace(problem, operands=(*qkv, *problem.operands[3:]))
+    plan.layout.store(problem.step.output, problem.axis_order, half=True)
+    heads, queries, keys, _, columns = problem.extents
+
+    def describe(bind: Binding, tile: Config) -> FlashAttention:
+        assert isinstance(tile, TileConfig)
+        return FlashAttention(tile, problem.loops(bind))
+
+    plan.add(
+        "attention",
+        lambda tile: [plan.launch(lambda bind: describe(bind, tile))],
+        problem.step.all_origins,
+        problem.flops,
+        heads=heads,
+        rows=queries,
+        length=keys,
+        columns=columns,
+    )

@@ -1,25 +1,27 @@
-"""Matrix products and convolutions, as rows read in place times packed panels.
+"""The GEMM driver: blocking, threading, prefetching and the epilogue, over any micro-kernel.
 
-A convolution is the same kernel: a row is an output pixel, and a table of offsets walks its
-window, so there is no im2col buffer. One row makes it a GEMV, through the tile of height 1.
+A convolution is the same kernel. A row of A is then an output pixel, and a table of offsets walks
+its window, so there is no im2col buffer. With one row, it is a GEMV.
 
-    unit = (batch, block of rows, panel)
-        for each slice of the depth           the panel's slice stays in L2; the next is prefetched
-            for each tile of the block        sums wait in scratch between slices
-                multiply; after the last slice, apply the epilogue and store
+    unit = (batch, block of MC rows, panel of NR columns)
+        for each slice of KC steps            the slice stays in L2, and the next is prefetched
+            for each tile of MR rows          the sums wait in scratch between slices
+                call the micro-kernel; after the last slice, apply the epilogue and store
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, NamedTuple
 
-from mortise.compiler.dtypes import F32, I64
+from mortise.compiler.dtypes import F32, I32, I64, U8
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.problems.k_groups import WORD
 from mortise.compiler.sizes.symbolic import (
     Index,
     Size,
@@ -30,102 +32,102 @@ from mortise.compiler.sizes.symbolic import (
     total,
 )
 from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.prefetching import PrefetchQueue, Streams
-from mortise.providers.simd.kernels.task import THREADS, TaskBuilder, cost_of
-from mortise.providers.simd.kernels.tile import (
-    LONGEST_PLAIN_DEPTH,
-    NextPanel,
-    Tile,
-    carry_slice,
-    multiply,
-)
+from mortise.providers.simd.kernels.prefetching import PrefetchQueue, PrefetchStream, Streams
+from mortise.providers.simd.kernels.task import TaskBuilder, blocks_for_threads, cost_of
+from mortise.providers.simd.microkernels.broadcast import LONGEST_PLAIN_DEPTH, carry_slice
+from mortise.providers.simd.microkernels.interface import MicroKernel
 
-_SLICE_FLOATS = 48 * 1024
-"""A slice of a panel and the one being prefetched have to share L2 with the rows."""
-RESIDENT_FLOATS = 64 * 1024
-"""Weights up to this size stay in L2 whole, so short blocks cost nothing and write in order."""
-_CACHED_FLOATS = 160 * 1024
-"""A result up to this size tends to lie in L2 already, and is not worth prefetching."""
-_NEAR_ROWS_FLOATS = 24 * 1024
-"""A left operand up to this size is still in L2 from the layer that wrote it."""
 _SHORT_BLOCK_TILES = 4
+"""If B stays in L2, short blocks cost nothing, and they write the output in order."""
 _LONG_BLOCK_TILES = 48
-"""More tiles for each fetch of a panel, against more partial sums in scratch."""
+"""More tiles share each fetch of a panel, but need more partial sums in scratch."""
 _FEWEST_CACHED_TILES = 8
-"""A block is cut to fit its rows into L2, unless so few tiles would share each fetch of a panel."""
-_ROWS_SHARE = 5
-"""Those rows get a fifth of L2, which they share with two slices and the sums."""
-_UNITS_PER_THREAD = 4
+"""A block is cut to fit its rows into L2, unless fewer tiles than this would then share a panel."""
+_BYTES_PER_CYCLE = 8
+"""What one core draws from main memory."""
 
 
 @dataclass(frozen=True)
-class Columns:
-    """One right operand, and what becomes of its product. Q, K and V are three of one GEMM."""
+class GemmOutput:
+    """One B, and the epilogue of its product. Q, K and V are three outputs of one GEMM."""
 
-    index: Index
-    panels_slot: int
-    """As `[batch, panel, step, tile.width]`."""
+    column: Index
+    b_slot: int
+    """Packed as `[batch, panel, step, b_step_bytes]`."""
     body: Expr
     target: Read
+    corrections_slot: int | None = None
+
+
+class RowBlock(NamedTuple):
+    """The rows from `first` to before `last`, in one panel of one batch."""
+
+    batch: Int
+    panel: Int
+    first: Int
+    last: Int
 
 
 @dataclass(frozen=True)
 class Gemm:
-    tile: Tile
+    micro: MicroKernel
+    micro_slot: int
     batch: Index
     row: Index
     step: Index
-    """Runs along the sum."""
-    left: Read
-    """The read of a row's first element."""
-    step_offset: Size
-    """From there to the element at `step`."""
-    functions_slot: int
-    parts: tuple[Columns, ...]
-    level2_bytes: int
+    a: Read
+    """The first element of a row."""
+    a_offset: Size | None
+    """The distance from there to `step`, in elements, unless the steps are adjacent."""
+    outputs: tuple[GemmOutput, ...]
 
-    def _panels_of(self, part: Columns) -> Size:
-        return ceil_div(part.index.extent, self.tile.width)
+    tiles_per_epilogue: ClassVar[int] = 1
 
-    @property
+    def _panels_of(self, output: GemmOutput) -> Size:
+        return ceil_div(output.column.extent, self.micro.nr)
+
+    @cached_property
     def _panels(self) -> Size:
-        return total(map(self._panels_of, self.parts))
+        return total(map(self._panels_of, self.outputs))
 
     @property
-    def is_resident(self) -> bool:
-        floats = self.step.extent * total(part.index.extent for part in self.parts)
-        return isinstance(floats, int) and floats <= RESIDENT_FLOATS
-
-    @property
-    def _rows_come_from_afar(self) -> bool:
-        """Whether the next rows are more worth prefetching than the next weights."""
-        floats = estimate(self.batch.extent * self.row.extent * self.step.extent)
-        return self.is_resident and floats > _NEAR_ROWS_FLOATS
+    def _panel_bytes(self) -> Size:
+        return self.step.extent * self.micro.b_step_bytes
 
     @cached_property
-    def _slice(self) -> Size:
-        depth = self.step.extent
-        longest = min(_SLICE_FLOATS // self.tile.width, LONGEST_PLAIN_DEPTH)
-        return ceil_div(depth, ceil_div(depth, longest))
-
-    @property
-    def _most_tiles(self) -> int:
-        if self.is_resident:
-            return _SHORT_BLOCK_TILES
-        nbytes = self.tile.rows * max(estimate(self.step.extent), 1) * F32.itemsize
-        cached = 0 if self.tile.indirect else self.level2_bytes // _ROWS_SHARE // nbytes
-        return cached if _FEWEST_CACHED_TILES <= cached < _LONG_BLOCK_TILES else _LONG_BLOCK_TILES
+    def _is_b_resident(self) -> bool:
+        return nonnegative(
+            self.micro.target.caches.resident_weights - self._panels * self._panel_bytes
+        )
 
     @cached_property
-    def _block_rows(self) -> Size:
-        tiles = ceil_div(self.row.extent, self.tile.rows)
-        others = self._panels * self.batch.extent
-        wanted = ceil_div(minimum(THREADS - 1, 1) * THREADS * _UNITS_PER_THREAD, others)
-        return ceil_div(tiles, maximum(ceil_div(tiles, self._most_tiles), wanted)) * self.tile.rows
+    def _kc(self) -> Size:
+        steps, fitting = (
+            self.step.extent,
+            self.micro.target.caches.operand_block // (self.micro.nr * WORD),
+        )
+        slices = (
+            ceil_div(steps, min(fitting, LONGEST_PLAIN_DEPTH)) if self.micro.can_accumulate else 1
+        )
+        return ceil_div(steps, slices)
+
+    @cached_property
+    def _mc(self) -> Size:
+        micro, longest = self.micro, _LONG_BLOCK_TILES
+        most: Size = (
+            max(_SHORT_BLOCK_TILES, self.tiles_per_epilogue) if self._is_b_resident else longest
+        )
+        if not self._is_b_resident and self.a_offset is None:
+            tile_bytes = micro.mr * self.step.extent * micro.a_step_bytes
+            cached = minimum(micro.target.caches.operand_block // tile_bytes, longest)
+            most -= (longest - cached) * minimum(cached // _FEWEST_CACHED_TILES, 1)
+        tiles = ceil_div(self.row.extent, micro.mr)
+        wanted = blocks_for_threads(self._panels * self.batch.extent)
+        return ceil_div(tiles, maximum(ceil_div(tiles, most), wanted)) * micro.mr
 
     @property
     def _blocks(self) -> Size:
-        return ceil_div(self.row.extent, self._block_rows)
+        return ceil_div(self.row.extent, self._mc)
 
     @property
     def units(self) -> Size:
@@ -133,148 +135,160 @@ class Gemm:
 
     @property
     def unit_cost(self) -> Size:
-        # A panel takes as long to arrive from memory as a full tile takes to use it.
-        rows = maximum(minimum(self._block_rows, self.row.extent), self.tile.rows)
-        return rows * self.tile.vectors * (self.step.extent + cost_of(self.parts[0].body))
+        each = self.step.extent * (self.micro.a_step_bytes // WORD) + cost_of(self.outputs[0].body)
+        work = minimum(self._mc, self.row.extent) * self.micro.vectors * each
+        return maximum(work, self._panel_bytes // _BYTES_PER_CYCLE)
 
     def emit(self, k: TaskBuilder) -> None:
-        offsets = self._offset_table(k) if self.tile.indirect else None
+        offsets = None
+        if self.a_offset is not None:
+            offsets = k.scratch(I64, self.step.extent)
+            with k.once_for(0), k.loop(0, k.size(self.step.extent)) as step:
+                offset = Emitter(k).at({self.step: step}).size(self.a_offset)
+                offsets.store(step, offset * self.a.dtype.itemsize)
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, k.size(self._panels))
             batch, block = split(rest, k.size(self._blocks))
-            first = block * k.size(self._block_rows)
-            last = k.min(first + k.size(self._block_rows), k.size(self.row.extent))
-            self._block(k, batch, first, last, panel, offsets)
+            first = block * k.size(self._mc)
+            last = k.min(first + k.size(self._mc), k.size(self.row.extent))
+            self._compute(k, RowBlock(batch, panel, first, last), offsets)
 
     def emit_rows(self, k: TaskBuilder, first: Int, last: Int) -> None:
         """All columns of some rows, for a product without a batch or a table of offsets."""
-        rows = k.size(self._block_rows)
-        with k.loop(first, last, rows) as row, k.loops([k.size(self._panels)]) as (panel,):
-            self._block(k, k.value(0), row, k.min(row + rows, last), panel, None)
+        mc = k.size(self._mc)
+        with k.loop(first, last, mc) as row, k.loops([k.size(self._panels)]) as (panel,):
+            self._compute(k, RowBlock(0, panel, row, k.min(row + mc, last)), None)
 
-    def _block(
-        self,
-        k: TaskBuilder,
-        batch: Value,
-        first: Int,
-        last: Int,
-        panel: Int,
-        offsets: Memory | None,
-    ) -> None:
-        tile, width = self.tile, self.tile.width
-        depth, slice_depth = k.size(self.step.extent), k.size(self._slice)
-        sliced = self._slice != self.step.extent
-        sums = k.scratch(F32, (self._block_rows if sliced else tile.rows) * width + k.lanes)
-        may_drift = not nonnegative(LONGEST_PLAIN_DEPTH - self.step.extent)
-        totals = k.scratch(F32, self._block_rows * width) if may_drift else None
-        addresses = k.scratch(I64, tile.rows + 1)
-        widened = None if tile.weights == F32 else k.scratch(F32, self._slice * width)
-        at = Emitter(k).at({self.batch: batch})
-        weights = self._panel(k, batch, panel)
-        if self.is_resident:  # Layers lie end to end, so these are the next one's weights.
-            following = weights.at(k.size(self._panels * self.step.extent * width))
-        else:
-            following = self._panel(k, batch, k.value(panel + 1) % k.size(self._panels))
-        streams = {part: self._streams(k, part) for part in self.parts}
-        lines = tile.rows * max(stream.total for stream in streams.values())
-        with k.loop(0, depth, slice_depth) as start:
-            length = k.min(slice_depth, depth - start) if sliced else depth
-            ends = start + length >= depth
-            onward = k.address(weights.at((start + length) * width))
-            ahead = k.memory(where(ends, k.address(following), onward), weights.dtype)
-            passes = (last - first + tile.rows - 1) // tile.rows
-            next_panel = NextPanel(k, tile, ahead, length, passes)
-            with k.loop(first, last, tile.rows) as row:
-                height = k.min(tile.rows, last - row)
-                self._find_rows(k, at, row, 0 if tile.indirect else start, addresses)
-                wishes = PrefetchQueue(k, lines)
-                with k.when(ends):
-                    for part, own in self._parts_holding(k, panel):
-                        with k.loop(row, row + height) as each:
-                            here = at.at({self.row: each, part.index: own * width})
-                            wishes.add(here, streams[part])
-                if self._rows_come_from_afar:
-                    ahead = k.memory(addresses.load(tile.rows - 1), F32).at(depth)
-                    step: Int = 0 if tile.indirect else tile.row_prefetch_step
-                else:
-                    ahead, step = next_panel.advance(), next_panel.step
-                out = sums.at((row - first) * width) if sliced else sums
-                functions, right = k.buffer(self.functions_slot, I64), weights.at(start * width)
-                if widened:
-                    addresses.store(tile.rows, k.address(widened))
-                    functions = functions.at(k.min(row - first, tile.rows))
-                    right = k.memory(where(row > first, k.address(widened), k.address(right)))
-                multiply(
-                    *(k, functions, height, addresses, right, length, out, width),
-                    offsets=offsets and offsets.at(start),
-                    resume=start,
-                    ahead=ahead,
-                    ahead_step=step,
-                    wishes=wishes.take(),
-                )
+    def _compute(self, k: TaskBuilder, block: RowBlock, offsets: Memory | None) -> None:
+        micro, mr, nr = self.micro, self.micro.mr, self.micro.nr
+        steps, kc, chunk = k.size(self.step.extent), k.size(self._kc), mr * self.tiles_per_epilogue
+        is_sliced = self._kc != self.step.extent
+        may_drift = is_sliced and not nonnegative(LONGEST_PLAIN_DEPTH - self.step.extent)
+        sums = k.scratch(micro.sum_type, (self._mc if is_sliced else chunk) * nr + k.lanes)
+        totals = k.scratch(F32, self._mc * nr) if may_drift else None
+        a_rows, (b, extra) = k.scratch(I64, mr), self._panel(k, block)
+        if micro.widens_b:
+            extra = k.scratch(F32, self._kc * nr)
+        with k.loop(0, steps, kc) if is_sliced else nullcontext(k.value(0)) as start:
+            length = k.min(kc, steps - start) if is_sliced else steps
+            is_last, b_slice = start + length >= steps, b.at(start * micro.b_step_bytes)
+            next_b = self._next_slice(k, block, b_slice, length, is_last)
+            with k.loop(block.first, block.last, chunk) as top:
+                rows = block._replace(first=top, last=k.min(top + chunk, block.last))
+                c = sums.at((top - block.first) * nr) if is_sliced else sums
+                with k.loop(top, rows.last, mr) if chunk > mr else nullcontext(top) as row:
+                    tile = rows._replace(first=row, last=k.min(row + mr, rows.last))
+                    self._find_rows(k, tile, 0 if offsets else start * micro.a_step_bytes, a_rows)
+                    table, panel = k.buffer(self.micro_slot, I64), b_slice
+                    if micro.widens_b:  # Only the first tile has to widen the panel.
+                        table = table.at(k.min(row - block.first, mr))
+                        panel = _either(k, row > block.first, extra, b_slice)
+                    micro.call(
+                        k,
+                        table,
+                        tile.last - row,
+                        length,
+                        a_rows=a_rows,
+                        a_offsets=offsets and offsets.at(start),
+                        b=panel,
+                        c=c.at((row - top) * nr),
+                        c_pitch=nr,
+                        accumulate=start,
+                        extra=extra,
+                        stream=self._stream(k, a_rows, next_b) if next_b else None,
+                        queue=self._queue_epilogue(k, tile, is_last) if next_b else None,
+                    )
                 if totals:
-                    with k.when(k.value(depth) > LONGEST_PLAIN_DEPTH):
-                        own_totals = totals.at((row - first) * width)
-                        carry_slice(k, tile, own_totals, out, height, start, ends)
-                with k.when(ends):
-                    for part, own in self._parts_holding(k, panel):
-                        self._finish(k, at, part, row, height, own, out)
+                    with k.when(k.value(steps) > LONGEST_PLAIN_DEPTH):
+                        own = totals.at((top - block.first) * nr)
+                        carry_slice(k, micro, own, c, rows.last - top, start, is_last)
+                with k.when(is_last):
+                    for output, own_rows in self._by_output(k, rows):
+                        self._finish(k, output, own_rows, c)
 
-    def _streams(self, k: TaskBuilder, part: Columns) -> Streams:
-        floats = estimate(self.batch.extent * self.row.extent * part.index.extent)
-        exprs = [part.body, part.target] if floats > _CACHED_FLOATS else []
-        return Streams(exprs, [self.row], part.index, self.tile.width, k.in_scratch)
+    def _by_output(self, k: TaskBuilder, block: RowBlock) -> Iterator[tuple[GemmOutput, RowBlock]]:
+        """Each output inside a branch that is taken if it has the panel, numbered as its own."""
+        for output in self.outputs:
+            panel, count = k.value(block.panel), k.size(self._panels_of(output))
+            with k.when((panel >= 0) & (panel < count)) if self.outputs[1:] else nullcontext():
+                yield output, block
+            block = block._replace(panel=panel - count)
 
-    def _parts_holding(self, k: TaskBuilder, panel: Int) -> Iterator[tuple[Columns, Int]]:
-        """Each part, inside a branch that is taken if it has the panel, and its number there."""
-        if len(self.parts) == 1:
-            yield self.parts[0], panel
-            return
-        for part in self.parts:
-            own, count = k.value(panel), k.size(self._panels_of(part))
-            with k.when((own >= 0) & (own < count)):
-                yield part, own
-            panel = panel - count
-
-    def _panel(self, k: TaskBuilder, batch: Value, panel: Int) -> Memory:
-        dtype, address = storage_type(self.tile.weights), k.variable(0)
-        for part, own in self._parts_holding(k, panel):
-            number = batch * k.size(self._panels_of(part)) + own
-            offset = number * k.size(self.step.extent * self.tile.width)
-            address.value = k.address(k.buffer(part.panels_slot, dtype).at(offset))
-        return k.memory(address.value, dtype)
-
-    def _offset_table(self, k: TaskBuilder) -> Memory:
-        table = k.scratch(I64, self.step.extent)
-        with k.once_for(0), k.loop(0, k.size(self.step.extent)) as step:
-            table.store(step, Emitter(k).at({self.step: step}).size(self.step_offset))
-        return table
-
-    def _find_rows(
-        self, k: TaskBuilder, at: Emitter, first: Value, start: Int, addresses: Memory
-    ) -> None:
-        left = k.buffer(self.left.slot, F32).at(start).viewed(storage_type(self.left.dtype))
-        for number in range(self.tile.rows):
-            row = k.min(first + number, k.size(self.row.extent) - 1)
-            offset = at.at({self.row: row}).size(self.left.offset)
-            addresses.store(number, k.address(left.at(offset)))
-
-    def _finish(
-        self,
-        k: TaskBuilder,
-        at: Emitter,
-        part: Columns,
-        first: Value,
-        height: Int,
-        panel: Int,
-        sums: Memory,
-    ) -> None:
-        with k.loop(0, height) as number:
-            row = sums.at(number * self.tile.width)
-
-            def store(vector: Emitter, done: Int) -> None:
-                vector.given(0, row.load(done, k.lanes, vector.mask)).assign(part.target, part.body)
-
-            k.each_column(
-                at.at({self.row: first + number}), part.index, panel, self.tile.width, store
+    def _panel(self, k: TaskBuilder, block: RowBlock) -> tuple[Memory, Memory]:
+        """The block's panel of B, and its corrections if it has any."""
+        panel, corrections = k.variable(0), k.variable(0)
+        for output, own in self._by_output(k, block):
+            number = own.batch * k.size(self._panels_of(output)) + own.panel
+            panel.value = k.address(
+                k.buffer(output.b_slot, U8).at(number * k.size(self._panel_bytes))
             )
+            if output.corrections_slot is not None:
+                table = k.buffer(output.corrections_slot, I32)
+                corrections.value = k.address(table.at(number * (self.micro.vectors + 1)))
+        return k.memory(panel.value, U8), k.memory(corrections.value, U8)
+
+    def _find_rows(self, k: TaskBuilder, tile: RowBlock, skipped: Int, a_rows: Memory) -> None:
+        a = k.buffer(self.a.slot, U8).at(skipped).viewed(storage_type(self.a.dtype))
+        for number in range(1 if self.micro.packs_a else self.micro.mr):
+            row = k.min(tile.first + number, k.size(self.row.extent) - 1)
+            offset = Emitter(k).at({self.batch: tile.batch, self.row: row}).size(self.a.offset)
+            a_rows.store(number, k.address(a.at(offset)))
+
+    def _next_slice(
+        self, k: TaskBuilder, block: RowBlock, b: Memory, steps: Int, is_last: Value
+    ) -> PrefetchStream | None:
+        """None if the micro-kernel takes no prefetches from its caller."""
+        if not self.micro.prefetches_in(LONGEST_PLAIN_DEPTH):
+            return None
+        panels, nbytes = k.size(self._panels), steps * self.micro.b_step_bytes
+        if self._is_b_resident:  # Layers lie end to end, so these are the next one's weights.
+            following = self._panel(k, block)[0].at(panels * k.size(self._panel_bytes))
+        else:
+            following, _ = self._panel(k, block._replace(panel=k.value(block.panel + 1) % panels))
+        calls = (block.last - block.first + self.micro.mr - 1) // self.micro.mr
+        start = _either(k, is_last, following, b.at(nbytes))
+        return PrefetchStream(k, self.micro, start, nbytes, steps, calls)
+
+    def _stream(self, k: TaskBuilder, a_rows: Memory, next_b: PrefetchStream) -> tuple[Memory, Int]:
+        """The next B, or the next rows if B is resident and this run's A is large."""
+        if not self._is_b_resident:
+            return next_b.take()
+        micro, (b, b_stride) = self.micro, next_b.take()
+        row_bytes, steps = self.step.extent * micro.a_step_bytes, k.size(self.step.extent)
+        a_bytes = k.value(k.size(self.batch.extent * self.row.extent * row_bytes))
+        following = k.memory(a_rows.load(micro.mr - 1), U8).at(k.size(row_bytes))
+        nbytes = k.size(micro.mr * row_bytes * (self.a_offset is None))
+        a, a_stride = PrefetchStream(k, micro, following, nbytes, steps, 1).take()
+        is_far = a_bytes > micro.target.caches.working_set
+        return _either(k, is_far, a, b), where(is_far, k.value(a_stride), b_stride)
+
+    def _queue_epilogue(self, k: TaskBuilder, tile: RowBlock, is_last: Value) -> tuple[Memory, Int]:
+        """What the tile's epilogue touches, if this run's output is too large to be in L2."""
+        nr, near = self.micro.nr, self.micro.target.caches.resident_activations
+        streams = {x: Streams([x.body, x.target], [self.row], x.column, nr) for x in self.outputs}
+        queue = PrefetchQueue(k, self.micro.mr * max(stream.total for stream in streams.values()))
+        for output, own in self._by_output(k, tile):
+            row_bytes = output.column.extent * output.target.dtype.itemsize
+            nbytes = self.batch.extent * self.row.extent * row_bytes
+            if not nonnegative(near - nbytes):
+                with (
+                    k.when(is_last & (k.value(k.size(nbytes)) > near)),
+                    k.loop(own.first, own.last) as row,
+                ):
+                    at = {self.batch: own.batch, self.row: row, output.column: own.panel * nr}
+                    queue.add(Emitter(k).at(at), streams[output])
+        return queue.take()
+
+    def _finish(self, k: TaskBuilder, output: GemmOutput, rows: RowBlock, c: Memory) -> None:
+        with k.loop(0, rows.last - rows.first) as number:
+            sums = c.at(number * self.micro.nr)
+
+            def store(at: Emitter, done: Int) -> None:
+                at.given(0, sums.load(done, k.lanes, at.mask)).assign(output.target, output.body)
+
+            row = Emitter(k).at({self.batch: rows.batch, self.row: rows.first + number})
+            k.each_column(row, output.column, rows.panel, self.micro.nr, store)
+
+
+def _either(k: TaskBuilder, condition: Value, chosen: Memory, otherwise: Memory) -> Memory:
+    return k.memory(where(condition, k.address(chosen), k.address(otherwise)), U8)

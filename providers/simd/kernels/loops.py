@@ -1,7 +1,6 @@
 """Fused maps and reductions: elementwise chains, copies, gathers, pools, softmaxes and norms."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -91,11 +90,7 @@ class VectorLoops:
         along = self.along
         with k.loop(k.first, k.last) as unit:
             rest, block = split(unit, k.size(self._blocks))
-            position: dict[Size, Int] = {}
-            for index in reversed(self._rows[1:]):
-                rest, position[index] = split(rest, k.size(index.extent))
-            position.update(dict.fromkeys(self._rows[:1], rest))
-            row = Emitter(k).at(dict(reversed(position.items())))
+            row = Emitter(k).at(k.position(rest, self._rows))
             if along is None or along in self.nest.inner:
                 _RowPasses(k, self.nest, along).emit(row)
                 return
@@ -132,9 +127,8 @@ class _RowPasses:
 
     def emit(self, row: Emitter) -> None:
         nest = self.nest
-        bodies = [*(each.body for each in nest.reductions), nest.body]
         for number, reduction in enumerate(nest.reductions):
-            keep = self._worth_keeping(reduction.body, bodies[number + 1 :])
+            keep = self._scratch_rows(number)
             row = row.given(number, self._reduce(row, reduction, keep))
             self.kept.update(keep)
         if nest.target.indices.isdisjoint(nest.inner):
@@ -143,24 +137,19 @@ class _RowPasses:
         row.hoist(nest.body, nest.inner)
         self._sweep(row, lambda at, _: at.assign(nest.target, nest.body))
 
-    def _worth_keeping(self, body: Expr, later: Sequence[Expr]) -> dict[Expr, Memory]:
-        """Scratch rows for the largest costly parts of `body` that later passes need again."""
-        along = self.along
+    def _scratch_rows(self, number: int) -> dict[Expr, Memory]:
+        """For the costly parts of the n-th reduction's terms that later passes need again."""
+        k, along = self.k, self.along
         if along is None or len(self.nest.inner) > 1 or estimate(along.extent) > _LONGEST_KEPT_ROW:
             return {}
-        needed, pending, keep = set(walk(*later)), [body], {}
-        while pending:
-            part = pending.pop()
-            if along not in part.indices or part in self.kept or part in keep:
-                continue
-            if part in needed and cost_of(part) > _WORTH_KEEPING + sum(
-                cost_of(kept) - 1 for kept in self.kept if kept in walk(part)
-            ):
-                dtype = storage_type(working_type(part.dtype))
-                keep[part] = self.k.scratch(dtype, round_up(along.extent, self.k.lanes))
-            elif part.operation != "when":
-                pending += part.operands
-        return keep
+
+        def is_worth(part: Expr) -> bool:
+            known = sum(cost_of(kept) - 1 for kept in self.kept if kept in walk(part))
+            return part in self.kept or cost_of(part) > _WORTH_KEEPING + known
+
+        new = [part for part in self.nest.reused_parts(number, is_worth) if part not in self.kept]
+        count = round_up(along.extent, k.lanes)
+        return {part: k.scratch(storage_type(working_type(part.dtype)), count) for part in new}
 
     def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
         k, (combine, body, divisor) = self.k, reduction
@@ -205,7 +194,7 @@ class _RowPasses:
                 at.known[part] = from_storage(bits, working_type(part.dtype))
             body(at, chain)
 
-        with nested_loops(k, row, [i for i in self.nest.inner if i is not along]) as at:
+        with row.nested_loops([i for i in self.nest.inner if i is not along]) as at:
             if along is None:
                 body(at, 0)
                 return
@@ -216,9 +205,3 @@ class _RowPasses:
                     for chain in range(chains):
                         visit(at.vector(along, first + chain * k.lanes, k.lanes), chain)
             k.each_vector(at, along, bulk, length - bulk, lambda vector, _: visit(vector, 0))
-
-
-@contextmanager
-def nested_loops(k: TaskBuilder, emitter: Emitter, indices: Sequence[Index]) -> Iterator[Emitter]:
-    with ExitStack() as loops:
-        yield emitter.at({i: loops.enter_context(k.loop(0, k.size(i.extent))) for i in indices})

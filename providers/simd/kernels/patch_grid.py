@@ -16,7 +16,7 @@ from mortise.providers.simd.kernels.toom_cook import Transform
 
 
 @dataclass(frozen=True)
-class Axis:
+class PatchAxis:
     window: Window
     transform: Transform
     output: Index
@@ -46,7 +46,7 @@ class Axis:
         return patch + patch // spacing * (spacing * (self.transform.outputs - 1))
 
 
-Corner = dict[Axis, Int]
+Corner = dict[PatchAxis, Int]
 """The first position of a patch along each axis."""
 
 
@@ -54,7 +54,9 @@ class PatchGrid:
     """A patch is gathered as `[point, piece, channel]`. *Steps* number its points or its outputs
     along each transformed axis."""
 
-    def __init__(self, k: TaskBuilder, batch: Index, axes: Sequence[Axis], channels: int) -> None:
+    def __init__(
+        self, k: TaskBuilder, batch: Index, axes: Sequence[PatchAxis], channels: int
+    ) -> None:
         self.k, self.batch, self.axes, self.channels = k, batch, axes, channels
         self.transformed = [axis for axis in axes if axis.transform.points > 1]
         self.points = math.prod(axis.transform.points for axis in axes)
@@ -75,7 +77,7 @@ class PatchGrid:
             corner[axis] = axis.first_output(number)
         return at.at({self.batch: rest}), corner
 
-    def moved(self, corner: Corner, steps: Sequence[Int]) -> dict[Axis, Value]:
+    def moved(self, corner: Corner, steps: Sequence[Int]) -> dict[PatchAxis, Value]:
         moves = dict(zip(self.transformed, steps, strict=True))
         return {
             axis: self.k.value(corner[axis] + moves.get(axis, 0) * axis.window.dilation)

@@ -1,13 +1,13 @@
-"""Fetches what a kernel's other stages will touch, while its tiles multiply.
+"""Prefetches what a kernel will need next, while its micro-kernels multiply.
 
-Those stages come in bursts, which hardware prefetchers do not bridge. Prefetching in a burst
-would only stall as well, so the lines go on a list, from which a tile takes one in each step.
+Epilogues and packing touch memory in bursts, which hardware prefetchers do not anticipate. A burst
+of prefetches would stall too, so the lines are queued, and a micro-kernel takes one in each step.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
-from mortise.compiler.dtypes import I64
+from mortise.compiler.dtypes import I64, U8
 from mortise.compiler.ir.scalar import Expr, Read, walk
 from mortise.compiler.kernel.builder import Int, Memory
 from mortise.compiler.kernel.conversions import storage_type
@@ -15,31 +15,24 @@ from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.indexing import stride_along
 from mortise.compiler.sizes.symbolic import Index, Size, has_lookups
 from mortise.providers.simd.kernels.task import TaskBuilder
-from mortise.providers.simd.native.function import CACHE_LINE
+from mortise.providers.simd.microkernels.interface import MicroKernel
+from mortise.providers.simd.native.caches import CACHE_LINE
 
 _MOST_LINES_OF_A_READ = 16
 """Within a longer stretch, the hardware catches on by itself."""
 
 
 class Streams:
-    """The reads that meet new memory as any of `moving` moves, each `count` long along `index`.
-
-    The slots in `near` are in cache anyway.
-    """
+    """The reads that meet new memory as any of `moving` moves, each `count` long along `index`."""
 
     def __init__(
-        self,
-        exprs: Sequence[Expr],
-        moving: Sequence[Index],
-        index: Index,
-        count: int,
-        near: Container[int] = (),
+        self, exprs: Sequence[Expr], moving: Sequence[Index], index: Index, count: int
     ) -> None:
         self.lines = {
             expr: min(math.ceil(count * expr.dtype.itemsize / CACHE_LINE), _MOST_LINES_OF_A_READ)
             for expr in walk(*exprs)
             if isinstance(expr, Read)
-            and expr.slot not in near
+            and expr.slot >= 0  # Scratch is in the cache anyway.
             and not expr.indices.isdisjoint(moving)
             and not has_lookups(expr.sizes[0])
             and stride_along(expr.sizes[0], index) == 1
@@ -62,8 +55,26 @@ class PrefetchQueue:
             self._added.value += lines
 
     def take(self, calls: Int = 1) -> tuple[Memory, Int]:
-        """The share of what is left for one of so many tiles."""
+        """The share of what is left for one of so many calls of a micro-kernel."""
         first = self._taken.value
         count = (self._added.value - first) // calls
         self._taken.value = first + count
         return self._addresses.at(first), count
+
+
+class PrefetchStream:
+    """Spreads the prefetch of `nbytes` from `start` on over some calls of `steps` steps each."""
+
+    def __init__(
+        self, k: TaskBuilder, micro: MicroKernel, start: Memory, nbytes: Int, steps: Int, calls: Int
+    ) -> None:
+        self._start, self._fetched = start.viewed(U8), k.variable(0)
+        self._each = micro.prefetches_in(steps)
+        count = k.max(calls * self._each, 1)
+        self._stride = k.min((nbytes + count - 1) // count, CACHE_LINE)
+
+    def take(self) -> tuple[Memory, Int]:
+        """The start and the stride for the next call."""
+        first = self._fetched.value
+        self._fetched.value = first + self._stride * self._each
+        return self._start.at(first), self._stride

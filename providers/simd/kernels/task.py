@@ -1,6 +1,6 @@
 """What all Simd kernels have in common: their calling convention, and loops over vectors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -10,8 +10,10 @@ from mortise.compiler.ir.scalar import Const, Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.parameters import BufferAddress, CheckNumber, Parameter
-from mortise.compiler.sizes.symbolic import Index, Size, Symbol, round_up
-from mortise.providers.simd.native.function import CACHE_LINE, NativeFunction
+from mortise.compiler.routines.work_group import unravel
+from mortise.compiler.sizes.symbolic import Index, Size, Symbol, ceil_div, minimum, round_up
+from mortise.providers.simd.native.caches import CACHE_LINE
+from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 
 THREADS = Symbol(-1)
@@ -19,6 +21,9 @@ THREADS = Symbol(-1)
 
 ERROR_FLAG = 0
 """Where among a run's values a failed check leaves its number."""
+
+UNITS_PER_THREAD = 4
+"""More units even out the threads' finish, and fewer repeat less work."""
 
 _MOST_UNROLLED = 4
 
@@ -37,8 +42,8 @@ class TaskBuilder(NativeFunction):
         self.first = self.integer_argument()
         self.last = self.integer_argument()
         self._scratch = self.pointer_argument(U8)
-        self._first_slot = 0
-        self.in_scratch: Mapping[int, Memory] = {}
+        self.scratch_buffers: dict[int, Memory] = {}
+        """Where the slot of each `ScratchBuffer` points at this place in the kernel."""
         self.parameters: dict[Parameter, Value] = {}
         self.scratch_bytes: Size = CACHE_LINE
 
@@ -53,16 +58,9 @@ class TaskBuilder(NativeFunction):
         return size if isinstance(size, int) else self._parameter(size)
 
     def buffer(self, slot: int, dtype: DType) -> Memory:
-        if slot in self.in_scratch:
-            return self.in_scratch[slot].viewed(dtype)
-        return self.memory(self._parameter(BufferAddress(self._first_slot + slot)), dtype)
-
-    @contextmanager
-    def member(self, first_slot: int, in_scratch: Mapping[int, Memory]) -> Iterator[None]:
-        """For a kernel within this one, which numbers its slots from 0."""
-        self._first_slot, self.in_scratch = first_slot, in_scratch
-        yield
-        self._first_slot, self.in_scratch = 0, {}
+        if slot < 0:
+            return self.scratch_buffers[slot].viewed(dtype)
+        return self.memory(self._parameter(BufferAddress(slot)), dtype)
 
     def set_error_flag(self, check: int) -> None:
         self._values.store(ERROR_FLAG, self._parameter(CheckNumber(check)))
@@ -95,6 +93,11 @@ class TaskBuilder(NativeFunction):
                 0 if isinstance(n, int) and n == 1 else nest.enter_context(self.loop(0, n))
                 for n in counts
             ]
+
+    def position(self, unit: Value, indices: Sequence[Index]) -> dict[Size, Int]:
+        """The row-major position that a unit's number stands for, outermost index first."""
+        counts = [self.size(index.extent) for index in indices]
+        return dict(zip(indices, unravel(unit, counts), strict=True))
 
     def each_column(
         self,
@@ -171,6 +174,13 @@ class SimdKernel(Protocol):
         """Roughly the cycles that one takes: this decides how finely threads share them."""
 
     def emit(self, k: TaskBuilder) -> None: ...
+
+    def __hash__(self) -> int: ...
+
+
+def blocks_for_threads(other_units: Size, per_thread: int = UNITS_PER_THREAD) -> Size:
+    """How many blocks of rows give all threads enough units. One thread needs none."""
+    return ceil_div(minimum(THREADS - 1, 1) * THREADS * per_thread, other_units)
 
 
 def cost_of(*exprs: Expr) -> int:

@@ -1,1 +1,1 @@
-"""The inner loops of matrix products, as functions that kernels call."""
+"""The innermost loops of all products. `interface.py` says what a micro-kernel is."""

@@ -4,8 +4,6 @@ from mortise.compiler.dtypes import BOOL, I32, I64, DType
 from mortise.compiler.kernel.builder import Instruction, Int, KernelBuilder, Memory, Value
 from mortise.providers.simd.native.target import Target
 
-CACHE_LINE = 64
-
 
 class NativeFunction(KernelBuilder):
     """A function of 64-bit integers and pointers that returns nothing."""
@@ -57,10 +55,6 @@ class NativeFunction(KernelBuilder):
     def opaque(self, x: Value) -> Value:
         """The same integer, of which LLVM knows nothing, and so derives no further counters."""
         return self.compute("opaque", I64, 1, x)
-
-    def add_pair_products(self, a: Value, b: Value, total: Value) -> Value:
-        """Like `multiply_add`, where each lane of `a` and `b` holds two bfloat16 values."""
-        return self.compute("pair_products", total.dtype, total.lanes, total, a, b)
 
     def atomic_load(self, word: Memory) -> Value:
         return self.compute("atomic_load", I64, 1, word)

@@ -1,26 +1,31 @@
 """The instruction sets that code can be generated for, and which of them this CPU has."""
 
 import platform
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 
 from mortise.compiler.errors import InvalidArgument
+from mortise.providers.simd.native.caches import Caches
 
 
 @dataclass(frozen=True)
 class Target:
+    """The machine that code is generated for. Tile and block sizes derive from this alone."""
+
     isa: str
     lanes: int
     """How many float32 values fill a vector register."""
     registers: int
+    """How many vector registers there are."""
     cpu: str
     features: frozenset[str]
     splits_vectors: bool = False
     """Whether the core runs a vector as two halves, one after the other."""
-    pairs_pay: bool = False
-    """Whether dot products of bfloat16 pairs beat float32. Intel's run at half its speed."""
+    has_fast_bfloat16: bool = False
+    """Whether dot products of bfloat16 beat float32. Intel's run at half its speed."""
+    caches: Caches = field(default_factory=Caches)
 
     @property
     def is_x86(self) -> bool:
@@ -50,24 +55,26 @@ BASELINES = {
 @cache
 def host_targets() -> dict[str, Target]:
     """The targets that run here, best first."""
+    return {x.isa: replace(x, caches=Caches.of_host()) for x in _host_instruction_sets()}
+
+
+def _host_instruction_sets() -> list[Target]:
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
         # NEON is part of the architecture. LLVM reports neither it nor its dot product reliably.
         neon = BASELINES["neon"]
         extensions = np.show_config(mode="dicts")["SIMD Extensions"]
         has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
-        return {"neon": replace(neon, features=neon.features | {"dotprod"}) if has_dot else neon}
+        return [replace(neon, features=neon.features | {"dotprod"}) if has_dot else neon]
     if machine not in ("x86_64", "amd64"):
-        return {}
+        return []
     import llvmlite.binding as llvm
 
     present = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
-    targets = {isa: target for isa, target in BASELINES.items() if target.features <= present}
-    best = next(iter(targets.values()))
+    best, *others = (target for target in BASELINES.values() if target.features <= present)
     splits = best.isa == "avx512" and llvm.get_host_cpu_name() == "znver4"
-    pairs = {"avx512bf16", "sse4a"} <= present  # Only AMD's cores have SSE4a.
-    targets[best.isa] = replace(best, features=present, splits_vectors=splits, pairs_pay=pairs)
-    return targets
+    fast = {"avx512bf16", "sse4a"} <= present  # Only AMD's cores have SSE4a.
+    return [replace(best, features=present, splits_vectors=splits, has_fast_bfloat16=fast), *others]
 
 
 def choose_target(isa: str | None) -> Target:

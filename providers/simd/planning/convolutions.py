@@ -1,106 +1,65 @@
-"""Plans convolutions. Their results lie channels last, so that lanes run along the channels."""
+"""Chooses the kernel for a convolution. Results are stored as NHWC, so that lanes are channels."""
 
-from typing import cast
+from collections.abc import Callable
+from dataclasses import replace
 
-from mortise.compiler.dtypes import BF16
-from mortise.compiler.ir.anchors import Conv, window_sources
-from mortise.compiler.ir.scalar import Expr, Read, in_bounds, when
+from mortise.compiler.dtypes import F32, I8
+from mortise.compiler.ir.scalar import Load
+from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
+from mortise.compiler.problems.convolution import ConvProblem, DepthwiseLoops
+from mortise.compiler.problems.k_groups import WORD
 from mortise.compiler.schedule.layout import Binding
-from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.indexing import Shape
-from mortise.compiler.sizes.symbolic import Index, nonnegative, product
+from mortise.compiler.sizes.indexing import unflatten
+from mortise.compiler.sizes.symbolic import ceil_div, nonnegative, product, total
 from mortise.providers.simd.kernels.depthwise import DepthwiseConv
-from mortise.providers.simd.planning.channels import (
-    FEW_CHANNELS,
-    channels_last,
-    is_depthwise,
-    lies_channels_last,
-)
+from mortise.providers.simd.kernels.inverted_residual import EXPANDED, FILTERED, InvertedResidual
+from mortise.providers.simd.kernels.quantised_depthwise import QuantisedDepthwiseConv
+from mortise.providers.simd.planning.gemm import can_read_in_place, plan_gemm, schedule_gemm
 from mortise.providers.simd.planning.packing import pack_panels
-from mortise.providers.simd.planning.patches import PatchPlanner, filter_matrix
+from mortise.providers.simd.planning.patches import LONGEST_DEPTHWISE_WINDOW, PatchSchedule
 from mortise.providers.simd.planning.plan import SimdPlan
-from mortise.providers.simd.planning.products import Product, plan_gemm
 
 
-def plan_convolution(plan: SimdPlan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
-    plan.layout.place(step.output, channels_last(step.output.rank))
-    if is_depthwise(step, conv):
-        _plan_depthwise(plan, step, conv)
-    elif patches and patches.saves_products:
+def plan_convolution(plan: SimdPlan, conv: ConvProblem, patches: PatchSchedule | None) -> None:
+    plan.layout.place(conv.step.output, conv.axis_order)
+    # The kernel for bytes keeps a vector for each four lines of each column that a window spans.
+    vectors = ceil_div(product(conv.tap_shape[:-1]), WORD) * conv.windows[-1].reach
+    fits = conv.dtype == F32 or nonnegative(LONGEST_DEPTHWISE_WINDOW - vectors)
+    if conv.is_depthwise(LONGEST_DEPTHWISE_WINDOW) and fits:
+        plan.launch(_schedule_depthwise(plan, conv), conv.origins, conv.flops)
+    elif patches and (
+        patches.saves_products or (patches.saves_copy and not can_read_in_place(plan, conv))
+    ):
         patches.launch()
     else:
-        _plan_dense(plan, step, conv, patches)
+        plan_gemm(plan, conv)
 
 
-def _plan_dense(plan: SimdPlan, step: Step, conv: Conv, patches: PatchPlanner | None) -> None:
-    x, matrix = step.operands[0], filter_matrix(step, conv)
-    batch, _, *lengths = step.output.shape
-    channels, per_group = matrix.output.shape[-2:]
-    befores = [w.before for w in conv.windows]
-    reached = [(n - 1) * w.stride + w.reach for n, w in zip(lengths, conv.windows, strict=True)]
+def plan_inverted_residual(plan: SimdPlan, problem: InvertedResidualProblem) -> None:
+    first, middle, last = problem.expand, problem.depthwise, problem.project
+    if first:
+        plan.layout.hold(first.step.output, EXPANDED, middle.axis_order)
+    if last:
+        plan.layout.hold(middle.step.output, FILTERED, middle.axis_order)
+    plan.layout.place(middle.step.output, middle.axis_order)
+    expand, project = (x and schedule_gemm(plan, x, may_be_indirect=False) for x in (first, last))
+    depthwise, caches = _schedule_depthwise(plan, middle), plan.target.caches
 
-    def attempt(padded: Step) -> bool:
-        def left(group: Shape, row: Shape, depth: Shape) -> Expr:
-            sources = window_sources(conv.windows, row[1:], depth[:-1])
-            moved = [source + before for source, before in zip(sources, befores, strict=True)]
-            return padded.at((row[0], group[0] * channels + depth[-1], *moved))
+    def describe(bind: Binding) -> InvertedResidual:
+        before, after = (member(bind) if member else None for member in (expand, project))
+        return InvertedResidual(before, depthwise(bind), after, caches)
 
-        return plan_gemm(
-            *(plan, [Product(step, matrix)], 1, (batch, *lengths), left),
-            position=lambda group, row, column: (row[0], group[0] * per_group + column, *row[1:]),
-        )
-
-    few = estimate(x.output.shape[1]) <= FEW_CHANNELS and x.output.dtype != BF16
-    disjoint = all(nonnegative(w.stride - w.reach) for w in conv.windows)
-    unpadded = all(before == 0 for before in befores) and all(
-        (disjoint and n == (have - w.reach) // w.stride + 1) or nonnegative(have - need)
-        for n, w, have, need in zip(lengths, conv.windows, x.output.shape[2:], reached, strict=True)
-    )
-    if unpadded and (few or lies_channels_last(plan, x)) and attempt(x):
-        return
-    if patches and patches.saves_padding:
-        patches.launch()
-        return
-
-    # Writing the padding out costs a fraction of one tap, and frees the tile from all tests.
-    def element(at: Shape) -> Expr:
-        sources = [index - before for index, before in zip(at[2:], befores, strict=True)]
-        return when(in_bounds(sources, x.output.shape[2:]), x.at((*at[:2], *sources)), 0)
-
-    copy = x.rearranged((*x.output.shape[:2], *reached), element)
-    stored = attempt(plan.stored(copy, None if few else channels_last(copy.output.rank)))
-    assert stored
+    plan.launch(describe, problem.origins, total(x.flops for x in (first, middle, last) if x))
 
 
-def _plan_depthwise(plan: SimdPlan, step: Step, conv: Conv) -> None:
-    x, weights = step.operands
-    if not lies_channels_last(plan, x):
-        x = plan.stored(x, channels_last(x.output.rank))
-    channels, _, *window = weights.output.shape
-    matrix = weights.rearranged((*window, channels), lambda at: weights.at((at[-1], 0, *at[:-1])))
-    packed = pack_panels(plan, matrix, 0, plan.target.lanes)
-
-    shape = step.output.shape
-    indices = [Index(n, extent) for n, extent in enumerate((*shape, *window, x.output.shape[-1]))]
-    at, taps, source = indices[: len(shape)], indices[len(shape) : -2], indices[-1]
-    lines = window_sources(conv.windows[:-1], tuple(at[2:-1]), tuple(taps))
-
-    def describe(bind: Binding) -> DepthwiseConv:
-        return DepthwiseConv(
-            rows=(at[0], *at[2:-1]),
-            pixel=at[-1],
-            channel=at[1],
-            taps=tuple(taps),
-            windows=conv.windows,
-            source_shape=x.output.shape[2:],
-            source=source,
-            row_exists=in_bounds(lines, x.output.shape[2:-1]),
-            element=cast(Read, bind(x.at((*at[:2], *lines, source)))),
-            weights_slot=bind.slot(packed),
-            body=bind(step.at(at)),
-            target=bind.element(step.output, at),
-            lanes=plan.target.lanes,
-        )
-
-    plan.launch(describe, step.origins, 2 * step.output.size * product(window))
+def _schedule_depthwise(plan: SimdPlan, conv: ConvProblem) -> Callable[[Binding], DepthwiseConv]:
+    if not isinstance(conv.left.body, Load) or not conv.reads_nhwc(plan.layout):
+        conv = replace(conv, left=plan.stored(conv.left, conv.axis_order))
+    plain, (*lines, length), lanes = conv.depthwise_weights(), conv.tap_shape, plan.target.lanes
+    if conv.dtype == F32:
+        kernel, weights = DepthwiseConv, pack_panels(plan, plain, 0, lanes)
+    else:
+        shape = length, product(lines), conv.groups
+        columns = plain.rearranged(shape, lambda at: plain.at((*unflatten(at[1], lines), *at[::2])))
+        kernel, weights = QuantisedDepthwiseConv, pack_panels(plan, columns, 0, lanes, I8)
+    return lambda bind: kernel(DepthwiseLoops.of(conv, bind), bind.slot(weights), lanes)

@@ -1,14 +1,16 @@
-"""Right-hand operands as panels: packed once if they are constant, else by a launch."""
+"""Packs right operands into panels: once if they are constant, and otherwise by a launch."""
 
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from mortise.compiler.dtypes import BF16, F32, Array, DType
+from mortise.compiler.dtypes import Array, DType
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Expr, at_least, when
+from mortise.compiler.problems.k_groups import constant_in_words, in_words
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
@@ -18,12 +20,28 @@ from mortise.compiler.weights import Weight
 from mortise.providers.simd.planning.plan import SimdPlan
 
 
-def pack_panels(plan: SimdPlan, matrix: Step, batch_rank: int, width: int) -> Buffer:
-    """From `[*batch, *depth, columns]` to `[*batch, panel, *depth, width]`, padded with zeros."""
-    if constant := constant_key(matrix):
+class PackedB(NamedTuple):
+    panels: Buffer
+    corrections: Buffer | None = None
+
+
+def pack_panels(
+    plan: SimdPlan, matrix: Step, batch_rank: int, width: int, grouped_as: DType | None = None
+) -> Buffer:
+    """From `[*batch, *depth, columns]` to `[*batch, panel, *depth, width]`, padded with zeros.
+
+    With `grouped_as`, the elements get that type, and each K group becomes one word.
+    """
+    constant = constant_key(matrix)
+    if constant and grouped_as is not None:
+        to_words = partial(constant_in_words, dtype=grouped_as)
+        return pack_derived(plan, matrix, batch_rank, width, grouped_as, to_words)
+    if constant:
         weight, key = constant
         make = partial(_pack_and_release, plan, matrix, batch_rank, width, weight)
         return weight.derived(("panels", key, batch_rank, width), make)
+    if grouped_as is not None:
+        matrix = in_words(matrix, matrix.output.rank - 2)
     *leading, columns = matrix.output.shape
 
     def element(at: Shape) -> Expr:
@@ -54,13 +72,6 @@ def pack_derived(
         return PreparedBuffer(as_panels(plan, values, batch_rank, width))
 
     return constant[0].derived((name, constant[1], batch_rank, width), make)
-
-
-def bfloat16_pairs(matrix: Array) -> Array:
-    """Each two steps of the depth in one 32-bit word."""
-    steps = matrix.astype(BF16).view(np.uint16).astype(np.uint32)
-    pairs: Array = steps[..., 0::2, :] | steps[..., 1::2, :] << 16
-    return pairs.view(F32)
 
 
 def as_panels(plan: SimdPlan, values: Array, batch_rank: int, width: int) -> Array:

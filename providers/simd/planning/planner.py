@@ -1,66 +1,69 @@
-"""From tensors to launches."""
+"""Runs the passes, and chooses the launches for what they give."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from mortise.compiler.ir.anchors import Attention, Conv, MatMul
-from mortise.compiler.ir.quantised_anchors import QuantisedConv, QuantisedMatMul, WeightOnlyMatMul
-from mortise.compiler.ir.tensor import Procedure, Tensor
-from mortise.compiler.routines import plan_procedure
-from mortise.compiler.schedule.attention import recognise_attention
-from mortise.compiler.schedule.fusion import fuse
-from mortise.compiler.schedule.padding import absorb_padding
-from mortise.compiler.schedule.quantised import recognise_quantised
-from mortise.compiler.schedule.siblings import group_siblings
-from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.dtypes import F32
+from mortise.compiler.passes import run_passes
+from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
+from mortise.compiler.passes.options import PassOptions
+from mortise.compiler.problems.attention import AttentionProblem
+from mortise.compiler.problems.convolution import ConvProblem
+from mortise.compiler.problems.gemm import MatMulProblem
+from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
+from mortise.compiler.schedule.layout import Binding, Layout
+from mortise.compiler.schedule.steps import Step
+from mortise.providers.compiled.program import StageGraph
+from mortise.providers.simd.kernels.attention import FusedAttention
+from mortise.providers.simd.kernels.routines import RoutineTasks
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
-from mortise.providers.simd.planning.attention import plan_attention
-from mortise.providers.simd.planning.bands import join_bands
-from mortise.providers.simd.planning.convolutions import plan_convolution
-from mortise.providers.simd.planning.patches import patch_planners
-from mortise.providers.simd.planning.plan import Choices, SimdPlan
-from mortise.providers.simd.planning.precision import narrow_to_bfloat16
-from mortise.providers.simd.planning.products import plan_matmuls
-from mortise.providers.simd.planning.quantised import plan_quantised
-from mortise.providers.simd.planning.routines import routine_planner
-from mortise.providers.simd.planning.subnormals import without_subnormals
+from mortise.providers.simd.planning.convolutions import plan_convolution, plan_inverted_residual
+from mortise.providers.simd.planning.gemm import plan_gemm
+from mortise.providers.simd.planning.patches import patch_schedules
+from mortise.providers.simd.planning.plan import SimdLaunch, SimdOptions, SimdPlan
 
 
 def plan_launches(
-    outputs: Sequence[Tensor],
-    target: Target,
-    slabs: Slabs,
-    choices: Choices,
-    pitches: Sequence[Shape | None] = (),
-) -> SimdPlan:
-    if choices.fusion:
-        recognise_quantised(outputs)
-        recognise_attention(outputs)
-        absorb_padding(outputs)
-    if choices.bfloat16:
-        narrow_to_bfloat16(outputs, target)
-    fused = fuse(outputs, enabled=choices.fusion)
-    if choices.fusion:
-        fused = replace(fused, steps=list(map(without_subnormals, fused.steps)))
-    plan = SimdPlan(fused, target, slabs, choices, pitches)
-    patches = patch_planners(plan, fused.steps)
-    for step, *siblings in group_siblings(fused.steps):
-        match step.anchor:
-            case None:
-                plan.compute(step)
-            case MatMul():
-                plan_matmuls(plan, [step, *siblings])
-            case Conv() as conv:
-                plan_convolution(plan, step, conv, patches.get(step.output))
-            case Attention() as attention:
-                plan_attention(plan, step, attention)
-            case QuantisedMatMul() | QuantisedConv() | WeightOnlyMatMul() as form:
-                plan_quantised(plan, step, form)
-            case Procedure():
-                plan_procedure(routine_planner(plan), step)
-            case other:
-                raise TypeError(f"no kernel for {type(other).__name__}")
-    if choices.fusion:
-        plan.launches = join_bands(plan.launches)
-    return plan
+    graph: StageGraph, target: Target, slabs: Slabs, options: SimdOptions
+) -> list[SimdLaunch]:
+    ir = run_passes(graph.outputs, _pass_options(target, options), graph.dump)
+    plan = SimdPlan(Layout(ir, graph.output_parent_shapes), target, slabs, options)
+    convolutions = [work for work in ir.steps if isinstance(work, ConvProblem)]
+    patches = patch_schedules(plan, convolutions, graph.exact_nodes)
+
+    def launch_routine(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
+        plan.launch(lambda bind: RoutineTasks(describe(bind)), origins)
+
+    for work in ir.steps:
+        match work:
+            case Step(anchor=None):
+                plan.compute(work)
+            case Step():
+                plan_procedure(RoutinePlanner(target.lanes, 1, plan.compute, launch_routine), work)
+            case MatMulProblem():
+                plan_gemm(plan, work)
+            case ConvProblem():
+                plan_convolution(plan, work, patches.get(work.step.output))
+            case InvertedResidualProblem():
+                plan_inverted_residual(plan, work)
+            case AttentionProblem():
+                plan.layout.place(work.step.output, work.axis_order)
+                plan.launch(
+                    partial(FusedAttention.of, work, target), work.step.all_origins, work.flops
+                )
+            case _:
+                raise TypeError(f"no schedule for {type(work).__name__}")
+    return plan.launches
+
+
+def _pass_options(target: Target, options: SimdOptions) -> PassOptions:
+    resident = target.caches.resident_weights
+    return PassOptions(
+        optimise=options.optimise,
+        bfloat16_dots=target.has_fast_bfloat16,
+        bfloat16_weights_above=resident // F32.itemsize if options.bfloat16 else None,
+        flush_subnormals=True,
+        cached_image_bytes=target.caches.resident_activations,
+        cached_weight_bytes=resident,
+    )

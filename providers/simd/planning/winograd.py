@@ -11,7 +11,7 @@ from mortise.compiler.dtypes import F32, Array
 from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Size, maximum, product
-from mortise.providers.simd.kernels.patch_grid import Axis
+from mortise.providers.simd.kernels.patch_grid import PatchAxis
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
 
 DIRECT = Transform(1, 1)
@@ -55,7 +55,7 @@ def suits_transforms(weights: Array) -> bool:
     return not any(x.any() and is_special(x) for x in suspects)
 
 
-def cycles(axes: Sequence[Axis], batch: Size, channels: int, filters: int, lanes: int) -> Size:
+def cycles(axes: Sequence[PatchAxis], batch: Size, channels: int, filters: int, lanes: int) -> Size:
     """A model of the time for one group."""
     transformed = sum(axis.transform != DIRECT for axis in axes)
     points = math.prod(axis.transform.points for axis in axes)
@@ -70,14 +70,14 @@ def cycles(axes: Sequence[Axis], batch: Size, channels: int, filters: int, lanes
 
 @memoised
 def choose_transforms(
-    axes: tuple[Axis, ...], channels: int, filters: int, lanes: int
-) -> tuple[Axis, ...] | None:
+    axes: tuple[PatchAxis, ...], channels: int, filters: int, lanes: int
+) -> tuple[PatchAxis, ...] | None:
     """The axes with the transforms that pay best for one image, if any do."""
 
-    def cost(choice: Sequence[Axis]) -> int:
+    def cost(choice: Sequence[PatchAxis]) -> int:
         return estimate(cycles(choice, 1, channels, filters, lanes))
 
-    def is_accurate(choice: Sequence[Axis]) -> bool:
+    def is_accurate(choice: Sequence[PatchAxis]) -> bool:
         points = [axis.transform.points for axis in choice if axis.transform != DIRECT]
         return len(points) < 2 or (len(points) == 2 and max(points) <= _MOST_POINTS_IN_A_PLANE)
 
@@ -88,7 +88,7 @@ def choose_transforms(
     return best if cost(best) * _LEAST_GAIN < cost(axes) else None
 
 
-def _candidates(axis: Axis) -> list[Axis]:
+def _candidates(axis: PatchAxis) -> list[PatchAxis]:
     length = axis.pieces
     if axis.window.stride > 1:
         return [axis]
@@ -100,7 +100,7 @@ def _candidates(axis: Axis) -> list[Axis]:
     ]
 
 
-def transformed_weights(weights: Array, axes: Sequence[Axis]) -> Array:
+def transformed_weights(weights: Array, axes: Sequence[PatchAxis]) -> Array:
     """From `[groups, *window, channels, filters]` to `[groups, points, depth, filters]`."""
     matrix = np.ones((1, 1, 1))
     for axis in axes:

@@ -19,7 +19,7 @@ SUITES = [
 ]
 SABOTAGE = """
 import contextlib
-from mortise.providers.opencl.kernels.group import Group
+from mortise.providers.opencl.kernels.group import WorkGroupBuilder
 from tests.harness import OPENCL, node_case, run, seeded
 {}
 run(OPENCL, node_case("MatMul", seeded(5, 37), seeded(37, 40), static=True))
@@ -49,8 +49,8 @@ def test_kernels_have_no_races_and_stay_in_bounds(tmp_path, suite):
 @pytest.mark.parametrize(
     ("damage", "report"),
     [
-        ("Group.barrier = lambda *_: None", "data race"),
-        ("Group.below = lambda *_, **__: contextlib.nullcontext()", "Invalid "),
+        ("WorkGroupBuilder.barrier = lambda *_: None", "data race"),
+        ("WorkGroupBuilder.below = lambda *_, **__: contextlib.nullcontext()", "Invalid "),
     ],
 )
 def test_a_damaged_kernel_is_reported(tmp_path, damage, report):

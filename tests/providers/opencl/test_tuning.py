@@ -121,7 +121,9 @@ def test_the_winner_is_kept_for_like_sizes_and_used_without_tuning(tmp_path, mon
 
 def test_a_fast_variant_with_a_wrong_result_is_passed_over(tmp_path, monkeypatch, capsys):
     emit, path = GridLoops.emit, tmp_path / "tuning.json"
-    monkeypatch.setattr(GridLoops, "emit", lambda loops, k: loops.group_size == 8 or emit(loops, k))
+    monkeypatch.setattr(
+        GridLoops, "emit", lambda loops, k: loops.config.group == 8 or emit(loops, k)
+    )
     monkeypatch.setattr(tuner, "candidates", lambda *_: [TeamConfig(8)])
     check((OPENCL, {"tuning": "rapid", "tuning_file": path}), node_case("Neg", seeded(9)))
     assert "1 wrong" in capsys.readouterr().err

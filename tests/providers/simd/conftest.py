@@ -1,8 +1,18 @@
+from dataclasses import replace
+
 import pytest
 
 from mortise.providers.simd import provider
+from mortise.providers.simd.native.caches import Caches
 from mortise.providers.simd.native.target import host_targets
 from tests.harness import SIMD
+
+
+@pytest.fixture(autouse=True)
+def usual_caches(monkeypatch):
+    """The sizes in these tests reach each kernel's paths with the same caches on every machine."""
+    for isa, target in host_targets().items():
+        monkeypatch.setitem(host_targets(), isa, replace(target, caches=Caches()))
 
 
 @pytest.fixture(params=host_targets())
@@ -17,9 +27,9 @@ def plans(monkeypatch):
     built, plan_launches = [], provider.plan_launches
 
     def recording(*arguments):
-        plan = plan_launches(*arguments)
-        built.append([launch.kernel for launch in plan.launches])
-        return plan
+        launches = plan_launches(*arguments)
+        built.append([launch.kernel for launch in launches])
+        return launches
 
     monkeypatch.setattr(provider, "plan_launches", recording)
     return built

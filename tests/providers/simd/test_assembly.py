@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from mortise.providers.simd.kernels.tile import choose_tile, tile_function
+from mortise.compiler.dtypes import BF16, U8
+from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
+from mortise.providers.simd.microkernels.instructions import best_instruction
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.target import BASELINES
 
@@ -18,18 +20,36 @@ MULTIPLY = {
 VECTOR_ON_STACK = r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+|\b[qsd]\d+, .*\[sp"
 
 
-def inner_loops(assembly, isa):
+def inner_loops(assembly, multiply):
     """Their bodies: the stretches between labels and branches that multiply."""
     blocks = re.split(r"\.?LBB\w+", assembly)
-    return [block for block in blocks if re.search(MULTIPLY[isa], block)]
+    return [block for block in blocks if re.search(multiply, block)]
 
 
 @pytest.mark.parametrize("isa", BASELINES)
 def test_inner_loops_multiply_whole_vectors_and_spill_none(isa):
     target = BASELINES[isa]
-    tiles = {choose_tile(target, columns) for columns in range(1, 200)}
-    for tile in tiles | {replace(tile, indirect=True) for tile in tiles}:
-        loops = inner_loops(jit.assembly(tile_function(target, tile, tile.rows)), isa)
+    shapes = {BroadcastMicroKernel.for_columns(target, columns) for columns in range(1, 200)}
+    for micro in shapes | {replace(micro, indirect=True) for micro in shapes}:
+        loops = inner_loops(jit.assembly(micro.functions()[-1]), MULTIPLY[isa])
         counts = sorted(len(re.findall(MULTIPLY[isa], loop)) for loop in loops)
-        assert counts[-2:] == [tile.rows * tile.vectors * steps for steps in (1, 4)], tile
-        assert not any(re.search(VECTOR_ON_STACK, loop) for loop in loops), tile
+        assert counts[-2:] == [micro.mr * micro.vectors * steps for steps in (1, 4)], micro.name
+        assert not any(re.search(VECTOR_ON_STACK, loop) for loop in loops), micro.name
+
+
+@pytest.mark.parametrize(
+    ("isa", "feature", "a_type", "mnemonic"),
+    [
+        ("avx512", "avx512vnni", U8, r"vpdpbusd\s.*%zmm"),
+        ("avx2", "avxvnni", U8, r"vpdpbusd\s.*%ymm"),
+        ("avx512", "avx512bf16", BF16, r"vdpbf16ps\s.*%zmm"),
+        ("neon", "dotprod", U8, r"sdot\s+v\d+\.4s"),
+    ],
+)
+def test_a_dot_product_instruction_is_used_where_the_cpu_has_it(isa, feature, a_type, mnemonic):
+    target = replace(BASELINES[isa], features=BASELINES[isa].features | {feature})
+    micro = BroadcastMicroKernel.for_columns(target, 256, best_instruction(target, a_type))
+    loops = inner_loops(jit.assembly(micro.functions()[-1]), mnemonic)
+    longest = max(loops, key=lambda loop: len(re.findall(mnemonic, loop)))
+    assert len(re.findall(mnemonic, longest)) >= micro.mr * micro.vectors * micro.unroll
+    assert not re.search(VECTOR_ON_STACK, longest)

@@ -38,7 +38,7 @@ def test_padding_and_a_prologue_reach_no_memory(simd, plans):
     (y,) = run(simd, Case(model, {"x": x}))
     wanted = direct_convolution(-x.transpose(0, 3, 1, 2), w, pads=[1, 1, 2, 1], strides=[2, 2])
     assert_accurate(y, wanted.rearranged(as_nhwc), l2=1e-6)
-    assert names(plans[0])[0] == "Patches"
+    assert names(plans[0])[0] == "Im2colConv"
 
 
 @pytest.mark.parametrize(("value", "pads"), [(1.0, [0, 0, 1, 0, 0, 1]), (0.0, [0, 0, 1, 0, 0, -2])])

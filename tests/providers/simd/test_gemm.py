@@ -57,7 +57,7 @@ def test_float16_weights_stay_in_16_bits_and_are_summed_in_32(simd, plans):
     w, x = seeded(3000, 24, dtype=np.float16), seeded(9, 3000, dtype=np.float16)
     model = text_model("(float16[m,k] x) => (y) { y = MatMul(x, w) }", w=w)
     (y,) = run(simd, Case(model, {"x": x}))
-    assert plans[0][-1].tile.weights == np.float16
+    assert plans[0][-1].micro.b_storage == np.float16
     # One rounding to float16 at the end, where sums in float16 would be some ten times further.
     wanted = exact(x) @ w
     wanted.error += 2**-11 * abs(wanted.value)
@@ -67,7 +67,7 @@ def test_float16_weights_stay_in_16_bits_and_are_summed_in_32(simd, plans):
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_weights_that_fit_16_bits_are_stored_so_and_no_bit_changes(simd, plans, half):
     graph = "(float[m,900] x, int64[2] i) => (y, rows) { y = MatMul(x, w)  rows = Gather(w, i) }"
-    fits, feeds = seeded(900, 80, dtype=half).astype(np.float32), {"i": np.int64([899, 0])}
+    fits, feeds = seeded(900, 120, dtype=half).astype(np.float32), {"i": np.int64([899, 0])}
     all_but_one = fits.copy()
     all_but_one[-1, -1] = 1 + 2**-23
     runs = [{"x": seeded(m, 900), **feeds} for m in (1, 50)]
@@ -75,7 +75,7 @@ def test_weights_that_fit_16_bits_are_stored_so_and_no_bit_changes(simd, plans, 
     for (y, rows), (wide_y, _) in zip(narrow, wide, strict=True):
         assert y[:, :-1].tobytes() == wide_y[:, :-1].tobytes()
         assert rows.tobytes() == fits[[899, 0]].tobytes()
-    first, *_, last = (k.tile.weights for plan in plans for k in plan if hasattr(k, "tile"))
+    first, *_, last = (k.micro.b_storage for plan in plans for k in plan if hasattr(k, "micro"))
     assert first == (np.float32 if (simd[1]["isa"], half) == ("sse", np.float16) else half)
     assert last == np.float32
 
@@ -83,7 +83,9 @@ def test_weights_that_fit_16_bits_are_stored_so_and_no_bit_changes(simd, plans, 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
 @pytest.mark.parametrize("depth", [2, 70, 4100])
 def test_bf16_rounds_both_factors_and_nothing_else(depth, monkeypatch):
-    monkeypatch.setitem(host_targets(), "avx512", replace(choose_target(None), pairs_pay=True))
+    monkeypatch.setitem(
+        host_targets(), "avx512", replace(choose_target(None), has_fast_bfloat16=True)
+    )
     w, feeds = seeded(depth, 40), {"x": seeded(23, depth), "r": seeded(23, 40)}
     (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
     x, w = (a.astype(ml_dtypes.bfloat16).astype(float) for a in (feeds["x"], w))
@@ -92,11 +94,13 @@ def test_bf16_rounds_both_factors_and_nothing_else(depth, monkeypatch):
 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
 def test_bf16_rounds_only_the_weights_where_its_dot_products_are_slow(plans, monkeypatch):
-    monkeypatch.setitem(host_targets(), "avx512", replace(choose_target(None), pairs_pay=False))
+    monkeypatch.setitem(
+        host_targets(), "avx512", replace(choose_target(None), has_fast_bfloat16=False)
+    )
     w, feeds = seeded(4100, 40), {"x": seeded(23, 4100), "r": seeded(23, 40)}
     (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
     w = w.astype(ml_dtypes.bfloat16)
-    assert [kernel.tile.weights for kernel in plans[0]] == [w.dtype]
+    assert [kernel.micro.b_storage for kernel in plans[0]] == [w.dtype]
     assert_accurate(y, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=5e-6)
 
 

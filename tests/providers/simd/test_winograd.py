@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mortise import OrtValue
 from mortise.providers.simd.kernels.dynamic_range import WINDOW_RANGE
+from mortise.providers.simd.kernels.im2col import Im2colConv
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
 from mortise.providers.simd.planning import patches
 from tests.harness import SIMD, Case, open_session, run, run_each, seeded, text_model
@@ -12,13 +13,12 @@ from tests.providers.simd.expected import (
     convolution,
     direct_convolution,
     layer,
-    names,
     winograd_convolution,
 )
 
 
 def points(kernels):
-    return [kernel.points for kernel in kernels if type(kernel).__name__ == "Patches"]
+    return [kernel.points for kernel in kernels if isinstance(kernel, Im2colConv)]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_an_outlier_reaches_only_its_own_outputs(simd, plans, shape, attributes,
         assert_allclose(y, wanted, rtol=1e-4, atol=2e-4)
     assert results[0][0].tobytes() == results[-1][0].tobytes()
     assert len(plans) == 1
-    (kernel,) = (kernel for kernel in plans[0] if names([kernel]) == ["Patches"])
+    (kernel,) = (kernel for kernel in plans[0] if isinstance(kernel, Im2colConv))
     assert kernel.points > 1 or kernel.bundle > 1
 
 

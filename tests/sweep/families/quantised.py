@@ -279,7 +279,7 @@ def concatenation(draw):
 
 
 @recipe("MatMulNBits", domain=MICROSOFT)
-def block_product(draw):
+def weight_only_product(draw):
     bits = draw.attribute("bits", [2, 4, 4, 8], default=4)
     block = draw.attribute("block_size", [16, 32, 64, 128, 256])
     depth = draw.attribute("K", [block, 2 * block, 3 * block, block + 8, draw.between(1, 70)])

@@ -1,0 +1,20 @@
+"""What a provider tells the passes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    optimise: bool = True
+    """Without it, every tensor is stored and nothing is rewritten. Tests compare against that."""
+    bfloat16_dots: bool = False
+    """Whether products with constant weights round both operands to bfloat16."""
+    bfloat16_weights_above: int | None = None
+    """Otherwise, a matrix of weights with more elements than this is rounded to bfloat16."""
+    flush_subnormals: bool = False
+    """Whether subnormal weights are slow on the device."""
+    cached_image_bytes: int | None = None
+    """A larger image leaves the cache between two layers, unless they are fused. A provider that
+    has no kernel for fused inverted residuals gives None."""
+    cached_weight_bytes: int = 0
+    """How large a layer's weights may be to stay in the cache beside those of others."""

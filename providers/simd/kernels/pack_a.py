@@ -1,0 +1,58 @@
+"""Packs the left operand of a GEMM whose micro-kernel cannot read it in place."""
+
+from dataclasses import dataclass
+
+from mortise.compiler.dtypes import U8, working_type
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.kernel.builder import Int
+from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div
+from mortise.providers.simd.kernels.loops import split
+from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
+from mortise.providers.simd.microkernels.interface import MicroKernel
+
+_PACKING_COST = 16
+
+
+@dataclass(frozen=True)
+class PackA:
+    """A unit is a row. Its last step is filled up with zeros."""
+
+    micro: MicroKernel
+    row: Index
+    depth: Index
+    element: Expr
+    out_slot: int
+
+    @property
+    def units(self) -> Size:
+        return self.row.extent
+
+    @property
+    def unit_cost(self) -> Size:
+        return ceil_div(self.depth.extent, self.micro.lanes) * (
+            cost_of(self.element) + _PACKING_COST
+        )
+
+    def emit(self, k: TaskBuilder) -> None:
+        micro, steps = self.micro, ceil_div(self.depth.extent, self.micro.k_group)
+        lanes, dtype = min(k.lanes, micro.k_group), working_type(self.element.dtype)
+        elements = k.scratch(dtype, steps * micro.k_group + k.lanes)
+
+        def evaluate(at: Emitter, done: Int) -> None:
+            value = at.value(self.element).splat(k.lanes)
+            elements.store(done, value if at.mask is None else where(at.mask, value, 0))
+
+        with k.loop(k.first, k.last) as row:
+            last_step = elements.at(k.size((steps - 1) * micro.k_group))
+            with k.loop(0, micro.k_group, lanes) as done:
+                last_step.store(done, k.value(0, dtype, lanes))
+            k.each_vector(
+                Emitter(k).at({self.row: row}), self.depth, 0, k.size(self.depth.extent), evaluate
+            )
+            tile, within = split(row, micro.mr)
+            with k.loop(0, k.size(steps)) as step:
+                number = (tile * k.size(steps) + step) * micro.mr + within
+                to = k.buffer(self.out_slot, U8).at(number * micro.a_step_bytes)
+                micro.pack_a(k, elements.at(step * micro.k_group), to)

@@ -1,0 +1,213 @@
+"""The micro-kernel for weight-only quantisation, which unpacks the weights in registers.
+
+One step is one block of the quantisation. Lanes are columns, so nothing is summed across a vector.
+
+    a step of B:   words of quantised weights[NR] ...  scales[NR]  zero points[NR]
+    a step of A:   values[block]  scale  offset
+
+Within a block the quantised weights `q` are multiplied as they are. The sum is then corrected once:
+`sum(a * (q - zero) * scale) = (sum(a * q) - zero * sum(a)) * scale`.
+
+A is packed as int8 where the model allows that, and otherwise as float32. A float is multiplied by
+a weight that was masked out of its word but not shifted down, so packing divides it by that power
+of two.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from mortise.compiler.dtypes import F32, I8, I32, U8, U32, DType
+from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.kernel.builder import Memory, Value, Variable
+from mortise.compiler.kernel.conversions import from_storage, storage_type
+from mortise.compiler.problems.k_groups import WORD
+from mortise.providers.simd.microkernels.dot_instruction import EACH_BYTE, DotInstruction
+from mortise.providers.simd.microkernels.instructions import best_instruction
+from mortise.providers.simd.microkernels.instructions.float32 import Fma
+from mortise.providers.simd.microkernels.interface import (
+    MOST_ROWS,
+    MicroKernel,
+    MicroKernelArguments,
+)
+from mortise.providers.simd.native.caches import CACHE_LINE
+from mortise.providers.simd.native.function import NativeFunction
+from mortise.providers.simd.native.target import Target
+
+_RUN = 16
+"""Every block is a multiple of this, and this is a multiple of the weights in a word."""
+_LARGEST_INT8 = 127
+_LEAST_SCALE = 2.0**-126
+"""The reciprocal of anything smaller could overflow, so such a block counts as zeros."""
+_MOST_UNROLLED = 128
+"""Products in one pass of the innermost loop."""
+_PREFETCH_BYTES = 3072
+"""What one core has to keep in flight to draw all the bandwidth that it can."""
+
+_Sums = list[list[list[Variable]]]
+"""By row, vector and chain."""
+
+
+@dataclass(frozen=True)
+class WeightOnlyMicroKernel(MicroKernel):
+    bits: int
+    block: int
+    dot: DotInstruction | None
+    """The instruction if A is int8. Its unsigned operand takes the weights."""
+    scale_type: DType = F32
+    zero_type: DType | None = None
+    zero_point: float = 0
+    """That of all blocks, if there is no `zero_type`."""
+
+    @classmethod
+    def of(cls, target: Target, bits: int, block: int, *, quantises_a: bool) -> Self:
+        """Two vectors wide, so that even a narrow matrix has a panel for each thread."""
+        dot = best_instruction(target, U8, may_saturate=bits < 8) if quantises_a else None
+        rows = min((target.registers - 7) // 2, MOST_ROWS)
+        return cls(target, rows, 2, target.lanes, bits, block, dot)
+
+    @property
+    def name(self) -> str:
+        weights = (
+            f"int{self.bits}x{self.block}-{self.scale_type}-{self.zero_type or self.zero_point}"
+        )
+        return f"{self.dot.name if self.dot else 'float'}-{self.mr}x{self.nr}-{weights}"
+
+    @property
+    def k_group(self) -> int:
+        return self.block
+
+    @property
+    def sum_type(self) -> DType:
+        return F32
+
+    @property
+    def a_step_bytes(self) -> int:
+        return self.block * (1 if self.dot else F32.itemsize) + 2 * F32.itemsize
+
+    @property
+    def scales_at(self) -> int:
+        return self.block * self.bits // 8 * self.nr
+
+    @property
+    def zeros_at(self) -> int:
+        return self.scales_at + self.nr * self.scale_type.itemsize
+
+    @property
+    def b_step_bytes(self) -> int:
+        return self.zeros_at + (self.nr * self.zero_type.itemsize if self.zero_type else 0)
+
+    @property
+    def _per_word(self) -> int:
+        return 8 * WORD // self.bits
+
+    @property
+    def _fields(self) -> int:
+        """How many masks take a word apart. With int8, each takes a weight from every byte."""
+        return self._per_word // (WORD if self.dot else 1)
+
+    @property
+    def _bias(self) -> int:
+        """Weights below 128 suit an instruction for signed bytes as they are."""
+        return self.dot.a_bias if self.dot and self.bits == 8 else 0
+
+    def _shift_left_in(self, field: int) -> int:
+        """The highest weight of a word is shifted down after all, because it holds the sign bit."""
+        return field * self.bits if field < self._per_word - 1 else 0
+
+    def _scale_and_offset(self, step_of_a: Memory) -> Memory:
+        return step_of_a.at(self.a_step_bytes).viewed(F32).at(-2)
+
+    def pack_a(self, k: NativeFunction, elements: Memory, to: Memory) -> None:
+        scale, total = k.value(1, F32), k.variable(k.value(0, F32, _RUN))
+        if self.dot:
+            largest = k.variable(k.value(0, I32, _RUN))
+            with k.loop(0, self.block, _RUN) as done:
+                # The bits of magnitudes are ordered as they are, and NaN is above them all.
+                largest.value = largest.value.maximum(abs(elements.load(done, _RUN)).bitcast(I32))
+            scale = largest.value.reduce_lanes("maximum").bitcast(F32) / _LARGEST_INT8
+        with k.loop(0, self.block, _RUN) as done:
+            x = elements.load(done, _RUN)
+            if self.dot:
+                x = (x * where(scale >= _LEAST_SCALE, 1 / scale, 0)).call("rint")
+                quantised = where(x.is_nan(), 0, x).cast(I32).cast(I8)
+                order = np.arange(_RUN).reshape(-1, WORD, self._fields).swapaxes(1, 2)
+                to.viewed(I8).store(done, quantised.shuffle(order.ravel().tolist()))
+            else:
+                factors = (2.0 ** -self._shift_left_in(n % self._per_word) for n in range(_RUN))
+                to.viewed(F32).store(done, x * Value(k, F32, _RUN, tuple(factors)))
+            total.value += x
+        factor = -1.0 if self.zero_type else self._bias - self.zero_point
+        self._scale_and_offset(to).store(0, scale)
+        self._scale_and_offset(to).store(1, total.value.reduce_lanes("add") * scale * factor)
+
+    def emit(self, k: NativeFunction, given: MicroKernelArguments, rows: int) -> None:
+        c = [given.c.at(row * self.nr) for row in range(rows)]  # It is always this dense.
+        for row in c:
+            row.store(0, k.value(0, F32, self.nr))
+        words = run = self.block // self._per_word
+        while run % 2 == 0 and run * self._fields * rows * self.vectors > _MOST_UNROLLED:
+            run //= 2
+        tile, zero = (
+            k.memory(given.a_rows.load(), U8),
+            k.value(0, I32 if self.dot else F32, self.lanes),
+        )
+        chains = range(2 if rows <= 2 else 1)  # A low tile has too few sums to hide the latency.
+        with k.loop(0, given.steps) as step:
+            a = [
+                tile.at(step * (self.mr * self.a_step_bytes)).at(n * self.a_step_bytes)
+                for n in range(rows)
+            ]
+            b = given.b.at(step * self.b_step_bytes)
+            for line in range(0, self.b_step_bytes, CACHE_LINE):
+                k.prefetch(b.at(_PREFETCH_BYTES + line), level=1)
+            sums = [[[k.variable(zero) for _ in chains] for _ in range(self.vectors)] for _ in a]
+            with k.loop(0, words, run) as first:
+                for offset in range(run):
+                    self._multiply_word(k, a, b, first, offset, sums)
+            self._add_block(a, b, sums, c)
+
+    def _multiply_word(
+        self, k: NativeFunction, a: list[Memory], b: Memory, first: Value, offset: int, sums: _Sums
+    ) -> None:
+        dot, mask = self.dot, (1 << self.bits) - 1
+        packed = b.viewed(U32).at(first * self.nr).at(offset * self.nr)
+        words = [packed.load(vector * self.lanes, self.lanes) for vector in range(self.vectors)]
+        for field in range(self._fields):
+            number, shift = offset * self._fields + field, field * self.bits
+            if dot:
+                prepare = dot.prepare_a if self._bias == dot.a_bias else dot.prepare_b
+                columns = [prepare((x >> shift) & (mask * EACH_BYTE)) for x in words]
+            else:
+                masked = [
+                    (x & (mask << shift)) >> (shift - self._shift_left_in(field)) for x in words
+                ]
+                columns = [(x.bitcast(I32).cast(F32),) for x in masked]
+            for row, own in zip(a, sums, strict=True):
+                values = row.viewed(I32 if dot else F32).at(first * self._fields)
+                value = values.load(number).splat(self.lanes)
+                prepared = dot.prepare_b(value) if dot else (value,)
+                for chains, column in zip(own, columns, strict=True):
+                    total = chains[number % len(chains)]
+                    total.value = (dot or Fma()).accumulate(total.value, column, prepared)
+                if len(a) > 2:
+                    k.hold(*(chains[0].value for chains in own))
+
+    def _add_block(self, a: list[Memory], b: Memory, sums: _Sums, c: list[Memory]) -> None:
+        def per_column(start: int, dtype: DType) -> list[Value]:
+            memory = b.at(start).viewed(storage_type(dtype))
+            stored = (memory.load(n * self.lanes, self.lanes) for n in range(self.vectors))
+            return [from_storage(x, dtype).cast(F32) for x in stored]
+
+        scales = per_column(self.scales_at, self.scale_type)
+        zeros = per_column(self.zeros_at, self.zero_type) if self.zero_type else []
+        zeros = [zero - self._bias for zero in zeros]
+        for row, own, out in zip(a, sums, c, strict=True):
+            scale, offset = map(self._scale_and_offset(row).load, (0, 1))
+            for vector, (first, *others) in enumerate(own):
+                total = sum((chain.value for chain in others), first.value).cast(F32)
+                moved = zeros[vector] * offset if zeros else offset
+                total = total.multiply_add(scale, moved) if self.dot else total + moved
+                place = out.at(vector * self.lanes)
+                place.store(0, total.multiply_add(scales[vector], place.load(0, self.lanes)))

@@ -1,0 +1,183 @@
+"""Chooses the micro-kernel for a GEMM problem, and prepares the operands for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from mortise.compiler.dtypes import F32, U8
+from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
+from mortise.compiler.ir.scalar import Load, Read
+from mortise.compiler.problems.convolution import ConvProblem
+from mortise.compiler.problems.gemm import GemmProblem
+from mortise.compiler.problems.k_groups import k_group_of
+from mortise.compiler.schedule.layout import ArenaBuffer, Binding
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.indexing import stride_along, unflatten
+from mortise.compiler.sizes.symbolic import (
+    Index,
+    Size,
+    ceil_div,
+    has_lookups,
+    indices_of,
+    product,
+    round_up,
+    total,
+)
+from mortise.providers.simd.kernels.gemm import Gemm, GemmOutput
+from mortise.providers.simd.kernels.pack_a import PackA
+from mortise.providers.simd.kernels.quantised_gemm import QuantisedGemm
+from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
+from mortise.providers.simd.microkernels.instructions import best_instruction
+from mortise.providers.simd.microkernels.interface import MicroKernel
+from mortise.providers.simd.planning.corrections import pack_saturation_safe
+from mortise.providers.simd.planning.narrow_weights import in_16_bits
+from mortise.providers.simd.planning.packing import PackedB, pack_panels
+from mortise.providers.simd.planning.plan import SimdPlan
+from mortise.providers.simd.planning.weight_only import pack_weight_only
+
+
+class _LeftOperand(NamedTuple):
+    """Where the driver finds A."""
+
+    first: Callable[[Binding], Read]
+    """Gives the first element of a row."""
+    step: Index
+    step_offset: Size | None
+    """In elements, or None if the steps are adjacent."""
+
+
+def plan_gemm(plan: SimdPlan, problem: GemmProblem) -> None:
+    plan.launch(schedule_gemm(plan, problem), problem.origins, problem.flops)
+
+
+def schedule_gemm(
+    plan: SimdPlan, problem: GemmProblem, *, may_be_indirect: bool = True
+) -> Callable[[Binding], Gemm]:
+    """Launches whatever the operands need, and gives the function that describes the kernel."""
+    for step in problem.steps:
+        plan.layout.place(step.output, problem.axis_order)
+    micro, bs = _choose_and_pack(plan, problem)
+    if micro.packs_a:
+        a = _packed_left(plan, problem, micro)
+    elif (found := _left_in_place(plan, problem)) and (
+        may_be_indirect or found.step_offset is None
+    ):
+        a = found
+    else:
+        a = _copied_left(plan, problem, is_dense=not may_be_indirect)
+    if isinstance(micro, BroadcastMicroKernel):
+        micro = replace(micro, indirect=a.step_offset is not None)
+    is_quantised = problem.dtype == U8 or isinstance(problem.step.anchor, WeightOnlyMatMul)
+
+    def describe(bind: Binding) -> Gemm:
+        outputs = []
+        for step, (panels, corrections), width in zip(
+            problem.steps, bs, problem.widths, strict=True
+        ):
+            at = problem.output_position(column := Index(3, width))
+            body, target = bind(step.at(at)), bind.element(step.output, at)
+            corrections_slot = None if corrections is None else bind.slot(corrections)
+            outputs.append(GemmOutput(column, bind.slot(panels), body, target, corrections_slot))
+        return (QuantisedGemm if is_quantised else Gemm)(
+            micro=micro,
+            micro_slot=bind.slot(micro),
+            batch=problem.batch,
+            row=problem.row,
+            step=a.step,
+            a=a.first(bind),
+            a_offset=a.step_offset,
+            outputs=tuple(outputs),
+        )
+
+    return describe
+
+
+def _choose_and_pack(plan: SimdPlan, problem: GemmProblem) -> tuple[MicroKernel, Sequence[PackedB]]:
+    if isinstance(anchor := problem.step.anchor, WeightOnlyMatMul):
+        weight_only, panels = pack_weight_only(plan, problem.step, anchor)
+        return weight_only, [PackedB(panels)]
+    target, rights, batch_rank = plan.target, problem.rights, len(problem.batch_shape)
+    columns, is_exact = estimate(problem.widths[0]), problem.widths == [estimate(problem.widths[0])]
+    for may_saturate in (True, False):
+        dot = best_instruction(target, problem.dtype, may_saturate=may_saturate)
+        micro = BroadcastMicroKernel.for_columns(target, columns, dot, exact=is_exact)
+        if not dot.saturates:
+            break
+        if safe := pack_saturation_safe(plan, rights[0], batch_rank, micro):
+            return micro, [safe]
+    if dot.b_type == F32:
+        narrow = tuple(in_16_bits(right, target) for right in rights)
+        if len({right.output.dtype for right in narrow}) == 1:
+            rights, micro = narrow, replace(micro, b_storage=narrow[0].output.dtype)
+    grouped = dot.b_type if micro.k_group > 1 else None
+    return micro, [PackedB(pack_panels(plan, x, batch_rank, micro.nr, grouped)) for x in rights]
+
+
+def can_read_in_place(plan: SimdPlan, problem: GemmProblem) -> bool:
+    return _left_in_place(plan, problem) is not None
+
+
+def _left_in_place(plan: SimdPlan, problem: GemmProblem) -> _LeftOperand | None:
+    left, layout = problem.left, plan.layout
+    if not isinstance(left.body, Load):
+        return None
+    per_word, along = k_group_of(left.output.dtype), left.output.position[problem.depth_axis]
+    if per_word > 1:
+        offset = layout.offset(left.body.tensor, left.body.sizes)
+        if (
+            problem.depth % per_word != 0
+            or not isinstance(along, Index)
+            or stride_along(offset, along) != 1
+        ):
+            return None
+    if isinstance(problem, ConvProblem):
+        is_nhwc = problem.has_few_channels or problem.reads_nhwc(layout)
+        if problem.is_padded or not is_nhwc:
+            return None
+    shape = *problem.tap_shape, ceil_div(problem.depth, k_group_of(problem.dtype))
+    *taps, word = unflatten(step := Index(2, product(shape)), shape)
+    element = problem.left_at(tuple(taps), word * per_word)
+    if not isinstance(element, Load):  # The only word of a constant has become a number.
+        return None
+    offset = layout.offset(element.tensor, element.sizes)
+    terms = [] if isinstance(offset, int) else [product(atoms) * n for atoms, n in offset.terms]
+    step_offset = total(term for term in terms if step in indices_of(term))
+    if has_lookups(step_offset) or not indices_of(step_offset) <= {step}:
+        return None
+    is_adjacent = step_offset == step * per_word or step.extent == 1
+
+    def first(bind: Binding) -> Read:
+        read = cast(Read, bind(element))
+        return Read(read.slot, read.dtype, read.offset - step_offset)
+
+    return _LeftOperand(first, step, None if is_adjacent else step_offset)
+
+
+def _copied_left(plan: SimdPlan, problem: GemmProblem, *, is_dense: bool) -> _LeftOperand:
+    """Writing a convolution's padding out costs less than one tap, and spares all tests for it."""
+    order: Sequence[int] | None = problem.axis_order
+    if problem.depth % k_group_of(problem.dtype) != 0:
+        problem = problem.with_left_in_words()
+    if isinstance(problem, ConvProblem):
+        problem = problem.with_explicit_padding()
+        order = (
+            None if problem.has_few_channels and problem.dtype == F32 and not is_dense else order
+        )
+    copy = _left_in_place(plan, replace(problem, left=plan.stored(problem.left, order)))
+    assert copy is not None
+    return copy
+
+
+def _packed_left(plan: SimdPlan, problem: GemmProblem, micro: MicroKernel) -> _LeftOperand:
+    """So far `PackA` takes only a matrix, without a batch or a window."""
+    row, depth = problem.row, Index(2, problem.depth)
+    element, steps = problem.left_at((), depth), ceil_div(problem.depth, micro.k_group)
+    row_bytes, key = steps * micro.a_step_bytes, (element, row, depth, micro)
+    if key not in plan.packed_lefts:
+        plan.packed_lefts[key] = out = ArenaBuffer(round_up(row.extent, micro.mr) * row_bytes)
+        plan.launch(
+            lambda bind: PackA(micro, row, depth, bind(element), bind.slot(out)),
+            problem.left.origins,
+        )
+    packed = plan.packed_lefts[key]
+    return _LeftOperand(lambda bind: bind.read(packed, U8, row * row_bytes), Index(2, steps), None)

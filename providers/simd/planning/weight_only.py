@@ -1,0 +1,68 @@
+"""Packs block-quantised weights in the layout that `WeightOnlyMicroKernel` describes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from mortise.compiler.dtypes import U8, U32, Array, DType
+from mortise.compiler.ir.interpreter import interpret
+from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
+from mortise.compiler.schedule.constants import constant_key
+from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
+from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.providers.simd.microkernels.weight_only import WeightOnlyMicroKernel
+from mortise.providers.simd.planning.plan import SimdPlan
+
+
+def pack_weight_only(
+    plan: SimdPlan, step: Step, form: WeightOnlyMatMul
+) -> tuple[WeightOnlyMicroKernel, Buffer]:
+    parts, block = step.operands[1:], estimate(form.block)
+    micro = WeightOnlyMicroKernel.of(plan.target, form.bits, block, quantises_a=form.may_round_left)
+    constants = list(map(constant_key, parts))
+    keys = [c[1] if c else (x.output.shape, x.body) for x, c in zip(parts, constants, strict=True)]
+    make = partial(_pack, plan, parts, micro)
+    return constants[0][0].derived((micro, *keys), make) if constants[0] else make()
+
+
+def _pack(
+    plan: SimdPlan, parts: tuple[Step, ...], micro: WeightOnlyMicroKernel
+) -> tuple[WeightOnlyMicroKernel, Buffer]:
+    quantised, scales, zeros = interpret([part.output for part in parts])
+    (columns, blocks, _), nr = quantised.shape, micro.nr
+    micro = replace(micro, scale_type=scales.dtype)
+    if (zeros == zeros.flat[0]).all():
+        micro = replace(micro, zero_point=float(zeros.flat[0]))
+    else:
+        with np.errstate(invalid="ignore"):
+            zeros = zeros.astype(U8) if (zeros.astype(U8) == zeros).all() else zeros
+        micro = replace(micro, zero_type=zeros.dtype)
+    memory = plan.slabs.zeros((-(-columns // nr), blocks, micro.b_step_bytes), U8)
+
+    def fill(start: int, stop: int, dtype: DType, source: Array) -> Callable[[], Array]:
+        """Fills these bytes of each step, and gives the function that reads the source back."""
+        place = memory[..., start:stop].view(dtype).reshape(len(memory), blocks, -1, nr)
+        place = place.transpose(0, 3, 1, 2)
+        for number, panel in enumerate(place):
+            piece = np.ascontiguousarray(source[number * nr : (number + 1) * nr])
+            panel[: len(piece)] = piece.view(dtype).reshape(len(piece), blocks, -1)
+        return lambda: np.ascontiguousarray(place).reshape(-1, *place.shape[2:])[:columns]
+
+    _release(parts[0], quantised, fill(0, micro.scales_at, U32, quantised))
+    _release(parts[1], scales, fill(micro.scales_at, micro.zeros_at, scales.dtype, scales))
+    if micro.zero_type is not None:
+        fill(micro.zeros_at, micro.b_step_bytes, zeros.dtype, zeros)
+    return micro, PreparedBuffer(memory)
+
+
+def _release(step: Step, values: Array, restore: Callable[[], Array]) -> None:
+    """Drop the weight that `values` were, unless they were computed from it."""
+    if constant := constant_key(step):
+        weight = constant[0]
+        dtype, shape = weight.dtype, weight.shape
+        whole = values.nbytes == weight.nbytes and values.flags.c_contiguous
+        if whole and np.may_share_memory(values, weight.array()):
+            weight.release(lambda: restore().view(dtype).reshape(shape))
