@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from mortise.adapters.options import RunOptions
+from mortise.adapters.routing import RoutedSession
 from mortise.adapters.values import ElementType, OrtValue, device_of, is_stock_device, tensor_at
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import Fail, InvalidArgument, Unsupported
@@ -18,13 +19,10 @@ from mortise.providers.tensors.bound import note_user
 from mortise.providers.tensors.devices import DeviceLike, context_of
 from mortise.runtime.feeds import check_target
 
-if TYPE_CHECKING:
-    from mortise.adapters.session import InferenceSession
-
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class _Bond:
+class _BoundValue:
     """While it lives, `release_if_unused` leaves its tensor alone."""
 
     def __init__(self, value: Any, device: DeviceLike = None) -> None:
@@ -61,13 +59,13 @@ def _or_stock(method: Method) -> Method:
 class IOBinding:
     """Wherever onnxruntime takes an `OrtValue`, a `Tensor` will do too."""
 
-    def __init__(self, session: InferenceSession) -> None:
-        self._session: InferenceSession = getattr(session, "_mortise", None) or session
+    def __init__(self, session: RoutedSession) -> None:
+        self._session: RoutedSession = getattr(session, "_mortise", None) or session
         """After `install`, onnxruntime's class holds our session."""
         self._stock: Any = None
         """onnxruntime's binding, which takes over all that was bound when it is needed."""
-        self._inputs: dict[str, _Bond] = {}
-        self._outputs: dict[str, _Bond] = {}
+        self._inputs: dict[str, _BoundValue] = {}
+        self._outputs: dict[str, _BoundValue] = {}
         self._results: dict[str, Any] = {}
 
     @_or_stock
@@ -103,11 +101,13 @@ class IOBinding:
     ) -> None:
         """Without `buffer_ptr`, each run leaves the output in new memory on the device."""
         if buffer_ptr is None:
-            self._bind_output(name, _Bond(None, self._device(device_type, device_id)))
+            self._bind_output(name, _BoundValue(None, self._device(device_type, device_id)))
         elif element_type is None or shape is None:
             raise InvalidArgument("buffer_ptr needs an element_type and a shape")
         else:
-            self._bind_output(name, _Bond(tensor_at(buffer_ptr, device_type, element_type, shape)))
+            self._bind_output(
+                name, _BoundValue(tensor_at(buffer_ptr, device_type, element_type, shape))
+            )
 
     @_or_stock
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
@@ -120,7 +120,7 @@ class IOBinding:
             ortvalue = Tensor.from_numpy(array)
         elif not isinstance(ortvalue, Tensor):
             ortvalue = Tensor.from_numpy(np.asarray(ortvalue, copy=False))
-        self._bind_output(name, _Bond(ortvalue))
+        self._bind_output(name, _BoundValue(ortvalue))
 
     @_or_stock
     def get_outputs(self) -> list[OrtValue]:
@@ -178,22 +178,22 @@ class IOBinding:
             value = value.content
         elif type(value) is not np.ndarray and stock.is_beyond_us(value):
             raise InvalidArgument(f"input {name!r} is sparse, or on a device of onnxruntime's")
-        self._inputs[name] = _Bond(value)
+        self._inputs[name] = _BoundValue(value)
 
-    def _bind_output(self, name: str, bond: _Bond) -> None:
+    def _bind_output(self, name: str, bound: _BoundValue) -> None:
         types = self._session._runtime.output_types
         if name not in types:
             raise Fail(f"output {name!r} was bound, but the model has {list(types)}")
-        if bond.value is not None:
-            check_target(name, bond.value, types[name], now=False)
-        self._outputs[name] = bond
+        if bound.value is not None:
+            check_target(name, bound.value, types[name], now=False)
+        self._outputs[name] = bound
         self._results.pop(name, None)
 
     def _known_results(self) -> list[Any]:
-        for name, bond in self._outputs.items():
-            if bond.value is None and name not in self._results:
+        for name, bound in self._outputs.items():
+            if bound.value is None and name not in self._results:
                 raise Fail(f"output {name!r} has no value until run_with_iobinding is called")
-        return [self._results.get(name, bond.value) for name, bond in self._outputs.items()]
+        return [self._results.get(name, bound.value) for name, bound in self._outputs.items()]
 
     @property
     def _iobinding(self) -> Any:
@@ -203,13 +203,13 @@ class IOBinding:
     def _moved(self) -> Any:
         if self._stock is None:
             binding = self._session._delegate.session().io_binding()
-            for name, bond in self._inputs.items():
-                binding.bind_ortvalue_input(name, _stock_value(name, bond.value))
-            for name, bond in self._outputs.items():
-                if bond.value is None:
+            for name, bound in self._inputs.items():
+                binding.bind_ortvalue_input(name, _stock_value(name, bound.value))
+            for name, bound in self._outputs.items():
+                if bound.value is None:
                     binding.bind_output(name)
                 else:
-                    binding.bind_ortvalue_output(name, _stock_value(name, bond.value))
+                    binding.bind_ortvalue_output(name, _stock_value(name, bound.value))
             self._stock = binding
         return self._stock
 
@@ -246,8 +246,8 @@ class IOBinding:
     def _updates_in_place(self) -> bool:
         """If so, a failed run may have made some of its updates, and must not be repeated."""
         inputs, outputs = (
-            [_memory_of(bond.value) for bond in bonds.values()]
-            for bonds in (self._inputs, self._outputs)
+            [_memory_of(bound.value) for bound in values.values()]
+            for values in (self._inputs, self._outputs)
         )
         return any(np.may_share_memory(x, y) for x in inputs for y in outputs)
 
@@ -258,14 +258,14 @@ class IOBinding:
         runtime, targets = self._session._runtime, {}
         if not self._outputs:
             raise InvalidArgument("no output has been bound")
-        for name, bond in self._outputs.items():
-            if bond.value is not None:
-                targets[name] = bond.value
-            elif bond.device is not None:
+        for name, bound in self._outputs.items():
+            if bound.value is not None:
+                targets[name] = bound.value
+            elif bound.device is not None:
                 targets[name] = Tensor(
-                    runtime.output_types[name].dtype or object, None, bond.device
+                    runtime.output_types[name].dtype or object, None, bound.device
                 )
-        feeds = {name: bond.value for name, bond in self._inputs.items()}
+        feeds = {name: bound.value for name, bound in self._inputs.items()}
         results = runtime.run_bound(list(self._outputs), feeds, targets)
         self._results = dict(zip(self._outputs, results, strict=True))
 
@@ -307,6 +307,6 @@ def _stock_value(name: str, value: Any) -> Any:
     return ours
 
 
-def _finish(bonds: dict[str, _Bond]) -> None:
-    for context in {b.value.context for b in bonds.values() if isinstance(b.value, Tensor)}:
+def _finish(values: dict[str, _BoundValue]) -> None:
+    for context in {b.value.context for b in values.values() if isinstance(b.value, Tensor)}:
         context.finish()

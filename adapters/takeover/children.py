@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from mortise.adapters import session
+from mortise.adapters import routing, session
 from mortise.adapters.takeover import install
 from mortise.providers import registry
 from mortise.runtime.selection import Request
@@ -44,8 +44,8 @@ def take_over(shared: str | None = None) -> None:
     """Call `install` with the settings that `share` left in the environment."""
     settings = json.loads(shared or os.environ[_SETTINGS])
     install(settings["providers"])
-    session.on_open[:] = [_explain] if settings["explain"] else []
-    session.on_first_run[:] = [lambda ran: _note_run(ran, settings["markers"])]
+    routing.on_open[:] = [_explain] if settings["explain"] else []
+    routing.on_first_run[:] = [lambda ran: _note_run(ran, settings["markers"])]
 
 
 def _explain(opened: session.InferenceSession) -> None:
