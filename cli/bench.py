@@ -26,7 +26,7 @@ def bench(
 ) -> None:
     """Time a model on several providers. By default, compare Mortise with onnxruntime.
 
-    Each --providers makes one session, and the sessions are timed in alternating turns.
+    Each --providers makes one session, and the sessions take turns.
     If a --dim lists several sizes, every combination of sizes is timed.
 
     \b
@@ -35,9 +35,9 @@ def bench(
       mortise bench resnet50.onnx -p simd -p simd,isa=avx2 -p opencl -t 2
       mortise bench minilm.onnx -d batch_size=1,8 -d sequence_length=16,128
     """
-    line_ups = options.line_ups(providers or options.cpu_and_default(), provider_options)
+    lists = options.requests_per_session(providers or options.cpu_and_default(), provider_options)
     sessions, loads = [], []
-    for requests in line_ups:
+    for requests in lists:
         start = time.perf_counter()
         sessions.append(options.open_session(model, requests, threads, no_fallback=no_fallback))
         loads.append(time.perf_counter() - start)
@@ -50,7 +50,7 @@ def bench(
         results += [
             {
                 "sizes": sizes,
-                "providers": options.title_of(line_ups[number]),
+                "providers": options.title_of(lists[number]),
                 "nodes": session.get_placement().node_counts(),
                 "load_s": loads[number],
                 "first_run_s": firsts[number],

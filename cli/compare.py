@@ -26,7 +26,7 @@ class _Difference:
     value: str
     distance: float
     parts: bool
-    """Whether the distance is over the tolerance."""
+    """Whether the values differ by more than the tolerance. The name is a key of `--json`."""
     detail: str
     """The element that differs most, or else how the shapes differ."""
 
@@ -58,8 +58,8 @@ def compare(
 ) -> None:
     """Compare the results of two providers or precisions, and find where they first differ.
 
-    The first --providers is the reference. If fewer than two are given, the reference is
-    onnxruntime. Integers have to be equal. The exit status is 1 if the outputs differ.
+    The reference is the first of two --providers, or else onnxruntime.
+    Integers have to be equal. The exit status is 1 if the outputs differ.
 
     \b
     Examples:
@@ -69,10 +69,8 @@ def compare(
     """
     listed = providers or options.cpu_and_default()
     if len(listed) > 2:
-        raise InvalidArgument(
-            f"--providers was given {len(listed)} times; only two can be compared"
-        )
-    sides = options.line_ups([registry.FALLBACKS[0], *listed][-2:], provider_options)
+        raise InvalidArgument(f"give --providers at most twice, not {len(listed)} times")
+    sides = options.requests_per_session([registry.FALLBACKS[0], *listed][-2:], provider_options)
     sessions = [options.open_session(model, side, threads) for side in sides]
     counts = [session.get_placement().node_counts() for session in sessions]
     feeds = inputs.gather_feeds(sessions[0], files, dimensions)
@@ -87,7 +85,7 @@ def compare(
     divergence = None
     if differ:
         with tempfile.TemporaryDirectory() as folder:
-            divergence = _Search(model, Path(folder), measure).first_divergence()
+            divergence = _DivergenceSearch(model, Path(folder), measure).first_divergence()
     if as_json:
         report = {
             "sides": [
@@ -95,8 +93,8 @@ def compare(
                 for side, count in zip(sides, counts, strict=True)
             ],
             "agree": not differ,
-            "outputs": [asdict(output, dict_factory=_finite) for output in outputs],
-            "first_parting": divergence and asdict(divergence, dict_factory=_finite),
+            "outputs": [asdict(output, dict_factory=_json_object) for output in outputs],
+            "first_parting": divergence and asdict(divergence, dict_factory=_json_object),
         }
         show_json(report)
     else:
@@ -110,7 +108,7 @@ def compare(
     raise typer.Exit(int(differ))
 
 
-class _Search:
+class _DivergenceSearch:
     """Finds the first node that differs, with copies of the model that output inner values."""
 
     def __init__(self, model: Path, folder: Path, measure: Callable[[Path], _Differences]) -> None:
@@ -125,7 +123,7 @@ class _Search:
         } | {output.name: len(self._nodes) for output in self._proto.graph.output}
 
     def first_divergence(self) -> _Divergence | None:
-        everything = self._look_at(self._made_by(self._nodes))
+        everything = self._compare_values(self._produced_by(self._nodes))
         for number, node in enumerate(self._nodes):
             if any(x.parts for name in node.outputs for x in everything.get(name, ())):
                 return self._divergence(number, everything, fused=False)
@@ -134,20 +132,20 @@ class _Search:
         number = bisect_left(range(len(self._nodes)), True, key=self._differs_after)
         if number == len(self._nodes):
             return None
-        return self._divergence(number, self._look_at(self._alive_after(number)), fused=True)
+        return self._divergence(number, self._compare_values(self._live_after(number)), fused=True)
 
     def _differs_after(self, number: int) -> bool:
-        found = self._look_at(self._alive_after(number))
+        found = self._compare_values(self._live_after(number))
         return any(x.parts for differences in found.values() for x in differences)
 
-    def _alive_after(self, number: int) -> list[str]:
-        made = self._made_by(self._nodes[: number + 1])
+    def _live_after(self, number: int) -> list[str]:
+        made = self._produced_by(self._nodes[: number + 1])
         return [name for name in made if self._last_use[name] > number]
 
-    def _made_by(self, nodes: Sequence[Node]) -> list[str]:
+    def _produced_by(self, nodes: Sequence[Node]) -> list[str]:
         return [name for node in nodes for name in node.outputs if name and name in self._last_use]
 
-    def _look_at(self, names: Sequence[str]) -> _Differences:
+    def _compare_values(self, names: Sequence[str]) -> _Differences:
         if not names:
             return {}
         graph = self._proto.graph
@@ -173,7 +171,7 @@ def _read_by(node: onnx.NodeProto) -> list[str]:
 
 
 def _differences(
-    sessions: Sequence[InferenceSession], feeds: Mapping[str, Array], tolerance: float
+    sessions: Sequence[InferenceSession], feeds: inputs.Feeds, tolerance: float
 ) -> _Differences:
     names = [output.name for output in sessions[0].get_outputs()]
     results = zip(names, *(inputs.first_run(session, feeds) for session in sessions), strict=True)
@@ -207,7 +205,7 @@ def _detail(found: Array, expected: Array) -> str:
     return f"at {list(place)}: {found[place]!s}, not {expected[place]!s}"
 
 
-def _finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Write an infinite distance as null, because JSON has no infinity."""
     return {key: None if value == math.inf else value for key, value in pairs}
 

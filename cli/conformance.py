@@ -43,7 +43,7 @@ def conformance(
 ) -> None:
     """Run ONNX's test suite on each provider, and count the cases that it passes.
 
-    Each case runs on the provider alone. If it fails, it runs again with the fallbacks.
+    A case that fails on the provider alone is run again with the fallbacks.
 
     \b
     Examples:
@@ -58,7 +58,7 @@ def conformance(
         registry.find(name)(chosen)  # Report a wrong option once, instead of in every case.
     if table is not None:
         table.open("a").close()  # Report a wrong path now, instead of after the long run.
-    options.only_as_listed()
+    options.ignore_preferred_providers()
     with working("generating the cases"):
         suite = load_cases()
     operators = operators_of(suite)
@@ -99,8 +99,8 @@ def _test(request: Request, cases: Sequence["Case"], jobs: int, timeout: int) ->
         return {case.name: why for case, why in zip(chosen, shown, strict=True) if why}
 
     alone = failures(cases, fallback=False)
-    helped = failures([case for case in cases if case.name in alone], fallback=True)
-    return {name: Failure(reason, helped.get(name)) for name, reason in alone.items()}
+    with_fallbacks = failures([case for case in cases if case.name in alone], fallback=True)
+    return {name: Failure(reason, with_fallbacks.get(name)) for name, reason in alone.items()}
 
 
 def _show_reasons(results: Mapping[str, "Failures"]) -> None:

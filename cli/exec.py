@@ -37,19 +37,19 @@ _LONGEST_SHEBANG = 4096
 
 def exec(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or a command.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="For the script.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
     providers: options.Providers = None,
     provider_options: options.ProviderOptions = None,
     module: Annotated[
-        bool, typer.Option("--module", "-m", help="SCRIPT is a module, as for python -m.")
+        bool, typer.Option("--module", "-m", help="Run SCRIPT as a module, like python -m.")
     ] = False,
     explain: Annotated[
-        bool, typer.Option("--explain", help="Say on stderr where each session's nodes go.")
+        bool, typer.Option("--explain", help="Print each session's placement on stderr.")
     ] = False,
 ) -> None:
     """Run a Python program, unchanged, with its onnxruntime sessions on Mortise's providers.
 
-    So are those of the processes that it starts.
+    This also covers the child processes that the program starts.
 
     \b
     Examples:

@@ -8,7 +8,7 @@ import typer
 
 import mortise
 from mortise.cli.explanation import html, text
-from mortise.cli.explanation.account import account_of
+from mortise.cli.explanation.report import build_report
 from mortise.cli.shared import inputs, options
 from mortise.cli.shared.display import say, show_json
 
@@ -52,10 +52,10 @@ def explain(
             feeds = None  # Generated inputs do not suit every model, and the placement needs none.
             say(f"warning: times and sizes are missing, because the run failed: {error}", err=True)
             say("Give the model real inputs with --input, or other sizes with --dim.", err=True)
-    account = account_of(model.name, session, feeds)
+    report = build_report(model.name, session, feeds)
     if page is not None:
-        page.write_text(html.render(account), "utf-8")
+        page.write_text(html.render(report), "utf-8")
     if as_json:
-        show_json(asdict(account))
+        show_json(asdict(report))
     else:
-        text.show(account, everything=everything)
+        text.show(report, everything=everything)

@@ -1,6 +1,6 @@
-"""Gathers the commands: a module `cli/NAME.py` with a function `NAME` is the command NAME.
+"""Gathers the commands: the function `NAME` in the module `cli/NAME.py` is the command NAME.
 
-Its `PARSING`, if it has one, is the command's context settings.
+If the module defines `PARSING`, that becomes the command's context settings.
 """
 
 import importlib
@@ -11,7 +11,7 @@ import typer
 
 import mortise
 from mortise import cli
-from mortise.cli.shared.display import launch, say
+from mortise.cli.shared.display import run_app, say
 
 
 def _show_version(asked: bool) -> None:
@@ -27,8 +27,8 @@ def _root(
 ) -> None:
     """Run ONNX models on kernels that are generated for the model and for this machine.
 
-    Nodes are run by providers: simd (Mortise's CPU kernels), opencl (its GPU kernels), and
-    the fallbacks cpu (onnxruntime) and reference (onnx.reference), which run what is left.
+    Mortise's providers are simd, for the CPU, and opencl, for GPUs. What they
+    cannot run falls back to cpu (onnxruntime) or reference (onnx.reference).
     """
 
 
@@ -43,4 +43,4 @@ def application() -> typer.Typer:
 
 
 def main() -> None:
-    launch(application(), "mortise")
+    run_app(application(), "mortise")

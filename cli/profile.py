@@ -32,14 +32,14 @@ def profile(
     provider_options: options.ProviderOptions = None,
     threads: options.Threads = 0,
     no_fallback: options.NoFallback = False,
-    runs: Annotated[int, typer.Option(min=1, help="How many runs the medians are of.")] = 10,
+    runs: Annotated[int, typer.Option(min=1, help="Report the median of this many runs.")] = 10,
     top: Annotated[
-        int, typer.Option(min=0, help="Show the slowest kernels; 0 shows all, in running order.")
+        int, typer.Option(min=0, help="Show this many of the slowest kernels; 0 shows all.")
     ] = 20,
     names: Annotated[bool, typer.Option("--names", help="Name every node of a kernel.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show time, GFLOP/s and GB/s for each fused kernel, beside what this machine can do.
+    """Show each kernel's time, GFLOP/s and GB/s, and compare them with this machine's peak.
 
     \b
     Examples:

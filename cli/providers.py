@@ -25,9 +25,9 @@ def providers(as_json: options.Json = False) -> None:
     if as_json:
         show_json({"default": default_names(), "providers": found, "plugin": plugin})
         return
-    for facts in found:
-        _show(facts)
-    say(f"By default, a session uses {', '.join(default_names())} and then the fallbacks.")
+    for provider in found:
+        _show(provider)
+    say(f"A session uses {', '.join(default_names())} by default, and fallbacks run the rest.")
     if plugin["available"]:
         say(f"Stock onnxruntime can load {', '.join(plugin['providers'])} as plugins.")
     else:
@@ -68,17 +68,17 @@ def _option(option: Option) -> dict[str, Any]:
     }
 
 
-def _show(facts: dict[str, Any]) -> None:
-    say(facts["name"] + " (a fallback: it runs what others leave)" * facts.get("fallback", False))
-    if not facts["available"]:
-        say(f"  cannot run here: {facts['reason']}\n")
+def _show(provider: dict[str, Any]) -> None:
+    say(provider["name"] + " (a fallback)" * provider.get("fallback", False))
+    if not provider["available"]:
+        say(f"  cannot run here: {provider['reason']}\n")
         return
-    for device in facts["devices"]:
+    for device in provider["devices"]:
         say(f"  device   {device['id']}: {device['description']}")
     for label, wanted in (("supports", True), ("lacks   ", False)):
-        if names := [name for name, has in facts["capabilities"].items() if has == wanted]:
+        if names := [name for name, has in provider["capabilities"].items() if has == wanted]:
             say(f"  {label} {', '.join(names)}")
-    for option in facts["options"]:
+    for option in provider["options"]:
         choices = f" = {' | '.join(option['choices'])}" if option["choices"] else ""
         default = f" The default is {option['default']}." if option["default"] else ""
         say(f"  option   {option['name']}{choices}: {option['description']}{default}")

@@ -18,7 +18,7 @@ from models.benchmark.tables import Table
 from models.benchmark.track import OURS, Track
 from mortise import InvalidArgument
 from mortise.cli.shared import options
-from mortise.cli.shared.display import launch, say, show_table
+from mortise.cli.shared.display import run_app, say, show_table
 from mortise.providers.host import usable_cores
 
 PARTS: dict[str, Callable[[Track], Table]] = {
@@ -80,7 +80,7 @@ def race(
     wanted = _known(names, {**catalog.WORKLOADS, **catalog.RECIPES}, "workload or model")
     (name, own), *_ = options.provider_requests([provider], provider_options)
     ours = Contender(OURS, "mortise", threads or usable_cores(), name, own)
-    options.only_as_listed()
+    options.ignore_preferred_providers()
     say(page.machine())
     tables: list[Table] = []
     with (
@@ -129,4 +129,4 @@ def _known(names: Sequence[str] | None, known: Collection[str], kind: str) -> li
 
 
 if __name__ == "__main__":
-    launch(app, "python -m models")
+    run_app(app, "python -m models")

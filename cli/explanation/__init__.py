@@ -1,1 +1,1 @@
-"""The account that `mortise explain` gives, and its forms as text and as a page."""
+"""The report that `mortise explain` gives, as text or as a web page."""

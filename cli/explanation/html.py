@@ -1,19 +1,19 @@
-"""The account, as one page that needs no other file."""
+"""Renders the report as one web page that needs no other file."""
 
 import json
 from dataclasses import asdict
 from importlib.resources import files
 from string import Template
 
-from mortise.cli.explanation.account import Account
+from mortise.cli.explanation.report import PlacementReport
 
 
-def render(account: Account) -> str:
+def render(report: PlacementReport) -> str:
     """Names from the model enter the page only as JSON, and its script shows them only as text."""
     page, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
         for kind in ("html", "css", "js")
     )
     # Without a "<", nothing in the data can end its element.
-    data = json.dumps(asdict(account), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(asdict(report), separators=(",", ":")).replace("<", "\\u003c")
     return Template(page).substitute(style=style, script=script, data=data)

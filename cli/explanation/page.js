@@ -1,20 +1,20 @@
-// Every word from the model goes through append() or textContent, and so stays text.
+// All text from the model goes through append() or textContent, so it is never read as HTML.
 "use strict";
 
 const ROW = 40, BOX = 112, LANE = 60, GUTTER = 44;
-const FIRST_ROWS = 12; // Of a long list; each click on "more" shows many times as many.
+const FIRST_ROWS = 12; // A long list starts with this many rows, and grows on request.
 const KNOWN_COLOURS = {
   Simd: "#0b62d6", OpenCL: "#12805c", CPU: "#b85c00", Reference: "#a3317d", runtime: "#5b6570",
 };
 const OTHER_COLOURS = ["#6b46c1", "#0f7b8a", "#7a6a00", "#8c4a2f"];
 
 const byId = (id) => document.getElementById(id);
-const account = JSON.parse(byId("account").textContent);
-const parts = account.partitions;
+const report = JSON.parse(byId("report").textContent);
+const parts = report.partitions;
 const used = new Set(parts.map((part) => part.provider));
-const lanes = [...new Set([...account.providers, ...used])].filter((name) => used.has(name));
-const wasRun = account.input_shapes !== null;
-const homes = new Map(parts.flatMap((part) => part.nodes.map((node) => [label(node), part])));
+const lanes = [...new Set([...report.providers, ...used])].filter((name) => used.has(name));
+const wasRun = report.input_shapes !== null;
+const partitionOfNode = new Map(parts.flatMap((part) => part.nodes.map((node) => [label(node), part])));
 
 function label(node) { return `${node.op_type} ${node.name}`; }
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
@@ -28,7 +28,7 @@ function bytes(count) {
   return step ? `${(count / 1000 ** step).toFixed(1)} ${"kMG"[step - 1]}B` : `${count} B`;
 }
 
-function census(nodes) {
+function countByKind(nodes) {
   const groups = [...Map.groupBy(nodes, (node) => node.op_type)];
   groups.sort((a, b) => b[1].length - a[1].length);
   return groups.map(([kind, group]) => `${group.length} ${kind}`).join(", ");
@@ -43,7 +43,7 @@ function make(tag, className, ...children) {
 
 function coloured(element, provider) {
   const name = shortName(provider);
-  const other = OTHER_COLOURS[account.providers.indexOf(provider) % OTHER_COLOURS.length];
+  const other = OTHER_COLOURS[report.providers.indexOf(provider) % OTHER_COLOURS.length];
   element.style.setProperty("--colour", Object.hasOwn(KNOWN_COLOURS, name) ? KNOWN_COLOURS[name] : other);
   return element;
 }
@@ -86,14 +86,14 @@ function table(headers, items, cells) {
 }
 
 function showSummary() {
-  document.title = `${account.model}: Mortise`;
-  byId("model").textContent = account.model;
+  document.title = `${report.model}: Mortise`;
+  byId("model").textContent = report.model;
   const nodes = sum(parts.map((part) => part.nodes.length));
   const seconds = sum(parts.map((part) => part.seconds ?? 0));
-  const shapes = Object.entries(account.input_shapes ?? {}).map(([name, shape]) => `${name} [${shape}]`);
+  const shapes = Object.entries(report.input_shapes ?? {}).map(([name, shape]) => `${name} [${shape}]`);
   byId("summary").textContent = [
     `${counted(nodes, "node")} in ${counted(parts.length, "partition")}.`,
-    account.folded.length ? `${account.folded.length} more were folded into constants while loading.` : "",
+    report.folded.length ? `${report.folded.length} more were folded into constants while loading.` : "",
     wasRun ? `Kernels take ${time(seconds)} on ${shapes.join(", ") || "no input"}.` : "The model was not run.",
   ].join(" ");
   const headers = ["provider", "#partitions", "#nodes", "", ...(wasRun ? ["#time", ""] : [])];
@@ -107,12 +107,12 @@ function showSummary() {
 }
 
 function showReasons() {
-  byId("reasons").append(account.reasons.length ? paged(account.reasons, make("div", ""), (x) => make(
+  byId("reasons").append(report.reasons.length ? paged(report.reasons, make("div", ""), (x) => make(
     "details", "",
     make("summary", "", chip(x.left_out_by), ` left ${counted(x.nodes.length, "node")} to `,
       chip(x.run_by), `: ${x.reason}`),
     table(["operator", "node", "#partition"], x.nodes,
-      (node) => [node.op_type, node.name, link(homes.get(label(node)).number)]),
+      (node) => [node.op_type, node.name, link(partitionOfNode.get(label(node)).number)]),
   )) : "No provider declined a node.");
 }
 
@@ -120,9 +120,9 @@ const copyTable = (copies) => table(["value", "why", "#partition", "#size"], cop
   (x) => [x.value, x.reason, x.partition === null ? "" : link(x.partition), x.nbytes === null ? "" : bytes(x.nbytes)]);
 
 function showCopies() {
-  const planned = account.edges.filter((edge) => edge.kind === "copied");
+  const planned = report.edges.filter((edge) => edge.kind === "copied");
   const copies = wasRun
-    ? account.copies.toSorted((a, b) => b.nbytes - a.nbytes)
+    ? report.copies.toSorted((a, b) => b.nbytes - a.nbytes)
     : planned.map((edge) => ({ ...edge, partition: edge.target, nbytes: null }));
   const total = wasRun ? `${bytes(sum(copies.map((x) => x.nbytes)))} in one run.` : "Sizes are known only in a run.";
   byId("copies").append(...(copies.length ? [make("p", "", total), copyTable(copies)] : [wasRun ? "Nothing is copied." : "No value is copied between partitions."]));
@@ -156,7 +156,7 @@ function showGraph() {
     box.style.marginLeft = `${left(part)}px`;
     const place = part.body === null ? "" : `in ${part.parent}'s ${part.body}: `;
     const row = make("button", "row", make("span", "lanes", box),
-      make("span", "operators", make("span", "quiet", place), census(part.nodes)),
+      make("span", "operators", make("span", "quiet", place), countByKind(part.nodes)),
       make("span", "number", time(part.seconds)), bar(part.provider, weight(part) / heaviest));
     const slice = coloured(make("i", ""), part.provider);
     slice.style.flexGrow = 1000 * weight(part) / heaviest;
@@ -169,7 +169,7 @@ function showGraph() {
   const svg = byId("edges");
   svg.setAttribute("width", width);
   svg.setAttribute("height", ROW * parts.length);
-  for (const edges of Map.groupBy(account.edges, (x) => `${x.source} ${x.target}`).values()) {
+  for (const edges of Map.groupBy(report.edges, (x) => `${x.source} ${x.target}`).values()) {
     const path = document.createElementNS(svg.namespaceURI, "path");
     path.setAttribute("d", curve(parts[edges[0].source], parts[edges[0].target]));
     path.classList.toggle("copied", edges.some((edge) => edge.kind === "copied"));
@@ -199,10 +199,10 @@ function choose(number, scroll) {
     ...section(query() && found.length ? "Matching nodes" : "Nodes", found.length ? found : part.nodes,
       (nodes) => table(["operator", "name"], nodes,
         (node) => [node.op_type, make("div", "", node.name, ...why(node))])),
-    ...section("Values in and out", account.edges.filter(touches),
+    ...section("Values in and out", report.edges.filter(touches),
       (edges) => table(["value", "#from", "#to", "how"], edges,
         (x) => [x.value, link(x.source), link(x.target), make("span", x.kind, `${x.kind}: ${x.reason}`)])),
-    ...section("Copies", account.copies.filter((copy) => copy.partition === number), copyTable),
+    ...section("Copies", report.copies.filter((copy) => copy.partition === number), copyTable),
     ...section("Kernels, slowest first", part.kernels.toSorted((a, b) => b.seconds - a.seconds),
       (kernels) => table(["kernel", "nodes", "#time"], kernels,
         (x) => [x.kernel, x.nodes.slice(0, 4).join(", ") + (x.nodes.length > 4 ? ", ..." : ""), time(x.seconds)])),

@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 def printable(text: object) -> str:
-    """One line, with escapes in place of the characters that would control a terminal."""
+    """The text on one line, with escapes in place of terminal control characters."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -74,14 +74,14 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{3 if abs(seconds) < 1e-3 else 2 if abs(seconds) < 0.1 else 0}f}"
 
 
-def census(kinds: Iterable[str], most: int = 8) -> str:
+def count_by_kind(kinds: Iterable[str], most: int = 8) -> str:
     """Count the commonest kinds, as in "3 Conv, 2 Relu"."""
     counts = Counter(kinds).most_common()
     rest = sum(count for _, count in counts[most:])
     return ", ".join([f"{n} {kind}" for kind, n in counts[:most]] + [f"{rest} more"] * bool(rest))
 
 
-def launch(app: typer.Typer, name: str) -> None:
+def run_app(app: typer.Typer, name: str) -> None:
     """Run a command line whose errors and warnings come as messages, without a traceback."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", err=True)

@@ -79,7 +79,7 @@ def _read(entry: str, declared: Sequence[NodeArg]) -> dict[str, Array]:
 
 
 def _sizes_in(feeds: Feeds, declared: Sequence[NodeArg]) -> dict[str, list[int]]:
-    """Generated inputs share their named dimensions with the given ones, as a mask has to."""
+    """The given inputs' named dimensions. A generated input, such as a mask, has to match them."""
     return {
         axis: [size]
         for argument in declared

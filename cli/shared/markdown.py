@@ -1,4 +1,4 @@
-"""Puts measured tables into a page that people also write in."""
+"""Writes generated sections into a Markdown page, and keeps the rest of the page."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -71,19 +71,23 @@ def provider_requests(
     providers: Sequence[str] | None, options: Sequence[str] | None
 ) -> list[Request]:
     """The providers of `--providers`, or a session's default, each with its options."""
-    (requests,) = line_ups([",".join(providers)] if providers else None, options)
+    (requests,) = requests_per_session([",".join(providers)] if providers else None, options)
     return requests
 
 
-def line_ups(providers: Sequence[str] | None, options: Sequence[str] | None) -> list[list[Request]]:
+def requests_per_session(
+    providers: Sequence[str] | None, options: Sequence[str] | None
+) -> list[list[Request]]:
     """Like `provider_requests`, but each `--providers` gives the providers of its own session."""
-    lists = [_listed(entry) for entry in providers or ()] or [{n: {} for n in default_names()}]
-    shared = _share_out(options, [name for listed in lists for name in listed])
+    lists = [_parse_providers(entry) for entry in providers or ()] or [
+        {n: {} for n in default_names()}
+    ]
+    shared = _options_by_provider(options, [name for listed in lists for name in listed])
     return [[(name, shared[name] | own) for name, own in listed.items()] for listed in lists]
 
 
 def cpu_and_default() -> list[str]:
-    """Two values of `--providers`: what the user would have without Mortise, and with it."""
+    """Two values of `--providers`: onnxruntime's CPU provider, and Mortise's default ones."""
     return [registry.FALLBACKS[0], ",".join(default_names())]
 
 
@@ -100,7 +104,7 @@ def title_of(requests: Sequence[Request]) -> str:
     )
 
 
-def _listed(entry: str) -> dict[str, dict[str, str]]:
+def _parse_providers(entry: str) -> dict[str, dict[str, str]]:
     listed: dict[str, dict[str, str]] = {}
     for word in map(str.strip, entry.split(",")):
         if "=" in word and listed:
@@ -114,7 +118,9 @@ def _listed(entry: str) -> dict[str, dict[str, str]]:
     return listed
 
 
-def _share_out(options: Sequence[str] | None, names: Sequence[str]) -> dict[str, dict[str, str]]:
+def _options_by_provider(
+    options: Sequence[str] | None, names: Sequence[str]
+) -> dict[str, dict[str, str]]:
     chosen: dict[str, dict[str, str]] = {name: {} for name in names}
     offered = {
         name: [option.name for option in registry.find(name).accepted_options]
@@ -124,19 +130,19 @@ def _share_out(options: Sequence[str] | None, names: Sequence[str]) -> dict[str,
     for spelled, value in assignments(options, "--option").items():
         owner, _, key = spelled.rpartition(".")
         owners = [full_name(owner)] if owner else chosen
-        takers = [name for name in owners if key in offered.get(name, ())]
-        if not takers:
+        accepting = [name for name in owners if key in offered.get(name, ())]
+        if not accepting:
             known = "; ".join(
                 f"{short_name(name)} has {', '.join(keys) or 'none'}"
                 for name, keys in offered.items()
             )
             raise InvalidArgument(f"no chosen provider has the option {spelled!r}: {known}")
-        for name in takers:
+        for name in accepting:
             chosen[name][key] = value
     return chosen
 
 
-def only_as_listed() -> None:
+def ignore_preferred_providers() -> None:
     """Unset MORTISE_PROVIDERS, which would put other providers ahead of a list such as `cpu`."""
     os.environ.pop("MORTISE_PROVIDERS", None)
 
@@ -144,7 +150,7 @@ def only_as_listed() -> None:
 def open_session(
     model: Path, requests: Sequence[Request], threads: int = 0, *, no_fallback: bool = False
 ) -> InferenceSession:
-    only_as_listed()
+    ignore_preferred_providers()
     options = SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry(DISABLE_FALLBACK, str(int(no_fallback)))

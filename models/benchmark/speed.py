@@ -20,7 +20,7 @@ _DISTANCE = "The distance is relative L2, from onnxruntime's outputs."
 
 def fp32(track: Track) -> Table:
     table = Table(FP32_TITLE, f"The median run, on {track.ours.threads} threads. {_DISTANCE}")
-    names = track.workloads("fp32", *["other"] * bool(track.names))
+    names = track.workloads("fp32", "other") if track.names else track.workloads("fp32")
     return _race(track, table, track.ours, track.peers(), map(Subject.of_workload, names))
 
 

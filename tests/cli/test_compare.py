@@ -68,7 +68,7 @@ def test_a_model_with_external_data_is_searched_and_left_as_it_was(command, tmp_
 
 
 def test_three_sides_are_refused(command):
-    assert "two can be compared" in command("compare m.onnx -p cpu -p simd -p wrong").err
+    assert "at most twice, not 3 times" in command("compare m.onnx -p cpu -p simd -p wrong").err
 
 
 @pytest.mark.parametrize(
