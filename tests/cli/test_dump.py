@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -49,6 +50,19 @@ def test_each_row_of_a_profile_names_its_files_also_when_the_code_is_cached(
             assert mark in text
             assert row["nodes"][0] in text
             assert (dump / (cached + suffix)).read_text() == text
+
+
+def test_the_architecture_page_shows_real_dumps(dump, monkeypatch, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    names = launches(open_session(SIMD, onnx.load("classifier.onnx")), {"x": seeded(32, 128)})
+    assert all(f"Simd {name} " in page for name in names)
+    for name in ("0-lowered", "7-describe-problems"):
+        assert (dump / f"stage1/passes/{name}.txt").read_text() in page
+    for file in (dump / "stage1/passes").glob("[1-9]*"):
+        number, name = file.stem.split("-", 1)
+        assert f"| {number} | `{name}` |" in page
 
 
 def test_a_launch_names_the_micro_kernels_that_it_calls(dump):

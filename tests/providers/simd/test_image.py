@@ -86,10 +86,10 @@ def test_another_process_runs_an_image_at_new_sizes_with_its_checks_and_profile(
 def test_another_process_runs_a_quantised_product(image_of):
     random = np.random.default_rng(0)
     w, x = (
-        random.integers(-128, 128, (64, 40), np.int8),
-        random.integers(0, 256, (23, 64), np.uint8),
+        random.integers(-128, 128, (128, 40), np.int8),
+        random.integers(0, 256, (23, 128), np.uint8),
     )
-    model = text_model("(uint8[n, 64] x) => (y) { y = MatMulInteger(x, w) }", w=w)
+    model = text_model("(uint8[n, 128] x) => (y) { y = MatMulInteger(x, w) }", w=w)
     image = image_of(model, {"x": x[:5]})
     assert image.microkernels
     (((y,), _),) = run_elsewhere(image, x)
