@@ -9,10 +9,7 @@ from typing import Any, ClassVar
 
 from mortise.adapters.binding import IOBinding
 from mortise.adapters.metadata import ModelMetadata, NodeArg
-from mortise.adapters.opening import (
-    ProviderOptions,
-    Providers,
-)
+from mortise.adapters.opening import ProviderOptions, Providers
 from mortise.adapters.options import DISABLE_FALLBACK, RunOptions, SessionOptions
 from mortise.adapters.routing import Feeds, RoutedSession
 from mortise.adapters.shapes import declared_shape

@@ -5,13 +5,7 @@ from collections.abc import Iterable
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import replaced
-from mortise.compiler.ir.scalar import (
-    Expr,
-    checked,
-    checked_position,
-    size_value,
-    trusted_position,
-)
+from mortise.compiler.ir.scalar import Expr, checked, checked_position, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape

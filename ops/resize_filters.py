@@ -21,13 +21,7 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, product
-from mortise.ops.interpolation import (
-    RADIUS,
-    blending_type,
-    clamped,
-    rounded_away,
-    weight_at,
-)
+from mortise.ops.interpolation import RADIUS, blending_type, clamped, rounded_away, weight_at
 from mortise.ops.resize_axes import Stretch
 
 _LINEAR_BITS = 10

@@ -8,17 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mortise.compiler.compilation import RUN_NUMBER, current
-from mortise.compiler.dtypes import (
-    BOOL,
-    F32,
-    F64,
-    I32,
-    I64,
-    U32,
-    U64,
-    DType,
-    working_type,
-)
+from mortise.compiler.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import where

@@ -2,14 +2,7 @@
 
 from mortise.compiler.weights import Weight
 from mortise.providers import registry
-from mortise.providers.contract import (
-    Capabilities,
-    Device,
-    Executable,
-    Option,
-    Provider,
-    Settings,
-)
+from mortise.providers.contract import Capabilities, Device, Executable, Option, Provider, Settings
 from mortise.providers.graph import Graph, Node
 from mortise.providers.run_state import raise_if_cancelled
 from mortise.providers.tensors import Tensor

@@ -16,10 +16,8 @@ from mortise.compiler.sizes.symbolic import ceil_div
 def plan_linear_attention(planner: RoutinePlanner, step: Step, form: LinearAttention) -> None:
     operands = [planner.stored(operand) for operand in step.operands]
 
-    (batch, heads, _, width), (tokens, group, depth) = (
-        step.output.shape,
-        step.operands[1].output.shape[2:],
-    )
+    batch, heads, _, width = step.output.shape
+    tokens, group, depth = step.operands[1].output.shape[2:]
     routine: Callable[..., Routine] = partial(
         _StateUpdates,
         corrects=form.corrects,

@@ -4,12 +4,7 @@ from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import FLOATS, I32, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import (
-    load_or,
-    narrow,
-    replaced,
-    reshape,
-)
+from mortise.compiler.ir.movement import load_or, narrow, replaced, reshape
 from mortise.compiler.ir.procedures import scatter
 from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value
 from mortise.compiler.ir.tensor import Tensor, full, shared, tabulate
@@ -101,10 +96,8 @@ def group_query_attention(
             rotated_at(x, positions, cos, sin, rotary_interleaved) if x.shape[2] != 0 else x
             for x in (q, k)
         )
-    keys, values = (
-        span.appended(past_key, k, "past_key"),
-        span.appended(past_value, v, "past_value"),
-    )
+    keys = span.appended(past_key, k, "past_key")
+    values = span.appended(past_value, v, "past_value")
 
     mask = Mask((batch, num_heads, tokens, longest))
     if attention_bias is not None:

@@ -115,11 +115,9 @@ class LaunchTable:
         # A CPU's compiler does well enough without being told to unroll, and is far quicker.
         key = launch.kernel, Dialect(self._general, launch.halves), not self.context.info.is_cpu
         kernel = _rendered.get(key) or _rendered.setdefault(key, _RenderedKernel(*key))
-        number, place, group_size = (
-            len(self._kernels),
-            self._values.place,
-            launch.kernel.config.group,
-        )
+        number = len(self._kernels)
+        place = self._values.place
+        group_size = launch.kernel.config.group
         places = self._values.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
         entry = TableEntry(
             number,

@@ -97,10 +97,8 @@ def _substitute(
     nodes: Sequence[NodeProto], rename: Callable[[str], str], given: Mapping[str, AttributeProto]
 ) -> None:
     for node in nodes:
-        node.input[:], node.output[:] = (
-            list(map(rename, node.input)),
-            list(map(rename, node.output)),
-        )
+        node.input[:] = list(map(rename, node.input))
+        node.output[:] = list(map(rename, node.output))
         for subgraph in subgraphs_of(node):
             for value in named_parts(subgraph):
                 value.name = rename(value.name)

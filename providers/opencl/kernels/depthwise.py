@@ -51,10 +51,8 @@ class StripDepthwiseConv(OpenCLKernel):
             emitter = Emitter(k).at(dict(zip(loops.rows, rows, strict=True)))
             emitter, first = emitter.vector(loops.channel, vector * lanes, lanes), strip * pixels
             sums = [k.variable(k.value(0, F32, lanes)) for _ in range(pixels)]
-            totals, (row_exists, element) = (
-                Totals(k, sums, loops.window_size),
-                loops.input_row(loops.taps[:-1]),
-            )
+            totals = Totals(k, sums, loops.window_size)
+            row_exists, element = loops.input_row(loops.taps[:-1])
             with emitter.nested_loops(loops.taps[:-1]) as line, k.when(line.value(row_exists)):
                 self._add_line(line, element, first, sums)
                 totals.count(estimate(loops.taps[-1].extent))
@@ -69,12 +67,10 @@ class StripDepthwiseConv(OpenCLKernel):
                 at.store(loops.target, at.value(loops.body))
 
     def _add_line(self, line: Emitter, element: Expr, first: Int, sums: list[Variable]) -> None:
-        k, window, along, across = (
-            line.k,
-            self.loops.windows[-1],
-            self.loops.taps[-1],
-            self.loops.sources[-1],
-        )
+        k = line.k
+        window = self.loops.windows[-1]
+        along = self.loops.taps[-1]
+        across = self.loops.sources[-1]
         weights = [line.at({along: n}).value(self.weight) for n in range(estimate(window.length))]
         start = k.value(first * window.stride - k.size(window.before))
         for distance, pairs in self.loops.uses(len(sums)).items():

@@ -321,10 +321,8 @@ class _AttentionStages:
     def _exponentiate(self, row: Value, sink: Value | None) -> None:
         k, loops, lanes = self.k, self.loops, self.k.lanes
         scores, shift = self.scores.at(row * self.pitch + self.begin), self.scales.load(row)
-        total, vectors = (
-            k.variable(k.value(0, F32, lanes)),
-            (self.end - self.begin + lanes - 1) // lanes,
-        )
+        total = k.variable(k.value(0, F32, lanes))
+        vectors = (self.end - self.begin + lanes - 1) // lanes
         with Totals(k, [total], ceil_div(loops.key.extent, lanes), _POWERS_PER_CARRY).loop(
             vectors
         ) as n:

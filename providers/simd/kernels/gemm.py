@@ -102,10 +102,8 @@ class Gemm:
 
     @cached_property
     def _kc(self) -> Size:
-        steps, fitting = (
-            self.step.extent,
-            self.micro.target.caches.operand_block // (self.micro.nr * WORD),
-        )
+        steps = self.step.extent
+        fitting = self.micro.target.caches.operand_block // (self.micro.nr * WORD)
         slices = (
             ceil_div(steps, min(fitting, LONGEST_PLAIN_DEPTH)) if self.micro.can_accumulate else 1
         )

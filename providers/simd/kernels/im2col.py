@@ -156,10 +156,8 @@ class Im2colStages:
     def gather_patch(self, block: PatchBlock, row: Value, inputs: DynamicRange | None) -> Corner:
         k, conv, grid = self.k, self.conv, self.grid
         image, corner = grid.corner(block.at, block.first + row)
-        points, patch = (
-            [axis.transform.points for axis in grid.transformed],
-            self.a.at(row * grid.pitch),
-        )
+        points = [axis.transform.points for axis in grid.transformed]
+        patch = self.a.at(row * grid.pitch)
         with grid.each_piece(corner) as (piece, sources, _), k.loops(points) as steps:
             place = patch.at(grid.point(steps) * grid.point_pitch + piece * grid.channels)
             magnitudes = k.variable(k.value(0, I32, k.lanes))

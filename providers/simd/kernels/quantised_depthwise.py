@@ -51,11 +51,9 @@ class QuantisedDepthwiseConv(DepthwiseConv):
         Each of the `words` is a mask of the lines that are not padding, and the lines' elements.
         """
         loops, window, lanes = self.loops, self.loops.windows[-1], k.lanes
-        dot, reach, across = (
-            best_instruction(k.target, U8),
-            estimate(window.reach),
-            loops.sources[-1],
-        )
+        dot = best_instruction(k.target, U8)
+        reach = estimate(window.reach)
+        across = loops.sources[-1]
         taps = list(np.ndindex(estimate(window.length), len(words)))
         memory = k.buffer(self.weights_slot, I32).at(channel * len(taps))
         weights = [dot.prepare_b(memory.load(n * lanes, lanes)) for n in range(len(taps))]

@@ -149,10 +149,8 @@ class WeightOnlyMicroKernel(MicroKernel):
         words = run = self.block // self._per_word
         while run % 2 == 0 and run * self._fields * rows * self.vectors > _MOST_UNROLLED:
             run //= 2
-        tile, zero = (
-            k.memory(given.a_rows.load(), U8),
-            k.value(0, I32 if self.dot else F32, self.lanes),
-        )
+        tile = k.memory(given.a_rows.load(), U8)
+        zero = k.value(0, I32 if self.dot else F32, self.lanes)
         chains = range(2 if rows <= 2 else 1)  # A low tile has too few sums to hide the latency.
         with k.loop(0, given.steps) as step:
             a = [

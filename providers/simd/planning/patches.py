@@ -141,10 +141,8 @@ class PatchSchedule:
         group, batch, channel, column = (Index(n, extent) for n, extent in enumerate(extents))
         source = (batch, group * channels + channel, *(axis.source for axis in axes))
         at = (batch, group * filters + column, *(axis.output for axis in axes))
-        micro, transformed = (
-            BroadcastMicroKernel.for_columns(plan.target, filters, exact=True),
-            None,
-        )
+        micro = BroadcastMicroKernel.for_columns(plan.target, filters, exact=True)
+        transformed = None
         if self.transformed:  # First, because packing the plain weights releases the originals.
             name = tuple(axis.transform for axis in axes)
             derive = partial(winograd.transformed_weights, axes=axes)
