@@ -105,9 +105,8 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise InvalidArgument("buffer_ptr needs an element_type and a shape")
         else:
-            self._bind_output(
-                name, _BoundValue(tensor_at(buffer_ptr, device_type, element_type, shape))
-            )
+            tensor = tensor_at(buffer_ptr, device_type, element_type, shape)
+            self._bind_output(name, _BoundValue(tensor))
 
     @_or_stock
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
@@ -140,10 +139,8 @@ class IOBinding:
 
     @_or_stock
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [
-            result.numpy(copy=True) if isinstance(result, Tensor) else result
-            for result in self._known_results()
-        ]
+        results = self._known_results()
+        return [x.numpy(copy=True) if isinstance(x, Tensor) else x for x in results]
 
     @_or_stock
     def clear_binding_inputs(self) -> None:
@@ -245,10 +242,8 @@ class IOBinding:
 
     def _updates_in_place(self) -> bool:
         """If so, a failed run may have made some of its updates, and must not be repeated."""
-        inputs, outputs = (
-            [_memory_of(bound.value) for bound in values.values()]
-            for values in (self._inputs, self._outputs)
-        )
+        inputs = [_memory_of(bound.value) for bound in self._inputs.values()]
+        outputs = [_memory_of(bound.value) for bound in self._outputs.values()]
         return any(np.may_share_memory(x, y) for x in inputs for y in outputs)
 
     def _run_stock(self, options: RunOptions | None) -> None:
@@ -262,9 +257,8 @@ class IOBinding:
             if bound.value is not None:
                 targets[name] = bound.value
             elif bound.device is not None:
-                targets[name] = Tensor(
-                    runtime.output_types[name].dtype or object, None, bound.device
-                )
+                dtype = runtime.output_types[name].dtype or object
+                targets[name] = Tensor(dtype, None, bound.device)
         feeds = {name: bound.value for name, bound in self._inputs.items()}
         results = runtime.run_bound(list(self._outputs), feeds, targets)
         self._results = dict(zip(self._outputs, results, strict=True))

@@ -39,10 +39,8 @@ def reason_in_options(options: SessionOptions, keywords: Mapping[str, Any]) -> s
     for key in ONNXRUNTIME_ENTRIES:
         if options._entries.get(key, "0") not in ("0", ""):
             return f"Mortise does not implement the config entry {key}"
-    if keywords.get("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL")) in (
-        1,
-        "1",
-    ):
+    reads = keywords.get("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL"))
+    if reads in (1, "1"):
         return "the session's options are to be read from the model"
     return None
 

@@ -95,9 +95,8 @@ def open_session(
     )
     may_fall_back = options._entries.get(DISABLE_FALLBACK) != "1"
     protected = options._entries.get(PROTECTED_CONTENT) == "1"
-    providers = create_providers(
-        with_defaults(requests), settings, may_fall_back=may_fall_back, protected=protected
-    )
+    listed = with_defaults(requests)
+    providers = create_providers(listed, settings, may_fall_back=may_fall_back, protected=protected)
     # As with onnxruntime, the caller may reuse this memory once the session is open.
     for supplied in (options._external_values, options._external_files):
         supplied.update({name: array.copy() for name, array in supplied.items()})

@@ -78,9 +78,8 @@ def tensor_at(
         )
     if not tensor.is_contiguous:
         raise NotShareable(f"{tensor} has gaps; bind it with bind_ortvalue_input or _output")
-    return Tensor._over(
-        tensor.context.share(tensor._memory, tensor._offset, tensor.nbytes), dtype, shape
-    )
+    memory = tensor.context.share(tensor._memory, tensor._offset, tensor.nbytes)
+    return Tensor._over(memory, dtype, shape)
 
 
 class OrtValue(Wrapped):
@@ -146,9 +145,8 @@ class OrtValue(Wrapped):
         if memory_info is not None or is_stock_device(device_type) or _is_packed(element_type):
             place = device_type, device_id, vendor_id, *filter(None, [memory_info])
             return _made_by_stock("ortvalue_from_shape_and_type", shape, element_type, *place)
-        return cls(
-            Tensor(dtype_of(element_type), shape, device_of(device_type, device_id)).allocate()
-        )
+        tensor = Tensor(dtype_of(element_type), shape, device_of(device_type, device_id))
+        return cls(tensor.allocate())
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -176,11 +174,8 @@ class OrtValue(Wrapped):
         if not isinstance(content, Tensor):
             self._stock_value = kept or stock.to_value(content)
             return self._stock_value
-        is_shared = (
-            content._memory.host is not None
-            and content.is_contiguous
-            and stock.is_shareable(content.dtype)
-        )
+        is_on_host = content._memory.host is not None
+        is_shared = is_on_host and content.is_contiguous and stock.is_shareable(content.dtype)
         value = stock.to_value(content.numpy(copy=not is_shared), copy=not is_shared)
         if kept is None or kept.shape() != value.shape():
             self._stock_value = value

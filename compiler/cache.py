@@ -57,9 +57,8 @@ def _read_own(path: Path) -> bytes:
     """An entry is run as code, so one that another user could have written counts as empty."""
     with open(path, "rb", opener=_open_plainly) as file:
         status = os.fstat(file.fileno())
-        is_own = status.st_uid == os.geteuid() and not status.st_mode & (
-            stat.S_IWGRP | stat.S_IWOTH
-        )
+        others_may_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        is_own = status.st_uid == os.geteuid() and not others_may_write
         return file.read() if is_own and stat.S_ISREG(status.st_mode) else b""
 
 

@@ -32,9 +32,7 @@ FLOATS_16 = frozenset({F16, BF16})
 FLOATS = FLOATS_16 | {F32, F64}
 COMPUTABLE = INTEGERS | FLOATS | {BOOL}
 
-SUB_BYTE_INTEGERS: frozenset[DType] = frozenset(
-    np.dtype(getattr(ml_dtypes, name)) for name in ("int4", "uint4", "int2", "uint2")
-)
+SUB_BYTE_INTEGERS: frozenset[DType] = frozenset(map(np.dtype, ("int4", "uint4", "int2", "uint2")))
 MINIFLOATS: frozenset[DType] = frozenset(
     np.dtype(getattr(ml_dtypes, f"float{name}"))
     for names in ("8_e4m3fn 8_e4m3fnuz 8_e5m2 8_e5m2fnuz", "6_e2m3fn 6_e3m2fn 4_e2m1fn")
@@ -46,7 +44,7 @@ STORABLE = COMPUTABLE | NARROW
 
 
 def working_type(dtype: DType) -> DType:
-    """The type that arithmetic happens in: halves and narrow types are for storage only."""
+    """The type that arithmetic happens in. Floats of 16 bits or fewer are only for storage."""
     if dtype in SUB_BYTE_INTEGERS:
         return I8
     return F32 if dtype in FLOATS_16 or dtype in NARROW else dtype

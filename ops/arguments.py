@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from onnx import helper
 
-from mortise.compiler.compilation import current
 from mortise.compiler.dtypes import STORABLE, DType, Number, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import reshape
 from mortise.compiler.ir.shape_tensors import read_sizes
-from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, full
+from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
+from mortise.ops.checks import require_rank
 
 Integers = Tensor | Sequence[int]
 """An input, or in older opsets the attribute that it replaced."""
@@ -64,38 +63,9 @@ def axis_set(axes: Integers, rank: int) -> list[int]:
     return sorted({axis_of(axis, rank) for axis in numbers_of(axes)})
 
 
-def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> None:
-    if x.rank < least or (most is not None and x.rank > most):
-        wanted = (
-            f"{least} or more" if most is None else " to ".join(map(str, sorted({least, most})))
-        )
-        raise InvalidArgument(f"{what} has the shape {guards.describe(x.shape)}, not rank {wanted}")
-
-
-def require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
-    if x.rank != len(shape) or not all(map(guards.is_equal, x.shape, shape)):
-        raise InvalidArgument(
-            f"{what} has the shape {guards.describe(x.shape)}, not {guards.describe(shape)}"
-        )
-
-
-def require_count(found: int, wanted: int, what: str) -> None:
-    if found != wanted:
-        raise InvalidArgument(f"{found} {what} were given, not {wanted}")
-
-
-def broadcast_one_way(x: Tensor, shape: Shape, what: str) -> Tensor:
-    """`x` itself, once it is sure that broadcasting it to `shape` does not enlarge that."""
-    joined = broadcast_shapes(shape, x.shape)
-    if len(joined) > len(shape) or not all(map(guards.is_equal, joined, shape)):
-        raise InvalidArgument(
-            f"{what} has the shape {guards.describe(x.shape)}, which does not broadcast to "
-            f"{guards.describe(shape)}"
-        )
-    return x
-
-
-def dtype_of(code: int) -> DType:
+def dtype_of(code: int, default: DType | None = None) -> DType:
+    if not code and default is not None:
+        return default
     is_code = code in helper.get_all_tensor_dtypes()
     if is_code and (dtype := helper.tensor_dtype_to_np_dtype(code)) in STORABLE:
         return dtype
@@ -105,8 +75,3 @@ def dtype_of(code: int) -> DType:
 def widened(x: Tensor) -> Tensor:
     """For operators of several steps, which should round to a half type only at their end."""
     return x.cast(working_type(x.dtype))
-
-
-def check_message(text: str) -> str:
-    """The message for a check that is made while the model runs."""
-    return f"{current().origin}: {text}"

@@ -9,9 +9,10 @@ import ml_dtypes
 from mortise.compiler.dtypes import BOOL, F64, FLOATS, I64, DType, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Const, Expr, checked, constant
+from mortise.compiler.ir.scalar import Const, Expr, constant
 from mortise.compiler.ir.tensor import Tensor, elementwise
-from mortise.ops.arguments import as_scalar, check_message, require_shape, widened
+from mortise.ops.arguments import as_scalar, widened
+from mortise.ops.checks import checked_values, require_shape
 from mortise.ops.table import op
 
 _UNARY = {
@@ -97,18 +98,12 @@ def erf(x: Tensor) -> Tensor:
 
 @op("Sign")
 def sign(x: Tensor) -> Tensor:
-    def element(v: Expr) -> Expr:
-        return where(v > 0, 1, where(v < 0, -1, v))
-
-    return elementwise(element, x)
+    return elementwise(lambda v: where(v > 0, 1, where(v < 0, -1, v)), x)
 
 
 def _divisor(x: Tensor) -> Tensor:
-    """The tensor itself, but a run fails if it uses an integer of it that is 0."""
-    if x.dtype in FLOATS:
-        return x
-    message = check_message("an integer is divided by zero")
-    return elementwise(lambda v: v + checked(v.equals(0), 1, message).cast(v.dtype), x)
+    problem = "an integer is divided by zero"
+    return x if x.dtype in FLOATS else checked_values(x, lambda v: v.equals(0), problem)
 
 
 @op("Div")

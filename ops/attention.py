@@ -10,8 +10,9 @@ from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.symbolic import Size
 from mortise.ops import heads
-from mortise.ops.arguments import check_message, dtype_of, require_rank, require_shape, widened
+from mortise.ops.arguments import dtype_of, widened
 from mortise.ops.attention_masks import Mask
+from mortise.ops.checks import check_message, require_rank, require_shape, require_together
 from mortise.ops.table import Subgraph, op
 
 
@@ -53,8 +54,7 @@ def _register(since: int) -> None:
         softmax_precision: int = 1,
         output_count: int,
     ) -> list[Tensor]:
-        if (past_key is None) != (past_value is None):
-            raise InvalidArgument("past_key and past_value have to be given together")
+        require_together(past_key, past_value, "past_key and past_value")
         if past_key is not None and nonpad_kv_seqlen is not None:
             raise InvalidArgument("nonpad_kv_seqlen cannot be combined with past_key")
         if min(left_window_size, right_window_size) < -1:
@@ -89,13 +89,11 @@ def _register(since: int) -> None:
         scores = mask.apply(capped)
         weights = heads.weights_of(scores, dtype_of(softmax_precision))
         if output_count < 4 and weights.dtype == products.dtype and v.dtype == q.dtype:
-            y = heads.attend((q, k, v), scale, mask, softcap).cast(q.dtype)
+            y = heads.attend((q, k, v), scale, mask, softcap)
         else:
-            y = mask.zero_hidden_rows(heads.mixed(weights, heads.used_values(v, mask))).cast(
-                q.dtype
-            )
+            y = mask.zero_hidden_rows(heads.mixed(weights, heads.used_values(v, mask)))
         shown = (products, capped, scores, mask.zero_hidden_rows(weights))[qk_matmul_output_mode]
-        return [heads.join_heads(y) if packed else y, k, v, shown.cast(q.dtype)]
+        return [(heads.join_heads(y) if packed else y).cast(q.dtype), k, v, shown.cast(q.dtype)]
 
 
 _register(23)
@@ -124,7 +122,7 @@ def flex_attention(
     scale: float | None = None,
     softmax_precision: int = 0,
 ) -> Tensor:
-    precision = dtype_of(softmax_precision) if softmax_precision else F64 if q.dtype == F64 else F32
+    precision = dtype_of(softmax_precision, F64 if q.dtype == F64 else F32)
     scores = _modified(heads.scores_of(q, k, v, scale).cast(precision), score_mod, "score_mod")
     weights = heads.weights_of(widened(scores)).cast(precision)
     return heads.mixed(_modified(weights, prob_mod, "prob_mod"), v).cast(q.dtype)

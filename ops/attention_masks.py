@@ -4,6 +4,7 @@ A key that no query sees may hold anything, such as the NaN of a cache's unused 
 would not hide that, so the mask is applied to the values as well as to the scores.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from mortise.compiler.ir.tensor import Tensor, broadcast_position, fold, full, t
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, loop_indices
 from mortise.compiler.sizes.symbolic import Size
-from mortise.ops.arguments import broadcast_one_way
+from mortise.ops.checks import broadcast_one_way
 
 PADDING_PENALTY = -10000.0
 """onnxruntime adds this to the scores of padding. An addend this low is taken to mean padding."""
@@ -139,9 +140,8 @@ class Mask:
         position = loop_indices(self.shape)
         used = self.masked(zero, position).indices
         rows = [n if i in used else 1 for i, n in zip(position[:3], self.shape[:3], strict=True)]
-        best = fold(
-            "maximum", (*rows, 1), self.shape[3:], lambda at, key: self.masked(zero, at[:3] + key)
-        )
+        keys = self.shape[3:]
+        best = fold("maximum", (*rows, 1), keys, lambda at, key: self.masked(zero, at[:3] + key))
         return where(best <= self.floor, 0, x)
 
 
@@ -156,10 +156,7 @@ def _is_unpadded(addends: list[Expr]) -> Expr:
 
 
 def _all(truths: Iterable[Expr]) -> Expr:
-    result = constant(True, BOOL)
-    for truth in truths:
-        result &= truth
-    return result
+    return functools.reduce(Expr.__and__, truths, constant(True, BOOL))
 
 
 def _index(size: Size) -> Expr:

@@ -1,4 +1,4 @@
-"""Pack and Unpack. A group of codes is one number, and numbers follow each other bit by bit."""
+"""Pack and Unpack. A group of values is one number, and the numbers are packed bit by bit."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from mortise.compiler.ir.scalar import Expr, at_least, size_value, when
 from mortise.compiler.ir.tensor import Tensor, fold, from_sizes, tabulate
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, ceil_div
-from mortise.ops.arguments import axis_of, dtype_of, require_shape, size_of
+from mortise.ops.arguments import axis_of, dtype_of, size_of
+from mortise.ops.checks import require_shape
 from mortise.ops.table import op
 
 
@@ -68,8 +69,8 @@ def pack(
     axis = axis_of(axis, x.rank)
 
     def digit(at: Shape, inner: Shape) -> Expr:
-        code = load_or(x, replaced(at, axis, at[axis] * grouping.size + inner[0]), 0)
-        return code.cast(U64) * grouping.weight(inner[0])
+        value = load_or(x, replaced(at, axis, at[axis] * grouping.size + inner[0]), 0)
+        return value.cast(U64) * grouping.weight(inner[0])
 
     shape = replaced(x.shape, axis, ceil_div(x.shape[axis], grouping.size))
     numbers = fold("add", shape, [grouping.size], digit)
@@ -92,8 +93,8 @@ def unpack(
     require_shape(x, replaced(x.shape, axis, grouping.words(length, x.dtype)), "the packed input")
     numbers = _recut(x, axis, bit_width(x.dtype), grouping.bits, ceil_div(length, grouping.size))
 
-    def code(at: Shape) -> Expr:
+    def value(at: Shape) -> Expr:
         number = numbers[replaced(at, axis, at[axis] // grouping.size)]
         return (number / grouping.weight(at[axis] % grouping.size) % grouping.radix).cast(U8)
 
-    return tabulate(replaced(x.shape, axis, length), code)
+    return tabulate(replaced(x.shape, axis, length), value)

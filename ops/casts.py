@@ -11,7 +11,7 @@ from mortise.compiler.dtypes import (
     F64,
     I32,
     MINIFLOATS,
-    NARROW,
+    SUB_BYTE_INTEGERS,
     U8,
     U16,
     DType,
@@ -23,12 +23,11 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.ir.tensor import Tensor, elementwise
 from mortise.ops.arguments import dtype_of
+from mortise.ops.interpolation import rounded_away
 from mortise.ops.table import op
 
 _ROUNDING_INCREMENTS = {"down": 0, "nearest": 0x400000, "up": 0x7FFFFF}
 """Added to a float32's bits before its fraction is dropped."""
-_SUB_BYTE_INTEGERS = {dtype for dtype in NARROW if "int" in dtype.name}
-"""onnxruntime rounds a float to these, though it truncates one to any other integer type."""
 _ROUND_MODES = {"round_mode": tuple(_ROUNDING_INCREMENTS)}
 
 
@@ -68,20 +67,15 @@ def _power_of_two(x: Expr, saturate: int, round_mode: str) -> Expr:
     return where(valid, code, 0xFF).cast(U8).bitcast(E8M0)
 
 
-def _nearest_integer(x: Expr) -> Expr:
-    """Ties go away from zero."""
-    whole = x.call("trunc")
-    return whole + ((x - whole) * 2).call("trunc")
-
-
 def _register(since: int, infinity_saturates: bool) -> None:
     def convert(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
         def element(value: Expr) -> Expr:
             if not infinity_saturates and dtype.name.endswith("fnuz"):
                 value = value if value.dtype == F64 else value.cast(F32)
                 value = where(abs(value).equals(math.inf), math.nan, value)
-            if dtype in _SUB_BYTE_INTEGERS and working_type(value.dtype).kind == "f":
-                value = _nearest_integer(value.cast(working_type(value.dtype)))
+            # onnxruntime rounds a float to these, though it truncates one to other integer types.
+            if dtype in SUB_BYTE_INTEGERS and working_type(value.dtype).kind == "f":
+                value = rounded_away(value.cast(working_type(value.dtype)))
             return converted(value, dtype, saturate, round_mode)
 
         return x if dtype == x.dtype else elementwise(element, x)

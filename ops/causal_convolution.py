@@ -5,7 +5,8 @@ from mortise.compiler.ir.anchors import Window, convolve
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
-from mortise.ops.arguments import require_rank, require_shape, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import require_rank, require_shape
 from mortise.ops.table import op
 
 

@@ -2,7 +2,8 @@
 
 from mortise.compiler.ir.anchors import convolve
 from mortise.compiler.ir.tensor import Tensor
-from mortise.ops.arguments import require_shape, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import require_shape
 from mortise.ops.normalisation import per_channel
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, WindowAttributes, slide_filters

@@ -13,13 +13,12 @@ from mortise.ops.arguments import (
     as_scalar,
     axis_of,
     dtype_of,
-    require_rank,
-    require_shape,
     scalar_of,
     size_of,
     sizes_of,
     widened,
 )
+from mortise.ops.checks import require_rank, require_shape
 from mortise.ops.table import op
 
 
@@ -62,7 +61,7 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
     require_rank(x, "the input", 2, 2)
     ones = tabulate(x.shape, lambda at: at_least(at[1] - at[0], k) & at_least(k, at[1] - at[0]))
-    return ones.cast(dtype_of(dtype) if dtype else x.dtype)
+    return ones.cast(dtype_of(dtype, x.dtype))
 
 
 @op("Trilu")

@@ -4,12 +4,13 @@ from mortise.compiler.dtypes import BOOL, F32, I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reshape
 from mortise.compiler.ir.procedures import Suppression, sort_key, true_positions
-from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value, trusted_position
+from mortise.compiler.ir.scalar import Expr, at_least, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, elementwise, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, unflatten
 from mortise.compiler.sizes.symbolic import minimum
-from mortise.ops.arguments import as_scalar, check_message, require_rank, require_shape, size_of
+from mortise.ops.arguments import as_scalar, size_of
+from mortise.ops.checks import checked_values, require_rank, require_shape
 from mortise.ops.table import op
 
 
@@ -30,8 +31,8 @@ def _given(x: Tensor | None) -> Tensor | None:
 
 
 def _fraction(x: Tensor) -> Tensor:
-    message = check_message("iou_threshold has to be between 0 and 1")
-    return elementwise(lambda v: v + checked(~((v >= 0) & (v <= 1)), 1, message).cast(F32), x)
+    problem = "iou_threshold has to be between 0 and 1"
+    return checked_values(x, lambda v: ~((v >= 0) & (v <= 1)), problem)
 
 
 @op("NonMaxSuppression", dtypes={F32, I64})

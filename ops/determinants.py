@@ -6,7 +6,8 @@ from mortise.compiler.ir.procedures import Determinant
 from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.symbolic import product
-from mortise.ops.arguments import require_rank, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import require_rank
 from mortise.ops.table import op
 
 

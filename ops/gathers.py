@@ -10,7 +10,8 @@ from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Lookup, Size
-from mortise.ops.arguments import axis_of, check_message, require_rank, require_shape
+from mortise.ops.arguments import axis_of
+from mortise.ops.checks import check_message, require_rank, require_shape
 from mortise.ops.table import op
 
 
@@ -66,6 +67,17 @@ def rows_of(table: Tensor, ids: Tensor, what: str) -> Tensor:
 @op("GatherElements")
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, data.rank)
+    require_inside(data, indices, axis)
+
+    def element(at: Shape) -> Expr:
+        found = position_along(data, axis, indices[at])
+        return after_checks(data[replaced(at, axis, found)], [found])
+
+    return tabulate(indices.shape, element)
+
+
+def require_inside(data: Tensor, indices: Tensor, axis: int) -> None:
+    """Along the other axes, an index's own position is that of its element."""
     require_rank(indices, "the indices", data.rank, data.rank)
     _refuse_empty(data, range(axis, axis + 1), indices)
     if any(guards.is_less(data.shape[n], indices.shape[n]) for n in range(data.rank) if n != axis):
@@ -73,12 +85,6 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
             f"indices of shape {guards.describe(indices.shape)} reach outside "
             f"{guards.describe(data.shape)}"
         )
-
-    def element(at: Shape) -> Expr:
-        found = position_along(data, axis, indices[at])
-        return after_checks(data[replaced(at, axis, found)], [found])
-
-    return tabulate(indices.shape, element)
 
 
 @op("GatherND")

@@ -18,12 +18,13 @@ from mortise.compiler.ir.movement import reshape
 from mortise.compiler.ir.scalar import Expr, at_least, size_value, trusted_position, when
 from mortise.compiler.ir.tensor import Tensor, from_array, tabulate
 from mortise.compiler.sizes.symbolic import Size
-from mortise.ops.arguments import dtype_of, require_shape
+from mortise.ops.arguments import dtype_of
+from mortise.ops.checks import require_shape
 from mortise.ops.table import op
 
 _PREFIX = "gguf:"
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-"""What the codes of the `iq4` formats stand for."""
+"""What the quantised values of the `iq4` formats stand for."""
 _POWERS_OF_THREE = (1, 3, 9, 27, 81)
 
 
@@ -45,23 +46,23 @@ class _Block:
         return self.pair(offset).cast(U16).bitcast(F16).cast(F32)
 
     def field(self, offset: Size, n: Size, bits: int, run: int) -> Expr:
-        """A run of bytes holds one code each in its lowest bits, the next codes above those."""
+        """A run of bytes holds one value each in its lowest bits, and the next ones above those."""
         count = 8 // bits
         byte = self.byte(offset + n // (run * count) * run + n % run)
         return byte >> size_value(n // run % count * bits).cast(I32) & ((1 << bits) - 1)
 
 
-def _times(scale: Expr, code: Expr, less: int = 0) -> Expr:
-    return scale * (code - less).cast(F32)
+def _times(scale: Expr, q: Expr, less: int = 0) -> Expr:
+    return scale * (q - less).cast(F32)
 
 
-def _level(code: Expr) -> Expr:
-    return from_array(np.array(_LEVELS, F32))[trusted_position(code, len(_LEVELS)),]
+def _level(q: Expr) -> Expr:
+    return from_array(np.array(_LEVELS, F32))[trusted_position(q, len(_LEVELS)),]
 
 
-def _float4(code: Expr) -> Expr:
+def _float4(q: Expr) -> Expr:
     """These formats have no negative zero."""
-    return code.cast(U8).bitcast(np.dtype(ml_dtypes.float4_e2m1fn)).cast(F32) + 0.0
+    return q.cast(U8).bitcast(np.dtype(ml_dtypes.float4_e2m1fn)).cast(F32) + 0.0
 
 
 def _five_bits(b: _Block, offset: int, n: Size) -> Expr:
@@ -76,12 +77,11 @@ def _q2_k(b: _Block, n: Size) -> Expr:
 
 def _q3_k(b: _Block, n: Size) -> Expr:
     scale = b.field(96, n // 16, 4, 8) | b.field(104, n // 16, 2, 4) << 4
-    return _times(
-        _times(b.half(108), scale, 32), b.field(32, n, 2, 32) | b.field(0, n, 1, 32) << 2, 4
-    )
+    q = b.field(32, n, 2, 32) | b.field(0, n, 1, 32) << 2
+    return _times(_times(b.half(108), scale, 32), q, 4)
 
 
-def _with_minimum(b: _Block, n: Size, code: Expr) -> Expr:
+def _with_minimum(b: _Block, n: Size, q: Expr) -> Expr:
     """Each 32 elements have a 6-bit scale and minimum. The last four pairs are scattered."""
     number = n // 32
 
@@ -90,12 +90,12 @@ def _with_minimum(b: _Block, n: Size, code: Expr) -> Expr:
         scattered = b.byte(12 + number % 4) >> 4 * which & 15 | own >> 6 << 4
         return where(at_least(3, number), own & 63, scattered)
 
-    return _times(_times(b.half(0), six_bits(0)), code) - _times(b.half(2), six_bits(1))
+    return _times(_times(b.half(0), six_bits(0)), q) - _times(b.half(2), six_bits(1))
 
 
 def _q6_k(b: _Block, n: Size) -> Expr:
-    code = b.field(0, n, 4, 64) | b.field(128, n, 2, 32) << 4
-    return _times(b.half(208) * b.signed(192 + n // 16), code, 32)
+    q = b.field(0, n, 4, 64) | b.field(128, n, 2, 32) << 4
+    return _times(b.half(208) * b.signed(192 + n // 16), q, 32)
 
 
 def _iq4_xs(b: _Block, n: Size) -> Expr:
@@ -104,7 +104,7 @@ def _iq4_xs(b: _Block, n: Size) -> Expr:
 
 
 def _tq1_0(b: _Block, n: Size) -> Expr:
-    """A byte is a fraction whose digits in base 3 are codes."""
+    """A byte is a fraction whose digits in base 3 are the values."""
 
     def digit(offset: int, run: int, first: int) -> Expr:
         power = from_array(np.array(_POWERS_OF_THREE, I32))[(n - first) // run % 5,]
@@ -122,7 +122,7 @@ def _mxfp4(b: _Block, n: Size) -> Expr:
 
 
 def _nvfp4(b: _Block, n: Size) -> Expr:
-    """The scale is a float8 whose top bit is ignored. The code of its NaN means 0."""
+    """The scale is a float8 whose top bit is ignored. Its NaN means 0."""
     byte = b.byte(n // 16)
     scale = (byte & 127).cast(U8).bitcast(np.dtype(ml_dtypes.float8_e4m3fn)).cast(F32)
     scale = where(byte.equals(127), 0, where(byte.equals(255), 480, scale))

@@ -13,8 +13,9 @@ from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
-from mortise.ops.arguments import require_rank, require_shape, widened
+from mortise.ops.arguments import widened
 from mortise.ops.attention_masks import Mask
+from mortise.ops.checks import require_rank, require_shape
 
 _BY_TOKEN = (0, 2, 1, 3)
 

@@ -13,7 +13,8 @@ from mortise.compiler.ir.movement import replaced, reshape
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.ops import table
-from mortise.ops.arguments import axis_of, broadcast_one_way, require_shape, size_of
+from mortise.ops.arguments import axis_of, size_of
+from mortise.ops.checks import broadcast_one_way, require_shape
 from mortise.ops.table import Attributes, Lowering
 
 FIRST_MODERN = 7

@@ -9,7 +9,7 @@ from mortise.compiler.ir.tensor import Tensor, full
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
-from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape
+from mortise.ops.checks import broadcast_one_way, require_rank, require_shape
 from mortise.ops.heads import scaled, split_heads
 from mortise.ops.table import op
 
@@ -64,10 +64,8 @@ def linear_attention(
         return transpose(reshape(x, (batch, heads, tokens, count, width)), (0, 2, 1, 3, 4))
 
     y = by_token(scaled(narrow(rows, 2, depth, outputs), scale or None, depth), group)
-    results = [
-        reshape(y, (batch, tokens, heads * group * width)).cast(query.dtype),
-        narrow(rows, 2, 0, depth).cast(first.dtype),
-    ]
+    y = reshape(y, (batch, tokens, heads * group * width))
+    results = [y.cast(query.dtype), narrow(rows, 2, 0, depth).cast(first.dtype)]
     if output_count > 2:
         states = by_token(narrow(rows, 2, depth + outputs, kept), depth)
         results.append(states.cast(first.dtype))
@@ -85,6 +83,5 @@ def _rates(beta: Tensor | None, shape: Shape) -> Tensor:
     if beta is None:
         return full(shape, 1, F32)
     require_rank(beta, "beta", 3, 3)
-    return broadcast_to(
-        broadcast_one_way(transpose(beta.cast(F32), (0, 2, 1)), shape, "beta"), shape
-    )
+    rates = transpose(beta.cast(F32), (0, 2, 1))
+    return broadcast_to(broadcast_one_way(rates, shape, "beta"), shape)

@@ -10,17 +10,9 @@ from mortise.compiler.ir.interpreter import precomputed
 from mortise.compiler.ir.movement import load_or, reduce, replaced, reshape
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.ir.tensor import Tensor, elementwise, fold
-from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import (
-    axis_of,
-    axis_set,
-    broadcast_one_way,
-    dtype_of,
-    require_rank,
-    require_shape,
-    widened,
-)
+from mortise.ops.arguments import axis_of, axis_set, dtype_of, widened
+from mortise.ops.checks import broadcast_one_way, divided, require_rank, require_shape
 from mortise.ops.foreign import foreign_op
 from mortise.ops.reductions import average, mean_square, p_norm
 from mortise.ops.table import op
@@ -108,12 +100,7 @@ def _register_group_norm(since: int, scales_each_channel: bool) -> None:
         stash_type: int = 1,
     ) -> Tensor:
         require_rank(x, "the input", 2)
-        channels = x.shape[1]
-        if num_groups < 1 or not guards.is_equal(channels % num_groups, 0):
-            raise InvalidArgument(
-                f"{guards.hint(channels)} channels cannot form {num_groups} groups"
-            )
-        members = channels // num_groups
+        members = divided(x.shape[1], num_groups, "{} channels cannot form {} groups")
         grouped = reshape(widened(x), replaced(x.shape, 1, num_groups, members))
         y, _, _ = standardised(grouped, range(2, grouped.rank), epsilon)
         shape = num_groups, members if scales_each_channel else 1, *[1] * (x.rank - 2)
@@ -140,26 +127,22 @@ def batch_norm(
 ) -> list[Tensor]:
     y = widened(x)
     shape = per_channel(scale, x).shape if spatial else x.shape[1:]
-    for parameter in (scale, bias, mean, variance):
+    parameters = scale, bias, mean, variance
+    for parameter in parameters:
         require_shape(parameter, shape[:1] if spatial else shape or (1,), "a parameter")
-    gain, shift, centre, spread = (
-        reshape(v.cast(y.dtype), shape) for v in (scale, bias, mean, variance)
-    )
+    gain, shift, centre, var = (reshape(v.cast(y.dtype), shape) for v in parameters)
     if not training_mode:
-        factor = precomputed(gain / (spread + epsilon).call("sqrt"))
-        return [
-            affine(y, factor, precomputed(shift - centre * factor)).cast(x.dtype),
-            mean,
-            variance,
-        ]
+        factor = precomputed(gain / (var + epsilon).call("sqrt"))
+        y = affine(y, factor, precomputed(shift - centre * factor))
+        return [y.cast(x.dtype), mean, variance]
     axes = [0, *range(2, x.rank)] if spatial else [0]
     own_centre = reshape(_centre(y, axes), shape)
     centred = y - own_centre
-    own_spread = reshape(mean_square(centred, axes), shape)
-    deviation = (own_spread + epsilon).call("sqrt")
+    own_var = reshape(mean_square(centred, axes), shape)
+    deviation = (own_var + epsilon).call("sqrt")
     statistics = (
         centre * momentum + own_centre * (1 - momentum),
-        spread * momentum + own_spread * (1 - momentum),
+        var * momentum + own_var * (1 - momentum),
         own_centre,
         1 / deviation,  # What onnxruntime gives as `saved_var`.
     )

@@ -9,7 +9,8 @@ from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum
-from mortise.ops.arguments import Integers, as_scalar, axes_of, require_count, sizes_of
+from mortise.ops.arguments import Integers, as_scalar, axes_of, sizes_of
+from mortise.ops.checks import require_count
 from mortise.ops.table import op
 
 

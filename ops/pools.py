@@ -7,7 +7,8 @@ from mortise.compiler.ir.scalar import Expr, in_bounds, size_value, trusted_posi
 from mortise.compiler.ir.tensor import Tensor, fold, identity_of, tabulate
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum, product
-from mortise.ops.arguments import require_rank, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import require_rank
 from mortise.ops.reductions import average, p_norm
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, PoolAttributes, Sliding, slide

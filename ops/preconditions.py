@@ -5,7 +5,7 @@ A body would broadcast, or read only a part of, inputs whose shapes do not agree
 
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.tensor import Tensor
-from mortise.ops.arguments import require_rank, require_shape
+from mortise.ops.checks import require_rank, require_shape
 from mortise.ops.table import precondition
 
 

@@ -12,13 +12,8 @@ from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
-from mortise.ops.arguments import (
-    broadcast_one_way,
-    check_message,
-    require_rank,
-    require_shape,
-    widened,
-)
+from mortise.ops.arguments import widened
+from mortise.ops.checks import broadcast_one_way, check_message, require_rank, require_shape
 from mortise.ops.table import op
 
 op("MatMul")(matmul)

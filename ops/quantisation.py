@@ -1,4 +1,4 @@
-"""Between real numbers and their quantised codes."""
+"""Between real numbers and quantised values."""
 
 from dataclasses import dataclass
 
@@ -31,9 +31,9 @@ class Granularity:
             return reshape(values, ())
         axis = axis_of(self.axis, x.rank)
         length = x.shape[axis]
-        wanted = (
-            replaced(x.shape, axis, ceil_div(length, self.block_size)) if blocked else (length,)
-        )
+        wanted: Shape = (length,)
+        if blocked:
+            wanted = replaced(x.shape, axis, ceil_div(length, self.block_size))
         if values.rank != len(wanted) or not all(map(guards.is_equal, values.shape, wanted)):
             raise InvalidArgument(
                 f"{what} has the shape {guards.describe(values.shape)}, but an input of "
@@ -44,18 +44,24 @@ class Granularity:
         return tabulate(x.shape, lambda at: values[replaced(at, axis, at[axis] // self.block_size)])
 
 
-def centred(codes: Tensor, zero_point: Tensor) -> Tensor:
-    """The codes less their zero point, exactly: as int32, or as float32 if they are floats."""
-    dtype = I32 if is_integer(codes.dtype) else F32
-    return elementwise(lambda code, zero: code.cast(dtype) - zero.cast(dtype), codes, zero_point)
+@dataclass(frozen=True, kw_only=True)
+class _QuantiseAttributes(Granularity):
+    output_dtype: int = 0
+    saturate: int = 1
 
 
-def zero_for(codes: Tensor, zero_point: Tensor | None) -> Tensor:
-    return full((), 0, codes.dtype) if zero_point is None else zero_point
+def centred(q: Tensor, zero_point: Tensor) -> Tensor:
+    """The values less their zero point, exactly: as int32, or as float32 if they are floats."""
+    dtype = I32 if is_integer(q.dtype) else F32
+    return elementwise(lambda value, zero: value.cast(dtype) - zero.cast(dtype), q, zero_point)
 
 
-def coded(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
-    """The nearest codes, of the zero point's type, for real numbers divided by their scale."""
+def zero_for(q: Tensor, zero_point: Tensor | None) -> Tensor:
+    return full((), 0, q.dtype) if zero_point is None else zero_point
+
+
+def round_to_type(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
+    """The nearest values of the zero point's type, for real numbers divided by their scale."""
     if is_integer(zero_point.dtype):
         return rounded(steps, zero_point)
 
@@ -80,37 +86,25 @@ def quantise_linear(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    granularity: Granularity,
-    output_dtype: int = 0,
+    given: _QuantiseAttributes,
     precision: int = 0,
-    saturate: int = 1,
 ) -> Tensor:
     if zero_point is None:
-        zero_point = full((), 0, dtype_of(output_dtype) if output_dtype else U8)
-    expand = granularity.expand
-    working = dtype_of(precision) if precision else scale.dtype
+        zero_point = full((), 0, dtype_of(given.output_dtype, U8))
+    expand, working = given.expand, dtype_of(precision, scale.dtype)
     scale, zero_point = expand(scale, x, "the scale"), expand(zero_point, x, "the zero point")
     if working in FLOATS - {F32} or not is_integer(zero_point.dtype):
         steps = _quotient(x, scale, working if working in FLOATS else F32)
-        return coded(steps, zero_point, saturate)
+        return round_to_type(steps, zero_point, given.saturate)
     return quantise(x.cast(F32), scale.cast(F32), zero_point)
 
 
 @op("QuantizeLinear")
 def quantise_in_float32(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
-    *,
-    granularity: Granularity,
-    output_dtype: int = 0,
-    saturate: int = 1,
+    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, given: _QuantiseAttributes
 ) -> Tensor:
     """Before opset 23, onnxruntime does not round the quotient to a half-precision scale's type."""
-    wide = widened(scale)
-    return quantise_linear(
-        x, wide, zero_point, granularity=granularity, output_dtype=output_dtype, saturate=saturate
-    )
+    return quantise_linear(x, widened(scale), zero_point, given=given)
 
 
 @op("DequantizeLinear", folds=False)
@@ -125,8 +119,8 @@ def dequantise_linear(
     expand = granularity.expand
     zero_point = expand(zero_for(x, zero_point), x, "the zero point")
     y = dequantise(x, expand(scale, x, "the scale"), zero_point)
-    y = y.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
-    # Constant matrices and filters stay codes, for the integer kernels. A bias need not.
+    y = y.cast(dtype_of(output_dtype, scale.dtype))
+    # Constant matrices and filters stay quantised, for the integer kernels. A bias need not.
     return parameter(y) if y.rank <= 1 else y
 
 

@@ -11,13 +11,8 @@ from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, ceil_div, product
-from mortise.ops.arguments import (
-    axis_of,
-    broadcast_one_way,
-    check_message,
-    require_rank,
-    require_shape,
-)
+from mortise.ops.arguments import axis_of
+from mortise.ops.checks import broadcast_one_way, check_message, require_rank, require_shape
 from mortise.ops.foreign import foreign_op
 
 _BITS = (2, 4, 8)
@@ -58,14 +53,14 @@ def multiply_blocks(
         y = full((*a.shape[:-1], N), 0, F32)
     else:
         grid = N, ceil_div(K, block_size)
-        codes = _shaped(b, (*grid, block_size * bits // 8), "B")
+        packed = _shaped(b, (*grid, block_size * bits // 8), "B")
         scales, zeros = _shaped(scales, grid, "the scales"), _zeros(zero_points, grid, bits)
         if g_idx is None:
             rounds = accuracy_level == _INT8_ACCURACY
-            y = weight_only_matmul(a.cast(F32), codes, scales, zeros, bits, may_round_left=rounds)
+            y = weight_only_matmul(a.cast(F32), packed, scales, zeros, bits, may_round_left=rounds)
         else:
             groups = _shaped(g_idx, (g_idx.size,), "g_idx")
-            y = matmul(a.cast(F32), _regrouped(codes, scales, zeros, groups, bits, K))
+            y = matmul(a.cast(F32), _regrouped(packed, scales, zeros, groups, bits, K))
     if bias is not None:
         y = y + _shaped(bias, (N,), "the bias").cast(F32)
     return y.cast(a.dtype)
@@ -81,20 +76,20 @@ def _zeros(zero_points: Tensor | None, grid: Shape, bits: int) -> Tensor:
 
 
 def _regrouped(
-    codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int, depth: int
+    packed: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int, depth: int
 ) -> Tensor:
     """The weights, where `groups` says which scale each step of the sum has."""
     if guards.is_less(groups.size, depth):
         raise InvalidArgument(f"g_idx has {guards.hint(groups.size)} elements, but K is {depth}")
-    lines = reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
+    lines = reshape(packed, (packed.shape[0], packed.shape[1] * packed.shape[2]))
     blocks, message = scales.shape[1], check_message("an element of g_idx is out of range")
 
     def weight(at: Shape) -> Expr:
         place = at[1], trusted_position(checked(groups[at[:1]], blocks, message), blocks)
-        code = bit_field(lines, (at[1], at[0]), bits)
-        return (code.cast(F32) - zeros[place].cast(F32)) * scales[place].cast(F32)
+        q = bit_field(lines, (at[1], at[0]), bits)
+        return (q.cast(F32) - zeros[place].cast(F32)) * scales[place].cast(F32)
 
-    return tabulate((depth, codes.shape[0]), weight)
+    return tabulate((depth, packed.shape[0]), weight)
 
 
 @foreign_op("GatherBlockQuantized", (2,), choices={"bits": _BITS, "block_size": (0, *_BLOCK_SIZES)})
@@ -124,7 +119,7 @@ def gather_blocks(
         require_shape(zero_points, (*grid[:-1], ceil_div(grid[-1], per_byte)), "the zero points")
     length = shape[axis]
 
-    def code(packed: Tensor, position: Shape) -> Expr:
+    def unpacked(packed: Tensor, position: Shape) -> Expr:
         return (bit_field(packed, position, bits) if per_byte > 1 else packed[position]).cast(F32)
 
     def element(at: Shape) -> Expr:
@@ -135,8 +130,8 @@ def gather_blocks(
         position = (*at[:axis], found, *at[axis + indices.rank :])
         place = replaced(position, along, position[along] // block)
         default = 1 << (bits - 1) if data.dtype == U8 else 0
-        zero = default if zero_points is None else code(zero_points, place)
-        real = (code(data, position) - zero) * scales[place].cast(F32)
+        zero = default if zero_points is None else unpacked(zero_points, place)
+        real = (unpacked(data, position) - zero) * scales[place].cast(F32)
         return where(inside, real, 0).cast(scales.dtype)
 
     return tabulate(replaced(shape, axis, *indices.shape), element)

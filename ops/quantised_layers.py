@@ -1,7 +1,7 @@
-"""onnxruntime's operators on codes, which its quantiser and its optimiser write.
+"""onnxruntime's quantised operators, which its quantiser and its optimiser write.
 
 Most are an ordinary operator between a dequantisation and a quantisation. Where results often fall
-exactly between two codes, the steps are in onnxruntime's order, so that ties go the same way.
+exactly between two integers, the steps are in onnxruntime's order, so that ties go the same way.
 """
 
 import math
@@ -24,7 +24,8 @@ from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, elementwise, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.symbolic import product
-from mortise.ops.arguments import axis_of, broadcast_one_way, require_rank, scalar_of
+from mortise.ops.arguments import axis_of, scalar_of
+from mortise.ops.checks import broadcast_one_way, require_rank
 from mortise.ops.foreign import foreign_op
 from mortise.ops.pools import pooled
 from mortise.ops.products import ProductAttributes
@@ -36,7 +37,7 @@ from mortise.ops.quantisation import (
     zero_for,
 )
 from mortise.ops.quantised_products import (
-    multiply_codes,
+    matmul_integer,
     product_scale,
     requantised,
     without_vector_axes,
@@ -60,40 +61,40 @@ def _ordinary(name: str, *inputs: Tensor, opset: int = _OPSET, **attributes: obj
     return lowering.lower(inputs, given, 1)[0]
 
 
-def _real(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    return dequantise(codes, scalar_of(scale), scalar_of(zero_for(codes, zero_point)))
+def _dequantised(q: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    return dequantise(q, scalar_of(scale), scalar_of(zero_for(q, zero_point)))
 
 
-def _codes(real: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
+def _quantised(real: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
     return quantise(real, scalar_of(scale), scalar_of(zero_for(like, zero_point)))
 
 
 def _nearest(steps: Tensor, like: Tensor) -> Tensor:
-    """The codes for steps that already include the zero point, in its unsigned form."""
-    codes = rounded(steps, full((), 0, U8))
-    return codes if like.dtype == U8 else as_signed(codes)
+    """The quantised values for steps that already include the zero point, in its unsigned form."""
+    q = rounded(steps, full((), 0, U8))
+    return q if like.dtype == U8 else as_signed(q)
 
 
-class _Meaning(NamedTuple):
-    """What unsigned codes stand for."""
+class _Quantisation(NamedTuple):
+    """The scale and the zero point of a tensor, in its unsigned form."""
 
     scale: Tensor
     zero: Tensor
 
     @classmethod
-    def of(cls, codes: Tensor, scale: Tensor | None, zero: Tensor | None) -> "_Meaning":
+    def of(cls, q: Tensor, scale: Tensor | None, zero: Tensor | None) -> "_Quantisation":
         if scale is None:
             raise InvalidArgument("every scale has to be given")
-        return cls(scalar_of(scale), as_unsigned(scalar_of(zero_for(codes, zero))).cast(F32))
+        return cls(scalar_of(scale), as_unsigned(scalar_of(zero_for(q, zero))).cast(F32))
 
 
-def _operands(inputs: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, list[_Meaning]]:
+def _operands(inputs: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, list[_Quantisation]]:
     """From A and B, each with its scale and zero point, and then those of the result."""
     a, a_scale, a_zero, b, *rest = (*inputs, *[None] * 8)[:8]
     if a is None or b is None:
         raise InvalidArgument("A and B have to be given")
     pairs = (a_scale, a_zero), rest[:2], rest[2:]
-    return a, b, [_Meaning.of(a, *pair) for pair in pairs]
+    return a, b, [_Quantisation.of(a, *pair) for pair in pairs]
 
 
 def _combined(steps: Callable[..., Expr], a: Tensor, b: Tensor, *numbers: Tensor) -> Tensor:
@@ -126,7 +127,7 @@ def multiply(*inputs: Tensor | None) -> Tensor:
 
 
 def _parts(inputs: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The codes, and then the scale and zero point of each side as scalars."""
+    """The input, and then the scale and zero point of each side as scalars."""
     x, x_scale, x_zero, scale, zero = (*inputs, *[None] * 5)[:5]
     if x is None or x_scale is None or scale is None:
         raise InvalidArgument("the input and both scales have to be given")
@@ -175,7 +176,7 @@ def global_average_pool(*inputs: Tensor | None, channels_last: int = 0) -> Tenso
     return requantised(sums, x_scale, scale * count, zero)
 
 
-@foreign_op("QLinearAveragePool", dtypes=_BYTES_AND_SCALES, choices=AUTO_PAD | {"dilations": ()})
+@foreign_op("QLinearAveragePool", dtypes=_BYTES_AND_SCALES, choices={**AUTO_PAD, "dilations": ()})
 def average_pool(
     *inputs: Tensor | None,
     window: PoolAttributes,
@@ -205,8 +206,8 @@ def average_pool(
 def concat(scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     if not inputs or len(inputs) % 3:
         raise InvalidArgument("each input needs its scale and its zero point")
-    reals = map(_real, inputs[::3], inputs[1::3], inputs[2::3])
-    pieces = [_codes(real, scale, zero, zero) for real in reals]
+    reals = map(_dequantised, inputs[::3], inputs[1::3], inputs[2::3])
+    pieces = [_quantised(real, scale, zero, zero) for real in reals]
     return concatenate(pieces, axis_of(axis, pieces[0].rank))
 
 
@@ -222,8 +223,10 @@ def choose(
     scale: Tensor,
     zero: Tensor,
 ) -> Tensor:
-    real = _ordinary("Where", condition, _real(x, x_scale, x_zero), _real(y, y_scale, y_zero))
-    return _codes(real, scale, zero, x)
+    real = _ordinary(
+        "Where", condition, _dequantised(x, x_scale, x_zero), _dequantised(y, y_scale, y_zero)
+    )
+    return _quantised(real, scale, zero, x)
 
 
 @foreign_op("QGemm", [(8, F32)])
@@ -243,7 +246,7 @@ def gemm(
     require_rank(a, "A", 2, 2)
     require_rank(b, "B", 2, 2)
     a, b = swap_last_axes(a) if given.transA else a, swap_last_axes(b) if given.transB else b
-    sums = multiply_codes(a, b, a_zero, b_zero)
+    sums = matmul_integer(a, b, a_zero, b_zero)
     if c is not None:
         sums = sums + broadcast_one_way(c, sums.shape, "C")
     unit = product_scale(a, a_scale * given.alpha, b, b_scale)
@@ -276,7 +279,7 @@ def multiply_to_real(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    sums = multiply_codes(a, b, a_zero, b_zero)
+    sums = matmul_integer(a, b, a_zero, b_zero)
     y = sums.cast(F32) * _result_scale(a, a_scale, b, b_scale)
     if bias is not None:
         columns = b.shape[1:][-1:]
@@ -289,5 +292,5 @@ def multiply_to_real(
 def quantise_and_multiply(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    codes, scale, zero = quantise_by_range(a)
-    return multiply_to_real(codes, b, scale, b_scale, zero, b_zero, bias)
+    q, scale, zero = quantise_by_range(a)
+    return multiply_to_real(q, b, scale, b_scale, zero, b_zero, bias)

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions of quantised codes. Integer sums are exact in 32 bits."""
+"""Matrix products and convolutions of quantised values. Integer sums are exact in 32 bits."""
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.errors import InvalidArgument
@@ -9,8 +9,9 @@ from mortise.compiler.ir.quantised_anchors import integer_convolve, integer_matm
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
-from mortise.ops.arguments import broadcast_one_way, require_shape, scalar_of
-from mortise.ops.quantisation import Granularity, centred, coded, zero_for
+from mortise.ops.arguments import scalar_of
+from mortise.ops.checks import broadcast_one_way, require_shape
+from mortise.ops.quantisation import Granularity, centred, round_to_type, zero_for
 from mortise.ops.table import op
 from mortise.ops.windows import AUTO_PAD, WindowAttributes, slide_filters
 
@@ -29,7 +30,7 @@ def _per_line(values: Tensor, matrix: Tensor, depth_axis: int, what: str) -> Ten
 
 
 @op("MatMulInteger")
-def multiply_codes(
+def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     """Every quantised matrix product passes through here."""
@@ -44,7 +45,7 @@ def multiply_codes(
 
 
 def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    """What one unit of `multiply_codes` stands for, shaped to broadcast against it."""
+    """What one unit of `matmul_integer` stands for, shaped to broadcast against it."""
     rows = _per_line(a_scale, a, -1, "the scale of A").cast(F32)
     columns = _per_line(b_scale, b, -2, "the scale of B").cast(F32)
     return without_vector_axes(rows * columns, a, b)
@@ -69,17 +70,17 @@ def quantised_matmul(
     y_scale: Tensor,
     y_zero_point: Tensor,
 ) -> Tensor:
-    sums = multiply_codes(a, b, a_zero_point, b_zero_point)
+    sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     return requantised(sums, product_scale(a, a_scale, b, b_scale), y_scale, y_zero_point)
 
 
 def requantised(sums: Tensor, unit: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     factor = parameter(unit / scalar_of(scale).cast(F32))
-    return coded(sums.cast(F32) * factor, scalar_of(zero_point))
+    return round_to_type(sums.cast(F32) * factor, scalar_of(zero_point))
 
 
 @op("ConvInteger", choices=AUTO_PAD)
-def convolve_codes(
+def conv_integer(
     x: Tensor,
     w: Tensor,
     x_zero_point: Tensor | None = None,
@@ -110,7 +111,7 @@ def quantised_conv(
     window: WindowAttributes,
     group: int = 1,
 ) -> Tensor:
-    sums = convolve_codes(x, w, x_zero_point, w_zero_point, window=window, group=group)
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, window=window, group=group)
     per_filter = Granularity(axis=1).expand
     if bias is not None:
         require_shape(bias, w.shape[:1], "the bias")

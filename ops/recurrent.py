@@ -16,7 +16,8 @@ from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
 from mortise.ops.activations import hard_sigmoid_of, sigmoid_of, softplus_of
-from mortise.ops.arguments import check_message, require_count, require_rank, require_shape, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import check_message, require_count, require_rank, require_shape
 from mortise.ops.table import op
 
 Function = Callable[[Expr], Expr]

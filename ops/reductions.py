@@ -112,10 +112,8 @@ def position_of(extreme: str, x: Tensor, axis: int, *, last: bool = False) -> Te
 
     def candidate(at: Shape) -> Expr:
         wins = x[at].equals(best[replaced(at, axis, 0)]) | x[at].is_nan()
-        here, otherwise = (
-            size_value(n).cast(narrow) for n in (at[axis], 0 if last else length - 1)
-        )
-        return where(wins, here, otherwise)
+        otherwise = size_value(0 if last else length - 1).cast(narrow)
+        return where(wins, size_value(at[axis]).cast(narrow), otherwise)
 
     return reduce("maximum" if last else "minimum", tabulate(x.shape, candidate), [axis]).cast(I64)
 

@@ -14,9 +14,17 @@ from mortise.compiler.ir.tensor import Tensor, fold, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
-from mortise.ops.arguments import check_message, require_rank, require_shape, size_of, widened
+from mortise.ops.arguments import size_of, widened
+from mortise.ops.checks import check_message, require_rank, require_shape
 from mortise.ops.gathers import after_checks
-from mortise.ops.interpolation import Taps, clamped, tapped, taps_around, zeros_outside
+from mortise.ops.interpolation import (
+    Taps,
+    clamped,
+    rounded_away,
+    tapped,
+    taps_around,
+    zeros_outside,
+)
 from mortise.ops.table import op
 
 _MOST_SAMPLES = 1 << 14
@@ -150,9 +158,7 @@ def max_roi_pool(
     wide = widened(rois)
 
     def corner(region: Size, column: int) -> Expr:
-        value = wide[region, column] * spatial_scale
-        whole = (abs(value) + 0.5).call("floor")
-        return where(value < 0, -whole, whole)
+        return rounded_away(wide[region, column] * spatial_scale)
 
     def edge(axis: int, is_end: bool, at: Shape) -> Expr:
         first, last = corner(at[0], 2 - axis), corner(at[0], 4 - axis)

@@ -16,7 +16,8 @@ from mortise.compiler.ir.tensor import Tensor, from_array, full, settled, tabula
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum
-from mortise.ops.arguments import axes_of, require_shape, sizes_of
+from mortise.ops.arguments import axes_of, sizes_of
+from mortise.ops.checks import require_shape
 from mortise.ops.interpolation import RADIUS, clamped
 from mortise.ops.resize_axes import TRANSFORMS, Stretch, by_scales, by_sizes
 from mortise.ops.resize_filters import Filter, filtered

@@ -6,7 +6,7 @@ rounding decide the result, so the types that onnxruntime has kernels for follow
 
 import itertools
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import F32, I8, I32, I64, INTEGERS, U8, DType, highest, lowest
@@ -32,6 +32,8 @@ _LONGEST_UNROLLED_SUM = 32
 _SPARE_WEIGHT = 2.0**-64
 """A tap beyond an antialiasing filter reads the nearest element again, with this weight. So it
 brings in no NaN from outside the filter, and makes none of an infinity inside."""
+
+_added = partial(reduce, Expr.__add__)
 
 
 class Filter(NamedTuple):
@@ -154,9 +156,7 @@ def _totals(weights: Tensor) -> Tensor:
     count, length = weights.shape
     if not isinstance(count, int) or count > _LONGEST_UNROLLED_SUM:
         return movement.narrow(scan("add", weights, 0), 0, count - 1, 1)
-    return tabulate(
-        [length], lambda at: reduce(Expr.__add__, (weights[n, *at] for n in range(count)))
-    )
+    return tabulate([length], lambda at: _added(weights[n, *at] for n in range(count)))
 
 
 def _blended(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor:
@@ -168,9 +168,7 @@ def _blended(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor
 
     shape = replaced(x.shape, axis, length)
     if isinstance(count, int) and count <= 2 * max(RADIUS.values()):
-        return tabulate(
-            shape, lambda at: reduce(Expr.__add__, (term(at, (n,)) for n in range(count)))
-        )
+        return tabulate(shape, lambda at: _added(term(at, (n,)) for n in range(count)))
     return fold("add", shape, [count], term)
 
 
@@ -201,9 +199,8 @@ def _truncated(x: Tensor, stretches: Mapping[int, Stretch], plane: Sequence[int]
         return tabulate(narrowed, lambda at: x[*at[:-1], old(x.rank - 1, side, at[-1])])
 
     # Reads along the last axis are gathers. If rows multiply, gather and store the old rows once.
-    is_gathered = x.rank - 1 in plane and estimate(product(x.shape[:-1])) <= estimate(
-        product(shape[:-1])
-    )
+    rows_multiply = estimate(product(x.shape[:-1])) <= estimate(product(shape[:-1]))
+    is_gathered = x.rank - 1 in plane and rows_multiply
     source = movement.concatenate([columns(0), columns(1)], x.rank - 1) if is_gathered else x
 
     def term(at: Shape, corner: Sequence[int]) -> Expr:
@@ -216,7 +213,7 @@ def _truncated(x: Tensor, stretches: Mapping[int, Stretch], plane: Sequence[int]
 
     def element(at: Shape) -> Expr:
         corners = itertools.product((0, 1), repeat=len(plane))
-        total = reduce(Expr.__add__, (term(at, corner) for corner in corners))
+        total = _added(term(at, corner) for corner in corners)
         return total / (1 << 2 * _LINEAR_BITS) if is_fixed else total
 
     y = tabulate(shape, element)

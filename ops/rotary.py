@@ -8,7 +8,8 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size
 from mortise.ops import heads
-from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import broadcast_one_way, require_rank, require_shape
 from mortise.ops.gathers import rows_of
 from mortise.ops.table import op
 

@@ -4,6 +4,7 @@ import math
 import secrets
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,25 +15,11 @@ from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce
 from mortise.compiler.ir.scalar import Expr, Load, size_value
-from mortise.compiler.ir.tensor import (
-    Tensor,
-    elementwise,
-    fold,
-    from_array,
-    full,
-    settled,
-    tabulate,
-)
+from mortise.compiler.ir.tensor import Tensor, fold, from_array, full, settled, tabulate
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
 from mortise.compiler.sizes.symbolic import Size
-from mortise.ops.arguments import (
-    as_scalar,
-    check_message,
-    dtype_of,
-    require_rank,
-    scalar_of,
-    widened,
-)
+from mortise.ops.arguments import as_scalar, dtype_of, scalar_of, widened
+from mortise.ops.checks import checked_values, require_rank
 from mortise.ops.table import op
 
 _STEP = 0x9E3779B97F4A7C15
@@ -69,73 +56,59 @@ def _uniforms(shape: Sequence[Size], dtype: DType, seed: float | None) -> Tensor
     return tabulate(shape, lambda at: _uniform(draw(at), dtype))
 
 
-def _between(
-    shape: Sequence[Size], dtype: DType, low: float, high: float, seed: float | None
-) -> Tensor:
-    share = _uniforms(shape, dtype, seed)
-    y = (share * high + (1 - share) * low).maximum(min(low, high)).cast(dtype)
-    return where(y < high, y, full((), low, F32).cast(dtype)) if low < high else y
+@dataclass(frozen=True, kw_only=True)
+class _Uniform:
+    low: float = 0.0
+    high: float = 1.0
+    seed: float | None = None
+
+    def sample(self, shape: Sequence[Size], dtype: DType) -> Tensor:
+        low, high, share = self.low, self.high, _uniforms(shape, dtype, self.seed)
+        y = (share * high + (1 - share) * low).maximum(min(low, high)).cast(dtype)
+        return where(y < high, y, full((), low, F32).cast(dtype)) if low < high else y
 
 
-def _normal(
-    shape: Sequence[Size], dtype: DType, mean: float, scale: float, seed: float | None
-) -> Tensor:
-    draw = _generator(shape, seed)
+@dataclass(frozen=True, kw_only=True)
+class _Normal:
+    mean: float = 0.0
+    scale: float = 1.0
+    seed: float | None = None
 
-    def element(at: Shape) -> Expr:  # By Box and Muller's transform.
-        bits = draw(at)
-        radius = (-2 * _uniform(bits, dtype).call("log")).call("sqrt")
-        turn = _uniform(_scrambled(bits) if dtype == F64 else bits << 32, dtype)
-        return (radius * (turn * math.tau).call("cos") * scale + mean).cast(dtype)
+    def sample(self, shape: Sequence[Size], dtype: DType) -> Tensor:
+        draw = _generator(shape, self.seed)
 
-    return tabulate(shape, element)
+        def element(at: Shape) -> Expr:  # By Box and Muller's transform.
+            bits = draw(at)
+            radius = (-2 * _uniform(bits, dtype).call("log")).call("sqrt")
+            turn = _uniform(_scrambled(bits) if dtype == F64 else bits << 32, dtype)
+            return (radius * (turn * math.tau).call("cos") * self.scale + self.mean).cast(dtype)
 
-
-def _type_or(code: int, like: Tensor) -> DType:
-    return dtype_of(code) if code else like.dtype
+        return tabulate(shape, element)
 
 
 @op("RandomUniform", random=True)
-def random_uniform(
-    *,
-    shape: Sequence[int],
-    dtype: int = 1,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    return _between(shape, dtype_of(dtype), low, high, seed)
+def random_uniform(*, shape: Sequence[int], dtype: int = 1, distribution: _Uniform) -> Tensor:
+    return distribution.sample(shape, dtype_of(dtype))
 
 
 @op("RandomUniformLike", random=True)
-def random_uniform_like(
-    x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None
-) -> Tensor:
-    return _between(x.shape, _type_or(dtype, x), low, high, seed)
+def random_uniform_like(x: Tensor, *, dtype: int = 0, distribution: _Uniform) -> Tensor:
+    return distribution.sample(x.shape, dtype_of(dtype, x.dtype))
 
 
 @op("RandomNormal", random=True)
-def random_normal(
-    *,
-    shape: Sequence[int],
-    dtype: int = 1,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    return _normal(shape, dtype_of(dtype), mean, scale, seed)
+def random_normal(*, shape: Sequence[int], dtype: int = 1, distribution: _Normal) -> Tensor:
+    return distribution.sample(shape, dtype_of(dtype))
 
 
 @op("RandomNormalLike", random=True)
-def random_normal_like(
-    x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
-) -> Tensor:
-    return _normal(x.shape, _type_or(dtype, x), mean, scale, seed)
+def random_normal_like(x: Tensor, *, dtype: int = 0, distribution: _Normal) -> Tensor:
+    return distribution.sample(x.shape, dtype_of(dtype, x.dtype))
 
 
 @op("Bernoulli", random=True)
 def bernoulli(p: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
-    return (_uniforms(p.shape, p.dtype, seed) < widened(p)).cast(_type_or(dtype, p))
+    return (_uniforms(p.shape, p.dtype, seed) < widened(p)).cast(dtype_of(dtype, p.dtype))
 
 
 @op("Multinomial", random=True)
@@ -183,10 +156,8 @@ def dropout(
     if training[()] is scalar.constant(False, BOOL):
         return [x, full(x.shape, True, BOOL)]
     wide = widened(x)
-    message = check_message("its ratio has to be at least 0 and below 1")
-    share = elementwise(
-        lambda v: v + scalar.checked(~((v >= 0) & (v < 1)), 1, message).cast(v.dtype),
-        where(training, as_scalar(ratio, wide.dtype), 0),
-    )
+    problem = "its ratio has to be at least 0 and below 1"
+    share = where(training, as_scalar(ratio, wide.dtype), 0)
+    share = checked_values(share, lambda v: ~((v >= 0) & (v < 1)), problem)
     kept = _uniforms(x.shape, wide.dtype, seed) >= share
     return [(wide * kept.cast(wide.dtype) * (1 / (1 - share))).cast(x.dtype), kept]

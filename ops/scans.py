@@ -7,7 +7,8 @@ from mortise.compiler.ir.movement import load_or, narrow, replaced
 from mortise.compiler.ir.procedures import scan
 from mortise.compiler.ir.tensor import Tensor, identity_of, tabulate
 from mortise.compiler.sizes import guards
-from mortise.ops.arguments import axis_of, require_rank, size_of
+from mortise.ops.arguments import axis_of, size_of
+from mortise.ops.checks import require_rank
 from mortise.ops.table import op
 
 

@@ -5,21 +5,15 @@ from collections.abc import Sequence
 from mortise.compiler.dtypes import BOOL, FLOATS, I64, U64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import replaced, reshape
-from mortise.compiler.ir.procedures import scatter
-from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position
+from mortise.compiler.ir.procedures import scatter, take_along
+from mortise.compiler.ir.scalar import Expr, checked, size_value
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.compiler.sizes.symbolic import Size, product
-from mortise.ops.arguments import (
-    axis_of,
-    check_message,
-    require_rank,
-    require_shape,
-    sizes_of,
-    widened,
-)
-from mortise.ops.gathers import position_along
+from mortise.ops.arguments import axis_of, sizes_of, widened
+from mortise.ops.checks import check_message, require_rank, require_shape
+from mortise.ops.gathers import position_along, require_inside
 from mortise.ops.table import op
 from mortise.ops.windows import per_axis, steps_per_axis
 
@@ -52,10 +46,7 @@ def _mean(data: Tensor, places: Tensor, updates: Tensor, axis: int) -> Tensor:
     # Quotients and remainders are summed apart, because the plain sum could overflow.
     wide = U64 if data.dtype == U64 else I64
     base, terms, counts = data.cast(wide), updates.cast(wide), counts.cast(wide)
-    shares = tabulate(
-        updates.shape,
-        lambda at: counts[replaced(at, axis, trusted_position(places[at], data.shape[axis]))],
-    )
+    shares = take_along(counts, places, axis)
     whole, rest = total(base / counts, terms / shares), total(base % counts, terms % shares)
     return (whole + rest / counts - (rest % counts < 0).cast(wide)).cast(data.dtype)
 
@@ -70,13 +61,7 @@ def scatter_elements(
     require_shape(updates, indices.shape, "the updates")
     if 0 in indices.shape:
         return data
-    if 0 in data.shape:
-        raise _no_room(data.shape)
-    if any(guards.is_less(data.shape[n], indices.shape[n]) for n in range(data.rank) if n != axis):
-        raise InvalidArgument(
-            f"indices of shape {guards.describe(indices.shape)} reach outside "
-            f"{guards.describe(data.shape)}"
-        )
+    require_inside(data, indices, axis)
     places = tabulate(updates.shape, lambda at: size_value(position_along(data, axis, indices[at])))
     return _apply(data, places, updates, axis, reduction)
 
@@ -154,10 +139,8 @@ def max_unpool(
     kernel = per_axis(kernel_shape, rank, "kernel_shape", 1)
     steps, pads = steps_per_axis(strides, rank, "strides"), per_axis(pads, 2 * rank, "pads", 0)
     if output_shape is None:
-        shape = [*x.shape[:2]] + [
-            (x.shape[2 + n] - 1) * steps[n] + kernel[n] - pads[n] - pads[rank + n]
-            for n in range(rank)
-        ]
+        reaches = [kernel[n] - pads[n] - pads[rank + n] for n in range(rank)]
+        shape = [*x.shape[:2], *((x.shape[2 + n] - 1) * steps[n] + reaches[n] for n in range(rank))]
     else:
         require_shape(output_shape, [x.rank], "output_shape")
         shape = sizes_of(output_shape)

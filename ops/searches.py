@@ -10,14 +10,16 @@ from mortise.compiler.ir.procedures import (
     sort_key,
     sort_order,
     take,
+    take_along,
     true_positions,
 )
-from mortise.compiler.ir.scalar import Expr, at_least, size_value, trusted_position
+from mortise.compiler.ir.scalar import Expr, at_least, size_value
 from mortise.compiler.ir.tensor import Tensor, elementwise, from_sizes, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.compiler.sizes.symbolic import maximum, product
-from mortise.ops.arguments import axis_of, require_rank, size_of
+from mortise.ops.arguments import axis_of, size_of
+from mortise.ops.checks import require_rank
 from mortise.ops.table import op
 
 
@@ -46,10 +48,7 @@ def top_k(
     order = sort_order(reshape(keys, (*keys.shape, 1)), count)
     shape = replaced(x.shape, axis, count)
     indices = tabulate(shape, lambda at: order[flatten(replaced(at, axis), strides), at[axis]])
-    values = tabulate(
-        shape, lambda at: x[replaced(at, axis, trusted_position(indices[at], length))]
-    )
-    return [values, indices]
+    return [take_along(x, indices, axis), indices]
 
 
 @op("NonZero")
@@ -59,9 +58,8 @@ def non_zero(x: Tensor) -> Tensor:
     if 0 in found.shape:
         return full((x.rank, found.size), 0, I64)
     strides, lengths = from_sizes(dense_strides(x.shape)), from_sizes(x.shape)
-    return tabulate(
-        (x.rank, found.size), lambda at: found[at[1:]] / strides[at[:1]] % lengths[at[:1]]
-    )
+    shape = x.rank, found.size
+    return tabulate(shape, lambda at: found[at[1:]] / strides[at[:1]] % lengths[at[:1]])
 
 
 @op("Compress")
@@ -93,10 +91,8 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     keys = tabulate(columns.shape[::-1], lambda at: sort_key(columns[at[::-1]]))
     order = _order(keys)
     ranked = take(keys, order)
-    changes = tabulate(
-        keys.shape, lambda at: ranked[at].differs(ranked[maximum(at[0] - 1, 0), at[1]])
-    )
-    differs = reduce("or", changes, [1], keep=False)
+    previous = tabulate(keys.shape, lambda at: ranked[maximum(at[0] - 1, 0), at[1]])
+    differs = reduce("or", ranked.differs(previous), [1], keep=False)
     is_new = tabulate([length], lambda at: differs[at] | at_least(0, at[0]))
     starts = true_positions(is_new)
     ends = tabulate(starts.shape, lambda at: load_or(starts, [at[0] + 1], size_value(length)))

@@ -47,11 +47,8 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
         if allowzero and guards.is_equal(known, 0):  # onnxruntime then compares the other lengths.
             size = product(length or 1 for length in x.shape)
             known = product(n for n in lengths if n != -1 and not guards.is_equal(n, 0))
-        if (
-            lengths.count(-1) > 1
-            or guards.is_less(known, 1)
-            or not guards.is_equal(size % known, 0)
-        ):
+        is_ambiguous = lengths.count(-1) > 1 or guards.is_less(known, 1)
+        if is_ambiguous or not guards.is_equal(size % known, 0):
             raise InvalidArgument(problem)
         lengths[lengths.index(-1)] = size // known
     return movement.reshape(x, lengths)
@@ -141,9 +138,7 @@ def split(
         raise InvalidArgument(
             f"cannot split {guards.hint(whole)} into {output_count} of {guards.describe(lengths)}"
         )
-    return [
-        movement.narrow(x, axis, total(lengths[:n]), length) for n, length in enumerate(lengths)
-    ]
+    return [movement.narrow(x, axis, total(lengths[:i]), n) for i, n in enumerate(lengths)]
 
 
 @op("Slice")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, F64, FLOATS, I32, I64
 from mortise.compiler.errors import InvalidArgument
@@ -14,16 +15,8 @@ from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.compiler.sizes.symbolic import Size, minimum, product
-from mortise.ops.arguments import (
-    as_scalar,
-    axis_of,
-    check_message,
-    dtype_of,
-    require_rank,
-    require_shape,
-    size_of,
-    widened,
-)
+from mortise.ops.arguments import as_scalar, axis_of, dtype_of, size_of, widened
+from mortise.ops.checks import check_message, require_rank, require_shape
 from mortise.ops.table import op
 
 _TYPES = FLOATS | {I32, I64}
@@ -49,9 +42,8 @@ def _transformed(
 ) -> Callable[[Shape, Size, Size], Expr]:
     """Both functions take a position among the other axes, one along the signal, and a part."""
     lines = [size or 1 for size in others]
-    spectra = fourier(
-        tabulate((product(others), length, 2), lambda at: signal(unflatten(at[0], lines), *at[1:]))
-    )
+    shape = product(others), length, 2
+    spectra = fourier(tabulate(shape, lambda at: signal(unflatten(at[0], lines), *at[1:])))
     return lambda line, number, part: spectra[flatten(line, dense_strides(others)), number, part]
 
 
@@ -151,10 +143,16 @@ def stft(
     return tabulate(shape, element)
 
 
-def _cosine_window(size: Tensor, weights: Sequence[float], periodic: int, code: int) -> Tensor:
+@dataclass(frozen=True, kw_only=True)
+class _WindowFunction:
+    periodic: int = 1
+    output_datatype: int = 1
+
+
+def _cosine_window(size: Tensor, weights: Sequence[float], given: _WindowFunction) -> Tensor:
     """The weighted sum of a constant and the first harmonics."""
-    length, dtype = size_of(size), dtype_of(code)
-    period = length if periodic else length - 1
+    length, dtype = size_of(size), dtype_of(given.output_datatype)
+    period = length if given.periodic else length - 1
 
     def element(at: Shape) -> Expr:
         waves = [
@@ -168,30 +166,25 @@ def _cosine_window(size: Tensor, weights: Sequence[float], periodic: int, code: 
 
 
 @op("HannWindow")
-def hann_window(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
-    return _cosine_window(size, (0.5, -0.5), periodic, output_datatype)
+def hann_window(size: Tensor, *, given: _WindowFunction) -> Tensor:
+    return _cosine_window(size, (0.5, -0.5), given)
 
 
 @op("HammingWindow", since=29)
 def hamming_window(
-    size: Tensor,
-    *,
-    alpha: float = 0.54,
-    beta: float = 0.46,
-    periodic: int = 1,
-    output_datatype: int = 1,
+    size: Tensor, *, alpha: float = 0.54, beta: float = 0.46, given: _WindowFunction
 ) -> Tensor:
-    return _cosine_window(size, (alpha, -beta), periodic, output_datatype)
+    return _cosine_window(size, (alpha, -beta), given)
 
 
 @op("HammingWindow")
-def fixed_hamming_window(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
-    return _cosine_window(size, (25 / 46, -21 / 46), periodic, output_datatype)
+def fixed_hamming_window(size: Tensor, *, given: _WindowFunction) -> Tensor:
+    return _cosine_window(size, (25 / 46, -21 / 46), given)
 
 
 @op("BlackmanWindow")
-def blackman_window(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
-    return _cosine_window(size, (0.42, -0.5, 0.08), periodic, output_datatype)
+def blackman_window(size: Tensor, *, given: _WindowFunction) -> Tensor:
+    return _cosine_window(size, (0.42, -0.5, 0.08), given)
 
 
 @op("MelWeightMatrix")

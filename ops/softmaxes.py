@@ -15,11 +15,9 @@ from mortise.ops.table import op
 def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = x - reduce("maximum", x, axes)
     # A maximum's term is 1, beside which the others would be rounded away: count those apart.
-    others = reduce(
-        "add", elementwise(lambda v: where(v.equals(0), 0, v.call("exp")), shifted), axes
-    )
+    powers = elementwise(lambda v: where(v.equals(0), 0, v.call("exp")), shifted)
     maxima = reduce("add", elementwise(lambda v: v.equals(0).cast(v.dtype), shifted), axes)
-    return shifted - (others + (maxima - 1)).call("log1p")
+    return shifted - (reduce("add", powers, axes) + (maxima - 1)).call("log1p")
 
 
 def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:

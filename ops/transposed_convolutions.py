@@ -1,5 +1,6 @@
-"""ConvTranspose and Col2Im, which spread each element over a window."""
+"""ConvTranspose and Col2Im, which add each element to a window of the result."""
 
+import operator
 from collections.abc import Sequence
 from itertools import product as combinations
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from mortise.compiler.ir.tensor import Tensor, fold, full, settled, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative, product
-from mortise.ops.arguments import require_count, require_rank, require_shape, sizes_of, widened
+from mortise.ops.arguments import sizes_of, widened
+from mortise.ops.checks import divided, require_count, require_rank, require_shape
 from mortise.ops.table import op
 from mortise.ops.windows import (
     AUTO_PAD,
@@ -38,7 +40,7 @@ class _Phases(NamedTuple):
     The outputs that lie a whole number of strides apart form a phase. They use the same taps.
     """
 
-    spread: Window
+    forward: Window
     """From an input and a tap to an output."""
     window: Window
     length: Size
@@ -48,10 +50,10 @@ class _Phases(NamedTuple):
 
     def tap(self, phase: Size, step: Size) -> tuple[Size, Expr]:
         """The tap at one step of a phase's window, and whether there is any."""
-        window, spread = self.window, self.spread
-        offset = (window.length - 1 - step) * window.dilation * spread.stride + phase
-        tap = offset // spread.dilation
-        return tap, at_least(0, offset % spread.dilation) & at_least(spread.length - 1, tap)
+        window, forward = self.window, self.forward
+        offset = (window.length - 1 - step) * window.dilation * forward.stride + phase
+        tap = offset // forward.dilation
+        return tap, at_least(0, offset % forward.dilation) & at_least(forward.length - 1, tap)
 
     def trimmed(self, phase: Size) -> "_Phases":
         """For one phase alone: without the first steps of the window, where it has no taps."""
@@ -65,14 +67,14 @@ class _Phases(NamedTuple):
         return self._replace(window=window)
 
 
-def _phases(spread: Window, wanted: Size) -> _Phases:
-    stride = spread.stride
-    dilation = spread.dilation // stride if spread.dilation % stride == 0 else 1
-    back = (spread.reach - 1) // stride
-    first = minimum(spread.before // stride, back)
+def _phases(forward: Window, wanted: Size) -> _Phases:
+    stride = forward.stride
+    dilation = forward.dilation // stride if forward.dilation % stride == 0 else 1
+    back = (forward.reach - 1) // stride
+    first = minimum(forward.before // stride, back)
     window = Window(back // dilation + 1, 1, dilation, back - first)
-    skipped = spread.before - first * stride
-    return _Phases(spread, window, (skipped + wanted - 1) // stride + 1, skipped)
+    skipped = forward.before - first * stride
+    return _Phases(forward, window, (skipped + wanted - 1) // stride + 1, skipped)
 
 
 @op("ConvTranspose", choices=AUTO_PAD)
@@ -88,8 +90,7 @@ def conv_transpose(
 ) -> Tensor:
     kernel = window_of(x, weights, window.kernel_shape)
     guards.require_equal(x.shape[1], weights.shape[0], "the channels of the input and the filters")
-    if group < 1 or not guards.is_equal(x.shape[1] % group, 0):
-        raise InvalidArgument(f"{guards.hint(x.shape[1])} channels cannot form {group} groups")
+    divided(x.shape[1], group, "{} channels cannot form {} groups")
     rank, auto_pad = len(kernel), window.auto_pad
     strides = steps_per_axis(window.strides, rank, "strides")
     dilations = steps_per_axis(window.dilations, rank, "dilations")
@@ -123,14 +124,16 @@ def conv_transpose(
     shape = settled((x.shape[0], weights.shape[1] * group, *lengths))
     if bias is not None:
         require_shape(bias, shape[1:2], "the bias")
-    return full(shape, 0, x.dtype) if 0 in shape else _spread(x, weights, bias, group, axes, shape)
+    if 0 in shape:
+        return full(shape, 0, x.dtype)
+    return _transposed(x, weights, bias, group, axes, shape)
 
 
-def _spread(
+def _transposed(
     x: Tensor, weights: Tensor, bias: Tensor | None, groups: int, axes: list[_Phases], shape: Shape
 ) -> Tensor:
     """Convolve with the filters of all phases, and interleave the results by a view."""
-    strides = tuple(axis.spread.stride for axis in axes)
+    strides = tuple(axis.forward.stride for axis in axes)
     channels, filters = weights.shape[0] // groups, weights.shape[1]
     wide = widened(x)
 
@@ -145,9 +148,8 @@ def _spread(
                 tap, there = axis.tap(start + index, step)
                 taps.append(tap)
                 exists &= there
-            return when(
-                exists, weights[group * channels + at[1], number, *taps].cast(wide.dtype), 0
-            )
+            value = weights[group * channels + at[1], number, *taps]
+            return when(exists, value.cast(wide.dtype), 0)
 
         stacked = tabulate((product(grid), channels, *(w.length for w in windows)), weight)
         y = convolve(wide, stacked, windows, tuple(axis.length for axis in axes), groups)
@@ -163,27 +165,21 @@ def _spread(
     phases = list(combinations(*map(range, strides)))
     depthwise = groups > 1 and channels == filters == 1
     # Where the stride does not divide the kernel, some phases have fewer taps than others.
-    ragged = any(axis.trimmed(axis.spread.stride - 1) != axis for axis in axes)
+    ragged = any(axis.trimmed(axis.forward.stride - 1) != axis for axis in axes)
     wide_enough = nonnegative(filters - _ENOUGH_FILTERS)
     apart = len(phases) <= _FEW_PHASES and (depthwise or (ragged and wide_enough))
     if apart:
-        alone = (1,) * len(axes)
-        y = concatenate(
-            [convolved(list(map(_Phases.trimmed, axes, p)), p, alone) for p in phases], 1
-        )
+        pieces = [convolved(list(map(_Phases.trimmed, axes, p)), p, (1,) * len(p)) for p in phases]
+        y = concatenate(pieces, 1)
     else:
         y = convolved(axes, phases[0], strides)
 
     def element(at: Shape) -> Expr:
         moved = [index + axis.skipped for index, axis in zip(at[2:], axes, strict=True)]
-        phase = flatten(
-            [i % n for i, n in zip(moved, strides, strict=True)], dense_strides(strides)
-        )
+        phase = flatten(list(map(operator.mod, moved, strides)), dense_strides(strides))
         group, number = unflatten(at[1], (groups, filters))
         block = phase * groups + group if apart else group * len(phases) + phase
-        return y[
-            at[0], block * filters + number, *(i // n for i, n in zip(moved, strides, strict=True))
-        ]
+        return y[at[0], block * filters + number, *map(operator.floordiv, moved, strides)]
 
     return tabulate(shape, element)
 

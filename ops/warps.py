@@ -13,7 +13,8 @@ from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
 from mortise.compiler.sizes.symbolic import Size, product
-from mortise.ops.arguments import require_rank, require_shape, sizes_of, widened
+from mortise.ops.arguments import sizes_of, widened
+from mortise.ops.checks import divided, require_rank, require_shape
 from mortise.ops.interpolation import (
     Boundary,
     blending_type,
@@ -129,9 +130,8 @@ def deformable_conv(
     # onnxruntime counts these windows as it counts a pool's.
     windows, lengths, _ = slide(x.shape[2:], kernel, PoolAttributes(**vars(window)))
     (batch, channels), filters = x.shape[:2], weights.shape[0]
-    for count, groups, what in ((channels, offset_group, "channels"), (filters, group, "filters")):
-        if groups < 1 or not guards.is_equal(count % groups, 0):
-            raise InvalidArgument(f"{guards.hint(count)} {what} cannot form {groups} groups")
+    members = divided(channels, offset_group, "{} channels cannot form {} groups") or 1
+    divided(filters, group, "{} filters cannot form {} groups")
     require_shape(weights, (filters, channels // group, *kernel), "the filters")
     if bias is not None:
         require_shape(bias, (filters,), "the bias")
@@ -151,7 +151,6 @@ def deformable_conv(
     samples = _sampled(x, points, "linear", zeros_outside)
     if mask is not None:
         require_shape(mask, (batch, offset_group * area, *lengths), "the mask")
-        members = channels // offset_group or 1
         samples *= tabulate(
             samples.shape,
             lambda at: mask[at[0], row(at[1] // members, at), *at[2 + rank :]].cast(real),

@@ -11,11 +11,9 @@ from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, nonnegative
-from mortise.ops.arguments import require_rank, require_shape
+from mortise.ops.checks import require_rank, require_shape
 
-AUTO_PAD: dict[str, tuple[str, ...]] = {
-    "auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-}
+AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
 _LONGEST_STEP = 1 << 23
 """Times a pitch of the largest tensor, a stride or a dilation still fits 64 bits."""

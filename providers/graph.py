@@ -173,7 +173,5 @@ def _differs_at_oldest_opset(node: Node) -> bool:
     """Whether the node is valid at `_OLDEST_OPSET`, but broadcasts differently there."""
     if node.domain or node.opset >= _OLDEST_OPSET or node.schema is None:
         return False
-    had_own_broadcasting = (
-        "axis" in node.schema.attributes and "broadcast" in node.schema.attributes
-    )
+    had_own_broadcasting = {"axis", "broadcast"} <= node.schema.attributes.keys()
     return had_own_broadcasting or node.op_type == "PRelu"

@@ -61,11 +61,8 @@ def _quotas(root: Path) -> list[int]:
         if line.startswith("0::/"):
             own = Path(line.removeprefix("0::/"))
             limits += [_text(groups / folder / "cpu.max").split() for folder in (own, *own.parents)]
-    return [
-        math.ceil(int(limit[0]) / int(limit[1]))
-        for limit in limits
-        if len(limit) == 2 and all(map(str.isdigit, limit))
-    ]
+    given = [limit for limit in limits if len(limit) == 2 and all(map(str.isdigit, limit))]
+    return [math.ceil(int(quota) / int(period)) for quota, period in given]
 
 
 def _text(path: Path) -> str:

@@ -123,9 +123,8 @@ class Pipeline(Executable):
             if not isinstance(failure := as_declined(error, only.piece), Declined):
                 raise
         known = self._values(inputs)
-        known.update(
-            zip(only.outputs, self._recovery.finish(only, failure, known, {}), strict=True)
-        )
+        results = self._recovery.finish(only, failure, known, {})
+        known.update(zip(only.outputs, results, strict=True))
         return [known[name] for name in self._outputs]
 
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:

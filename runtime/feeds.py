@@ -147,8 +147,5 @@ class InputCheck:
 
 
 def _kind_of(value: object) -> str:
-    return (
-        "None"
-        if value is None
-        else f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
-    )
+    name = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+    return "None" if value is None else f"a {name}"

@@ -47,9 +47,8 @@ def _neighbours(values: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     """The pairs whose extents meet. A decoder binds too many tensors to try them all."""
     reaching: list[Any] = []
     reach = (-math.inf, 0)
-    for (space, start, end), number in sorted(
-        zip(map(extent_of, values), range(len(values)), strict=True)
-    ):
+    extents = zip(map(extent_of, values), range(len(values)), strict=True)
+    for (space, start, end), number in sorted(extents):
         if (space, start) >= reach:
             reaching = [values[number]]
             reach = space, end

@@ -48,9 +48,8 @@ class PlacedGraph:
             try:
                 pipeline = usual if names is None else self._overriding(names)
                 if targets or Tensor in map(type, values):
-                    return pipeline.run_bound(
-                        values, targets or [None] * len(self.plan.graph.outputs)
-                    )
+                    places = targets or [None] * len(self.plan.graph.outputs)
+                    return pipeline.run_bound(values, places)
                 return pipeline.run(values)
             except DeviceFault:
                 if self.pipeline is usual or _overlap(values, targets):

@@ -8,7 +8,6 @@ import numpy as np
 from mortise.adapters.plugin.abi import Pointer, get_all
 from mortise.adapters.plugin.graphs import GraphReader, name_of
 from mortise.adapters.plugin.values import Output, copy_out, input_of
-from mortise.compiler.dtypes import DType
 from mortise.providers import Provider, Tensor, Weight
 from mortise.providers.stock import is_shareable
 from mortise.runtime.partitioning.partitioner import partition
@@ -22,9 +21,8 @@ class FusedNode:
     def __init__(self, providers: Sequence[Provider], source: Pointer, fused: Pointer) -> None:
         """The first provider has claimed the nodes. The others take those that it fails on."""
         graph = GraphReader(source).graph
-        inputs, outputs = (
-            list(map(name_of, get_all(f"Node_Get{side}", fused))) for side in ("Inputs", "Outputs")
-        )
+        inputs = list(map(name_of, get_all("Node_GetInputs", fused)))
+        outputs = list(map(name_of, get_all("Node_GetOutputs", fused)))
         # onnxruntime frees its own once this is compiled.
         constants = {name: Weight(np.array(w.array())) for name, w in graph.constants.items()}
         graph = replace(graph, outputs=outputs, constants=constants)
@@ -32,11 +30,7 @@ class FusedNode:
         self._placed = PlacedGraph(plan, providers, {}, may_hand_on=len(providers) > 1)
         self._inputs = list(map(inputs.index, graph.inputs))
         dtypes = (graph.types[name].dtype for name in outputs)
-        self._large: dict[int, DType] = {
-            number: dtype
-            for number, dtype in enumerate(dtypes)
-            if dtype is not None and is_shareable(dtype)
-        }
+        self._large = {n: x for n, x in enumerate(dtypes) if x is not None and is_shareable(x)}
         """The outputs that were large in the last run, and so are likely to be again."""
         self._shareable = dict(self._large)
         self._count = len(outputs)

@@ -25,9 +25,7 @@ _alive: dict[Pointer, Any] = forever({})
 
 def create(kind: type[Provider], session_options: Pointer, logger: Pointer) -> Pointer:
     entries, prefix = _config_entries(session_options), f"ep.{kind.name.lower()}."
-    options = {
-        k.removeprefix(prefix): value for k, value in entries.items() if k.startswith(prefix)
-    }
+    options = {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
     threads = options.pop(_THREADS, "0")
     if not threads.isdecimal():
         raise InvalidArgument(f"{kind.name} cannot take {_THREADS}={threads!r}")

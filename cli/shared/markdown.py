@@ -6,9 +6,8 @@ from pathlib import Path
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header."""
-    return "\n".join(
-        f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])
-    )
+    lines = rows[0], ["---"] * len(rows[0]), *rows[1:]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def write_section(page: Path, title: str, paragraphs: Sequence[str]) -> None:

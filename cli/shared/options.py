@@ -79,9 +79,8 @@ def requests_per_session(
     providers: Sequence[str] | None, options: Sequence[str] | None
 ) -> list[list[Request]]:
     """Like `provider_requests`, but each `--providers` gives the providers of its own session."""
-    lists = [_parse_providers(entry) for entry in providers or ()] or [
-        {n: {} for n in default_names()}
-    ]
+    lists = [_parse_providers(entry) for entry in providers or ()]
+    lists = lists or [{name: {} for name in default_names()}]
     shared = _options_by_provider(options, [name for listed in lists for name in listed])
     return [[(name, shared[name] | own) for name, own in listed.items()] for listed in lists]
 

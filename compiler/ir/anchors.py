@@ -43,9 +43,8 @@ class MatMul(Anchor):
 
     def expand(self, shape: Shape) -> Tensor:
         a, b = self.operands
-        return fold(
-            "add", shape, a.shape[-1:], lambda at, k: a[*at[:-1], *k] * b[*at[:-2], *k, at[-1]]
-        )
+        depth = a.shape[-1:]
+        return fold("add", shape, depth, lambda at, k: a[*at[:-1], *k] * b[*at[:-2], *k, at[-1]])
 
 
 @dataclass(eq=False)
@@ -70,11 +69,8 @@ class Conv(Anchor):
 def anchored(form: Anchor, shape: Shape) -> Tensor:
     """The anchor itself if it is float32 and not empty, and otherwise its definition."""
     is_empty = 0 in shape or any(0 in x.shape for x in form.operands)
-    return (
-        form.expand(shape)
-        if is_empty or form.operands[0].dtype != F32
-        else Tensor(shape, F32, form)
-    )
+    has_kernel = not is_empty and form.operands[0].dtype == F32
+    return Tensor(shape, F32, form) if has_kernel else form.expand(shape)
 
 
 def _widened(*operands: Tensor) -> tuple[Tensor, ...]:
@@ -93,9 +89,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         )
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     operands = tuple(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
-    result = anchored(MatMul(_widened(*operands)), (*batch, left.shape[-2], right.shape[-1])).cast(
-        a.dtype
-    )
+    shape = *batch, left.shape[-2], right.shape[-1]
+    result = anchored(MatMul(_widened(*operands)), shape).cast(a.dtype)
     return reshape(result, (*batch, *a.shape[-2:-1], *b.shape[1:][-1:]))
 
 
@@ -106,8 +101,7 @@ def convolve(
     if groups < 1 or not guards.is_equal(weights.shape[0] % groups, 0):
         filters = guards.hint(weights.shape[0])
         raise InvalidArgument(f"{filters} filters cannot form {groups} groups")
-    guards.require_equal(
-        x.shape[1], weights.shape[1] * groups, "the channels of the input and of the filters"
-    )
+    channels = weights.shape[1] * groups
+    guards.require_equal(x.shape[1], channels, "the channels of the input and of the filters")
     shape = settled((x.shape[0], weights.shape[0], *lengths))
     return anchored(Conv(_widened(x, weights), windows, groups), shape).cast(x.dtype)

@@ -28,14 +28,12 @@ from mortise.compiler.sizes.evaluation import estimate, evaluate
 from mortise.compiler.sizes.indexing import only_indices, stride_along
 from mortise.compiler.sizes.symbolic import Atom, Index, Size, Symbol, all_atoms
 
-COMBINE: dict[str, np.ufunc] = {
-    "add": np.add,
-    "multiply": np.multiply,
+COMBINE: dict[str, np.ufunc] = {"add": np.add, "multiply": np.multiply, "log_add": np.logaddexp}
+COMBINE |= {
     "maximum": np.maximum,
     "minimum": np.minimum,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
-    "log_add": np.logaddexp,
 }
 
 
@@ -205,7 +203,6 @@ class _Grid:
             bits = corner.view(f"u{array.itemsize}")
             view = np.lib.stride_tricks.as_strided(bits, self._shape, strides, writeable=False)
             return view.view(array.dtype)
-        clipped = [
-            np.clip(self._size(i), 0, n - 1) for i, n in zip(position, array.shape, strict=True)
-        ]
+        pairs = zip(position, array.shape, strict=True)
+        clipped = [np.clip(self._size(i), 0, n - 1) for i, n in pairs]
         return array[tuple(clipped)]

@@ -76,9 +76,8 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
 
 
 def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> Tensor:
-    return tabulate(
-        replaced(x.shape, axis, length), lambda at: x[replaced(at, axis, start + at[axis] * step)]
-    )
+    shape = replaced(x.shape, axis, length)
+    return tabulate(shape, lambda at: x[replaced(at, axis, start + at[axis] * step)])
 
 
 def load_or(x: Tensor, position: Sequence[Size], outside: Expr | Number) -> Expr:

@@ -147,3 +147,11 @@ def take(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
         replaced(x.shape, axis, positions.size),
         lambda at: x[replaced(at, axis, trusted_position(positions[at[axis],], length))],
     )
+
+
+def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    """As NumPy's `take_along_axis`, for positions that are known to be in range."""
+    n = x.shape[axis]
+    return tabulate(
+        positions.shape, lambda at: x[replaced(at, axis, trusted_position(positions[at], n))]
+    )

@@ -1,6 +1,6 @@
-"""Quantised codes, and the maps between them and real numbers.
+"""Quantised values, and the maps between them and real numbers.
 
-Kernels multiply unsigned bytes by signed ones, so computed codes are stored unsigned. Signed codes
+Kernels multiply unsigned bytes by signed ones, so computed values are stored unsigned. Signed ones
 are a map over those, which whoever reads them takes off again.
 """
 
@@ -26,7 +26,7 @@ ROUNDER = 1.5 * 2**23
 
 @dataclass(eq=False)
 class Dequantize(Map):
-    """`(codes - zero) * scale` in float32. The three broadcast against each other."""
+    """`(quantised - zero) * scale` in float32. The three broadcast against each other."""
 
     quantised: Tensor
     zero: Tensor
@@ -99,7 +99,7 @@ def parameter(x: Tensor) -> Tensor:
 
 
 def rounded(steps: Tensor, zero: Tensor) -> Tensor:
-    """The nearest integer codes, of the zero point's type, for real numbers over their scale."""
+    """The nearest integers, of the zero point's type, for real numbers over their scale."""
     dtype = zero.dtype
     if dtype == I8:
         return as_signed(rounded(steps, as_unsigned(zero)))
@@ -107,12 +107,14 @@ def rounded(steps: Tensor, zero: Tensor) -> Tensor:
         moved = steps.call("rint") + zero.cast(steps.dtype)
         return moved.maximum(lowest(dtype)).minimum(highest(dtype)).cast(dtype)
     zero = zero if is_zero(zero) else parameter(zero)
-    return elementwise(lambda x, offset: _nearest_code(x, offset.cast(I32), dtype), steps, zero)
+    return elementwise(
+        lambda x, offset: _round_and_saturate(x, offset.cast(I32), dtype), steps, zero
+    )
 
 
-def _nearest_code(steps: Expr, zero: Expr, dtype: DType) -> Expr:
+def _round_and_saturate(steps: Expr, zero: Expr, dtype: DType) -> Expr:
     low, high = (limit(dtype) - zero.cast(F32) for limit in (lowest, highest))
-    steps = where(steps > low, steps, low)  # So NaN becomes the lowest code, as in onnxruntime.
+    steps = where(steps > low, steps, low)  # So NaN becomes the lowest value, as in onnxruntime.
     steps = where(steps > high, high, steps)
     # Ties go to even before the zero point is added, which may be odd.
     return ((steps + ROUNDER).bitcast(I32) + zero).cast(dtype)
@@ -123,27 +125,27 @@ class Rounding(NamedTuple):
 
     steps: Expr
     shifted: Expr
-    """The steps, held to the codes' range, plus `ROUNDER`."""
+    """The steps, held to the quantised type's range, plus `ROUNDER`."""
     zero: Expr
 
 
-def rounding_of(code: Expr) -> Rounding | None:
+def rounding_of(q: Expr) -> Rounding | None:
     """The parts, if this is how `rounded` computes an unsigned byte."""
-    if code.operation != "cast" or code.dtype != U8 or code.operands[0].operation != "add":
+    if q.operation != "cast" or q.dtype != U8 or q.operands[0].operation != "add":
         return None
-    bits, zero = code.operands[0].operands
+    bits, zero = q.operands[0].operands
     steps = bits
     for operation, number in (("bitcast", 0), ("add", 0), ("select", 2), ("select", 1)):
         if steps.operation != operation:
             return None
         steps = steps.operands[number]
-    if steps.dtype != F32 or zero.dtype != I32 or _nearest_code(steps, zero, U8) is not code:
+    if steps.dtype != F32 or zero.dtype != I32 or _round_and_saturate(steps, zero, U8) is not q:
         return None
     return Rounding(steps, bits.operands[0], zero)
 
 
 def quantise(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """From float32 to integer codes of the zero point's type."""
+    """From float32 to integers of the zero point's type."""
     if zero.dtype == I8:
         return as_signed(quantise(real, scale, as_unsigned(zero)))
     quantised = rounded(real / scale, zero)
@@ -153,13 +155,13 @@ def quantise(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 
 
 def dequantise(quantised: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """From codes of any type to float32."""
+    """From quantised values of any type to float32."""
     if quantised.dtype == zero.dtype == I8 and (unsigned := as_unsigned(quantised)).is_view:
         quantised, zero = unsigned, as_unsigned(zero)
     exact = I32 if is_integer(quantised.dtype) and is_integer(zero.dtype) else F32
 
-    def element(code: Expr, unit: Expr, offset: Expr) -> Expr:
-        return (code.cast(exact) - offset.cast(exact)).cast(F32) * unit.cast(F32)
+    def element(q: Expr, unit: Expr, offset: Expr) -> Expr:
+        return (q.cast(exact) - offset.cast(exact)).cast(F32) * unit.cast(F32)
 
     real = elementwise(element, quantised, scale, zero)
     if exact == I32 and isinstance(real.form, Map) and not real.is_view:

@@ -180,6 +180,6 @@ def integer_convolve(
     if not is_zero(weight_zero):
         ones = full((groups, *weights.shape[1:]), 1, I8)
         seen = _less_count(convolved(ones), product(weights.shape[1:]), x_zero)
-        spread = tabulate(shape, lambda at: seen[at[0], at[1] // (shape[1] // groups), *at[2:]])
-        sums = _less_product(sums, per_filter(weight_zero), spread)
+        broadcast = tabulate(shape, lambda at: seen[at[0], at[1] // (shape[1] // groups), *at[2:]])
+        sums = _less_product(sums, per_filter(weight_zero), broadcast)
     return sums

@@ -31,14 +31,8 @@ _MOST_TERMS = 16
 _DEEPEST = 40
 """Keeps within Python's stack; a longer chain is computed by a kernel instead."""
 
-_EXACT: dict[str, Callable[..., Size]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negate": operator.neg,
-    "maximum": maximum,
-    "minimum": minimum,
-}
+_EXACT: dict[str, Callable[..., Size]] = {"add": operator.add, "subtract": operator.sub}
+_EXACT |= {"multiply": operator.mul, "negate": operator.neg, "maximum": maximum, "minimum": minimum}
 
 
 class NeedsData(Exception):

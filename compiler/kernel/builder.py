@@ -22,7 +22,8 @@ from mortise.compiler.sizes.symbolic import Size
 @dataclass(eq=False)
 class Instruction:
     operation: str
-    result: Value | Memory | Variable | None
+    result: Any
+    """A `Value`, a `Memory`, a `Variable` or None, as the operation decides."""
     operands: tuple[Any, ...]
     detail: Any = None
     blocks: list[list[Instruction]] = field(default_factory=list)
@@ -73,9 +74,8 @@ class Value(Arithmetic):
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
         """Lanes of `self` followed by those of `other`, by number."""
         second = self if other is None else other
-        return self.kernel.compute(
-            "shuffle", self.dtype, len(picks), self, second, detail=tuple(picks)
-        )
+        picks = tuple(picks)
+        return self.kernel.compute("shuffle", self.dtype, len(picks), self, second, detail=picks)
 
     def reduce_lanes(self, combine: str) -> Value:
         """All lanes combined into one, always in the same order."""

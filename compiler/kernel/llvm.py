@@ -26,11 +26,8 @@ _BINARY = {
     "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
     "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_INTRINSICS = {
-    "multiply_add": "fmuladd",
-    "abs": "fabs",
-    **{name: name for name in ("sqrt", "floor", "ceil", "rint", "trunc")},
-}
+_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "rint", "trunc")}
+_INTRINSICS |= {"multiply_add": "fmuladd", "abs": "fabs"}
 
 
 def render(kernel: KernelBuilder, attributes: str) -> str:
@@ -38,16 +35,9 @@ def render(kernel: KernelBuilder, attributes: str) -> str:
     printer.block(kernel.prologue)
     printer.block(kernel.body)
     arguments = ", ".join(map(_typed, kernel.arguments))
-    return "\n".join(
-        [
-            *printer.declarations,
-            f"define void @{ENTRY}({arguments}) nounwind {attributes} {{",
-            "entry:",
-            *printer.lines,
-            "ret void\n}",
-            '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}',
-        ]
-    )
+    head = f"define void @{ENTRY}({arguments}) nounwind {attributes} {{\nentry:"
+    tail = 'ret void\n}\n!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
+    return "\n".join([*printer.declarations, head, *printer.lines, tail])
 
 
 def _kind(dtype: DType) -> int:
@@ -148,9 +138,8 @@ class _LlvmPrinter:
         for lane in range(x.lanes):
             picked = [self.temporary(f"extractelement {_typed(y)}, i32 {lane}") for y in operands]
             one = self.temporary(self.call(element, name, *(f"{element} {p}" for p in picked)))
-            result = self.temporary(
-                f"insertelement {_type(x)} {result}, {element} {one}, i32 {lane}"
-            )
+            text = f"insertelement {_type(x)} {result}, {element} {one}, i32 {lane}"
+            result = self.temporary(text)
         return f"freeze {_type(x)} {result}"
 
     def _divide_unsigned(self, i: Instruction, a: Value, b: Value) -> str:
@@ -198,7 +187,6 @@ class _LlvmPrinter:
         return f"select {', '.join(map(_typed, operands))}"
 
     def _cast(self, i: Instruction, x: Value) -> str:
-        assert isinstance(i.result, Value)
         old, new = x.dtype, i.result.dtype
         growth = new.itemsize - (0 if old == BOOL else old.itemsize)
         if old in FLOATS and new in FLOATS:
@@ -214,18 +202,17 @@ class _LlvmPrinter:
         return f"{name} {_typed(x)} to {_type(i.result)}"
 
     def _bitcast(self, i: Instruction, x: Value) -> str:
-        assert i.result is not None
         return f"bitcast {_typed(x)} to {_type(i.result)}"
 
     def _from_half(self, i: Instruction, x: Value) -> str:
-        halves = _vector("half", x.lanes)
-        half = self.temporary(f"bitcast {_typed(x)} to {halves}")
-        return f"fpext {halves} {half} to {_vector('float', x.lanes)}"
+        kind = _vector("half", x.lanes)
+        half = self.temporary(f"bitcast {_typed(x)} to {kind}")
+        return f"fpext {kind} {half} to {_vector('float', x.lanes)}"
 
     def _to_half(self, i: Instruction, x: Value) -> str:
-        halves = _vector("half", x.lanes)
-        half = self.temporary(f"fptrunc {_typed(x)} to {halves}")
-        return f"bitcast {halves} {half} to {_vector('i16', x.lanes)}"
+        kind = _vector("half", x.lanes)
+        half = self.temporary(f"fptrunc {_typed(x)} to {kind}")
+        return f"bitcast {kind} {half} to {_vector('i16', x.lanes)}"
 
     def _scale(self, i: Instruction, x: Value, power: Value) -> str:
         name = "llvm.x86.avx512.mask.scalef.ps.512"
@@ -241,12 +228,9 @@ class _LlvmPrinter:
     # Lanes
 
     def _splat(self, i: Instruction, x: Value) -> str:
-        assert isinstance(i.result, Value)
-        kind = _type(i.result)
+        kind, lanes = _type(i.result), i.result.lanes
         one = self.temporary(f"insertelement {kind} poison, {_typed(x)}, i32 0")
-        return (
-            f"shufflevector {kind} {one}, {kind} poison, <{i.result.lanes} x i32> zeroinitializer"
-        )
+        return f"shufflevector {kind} {one}, {kind} poison, <{lanes} x i32> zeroinitializer"
 
     def _shuffle(self, i: Instruction, a: Value, b: Value) -> str:
         if len(i.detail) == 1:
@@ -260,7 +244,6 @@ class _LlvmPrinter:
     # Memory
 
     def _declare(self, i: Instruction) -> str:
-        assert i.result is not None
         return f"alloca {_type(i.result)}"
 
     def _get(self, i: Instruction, variable: Variable) -> str:
@@ -282,7 +265,6 @@ class _LlvmPrinter:
         return f"ptrtoint {_typed(memory)} to i64"
 
     def _load(self, i: Instruction, memory: Memory, mask: Value | None) -> str:
-        assert isinstance(i.result, Value)
         kind = _type(i.result)
         if mask is None:
             return f"load {kind}, {_typed(memory)}, align {memory.dtype.itemsize}"
@@ -302,7 +284,6 @@ class _LlvmPrinter:
         return f"<{offsets.lanes} x ptr> align {memory.dtype.itemsize} {pointers}"
 
     def _gather(self, i: Instruction, memory: Memory, offsets: Value, mask: Value | None) -> str:
-        assert isinstance(i.result, Value)
         kind, lanes = _type(i.result), offsets.lanes
         name = f"llvm.masked.gather.{_suffix(i.result)}.v{lanes}p0"
         pointers = self._pointers(i, memory, offsets)
@@ -331,10 +312,8 @@ class _LlvmPrinter:
         return f"atomicrmw add {_typed(memory)}, {_typed(x)} acq_rel"
 
     def _compare_and_swap(self, i: Instruction, memory: Memory, old: Value, new: Value) -> str:
-        pair = self.temporary(
-            f"cmpxchg {_typed(memory)}, {_typed(old)}, {_typed(new)} acq_rel acquire"
-        )
-        return f"extractvalue {{i64, i1}} {pair}, 1"
+        swap = f"cmpxchg {_typed(memory)}, {_typed(old)}, {_typed(new)} acq_rel acquire"
+        return f"extractvalue {{i64, i1}} {self.temporary(swap)}, 1"
 
     def _intrinsic(self, i: Instruction, *operands: Value) -> str:
         returns = "void" if i.result is None else _type(i.result)
@@ -347,7 +326,6 @@ class _LlvmPrinter:
     # Control
 
     def _loop(self, i: Instruction, start: Value, stop: Value, step: Value) -> None:
-        assert i.result is not None
         before, body, again, after = (self.fresh() for _ in range(4))
         counter, following = _name(i.result), f"%{self.fresh()}"
         entered = self.temporary(f"icmp slt {_typed(start)}, {_name(stop)}")
@@ -373,10 +351,8 @@ class _LlvmPrinter:
         self._exits.pop()
 
     def _leave_if(self, i: Instruction, condition: Value) -> None:
-        onward = self.fresh()
-        self.lines.append(
-            f"br {_typed(condition)}, label %{self._exits[-1]}, label %{onward}\n{onward}:"
-        )
+        out, onward = self._exits[-1], self.fresh()
+        self.lines.append(f"br {_typed(condition)}, label %{out}, label %{onward}\n{onward}:")
 
     def _branch(self, i: Instruction, condition: Value) -> None:
         sides, after = (self.fresh(), self.fresh()), self.fresh()

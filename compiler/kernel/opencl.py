@@ -18,22 +18,9 @@ HALF_SPACE = "half"
 """Global memory whose float32 elements are stored in 16 bits."""
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
-_OPERATORS = {
-    "add": "+",
-    "subtract": "-",
-    "multiply": "*",
-    "divide": "/",
-    "remainder": "%",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "shift_left": "<<",
-    "shift_right": ">>",
-    "less": "<",
-    "less_equal": "<=",
-    "equal": "==",
-    "not_equal": "!=",
-}
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"}
+_OPERATORS |= {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
+_OPERATORS |= {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _OVERFLOWING = frozenset({"add", "subtract", "multiply", "shift_left"})
 
 HELPERS = """\
@@ -54,15 +41,9 @@ def render(kernel: KernelBuilder, name: str, group_size: int, *, unroll: bool) -
         # Only what is never written is `restrict`, which would let stores pass a barrier.
         written = number in printer.written
         arguments.append(f"global {'char *' if written else 'const char *restrict '}m{number}")
-    return "\n".join(
-        [
-            *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * printer.has_doubles,
-            f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))",
-            f"void {name}({', '.join(arguments)}) {{",
-            *printer.lines,
-            "}\n",
-        ]
-    )
+    head = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * printer.has_doubles
+    head.append(f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))")
+    return "\n".join([*head, f"void {name}({', '.join(arguments)}) {{", *printer.lines, "}\n"])
 
 
 def _type(dtype: DType) -> str:
@@ -123,7 +104,6 @@ class _OpenCLPrinter:
             method = getattr(self, f"_{instruction.operation}", self._arithmetic)
             texts = method(instruction, *instruction.operands)
             if texts is not None:
-                assert isinstance(result, Value)
                 self._define(result, texts)
 
     def _define(self, value: Value | Variable, texts: Sequence[str]) -> None:
@@ -143,23 +123,19 @@ class _OpenCLPrinter:
         return text
 
     def _is_data(self, x: object) -> bool:
-        return isinstance(x, Memory) or (
-            isinstance(x, Value | Variable) and x.number in self._from_data
-        )
+        return isinstance(x, Memory) or getattr(x, "number", None) in self._from_data
 
     def _multiple(self, x: Value | Memory) -> int:
         if isinstance(x, Value) and isinstance(x.constant, int):
             return math.gcd(x.constant, VECTOR_BYTES)
         return self._multiples.get(x.number, 1)
 
-    def _note_multiple(self, x: Value | Memory | Variable | None, multiple: int) -> None:
-        assert x is not None
+    def _note_multiple(self, x: Value | Memory, multiple: int) -> None:
         self._multiples[x.number] = math.gcd(multiple, VECTOR_BYTES)
 
     # Arithmetic
 
     def _arithmetic(self, i: Instruction, *operands: Value) -> list[str]:
-        assert isinstance(i.result, Value)
         if i.operation == "multiply":
             self._note_multiple(i.result, math.prod(map(self._multiple, operands)))
         elif i.operation in ("add", "subtract", "maximum", "minimum", "select"):
@@ -204,11 +180,9 @@ class _OpenCLPrinter:
     # Lanes
 
     def _splat(self, i: Instruction, x: Value) -> None:
-        assert isinstance(i.result, Value)
         self._lanes[i.result.number] = self._of(x) * i.result.lanes
 
     def _shuffle(self, i: Instruction, a: Value, b: Value) -> None:
-        assert i.result is not None
         both = self._of(a) + self._of(b)
         self._lanes[i.result.number] = [both[pick] for pick in i.detail]
 
@@ -237,7 +211,6 @@ class _OpenCLPrinter:
     # Memory
 
     def _declare(self, i: Instruction) -> None:
-        assert isinstance(i.result, Variable)
         self._from_data.add(i.result.number)
         self._define(i.result, ["0"] * i.result.lanes)
 
@@ -249,16 +222,12 @@ class _OpenCLPrinter:
         self.lines.append(" ".join(f"{name} = {text};" for name, text in pairs))
 
     def _array(self, i: Instruction) -> None:
-        assert isinstance(i.result, Memory)
-        memory, is_local = i.result, i.result.space == "local"
+        memory, name, is_local = i.result, f"v{i.result.number}", i.result.space == "local"
         aligned = f" __attribute__((aligned({VECTOR_BYTES})))" * is_local
-        self.lines.append(
-            f"{memory.space} {_type(memory.dtype)} v{memory.number}[{i.detail}]{aligned};"
-        )
+        self.lines.append(f"{memory.space} {_type(memory.dtype)} {name}[{i.detail}]{aligned};")
         self._note_multiple(memory, VECTOR_BYTES if is_local else 1)
 
     def _point(self, i: Instruction, text: str, alignment: int, buffer: int | None) -> None:
-        assert isinstance(i.result, Memory)
         kind = _pointer_type(i.result)
         self.lines.append(f"{kind}v{i.result.number} = ({kind})({text});")
         self._note_multiple(i.result, alignment)
@@ -289,7 +258,6 @@ class _OpenCLPrinter:
         return [f"{on} ? {text} : 0" for on, text in zip(flags, texts, strict=True)]
 
     def _load(self, i: Instruction, memory: Memory, mask: Value | None) -> list[str]:
-        assert isinstance(i.result, Value)
         lanes, name = i.result.lanes, f"v{i.result.number}"
         if not self._is_vector(memory, lanes, mask):
             return self._reads(memory, range(lanes), mask)
@@ -322,12 +290,10 @@ class _OpenCLPrinter:
             self._writes(memory, range(x.lanes), x, mask)
             return
         vector = f"({_type(x.dtype)}{x.lanes})({', '.join(self._stored(memory, x))})"
+        text = f"*({_pointer_type(memory, x.lanes)})v{memory.number} = {vector};"
         if memory.space == HALF_SPACE:
-            self.lines.append(
-                f"vstorea_half{x.lanes}({vector}, 0, (global half *)v{memory.number});"
-            )
-        else:
-            self.lines.append(f"*({_pointer_type(memory, x.lanes)})v{memory.number} = {vector};")
+            text = f"vstorea_half{x.lanes}({vector}, 0, (global half *)v{memory.number});"
+        self.lines.append(text)
 
     def _scatter(
         self, i: Instruction, memory: Memory, at: Value, x: Value, mask: Value | None
@@ -343,17 +309,14 @@ class _OpenCLPrinter:
         self.lines.append(f"barrier({i.detail});")
 
     def _loop(self, i: Instruction, start: Value, stop: Value, step: Value) -> None:
-        assert i.result is not None
         name = f"v{i.result.number}"
         self._lanes[i.result.number] = [name]
         self._note_multiple(i.result, min(self._multiple(start), self._multiple(step)))
         if i.detail == "unrolled" and self._unroll:
             self.lines.append("#pragma unroll")
-        self._nested(
-            f"for ({_type(i.result.dtype)} {name} = {self._one(start)}; "
-            f"{name} < {self._one(stop)}; {name} += {self._one(step)})",
-            i.blocks[0],
-        )
+        first, end, by = map(self._one, (start, stop, step))
+        kind = _type(i.result.dtype)
+        self._nested(f"for ({kind} {name} = {first}; {name} < {end}; {name} += {by})", i.blocks[0])
 
     def _forever(self, i: Instruction) -> None:
         self._nested("for (;;)", i.blocks[0])

@@ -98,8 +98,8 @@ def _sine(x: Value, name: str) -> Value:
     """In float64, where two parts of pi are enough. The C library takes the rest."""
     wide, phase = x.cast(F64), 0.5 * (name == "cos")
     shifted = wide.multiply_add(1 / math.pi, phase) + _DOUBLE_ROUNDER
-    halves = shifted - _DOUBLE_ROUNDER - phase
-    rest = halves.multiply_add(-_PI_LOW, halves.multiply_add(-_PI_HIGH, wide))
+    half_turns = shifted - _DOUBLE_ROUNDER - phase
+    rest = half_turns.multiply_add(-_PI_LOW, half_turns.multiply_add(-_PI_HIGH, wide))
     sign = shifted.bitcast(I64) << 63
     found = ((rest * _polynomial(rest * rest, _SINE)).bitcast(I64) ^ sign).bitcast(F64).cast(F32)
     result = x.kernel.variable(found if phase else where(x.equals(0), x, found))

@@ -26,6 +26,8 @@ from mortise.compiler.schedule.steps import StageIR
 
 @dataclass(frozen=True)
 class Pass:
+    """It runs if `applies` is true of the provider's options."""
+
     name: str
     run: Callable[[StageIR, PassOptions], StageIR]
     needs: Sequence[Invariant]
@@ -33,44 +35,23 @@ class Pass:
     applies: Callable[[PassOptions], object] = lambda options: options.optimise
 
 
+GRAPH, STEPS, PROBLEMS = [well_formed], [fused], [fused, described]
+"""The invariants of the three states that the IR goes through."""
+
 PASSES = (
-    Pass("recognise-quantised", recognise_quantised, needs=[well_formed], guarantees=[well_formed]),
-    Pass("recognise-attention", recognise_attention, needs=[well_formed], guarantees=[well_formed]),
-    Pass("absorb-padding", absorb_padding, needs=[well_formed], guarantees=[well_formed]),
-    Pass(
-        "narrow-to-bfloat16",
-        narrow_to_bfloat16,
-        needs=[well_formed],
-        guarantees=[well_formed],
-        applies=lambda options: options.bfloat16_weights_above is not None,
-    ),
-    Pass(
-        "fuse",
-        lambda ir, options: fuse(ir.outputs, enabled=options.optimise),
-        needs=[well_formed],
-        guarantees=[fused],
-        applies=lambda options: True,
-    ),
-    Pass(
-        "flush-subnormals",
-        flush_subnormals,
-        needs=[fused],
-        guarantees=[fused],
-        applies=lambda options: options.optimise and options.flush_subnormals,
-    ),
-    Pass(
-        "describe-problems",
-        describe_problems,
-        needs=[fused],
-        guarantees=[fused, described],
-        applies=lambda options: True,
-    ),
+    Pass("recognise-quantised", recognise_quantised, GRAPH, GRAPH),
+    Pass("recognise-attention", recognise_attention, GRAPH, GRAPH),
+    Pass("absorb-padding", absorb_padding, GRAPH, GRAPH),
+    Pass("narrow-to-bfloat16", narrow_to_bfloat16, GRAPH, GRAPH, lambda o: o.bfloat16),
+    Pass("fuse", lambda ir, o: fuse(ir.outputs, enabled=o.optimise), GRAPH, STEPS, lambda o: True),
+    Pass("flush-subnormals", flush_subnormals, STEPS, STEPS, lambda o: o.flush_subnormals),
+    Pass("describe-problems", describe_problems, STEPS, PROBLEMS, lambda o: True),
     Pass(
         "fuse-inverted-residuals",
         fuse_inverted_residuals,
-        needs=[fused, described],
-        guarantees=[fused, described],
-        applies=lambda options: options.optimise and options.cached_image_bytes,
+        PROBLEMS,
+        PROBLEMS,
+        lambda o: o.cached_image_bytes,
     ),
 )
 

@@ -128,11 +128,6 @@ def _chain_from_product(tensor: Tensor, depth: int) -> list[Tensor]:
         return [tensor]
     if not isinstance(tensor.form, Map) or depth == 0:
         return []
-    sources = [_aligned(load, tensor) for load in tensor.form.loads]
-    chain = [
-        member
-        for source in sources
-        if source is not None
-        for member in _chain_from_product(source, depth - 1)
-    ]
+    sources = [x for load in tensor.form.loads if (x := _aligned(load, tensor)) is not None]
+    chain = [member for source in sources for member in _chain_from_product(source, depth - 1)]
     return [*chain, tensor] if chain else []

@@ -225,11 +225,8 @@ class _Fusion:
         work = [e.operation for e in form.exprs if e.operands]
         large = [source for source in form.sources() if source.size == tensor.size]
         # What is broadcast is stored anyway, unless it is cheap itself.
-        unsettled = [
-            x
-            for x in form.sources()
-            if estimate(x.size) * _TOLERATED_REPEATS > estimate(tensor.size)
-        ]
+        size = estimate(tensor.size)
+        unsettled = [x for x in form.sources() if estimate(x.size) * _TOLERATED_REPEATS > size]
         return (
             len(work) <= _CHEAP_OPERATIONS
             and LIBRARY_FUNCTIONS.isdisjoint(work)

@@ -35,19 +35,16 @@ def fuse_inverted_residuals(ir: StageIR, options: PassOptions) -> StageIR:
         """Whether a large result goes to the second convolution as it is, and nowhere else."""
         between = first.step.output
         nbytes = estimate(product(between.shape[1:])) * F32.itemsize
-        is_direct = second.left.output.shape == between.shape and second.left.body is Load(
-            between, between.position
-        )
+        left, element = second.left, Load(between, between.position)
+        is_direct = left.output.shape == between.shape and left.body is element
         is_large = between.dtype == F32 and nbytes >= (options.cached_image_bytes or 0)
         return is_direct and is_large and readers[between] == 1
 
     def pointwise(work: Step | Problem) -> ConvProblem | None:
         if not isinstance(work, ConvProblem) or work.dtype.itemsize == 1 or work.groups > 1:
             return None
-        weights = work.rights[0].output.size
-        is_small = (
-            isinstance(weights, int) and weights * F32.itemsize <= options.cached_weight_bytes
-        )
+        nbytes = work.rights[0].output.size * F32.itemsize
+        is_small = isinstance(nbytes, int) and nbytes <= options.cached_weight_bytes
         is_plain = all(w.length == w.stride == 1 for w in work.windows) and not work.is_padded
         return work if is_small and is_plain and isinstance(work.left.body, Load) else None
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 class PassOptions:
     optimise: bool = True
     """Without it, every tensor is stored and nothing is rewritten. Tests compare against that."""
+    bfloat16: bool = False
     bfloat16_dots: bool = False
-    """Whether products with constant weights round both operands to bfloat16."""
-    bfloat16_weights_above: int | None = None
-    """Otherwise, a matrix of weights with more elements than this is rounded to bfloat16."""
+    """Whether `bfloat16` rounds both operands of a product, or only weights too large to cache."""
     flush_subnormals: bool = False
     """Whether subnormal weights are slow on the device."""
     cached_image_bytes: int | None = None

@@ -31,7 +31,7 @@ def narrow_to_bfloat16(ir: StageIR, options: PassOptions) -> StageIR:
         depth = left.shape[-1] if isinstance(form, MatMul) else right.shape[1]
         if options.bfloat16_dots and depth % 2 == 0:
             operands = narrow.setdefault(left, left.cast(BF16)), right
-        elif estimate(right.size) > (options.bfloat16_weights_above or 0):
+        elif estimate(right.size) * F32.itemsize > options.cached_weight_bytes:
             operands = left, right.cast(BF16).cast(F32)
         else:
             return None
@@ -46,8 +46,5 @@ def _is_weight(right: Tensor) -> bool:
     if not isinstance(element, Load) or not isinstance(element.tensor.form, Constant):
         return False
     moving = [index.extent for index in element.indices]
-    return not any(
-        isinstance(atom, Symbol | Lookup)
-        for size in (*element.sizes, *moving, *right.shape[-2:])
-        for atom in all_atoms(size)
-    )
+    sizes = *element.sizes, *moving, *right.shape[-2:]
+    return not any(isinstance(atom, Symbol | Lookup) for size in sizes for atom in all_atoms(size))

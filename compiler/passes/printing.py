@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
-from typing import Any
 
 from mortise.compiler.ir.scalar import Const, Expr, Load, Result, walk
 from mortise.compiler.ir.tensor import Constant, Form, Tensor, ancestry
+from mortise.compiler.passes.rewriting import fields_of
 from mortise.compiler.problems.gemm import GemmProblem
 from mortise.compiler.schedule.steps import Problem, StageIR, Step
 
@@ -39,11 +38,8 @@ class IRPrinter:
             yield from self._assignment(f"{list(tensor.position)}", body)
 
     def _form(self, form: Form, hidden: str) -> str:
-        described: Any = form
-        shown = () if isinstance(form, Constant) else fields(described)
-        parts = [
-            f"{x.name}={self._value(getattr(form, x.name))}" for x in shown if x.name != hidden
-        ]
+        shown = {} if isinstance(form, Constant) else fields_of(form)
+        parts = [f"{name}={self._value(x)}" for name, x in shown.items() if name != hidden]
         return type(form).__name__ + f"({', '.join(parts)})" * bool(parts)
 
     def _value(self, value: object) -> str:
@@ -64,9 +60,8 @@ class IRPrinter:
         kind = self._form(work.anchor, "operands") if work.anchor else "loops"
         yield self._header(work.output, kind, work.origins)
         for number, operand in enumerate(work.operands):
-            yield from self._assignment(
-                f"operand{number}{list(operand.output.position)}", operand.body
-            )
+            left = f"operand{number}{list(operand.output.position)}"
+            yield from self._assignment(left, operand.body)
         for number, (combine, body, divisor) in enumerate(work.reductions):
             mean = f" / {divisor}" * (divisor != 1)
             yield from self._assignment(f"result{number}: {combine}{list(work.inner)}{mean}", body)

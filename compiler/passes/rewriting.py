@@ -1,7 +1,7 @@
 """Rewrites a graph of tensors into a new one. The old graph stays as it was."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from mortise.compiler.compilation import attributed_to
@@ -30,6 +30,10 @@ def rewritten(outputs: Sequence[Tensor], rule: Rule, *, as_found: bool = False) 
     return list(map(graph.tensor, outputs))
 
 
+def fields_of(form: Any) -> dict[str, Any]:
+    return {x.name: getattr(form, x.name) for x in fields(form)}
+
+
 class _NewGraph:
     def __init__(self) -> None:
         self._new: dict[Tensor, Tensor] = {}
@@ -56,10 +60,7 @@ class _NewGraph:
     def form(self, form: Form) -> Form:
         if all(self.tensor(source) is source for source in form.sources()):
             return form
-        parts: Any = form
-        changes = {x.name: self._field(getattr(form, x.name)) for x in fields(parts)}
-        new: Form = replace(parts, **changes)
-        return new
+        return type(form)(**{name: self._field(x) for name, x in fields_of(form).items()})
 
     def _field(self, value: object) -> object:
         if type(value) is tuple:

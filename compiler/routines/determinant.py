@@ -1,6 +1,7 @@
 """Gaussian elimination with partial pivoting, in a copy. A work-group shares the rows."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Determinant
@@ -16,9 +17,8 @@ def plan_determinant(planner: RoutinePlanner, step: Step, form: Determinant) -> 
 
     count, order, _ = matrices.shape
     cost = 3 * order * order * ceil_div(order, planner.lanes)
-    planner.launch(
-        step, lambda of: _Elimination(of(matrices), of(step.output), items=count, item_cost=cost)
-    )
+    routine = partial(_Elimination, items=count, item_cost=cost)
+    planner.launch(step, lambda of: routine(of(matrices), of(step.output)))
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,8 @@ class _Elimination(Routine):
             with group.distribute_spans(order - rest, order - rest) as (below, span):
                 at = item, rest + below, span.moved(rest)
                 factor = where(pivot.equals(0), 0, matrix.load(k, *at[:2], done) / pivot)
-                matrix.store(
-                    k, at, matrix.load(k, *at) - matrix.load(k, item, done, at[2]) * factor
-                )
+                above = matrix.load(k, item, done, at[2])
+                matrix.store(k, at, matrix.load(k, *at) - above * factor)
             group.barrier()
         with group.distribute(1):
             self.target.store(k, (item,), determinant.value)

@@ -7,7 +7,7 @@ while some of the length is left, take the first radix that divides it
 """
 
 import cmath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -28,9 +28,7 @@ def plan_fourier(planner: RoutinePlanner, step: Step, form: Fourier) -> None:
     sides = temporary(shape, step.output.dtype)
 
     places, cost = (step.operands[0], roots, sides, step.output), (40 + 6 * lanes) * length
-    routine: Callable[..., Routine] = partial(
-        _Stockham, lanes=lanes, items=shape[0], item_cost=cost
-    )
+    routine = partial(_Stockham, lanes=lanes, items=shape[0], item_cost=cost)
     planner.launch(step, lambda of: routine(*map(of, places)))
 
 
@@ -60,9 +58,8 @@ class _Stockham(Routine):
             for radix in reversed(RADICES[:-1]):
                 chosen = where((left // radix * radix).equals(left), k.value(radix), chosen)
             for radix in RADICES:
-                with group.distribute(
-                    where(chosen.equals(radix), k.value(length // radix), 0)
-                ) as number:
+                butterflies = where(chosen.equals(radix), k.value(length // radix), 0)
+                with group.distribute(butterflies) as number:
                     self._butterfly(group, item, own, side.value, number, radix, stride.value)
             group.barrier()
             stride.value *= chosen
@@ -117,9 +114,8 @@ def _transform(values: Sequence[Complex[Value]]) -> list[Complex[Value]]:
         roots = [cmath.rect(1, cmath.tau * n * frequency / count) for n in half]
         cosines = [x.scaled(root.real) for x, root in zip(sums, roots, strict=True)]
         sines = [x.scaled(root.imag) for x, root in zip(differences, roots, strict=True)]
-        results[frequency], results[-frequency] = _transform(
-            [reduce(Complex.plus, cosines, values[0]), _clockwise(reduce(Complex.plus, sines))]
-        )
+        even, odd = reduce(Complex.plus, cosines, values[0]), reduce(Complex.plus, sines)
+        results[frequency], results[-frequency] = _transform([even, _clockwise(odd)])
     return results
 
 

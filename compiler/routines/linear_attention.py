@@ -71,6 +71,5 @@ class _StateUpdates(Routine):
                 with k.loop(0, depth) as row:
                     query = self.queries.load(k, *head, token, query_head, row)
                     output.value += target.load(k, *head, row, span) * query
-                target.store(
-                    k, (*head, token * group_heads + query_head + depth, span), output.value
-                )
+                row = token * group_heads + query_head + depth
+                target.store(k, (*head, row, span), output.value)

@@ -37,10 +37,8 @@ def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
         item_cost=4 * shape[axis],
         cooperative=shared,
     )
-    planner.launch(
-        step,
-        lambda of: routine(of(step.operands[0]), of(step.output), of(totals) if shared else None),
-    )
+    places = step.operands[0], step.output
+    planner.launch(step, lambda of: routine(*map(of, places), of(totals) if shared else None))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ while there is a candidate, and room for one
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from mortise.compiler.dtypes import F32, I64, lowest
 from mortise.compiler.ir.arithmetic import where
@@ -32,9 +33,8 @@ def plan_suppression(planner: RoutinePlanner, step: Step, form: Suppression) -> 
 
     places: list[Step | Tensor] = [*step.operands, gathered, standings, bests, step.output]
     cost = (step.output.shape[2] + 10) * ceil_div(boxes, planner.lanes)
-    planner.launch(
-        step, lambda of: _GreedyChoice(*map(of, places), items=images * classes, item_cost=cost)
-    )
+    routine = partial(_GreedyChoice, items=images * classes, item_cost=cost)
+    planner.launch(step, lambda of: routine(*map(of, places)))
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ def constant_key(step: Step) -> tuple[Weight, object] | None:
     def by_weight(expr: Expr) -> Expr:
         if not isinstance(expr, Load) or not isinstance(expr.tensor.form, Constant):
             return expr
-        return Expr.interned(
-            "weight", expr.dtype, (), expr.sizes, token=expr.tensor.form.weight.token
-        )
+        token = expr.tensor.form.weight.token
+        return Expr.interned("weight", expr.dtype, (), expr.sizes, token=token)
 
     key = step.output.shape, Rewriter(visit=by_weight)(step.body)
     return max(weights, key=lambda weight: weight.size), key

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from mortise.compiler.ir.scalar import Expr, Read, Result, Rewriter, walk
@@ -58,10 +59,8 @@ class LoopNest:
         self, values: Mapping[Size, Size], loops: Mapping[Index, tuple[Index, ...]]
     ) -> LoopNest:
         rewrite = Rewriter(values)
-        outer, inner = (
-            tuple(new for index in indices for new in loops.get(index, (index,)))
-            for indices in (self.outer, self.inner)
-        )
+        outer = tuple(new for index in self.outer for new in loops.get(index, (index,)))
+        inner = tuple(new for index in self.inner for new in loops.get(index, (index,)))
         reductions = tuple(each._replace(body=rewrite(each.body)) for each in self.reductions)
         return LoopNest(outer, inner, reductions, rewrite(self.body), rewrite.read(self.target))
 
@@ -92,13 +91,10 @@ class LoopNest:
 
     def _sorted(self) -> LoopNest:
         offsets = [expr.sizes[0] for expr in (self.target, *self.exprs) if isinstance(expr, Read)]
+        stride = partial(first_stride, offsets)
 
-        def stride(index: Index) -> float:
-            return next(filter(None, (typical_stride(offset, index) for offset in offsets)), 0)
-
-        outer, inner = (
-            tuple(sorted(indices, key=stride, reverse=True)) for indices in (self.outer, self.inner)
-        )
+        outer = tuple(sorted(self.outer, key=stride, reverse=True))
+        inner = tuple(sorted(self.inner, key=stride, reverse=True))
         return LoopNest(outer, inner, self.reductions, self.body, self.target)
 
     def normalised(self) -> LoopNest:
@@ -110,6 +106,11 @@ class LoopNest:
             nest = merged
         numbered = {old: Index(n, old.extent) for n, old in enumerate(nest.outer + nest.inner)}
         return nest._replaced({**numbered}, {old: (new,) for old, new in numbered.items()})  # type: ignore[dict-item]
+
+
+def first_stride(offsets: Sequence[Size], index: Index) -> float:
+    """In the first of the offsets that moves with the index."""
+    return next(filter(None, (typical_stride(offset, index) for offset in offsets)), 0)
 
 
 def loop_nest(step: Step, bind: Binding) -> LoopNest:

@@ -1,7 +1,7 @@
 """Splits long reductions into stretches, where one loop nest would use memory or threads badly.
 
 That is when a reduction strides across rows which its neighbours share, as a global pool or a
-group norm does over channels-last memory, or when there are too few results to share out.
+group norm does over NHWC memory, or when there are too few results to share out.
 
     for each reduction:  partial[stretch, row] = combine over the stretch
                          total[row] = combine over the stretches
@@ -9,12 +9,13 @@ group norm does over channels-last memory, or when there are too few results to 
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from mortise.compiler.dtypes import DType, working_type
 from mortise.compiler.ir.scalar import Expr, Read, Result, Rewriter, at_least, size_value, when
 from mortise.compiler.ir.tensor import identity_of
-from mortise.compiler.schedule.layout import ArenaBuffer, Binding, typical_stride
-from mortise.compiler.schedule.loops import LoopNest
+from mortise.compiler.schedule.layout import ArenaBuffer, Binding
+from mortise.compiler.schedule.loops import LoopNest, first_stride
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import dense_strides, flatten
@@ -31,9 +32,7 @@ _ENOUGH_RESULTS = 8
 def split_reductions(nest: LoopNest, bind: Binding) -> list[LoopNest]:
     """Nests that compute the same, one after the other."""
     offsets = [e.sizes[0] for e in nest.exprs if isinstance(e, Read) and e is not nest.target]
-
-    def stride(index: Index) -> float:
-        return next(filter(None, (typical_stride(offset, index) for offset in offsets)), 0)
+    stride = partial(first_stride, offsets)
 
     if not nest.reductions:
         return [nest]
@@ -83,9 +82,9 @@ def _split(nest: LoopNest, bind: Binding, far: tuple[Index, ...], length: int) -
         place, dtype = stretch * steps + step, body.dtype
         term = Rewriter({cut: place})(Rewriter(visit=read_back)(body))
         term = when(at_least(cut.extent - 1, place), term, identity_of(combine, dtype))
-        partial = table(working_type(dtype), (stretch, *row))
+        partials = table(working_type(dtype), (stretch, *row))
         totals.append(table(working_type(dtype), row))
-        gathered = Rewriter(dict(again.items()))(partial)
+        gathered = Rewriter(dict(again.items()))(partials)
         first, second = Reduction(combine, term), Reduction(combine, gathered)
         if divisor != 1:
             # Partial sums of equal terms would be rounded, but their partial means are exact.
@@ -95,7 +94,7 @@ def _split(nest: LoopNest, bind: Binding, far: tuple[Index, ...], length: int) -
             first = Reduction(combine, term, minimum(cut.extent, steps) * _extent(rest))
             weighed = gathered * size_value(weight).cast(gathered.dtype)
             second = Reduction(combine, weighed, weights * _extent(near))
-        nests.append(reduced((stretch, *row), (step, *rest), first, partial))
+        nests.append(reduced((stretch, *row), (step, *rest), first, partials))
         nests.append(reduced(row, (stretch, *again.values()), second, totals[-1]))
     stored = tuple(index for index in nest.inner if index in nest.target.indices)
     body = Rewriter(visit=read_back)(nest.body)

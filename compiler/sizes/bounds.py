@@ -43,9 +43,7 @@ def magnitude(size: Size) -> Size:
 
     It holds at all positions, and so depends on no index.
     """
-    return total(
-        abs(factor) * product(map(_atom_magnitude, atoms)) for atoms, factor in terms_of(size)
-    )
+    return total(abs(n) * product(map(_atom_magnitude, atoms)) for atoms, n in terms_of(size))
 
 
 @memoised

@@ -22,12 +22,7 @@ TYPICAL_SIZE = 256
 """Stands for every symbol where a choice needs magnitudes. The first run's sizes would be a
 worse guide: a 1x1 warm-up would decide for good."""
 
-_SOURCE = {
-    Quotient: "{} // {}",
-    Remainder: "{} % {}",
-    Min: "min({}, {})",
-    Max: "max({}, {})",
-}
+_SOURCE = {Quotient: "{} // {}", Remainder: "{} % {}", Min: "min({}, {})", Max: "max({}, {})"}
 
 
 def evaluate(size: Size, leaf: Callable[[Atom], Any], known: dict[Atom, Any] | None = None) -> Any:
@@ -108,7 +103,5 @@ def evaluator(
 ) -> Callable[..., tuple[tuple[int, ...], ...]]:
     """A fast function from the symbols' values to the values of each group of sizes."""
     function = PythonFunction()
-    tuples = [
-        "(" + "".join(f"{function.name(size)}, " for size in group) + "), " for group in groups
-    ]
+    tuples = ["(" + "".join(f"{function.name(n)}, " for n in group) + "), " for group in groups]
     return function.finish(", ".join(map(repr, symbols)), f"({''.join(tuples)})")

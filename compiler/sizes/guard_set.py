@@ -101,9 +101,8 @@ class GuardSet:
         for symbol in self.symbols:
             if (number := symbol.operands[0]) < 0:
                 continue
-            function.lines.append(
-                f"{symbol} = {'-' * (self.shape_hints[number] < 0)}hints[{number}]"
-            )
+            sign = "-" * (self.shape_hints[number] < 0)
+            function.lines.append(f"{symbol} = {sign}hints[{number}]")
             function.lines.append(f"if {symbol} < 1: return None")
         for size, relation in self._conditions:
             value = function.name(size)

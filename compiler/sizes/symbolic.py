@@ -137,9 +137,8 @@ class Atom(SymInt):
             atom.operands = operands
             atom.terms = (((atom,), 1),)
             atom.atoms = (atom,)
-            atom.depends_on_data = cls is Lookup or (
-                cls is not Index and any(map(has_lookups, operands))
-            )
+            inherited = cls is not Index and any(map(has_lookups, operands))
+            atom.depends_on_data = cls is Lookup or inherited
             atom.order = hash((cls.kind, *map(order_of, operands)))
             atom.indices = atom._indices()
             kept: Self = _interned.setdefault((cls, operands), atom)

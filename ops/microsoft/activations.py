@@ -5,7 +5,8 @@ from mortise.compiler.ir.movement import narrow
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
 from mortise.ops.activations import gelu, swish
-from mortise.ops.arguments import require_rank, require_shape, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import require_rank, require_shape
 from mortise.ops.foreign import foreign_op
 
 

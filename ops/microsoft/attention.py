@@ -14,16 +14,16 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, total
 from mortise.ops import heads
-from mortise.ops.arguments import (
+from mortise.ops.arguments import scalar_of, widened
+from mortise.ops.attention import cached
+from mortise.ops.attention_masks import PADDING_PENALTY, Mask
+from mortise.ops.checks import (
     broadcast_one_way,
     require_count,
     require_rank,
     require_shape,
-    scalar_of,
-    widened,
+    require_together,
 )
-from mortise.ops.attention import cached
-from mortise.ops.attention_masks import PADDING_PENALTY, Mask
 from mortise.ops.foreign import foreign_op
 from mortise.ops.gathers import rows_of
 from mortise.ops.microsoft.activations import biased
@@ -136,9 +136,8 @@ def _unpacked(x: Tensor, count: int, what: str) -> list[Tensor]:
     require_rank(x, what, 5, 5)
     batch, tokens, head_count, _, features = x.shape
     require_shape(x, (batch, tokens, head_count, count, features), what)
-    return [
-        reshape(narrow(x, 3, n, 1), (batch, tokens, head_count * features)) for n in range(count)
-    ]
+    shape = batch, tokens, head_count * features
+    return [reshape(narrow(x, 3, n, 1), shape) for n in range(count)]
 
 
 @foreign_op("MultiHeadAttention", (0, 0, 0), choices={"unidirectional": FLAG})
@@ -157,8 +156,7 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
-    if (past_key is None) != (past_value is None):
-        raise InvalidArgument("past_key and past_value have to be given together")
+    require_together(past_key, past_value, "past_key and past_value")
     if key is None:
         given = _unpacked(query, 3, "the packed query")
     else:

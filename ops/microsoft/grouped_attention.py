@@ -1,6 +1,5 @@
 """GroupQueryAttention, whose cache either grows with each step or has room to spare."""
 
-from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import FLOATS, I32, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
@@ -12,15 +11,9 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, minimum
 from mortise.ops import heads
-from mortise.ops.arguments import (
-    check_message,
-    require_rank,
-    require_shape,
-    scalar_of,
-    size_of,
-    widened,
-)
+from mortise.ops.arguments import scalar_of, size_of, widened
 from mortise.ops.attention_masks import Mask
+from mortise.ops.checks import require_rank, require_shape, require_together
 from mortise.ops.foreign import foreign_op
 from mortise.ops.microsoft.attention import FLAG, include_bias, pieces_of, rotated_at
 from mortise.ops.normalisation import affine, root_mean_scaled
@@ -72,8 +65,7 @@ def group_query_attention(
 ) -> list[Tensor]:
     if seqlens_k is None or total_sequence_length is None:
         raise InvalidArgument("it needs seqlens_k and total_sequence_length")
-    if (past_key is None) != (past_value is None):
-        raise InvalidArgument("past_key and past_value have to be given together")
+    require_together(past_key, past_value, "past_key and past_value")
     if local_window_size != -1 and not causal:
         raise InvalidArgument("local_window_size has to be -1 if causal is 0")
     q, k, v = _split(query, key, value, num_heads, kv_num_heads)
@@ -86,25 +78,25 @@ def group_query_attention(
     is_shared = k.shape[2] == 0 and tokens != 0
     if is_shared and (past_key is None or query_seqlens is not None):
         raise InvalidArgument("empty keys need a past, and cannot be combined with query_seqlens")
-    span = _Span(seqlens_k, query_seqlens, batch, tokens, longest, past_key)
+    rows = _NewRows(seqlens_k, query_seqlens, batch, tokens, longest, past_key)
 
     if do_rotary:
         if cos is None or sin is None:
             raise InvalidArgument("do_rotary needs cos_cache and sin_cache")
-        positions = shared(span.positions(position_ids))
+        positions = shared(rows.positions(position_ids))
         q, k = (
             rotated_at(x, positions, cos, sin, rotary_interleaved) if x.shape[2] != 0 else x
             for x in (q, k)
         )
-    keys = span.appended(past_key, k, "past_key")
-    values = span.appended(past_value, v, "past_value")
+    keys = rows.appended(past_key, k, "past_key")
+    values = rows.appended(past_value, v, "past_value")
 
     mask = Mask((batch, num_heads, tokens, longest))
     if attention_bias is not None:
         include_bias(mask, attention_bias)
-    mask.limit_to(span.ends)
+    mask.limit_to(rows.ends)
     if causal:
-        mask.window(span.starts, local_window_size - 1 if local_window_size >= 0 else None, 0)
+        mask.window(rows.starts, local_window_size - 1 if local_window_size >= 0 else None, 0)
     mask.hides_rows = False
     if head_sink is None and smooth_softmax == 1:
         head_sink = full([num_heads], 0, q.dtype)
@@ -117,7 +109,7 @@ def group_query_attention(
         require_shape(head_sink, [num_heads], "head_sink")
     y = heads.attend((q, k, v), scale or None, mask, softcap, head_sink)
     if local_window_size >= 0:
-        y = span.zero_empty_windows(y, local_window_size)
+        y = rows.zero_empty_windows(y, local_window_size)
     return [heads.join_heads(y).cast(query.dtype), keys, values]
 
 
@@ -125,18 +117,16 @@ def _split(
     query: Tensor, key: Tensor | None, value: Tensor | None, count: int, kv_count: int
 ) -> list[Tensor]:
     require_rank(query, "the query", 3, 3)
-    if (key is None) != (value is None):
-        raise InvalidArgument("key and value have to be given together")
+    require_together(key, value, "key and value")
     if key is None or value is None:
         features = query.shape[2] // max(count + 2 * kv_count, 1)
         widths = [n * features for n in (count, kv_count, kv_count)]
         query, key, value = pieces_of(query, widths, "the packed query")
     given = (query, count, "Q"), (key, kv_count, "K"), (value, kv_count, "V")
     q, k, v = (heads.split_heads(*arguments) for arguments in given)
-    for x, what in ((k, "K"), (v, "V")):
-        require_shape(
-            x, (q.shape[0], kv_count, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]), what
-        )
+    shape = q.shape[0], kv_count, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]
+    require_shape(k, shape, "K")
+    require_shape(v, shape, "V")
     return [q, k, v]
 
 
@@ -146,7 +136,7 @@ def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     return affine(root_mean_scaled(widened(x), [3], epsilon)[0], weight).cast(x.dtype)
 
 
-class _Span:
+class _NewRows:
     """Where in its cache each sequence's new tokens go: from its start, up to its end."""
 
     def __init__(
@@ -161,15 +151,11 @@ class _Span:
         self._batch, self._tokens, self._longest = batch, tokens, longest
         self._is_chunked = counts is not None
         last = reshape(lasts, [batch])
-        with attributed_to(
-            "GroupQueryAttention"
-        ):  # Checks can be shared only if they name no node.
-            message = check_message(
-                "seqlens_k does not agree with total_sequence_length and the past"
-            )
+        problem = "seqlens_k does not agree with total_sequence_length and the past"
+        message = f"GroupQueryAttention: {problem}"  # Layers can share a check that names no node.
         if past is not None:
             require_rank(past, "past_key", 4, 4)
-        self._room = 0 if past is None else past.shape[2]
+        self._capacity = 0 if past is None else past.shape[2]
 
         def end(at: Shape) -> Expr:
             return checked(last[at], longest, message) + 1
@@ -177,9 +163,9 @@ class _Span:
         def start(at: Shape) -> Expr:
             if counts is None:  # A first prompt may be padded on the right.
                 first = where(at_least(tokens, longest), 0, end(at) - size_value(tokens))
-                return checked(first, self._room + 1, message)
+                return checked(first, self._capacity + 1, message)
             count = checked(reshape(counts, [batch])[at], tokens + 1, message)
-            return checked(end(at) - count, self._room + 1, message)
+            return checked(end(at) - count, self._capacity + 1, message)
 
         self.starts, self.ends = shared(tabulate([batch], start)), shared(tabulate([batch], end))
 
@@ -202,8 +188,8 @@ class _Span:
         """The cache after this step. Its unused rows are zeros, unless it is updated in place."""
         if past is None:
             past = full(replaced(new.shape, 2, 0), 0, new.dtype)
-        require_shape(past, replaced(new.shape, 2, self._room), what)
-        grows = guards.is_less(self._room, self._longest)
+        require_shape(past, replaced(new.shape, 2, self._capacity), what)
+        grows = guards.is_less(self._capacity, self._longest)
         if grows and new.shape[2] == 0:
             raise InvalidArgument(f"{what} is shorter than total_sequence_length")
         kept = self.ends if new.shape[2] == 0 else self.starts

@@ -5,7 +5,8 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import broadcast_to, reduce
 from mortise.compiler.ir.procedures import arange
 from mortise.compiler.ir.tensor import Tensor, full
-from mortise.ops.arguments import broadcast_one_way, require_rank, require_shape, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import broadcast_one_way, require_rank, require_shape, require_together
 from mortise.ops.foreign import foreign_op
 from mortise.ops.gathers import rows_of
 from mortise.ops.microsoft.activations import biased
@@ -71,8 +72,7 @@ def embed_layer_norm(
 ) -> list[Tensor]:
     if words is None or positions is None or gamma is None:
         raise InvalidArgument("it needs word and position embeddings, and gamma")
-    if (segment_ids is None) != (segments is None):
-        raise InvalidArgument("segment ids and their embeddings have to be given together")
+    require_together(segment_ids, segments, "segment ids and their embeddings")
     require_rank(ids, "input_ids", 2, 2)
     places = arange(ids.shape[1]) if position_ids is None else position_ids
     joined = widened(rows_of(words, ids, "the word embeddings"))

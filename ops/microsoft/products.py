@@ -4,7 +4,8 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.movement import swap_last_axes, transpose
 from mortise.compiler.ir.tensor import Tensor
-from mortise.ops.arguments import require_rank, widened
+from mortise.ops.arguments import widened
+from mortise.ops.checks import require_rank
 from mortise.ops.foreign import foreign_op
 from mortise.ops.microsoft.activations import fast_gelu
 from mortise.ops.products import ProductAttributes

@@ -38,9 +38,8 @@ def exact_nodes(graph: Graph) -> frozenset[str]:
 
     rounded = [name for node in nodes if _is_discrete(node, graph) for name in node.inputs]
     divisors = [name for node in nodes for name in _divisors(node, graph)]
-    return frozenset(
-        map(str, ancestors(rounded, _PRODUCTS) | ancestors(divisors, _PRODUCTS | _SUMS))
-    )
+    exact = ancestors(rounded, _PRODUCTS) | ancestors(divisors, _PRODUCTS | _SUMS)
+    return frozenset(map(str, exact))
 
 
 def _is_discrete(node: Node, graph: Graph) -> bool:

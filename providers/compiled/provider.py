@@ -43,9 +43,8 @@ class CompilingProvider(Provider):
 
     def output_types(self, node: Node, graph: Graph) -> Mapping[str, ValueType]:
         if node.op_type == "Cast" and (dtype := legacy.type_named(node.attributes.get("to"))):
-            return dict.fromkeys(
-                node.outputs, ValueType.tensor(helper.tensor_dtype_to_np_dtype(dtype))
-            )
+            known = ValueType.tensor(helper.tensor_dtype_to_np_dtype(dtype))
+            return dict.fromkeys(node.outputs, known)
         inputs = [graph.types[name].dtype if name else None for name in node.inputs]
         found = zip(node.outputs, output_types(node.domain, node.op_type, inputs), strict=False)
         return {name: ValueType.tensor(dtype) for name, dtype in found if dtype is not None}

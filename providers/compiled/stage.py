@@ -124,18 +124,16 @@ class Stage(Executable):
         for number, key in enumerate(variant.results):
             if key in variant.copied_outputs and (target := places[number]) is not None:
                 places[number] = temporary_like(target)
-        known.update(
-            zip(variant.results, variant.program.run(symbols, values, places), strict=True)
-        )
+        results = variant.program.run(symbols, values, places)
+        known.update(zip(variant.results, results, strict=True))
         if rest := variant.rest:
             later = rest._run([known[k] for k in rest.inputs], [bound[k] for k in rest.outputs])
             known.update(zip(rest.outputs, later, strict=True))
         for key in variant.copied_outputs:
             if (target := bound[key]) is not None:
                 copy_into(target, known[key], str(key))
-                why = (
-                    f"its memory is that of the input {self.aliases[key]!r}, which is still needed"
-                )
+                alias = self.aliases[key]
+                why = f"its memory is that of the input {alias!r}, which is still needed"
                 record_copy(key, target.nbytes, why)
                 known[key] = target
         return [known[key] for key in self.outputs]
@@ -229,9 +227,8 @@ class _RunInputs:
 
     def match(self, seen: _Seen) -> bool:
         shapes, elements = seen
-        return shapes == [value.shape for value in self.values] and all(
-            self.element(*place) == element for place, element in elements.items()
-        )
+        is_alike = shapes == [value.shape for value in self.values]
+        return is_alike and all(self.element(*at) == element for at, element in elements.items())
 
 
 class _StageVariant:

@@ -69,9 +69,8 @@ class Workspace:
             ):
                 arena.served = needs
                 return arena
-            blocks = [
-                b if _holds(b, n) else None for b, n in zip(arena.blocks, needs, strict=False)
-            ]
+            pairs = zip(arena.blocks, needs, strict=False)
+            blocks = [block if _holds(block, need) else None for block, need in pairs]
             del arena  # The blocks that are too small go before their successors come.
         pairs = zip_longest(blocks, needs)
         return Arena([block or self._allocate(need) for block, need in pairs], True)
@@ -83,9 +82,8 @@ class Workspace:
     def _external(self, needs: Sequence[int], run: RunState) -> Arena | None:
         padded = [need + -need % self.alignment for need in needs]
         if run.memory_needs is not None:
-            run.memory_needs[self.provider] = max(
-                run.memory_needs.get(self.provider, 0), sum(padded)
-            )
+            most = run.memory_needs.get(self.provider, 0)
+            run.memory_needs[self.provider] = max(most, sum(padded))
             return Arena([self._allocate(need) for need in needs], False)
         tensor = (run.working_memory or {}).get(self.provider)
         if tensor is None:
@@ -104,7 +102,5 @@ class Workspace:
         if whole.position % self.alignment:
             raise NotShareable(f"{what} has to be aligned to {self.alignment} bytes")
         offsets = [sum(padded[:number]) for number in range(len(needs))]
-        return Arena(
-            [self._context.share(whole, *place) for place in zip(offsets, needs, strict=True)],
-            False,
-        )
+        places = zip(offsets, needs, strict=True)
+        return Arena([self._context.share(whole, *place) for place in places], False)

@@ -93,9 +93,8 @@ class InnerSession(Executable):
                 if value is not None
             }
             if by_value:  # `run` cannot return the types that NumPy lacks.
-                return list(
-                    map(from_value, self._session.run_with_ort_values(self._outputs, feeds))
-                )
+                results = self._session.run_with_ort_values(self._outputs, feeds)
+                return list(map(from_value, results))
             outputs: list[Any] = self._session.run(self._outputs, feeds)
         except Exception as error:
             kind = InvalidArgument if type(error).__name__ == "InvalidArgument" else Fail

@@ -113,7 +113,7 @@ class LaunchTable:
 
     def _entry(self, op: TunableOp, launch: OpenCLLaunch, flops: Size) -> TableEntry:
         # A CPU's compiler does well enough without being told to unroll, and is far quicker.
-        key = launch.kernel, Dialect(self._general, launch.halves), not self.context.info.is_cpu
+        key = launch.kernel, Dialect(self._general, launch.fp16_slots), not self.context.info.is_cpu
         kernel = _rendered.get(key) or _rendered.setdefault(key, _RenderedKernel(*key))
         number = len(self._kernels)
         place = self._values.place

@@ -36,9 +36,8 @@ class CompiledKernel:
         self.units, cost = description.units, maximum(description.unit_cost, 1)
         self.cost = self.units * cost
         even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)
-        shortest = maximum(
-            ceil_div(_SHORTEST_TASK, cost), ceil_div(self.units, dispatch.MOST_TASKS)
-        )
+        fewest_units = ceil_div(self.units, dispatch.MOST_TASKS)
+        shortest = maximum(ceil_div(_SHORTEST_TASK, cost), fewest_units)
         self.grain = maximum(even, shortest)
         self.tasks = ceil_div(self.units, self.grain)
 

@@ -80,9 +80,8 @@ class SimdProgram:
 
     def _resize(self, frame: _SimdFrame, symbols: tuple[int, ...]) -> None:
         frame.symbols = None
-        sizes, arena_slots, scratch, (cost,), *frame.shapes = self._evaluate(
-            self._threads, *symbols
-        )
+        values = self._evaluate(self._threads, *symbols)
+        sizes, arena_slots, scratch, (cost,), *frame.shapes = values
         try:
             frame.values[self._changing] = sizes
         except OverflowError:

@@ -75,9 +75,8 @@ class SimdProvider(CompilingProvider):
         self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
 
     def build(self, graph: StageGraph) -> Program:
-        options = SimdOptions(
-            self.settings.optimize, self.options["winograd"] == "auto", self._bfloat16
-        )
+        winograd = self.options["winograd"] == "auto"
+        options = SimdOptions(self.settings.optimize, winograd, self._bfloat16)
         launches = plan_launches(graph, self._target, self._slabs, options)
         image = build_image(launches, graph, self._target)
         return SimdProgram(image, min(self.settings.threads, MOST_THREADS), self._workspace)

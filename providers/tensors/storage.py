@@ -39,9 +39,8 @@ class TensorStorage:
         self._resizable = shape is None
         self._allocator: Allocator | None = getattr(device, "allocator", None)
         self._block: Block | None = None
-        self._why_no_memory = "has no memory yet; " + (
-            "a run gives it" if self._resizable else "allocate it"
-        )
+        remedy = "a run gives it" if self._resizable else "allocate it"
+        self._why_no_memory = f"has no memory yet; {remedy}"
         self._parent: Self | None = None
         self._coordinates: tuple[int, ...] = ()
         self._mappings: list[TensorMapping] = []
@@ -198,9 +197,8 @@ class TensorStorage:
     def _view(self, memory: Array) -> Array:
         """The tensor within the bytes of its block, as an array that counts as a user."""
         block = self._memory
-        borrowed = BorrowedMemory(
-            address_of(memory), len(memory), (memory, block), writable=block.writable
-        )
+        owner = memory, block
+        borrowed = BorrowedMemory(address_of(memory), len(memory), owner, writable=block.writable)
         block.usage.note(borrowed)
         place: tuple[Any, ...] = (np.asarray(borrowed), self._offset, self.strides)
         return np.ndarray(self._known_shape, self.dtype, *place)

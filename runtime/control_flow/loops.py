@@ -53,9 +53,8 @@ class Loop(ControlFlow):
         flag = np.ones((1,) * flag_rank, BOOL)
         flag.flags.writeable = False
         going = condition is None or self.single(condition, "the condition")
-        for number in (
-            itertools.count() if trips is None else range(self.single(trips, "the trip count"))
-        ):
+        most = None if trips is None else self.single(trips, "the trip count")
+        for number in itertools.count() if most is None else range(most):
             if not going:
                 break
             results = step(np.array(number, I64, ndmin=counter_rank), flag, *carried)

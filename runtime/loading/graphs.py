@@ -71,9 +71,8 @@ class GraphBuilder:
         nodes = needed_nodes(_in_order(nodes, [*inputs, *constants]), outputs)
         defined = {*inputs, *constants, *(name for node in nodes for name in node.outputs)}
         used = dict.fromkeys([*(name for node in nodes for name in node.needs), *outputs])
-        declared = {
-            v.name: declared_type(v) for v in (*proto.value_info, *proto.output, *proto.input)
-        }
+        infos = *proto.value_info, *proto.output, *proto.input
+        declared = {info.name: declared_type(info) for info in infos}
         return Graph(
             nodes,
             inputs + [name for name in used if name not in defined],

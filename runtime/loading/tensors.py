@@ -61,9 +61,8 @@ class TensorReader:
             if np.any(indices < 0):
                 raise IndexError("an index is negative")
             dense = np.zeros(tuple(tensor.dims), values.dtype)
-            dense.flat[
-                indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
-            ] = values
+            flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+            dense.flat[flat] = values
         except (ValueError, IndexError, TypeError) as error:
             raise InvalidGraph(f"the sparse tensor {tensor.values.name!r}: {error}") from None
         except MemoryError as error:

@@ -1,4 +1,4 @@
-"""Hands back partitions that are too slight to pay for the trips into and out of them."""
+"""Gives cheap partitions to the provider around them, if switching costs more than it saves."""
 
 from collections.abc import Mapping, Sequence
 
@@ -28,23 +28,23 @@ def hand_back_islands(
     claims: Mapping[Node, Claim],
     providers: Sequence[Provider],
 ) -> bool:
-    """Give each slight partition to the one provider that surrounds it. True if any moved."""
+    """Give each cheap partition to the one provider that surrounds it. True if any moved."""
     moved = False
     for before, island, after in zip(waves, waves[1:], waves[2:], strict=False):
-        sea, owner, beyond = (claims[wave[0]].owner for wave in (before, island, after))
-        if sea is None or owner is None or sea is not beyond or sea is owner:
+        outer, owner, beyond = (claims[wave[0]].owner for wave in (before, island, after))
+        if outer is None or owner is None or outer is not beyond or outer is owner:
             continue
-        if sea.name == registry.FALLBACKS[-1] or providers.index(sea) < providers.index(owner):
+        if outer.name == registry.FALLBACKS[-1] or providers.index(outer) < providers.index(owner):
             continue  # The reference evaluator is slower than any hand-over.
-        cheap = sum(map(_work, island)) < _transfer_cost(graph, island, (sea, owner))
-        if cheap and all(ask(sea, node, graph) is None for node in island):
+        cheap = sum(map(_work, island)) < _transfer_cost(graph, island, (outer, owner))
+        if cheap and all(ask(outer, node, graph) is None for node in island):
             reason = (
-                f"the node is in a cheap group between two partitions of {sea.name}, "
+                f"the node is in a cheap group between two partitions of {outer.name}, "
                 "and switching providers for it would cost more than it saves"
             )
             for node in island:
-                claims[node].owner = sea
-                for passed_over in providers[: providers.index(sea)]:
+                claims[node].owner = outer
+                for passed_over in providers[: providers.index(outer)]:
                     claims[node].reasons.setdefault(passed_over.name, reason)
             moved = True
     return moved

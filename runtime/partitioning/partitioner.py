@@ -150,9 +150,8 @@ def _dissolve_ifs(
             claims[node].reasons[owner.name] = reason
             continue
         whole = replace(node, subgraphs={name: plan.graph for name, plan in plans.items()})
-        copies = [
-            Node(helper.make_node("Identity", [y], [y]), node.opset) for y in node.outputs if y
-        ]
+        names = filter(None, node.outputs)
+        copies = [Node(helper.make_node("Identity", [y], [y]), node.opset) for y in names]
         if all(owner.query(copy, graph) is None for copy in copies):
             dissolved[node] = whole
             del claims[node]

@@ -1,4 +1,4 @@
-"""Products of decoded bytes, as decoded integer products."""
+"""Turns products of dequantised bytes into integer products, which are then dequantised."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from mortise.compiler.sizes.symbolic import Size
 
 
 class Parts(NamedTuple):
-    """What a decoded element is made of."""
+    """What a dequantised element is made of."""
 
-    code: Expr
+    value: Expr
     zero: Expr
     scale: Expr
 
@@ -26,8 +26,8 @@ def parts_of(expr: Expr) -> Parts | None:
     if not isinstance(expr, Load) or not isinstance(form := expr.tensor.form, Dequantize):
         return None
     tensors = form.quantised, form.zero, form.scale
-    code, zero, scale = (element_of(x, expr.tensor, expr.sizes) for x in tensors)
-    return Parts(code, zero, scale.cast(F32))
+    value, zero, scale = (element_of(x, expr.tensor, expr.sizes) for x in tensors)
+    return Parts(value, zero, scale.cast(F32))
 
 
 def compact(expr: Expr, like: Tensor, keep: Collection[Size] = ()) -> Tensor:
@@ -38,13 +38,13 @@ def compact(expr: Expr, like: Tensor, keep: Collection[Size] = ()) -> Tensor:
 
 
 def _factor(x: Tensor, summed: Shape, keep: Shape) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Codes, zero points and scales, if the last two stay the same along the `summed` indices."""
+    """Values, zero points and scales, if the last two are constant along the `summed` indices."""
     parts = parts_of(x[x.position])
-    if parts is None or parts.code.dtype not in BYTES or parts.zero.dtype != parts.code.dtype:
+    if parts is None or parts.value.dtype not in BYTES or parts.zero.dtype != parts.value.dtype:
         return None
     if not (parts.zero.indices | parts.scale.indices).isdisjoint(summed):
         return None
-    return compact(parts.code, x, keep), compact(parts.zero, x), compact(parts.scale, x)
+    return compact(parts.value, x, keep), compact(parts.zero, x), compact(parts.scale, x)
 
 
 def _scaled(sums: Tensor, unit: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Encodes straight from other codes, without the real numbers between.
+"""Quantises straight from other quantised values, without the real numbers between.
 
 A bias, a residual and the division by the new scale all go into one factor for each source and
 one offset, worked out at compile time. The result can differ from the long way only where the
-real number lies within rounding error of the middle between two codes.
+real number lies within rounding error of the middle between two integers.
 """
 
 from collections.abc import Sequence
@@ -45,13 +45,12 @@ class Requantiser:
                 self._fixed.add(tensor)
 
     def requantised(self, tensor: Tensor, form: Quantize) -> Tensor | None:
-        """The same codes as `tensor`, if they come from decoded ones."""
+        """The same values as `tensor`, if they come from dequantised ones."""
         scales = known_value(form.scale)
         if scales is None or not (scales > 0).all():
             return None
-        real, zero, scale = (
-            element_of(x, tensor, tensor.position) for x in (form.real, form.zero, form.scale)
-        )
+        parts = form.real, form.zero, form.scale
+        real, zero, scale = (element_of(x, tensor, tensor.position) for x in parts)
         if (moved := _moved(real, zero, scale, _DEEPEST)) is not None:
             return Tensor(tensor.shape, U8, Map(moved))
         steps = self._steps(real, scale, tensor, _DEEPEST)
@@ -68,13 +67,10 @@ class Requantiser:
         return count <= _MOST_FACTORS and all(map(self._is_known, loads))
 
     def _steps(self, real: Expr, scale: Expr, like: Tensor, depth: int) -> Expr | None:
-        """`real / scale`, unless nothing in it is decoded."""
+        """`real / scale`, unless nothing in it is dequantised."""
         inner = definition(real)
-        if (
-            inner.operation in ("maximum", "minimum")
-            and isinstance(inner.operands[1], Const)
-            and depth
-        ):
+        is_clip = inner.operation in ("maximum", "minimum") and isinstance(inner.operands[1], Const)
+        if is_clip and depth:
             steps = self._steps(inner.operands[0], scale, like, depth - 1)
             bound = _precomputed(inner.operands[-1] / scale, like)
             return None if steps is None else steps.call(inner.operation, bound)
@@ -88,14 +84,14 @@ class Requantiser:
         return reduce(add, parts) if parts else None
 
     def _terms(self, real: Expr, depth: int) -> Terms | None:
-        """`real` as a sum, unless nothing in it is decoded."""
+        """`real` as a sum, unless nothing in it is dequantised."""
         if self._is_fixed(real) or depth == 0:
             return None
         if (parts := parts_of(real)) is not None:
             if not (self._is_fixed(parts.zero) and self._is_fixed(parts.scale)):
                 return None
             offset = -parts.zero.cast(F32) * parts.scale
-            return [(parts.code.cast(F32), parts.scale), (_ONE, offset)]
+            return [(parts.value.cast(F32), parts.scale), (_ONE, offset)]
         inner = definition(real)
         if inner.operation not in ("add", "subtract", "multiply"):
             return None
@@ -120,10 +116,10 @@ def _precomputed(expr: Expr, like: Tensor) -> Expr:
 
 
 def _moved(real: Expr, zero: Expr, scale: Expr, depth: int) -> Expr | None:
-    """The codes themselves, if `real` only moves, pads or max-pools ones of the same meaning."""
+    """The quantised values, if `real` only moves, pads or max-pools some with this scale."""
     if (parts := parts_of(real)) is not None:
-        same = parts.scale is scale and parts.zero is zero and parts.code.dtype == U8
-        return parts.code if same and not (zero.indices | scale.indices) else None
+        same = parts.scale is scale and parts.zero is zero and parts.value.dtype == U8
+        return parts.value if same and not (zero.indices | scale.indices) else None
     if isinstance(real, Const):
         return {0: zero, -float("inf"): scalar.constant(0, U8)}.get(real.value)
     if depth == 0:

@@ -1,4 +1,4 @@
-"""Products of real numbers with decoded constants, whose codes then stay packed."""
+"""Turns products with dequantised constants into weight-only products, which keep them packed."""
 
 from functools import partial, reduce
 from operator import or_
@@ -27,13 +27,13 @@ def weight_only_product(form: MatMul) -> Tensor | None:
     parts = parts_of(_without_casts(right[right.position]))
     if parts is None or not (isinstance(step, Index) and isinstance(column, Index)):
         return None
-    code, bits = parts.code, bit_width(parts.code.dtype)
-    if not isinstance(code, Load) or not isinstance(code.tensor.form, Constant) or bits > 8:
+    value, bits = parts.value, bit_width(parts.value.dtype)
+    if not isinstance(value, Load) or not isinstance(value.tensor.form, Constant) or bits > 8:
         return None
-    weight, block = code.tensor.form.weight, _block_size(parts, step)
-    transposed = code.sizes == (step, column)
+    weight, block = value.tensor.form.weight, _block_size(parts, step)
+    transposed = value.sizes == (step, column)
     order = (step, column) if transposed else (column, step)
-    whole = code.sizes == order and weight.shape == tuple(index.extent for index in order)
+    whole = value.sizes == order and weight.shape == tuple(index.extent for index in order)
     if not whole or block is None or not parts.zero.indices | parts.scale.indices <= {step, column}:
         return None
 
@@ -41,17 +41,16 @@ def weight_only_product(form: MatMul) -> Tensor | None:
         shape = column.extent, ceil_div(step.extent, block)
         return tabulate(shape, lambda at: substitute(expr, (column, step), (at[0], at[1] * block)))
 
-    scales, zeros = per_block(parts.scale), per_block(parts.zero.cast(F32) - lowest(code.dtype))
+    scales, zeros = per_block(parts.scale), per_block(parts.zero.cast(F32) - lowest(value.dtype))
     if not (is_static(scales) and is_static(zeros)):
         return None
-    packed = weight.derived(
-        ("blocks", transposed, block), partial(_pack, weight, transposed, block)
-    )
+    key = "blocks", transposed, block
+    packed = weight.derived(key, partial(_pack, weight, transposed, block))
     return weight_only_matmul(left, from_weight(packed), scales, zeros, bits, may_round_left=False)
 
 
 def _without_casts(expr: Expr) -> Expr:
-    """A model of half precision rounds decoded weights, and the product widens them again."""
+    """A model of half precision rounds dequantised weights, and the product widens them."""
     while (inner := definition(expr)).operation == "cast" and inner.dtype in FLOATS:
         expr = inner.operands[0]
     return expr
@@ -73,9 +72,9 @@ def _block_size(parts: Parts, step: Index) -> int | None:
 def _pack(weight: Weight, transposed: bool, block: int) -> Weight:
     lines = weight.array().T if transposed else weight.array()
     bits, (columns, depth) = bit_width(weight.dtype), lines.shape
-    codes = np.zeros((columns, depth + -depth % block), U8)
-    codes[:, :depth] = (lines.view(U8) ^ _sign_bit(weight.dtype)) & ((1 << bits) - 1)
-    fields = codes.reshape(columns, -1, block * bits // 8, 8 // bits)
+    unsigned = np.zeros((columns, depth + -depth % block), U8)
+    unsigned[:, :depth] = (lines.view(U8) ^ _sign_bit(weight.dtype)) & ((1 << bits) - 1)
+    fields = unsigned.reshape(columns, -1, block * bits // 8, 8 // bits)
     packed = Weight(reduce(or_, (fields[..., n] << (n * bits) for n in range(8 // bits))))
     weight.release(partial(_unpack, packed, weight.dtype, depth, transposed))
     return packed
@@ -89,5 +88,5 @@ def _unpack(packed: Weight, dtype: DType, depth: int, transposed: bool) -> Array
 
 
 def _sign_bit(dtype: DType) -> int:
-    """Flipping it turns a code into its distance from the lowest."""
+    """Flipping it turns a value into its distance from the lowest."""
     return -int(lowest(dtype))

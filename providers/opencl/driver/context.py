@@ -44,9 +44,8 @@ class OpenCLContext(Context):
         alignment = self.info.alignment
         if not self.queue.device.host_unified_memory:
             return False
-        source, goal = (
-            aligned_bytes(alignment + _PROBE_BYTES, 2 * alignment)[alignment:] for _ in range(2)
-        )
+        nbytes = alignment + _PROBE_BYTES
+        source, goal = (aligned_bytes(nbytes, 2 * alignment)[alignment:] for _ in range(2))
         buffers = [self._wrap(memory, writable=True) for memory in (goal, source)]
         for value in (1, 2):  # A driver that copies does so at a buffer's first use.
             source[:] = value
@@ -76,9 +75,8 @@ class OpenCLContext(Context):
             return self._allocate_from(allocator, nbytes, room)
         with driver_call(f"allocate {nbytes:,} bytes"):
             if not self.shares_memory:
-                return Block(
-                    self, nbytes, None, cl.Buffer(self.cl_context, _FLAGS.READ_WRITE, room)
-                )
+                buffer = cl.Buffer(self.cl_context, _FLAGS.READ_WRITE, room)
+                return Block(self, nbytes, None, buffer)
             memory = aligned_bytes(room)
             return Block(self, nbytes, memory[:nbytes], self._wrap(memory, writable=True))
 

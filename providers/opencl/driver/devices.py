@@ -141,13 +141,9 @@ def has_gpu() -> bool:
 def all_devices() -> dict[str, cl.Device]:
     """By their names, `gpu:N` and `cpu:N`; GPUs first."""
     usable = [d for d in _installed_devices() if _knows_its_processor(d) and not _code_refusal(d)]
-    return {
-        f"{kind}:{number}": device
-        for kind in ("gpu", "cpu")
-        for number, device in enumerate(
-            d for d in usable if DeviceInfo.of(d).is_cpu == (kind == "cpu")
-        )
-    }
+    cpus = [device for device in usable if DeviceInfo.of(device).is_cpu]
+    kinds = {"gpu": [device for device in usable if device not in cpus], "cpu": cpus}
+    return {f"{kind}:{n}": x for kind, devices in kinds.items() for n, x in enumerate(devices)}
 
 
 def unavailable_reason() -> str | None:

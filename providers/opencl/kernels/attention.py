@@ -145,9 +145,8 @@ class _RunningSoftmax:
         self, k: WorkGroupBuilder, sums: Accumulators, keys: Size, sink: Value | None
     ) -> None:
         self.k, self.sums, self.sink = k, sums, sink
-        self.maxima = [
-            k.variable(k.value(-math.inf if sink is None else sink, F32)) for _ in sums.rows
-        ]
+        first = k.value(-math.inf if sink is None else sink, F32)
+        self.maxima = [k.variable(first) for _ in sums.rows]
         self.denominators = [k.variable(k.value(0, F32)) for _ in sums.rows]
         self.totals = Totals(k, self.denominators, ceil_div(keys, sums.along), _WEIGHTS_PER_CARRY)
         self.exchange: Memory = k.local(F32, sums.tile.rows * sums.along)

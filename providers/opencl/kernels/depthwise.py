@@ -61,9 +61,8 @@ class StripDepthwiseConv(OpenCLKernel):
             for number, total in enumerate(sums):
                 results.store(number * lanes, total.value)
             with k.unrolled(pixels) as step, k.below(first + step, k.size(loops.pixel.extent)):
-                at = emitter.at({loops.pixel: first + step}).given(
-                    0, results.load(step * lanes, lanes)
-                )
+                result = results.load(step * lanes, lanes)
+                at = emitter.at({loops.pixel: first + step}).given(0, result)
                 at.store(loops.target, at.value(loops.body))
 
     def _add_line(self, line: Emitter, element: Expr, first: Int, sums: list[Variable]) -> None:

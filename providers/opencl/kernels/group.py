@@ -26,7 +26,7 @@ LANES = 4
 class Dialect(NamedTuple):
     general: bool
     """64-bit indices, and no trust in the alignment of buffers. Few runs need either."""
-    halves: frozenset[int] = frozenset()
+    fp16_slots: frozenset[int] = frozenset()
     """The slots that store float32 in 16 bits."""
 
 
@@ -72,7 +72,9 @@ class WorkGroupBuilder(KernelBuilder):
         if (slot, dtype) not in self._memories:
             if slot not in self.slots:
                 self.slots.append(slot)
-            memory = Memory(self, dtype, HALF_SPACE if slot in self._dialect.halves else "global")
+            memory = Memory(
+                self, dtype, HALF_SPACE if slot in self._dialect.fp16_slots else "global"
+            )
             alignment = 1 if self._dialect.general else VECTOR_BYTES
             detail = self.slots.index(slot), self._place(BufferAddress(slot)), alignment
             self.prologue.append(Instruction("buffer", memory, (), detail))

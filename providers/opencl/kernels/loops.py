@@ -182,9 +182,8 @@ class _TeamPasses:
         row.hoist(body, self.nest.inner)
         with self._sweep(row) as (at, turn):
             if residual:
-                total.value, residual.value = kahan_add(
-                    total.value, residual.value + at.value(body)
-                )
+                term = residual.value + at.value(body)
+                total.value, residual.value = kahan_add(total.value, term)
             else:
                 total.value = total.value.call(combine, at.value(body))
                 totals.count()

@@ -100,11 +100,9 @@ class Panel:
         self.emitters = []
         for across, _ in self.places:
             at = k.min(first + across, last)
-            own = (
-                emitter.vector(self.across, at, lanes)
-                if lanes > 1
-                else emitter.at({self.across: at})
-            )
+            own = emitter.at({self.across: at})
+            if lanes > 1:
+                own = emitter.vector(self.across, at, lanes)
             for atom in steady:  # Compilers do not move a division out of a loop's branches.
                 own.size(atom)
             self.emitters.append(own)
@@ -113,9 +111,8 @@ class Panel:
         """Start loading into registers, from `first` in depth. Past the end there are zeros."""
         k, ragged = self.k, self.deep.extent % self.depth != 0
         with k.below(k.local_id, self.fetchers or 0, needed=self.fetchers is not None):
-            for emitter, (_, deep), staged in zip(
-                self.emitters, self.places, self.staged, strict=True
-            ):
+            members = zip(self.emitters, self.places, self.staged, strict=True)
+            for emitter, (_, deep), staged in members:
                 at, emitter = first + deep, emitter.at(indices)
                 if ragged:
                     staged.value = 0
@@ -172,10 +169,8 @@ class Accumulators:
         self.y, self.x = unravel(k.local_id, (self.down, self.along))
         self.height, self.lanes = min(LANES, tile.item_rows), min(LANES, tile.item_columns)
         self.vectors = tile.item_columns // self.lanes
-        self.rows = [
-            [k.variable(k.value(0, dtype, self.lanes)) for _ in range(self.vectors)]
-            for _ in range(tile.item_rows)
-        ]
+        zero = k.value(0, dtype, self.lanes)
+        self.rows = [[k.variable(zero) for _ in range(self.vectors)] for _ in range(tile.item_rows)]
         self.totals = Totals(k, [partial for vectors in self.rows for partial in vectors], terms)
         """`rows` holds the whole sums only once these are finished."""
 

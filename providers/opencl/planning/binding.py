@@ -17,7 +17,7 @@ from mortise.providers.opencl.kernels.group import OpenCLKernel
 class OpenCLLaunch:
     kernel: OpenCLKernel
     buffers: list[Buffer]
-    halves: frozenset[int]
+    fp16_slots: frozenset[int]
     check_messages: list[str]
     dtypes: Mapping[int, DType]
     looks_up: bool
@@ -25,11 +25,11 @@ class OpenCLLaunch:
 
 
 class DeviceLayout(Layout):
-    def __init__(self, ir: StageIR, pitches: Sequence[Shape | None], in_halves: bool) -> None:
+    def __init__(self, ir: StageIR, pitches: Sequence[Shape | None], stores_fp16: bool) -> None:
         super().__init__(ir, pitches)
-        self.half_buffers: set[Buffer] = set()
-        self._in_halves = in_halves
-        self._wants_half = False
+        self.fp16_buffers: set[Buffer] = set()
+        self._stores_fp16 = stores_fp16
+        self._wants_fp16 = False
 
     def store(self, tensor: Tensor, order: Sequence[int] | None, *, half: bool) -> None:
         """Place a tensor. With `half` and at that precision, working memory holds it in 16 bits.
@@ -37,9 +37,9 @@ class DeviceLayout(Layout):
         Only the results of products and what is mapped from them ask for it: other floats may
         be positions or counts, which 11 bits would spoil.
         """
-        self._wants_half = half and self._in_halves and tensor.dtype == F32
+        self._wants_fp16 = half and self._stores_fp16 and tensor.dtype == F32
         self.place(tensor, order)
-        self._wants_half = False
+        self._wants_fp16 = False
 
     def can_stack(self, tensors: Sequence[Tensor]) -> bool:
         is_free = all(x not in self._views and x not in self._pieces for x in tensors)
@@ -61,14 +61,14 @@ class DeviceLayout(Layout):
         self.hold(words, buffer)
         return words
 
-    def is_half(self, tensor: Tensor) -> bool:
-        return self.place(tensor).buffer in self.half_buffers
+    def is_fp16(self, tensor: Tensor) -> bool:
+        return self.place(tensor).buffer in self.fp16_buffers
 
     def _new_view(self, tensor: Tensor, order: Sequence[int] | None) -> View:
         view = super()._new_view(tensor, order)
-        if self._wants_half and isinstance(view.buffer, ArenaBuffer) and tensor not in self._pieces:
+        if self._wants_fp16 and isinstance(view.buffer, ArenaBuffer) and tensor not in self._pieces:
             view = View(ArenaBuffer(2 * tensor.size), view.strides)
-            self.half_buffers.add(view.buffer)
+            self.fp16_buffers.add(view.buffer)
         return view
 
 
@@ -80,12 +80,9 @@ class DeviceBinding(Binding):
         self._device_layout = layout
 
     def launch(self, kernel: OpenCLKernel) -> OpenCLLaunch:
-        in_halves = self._device_layout.half_buffers
-        halves = frozenset(n for n, buffer in enumerate(self.buffers) if buffer in in_halves)
-        buffers = list(self.buffers)
-        return OpenCLLaunch(
-            kernel, buffers, halves, self.check_messages, self.dtypes, self.looks_up
-        )
+        buffers, narrow = list(self.buffers), self._device_layout.fp16_buffers
+        slots = frozenset(n for n, buffer in enumerate(buffers) if buffer in narrow)
+        return OpenCLLaunch(kernel, buffers, slots, self.check_messages, self.dtypes, self.looks_up)
 
     def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Read:
         self.dtypes[self.slot(buffer)] = dtype

@@ -56,9 +56,7 @@ class GemmSchedule:
     def add(self) -> None:
         axes = self.axes
         reads = reads_of(Binding(self.plan.layout)(self.right))
-        strided = bool(reads) and step_along(reads[0], axes.column) < step_along(
-            reads[0], axes.depth
-        )
+        strided = any(step_along(x, axes.column) < step_along(x, axes.depth) for x in reads[:1])
         self.plan.add(
             "product",
             self.launches,
@@ -125,9 +123,8 @@ def plan_gemm(plan: OpenCLPlan, problem: GemmProblem) -> None:
     place = *unflatten(axes.tap, terms[:cut]), *unflatten(axes.depth, terms[cut:])
     left = left_factor(plan, partial(problem.left_at, place[:-1]), place[-1], width)
     if isinstance(problem, ConvProblem):
-        left = when(
-            problem.is_inside(place[:-1]), left, widened(word_of([problem.padding] * width))
-        )
+        padding = widened(word_of([problem.padding] * width))
+        left = when(problem.is_inside(place[:-1]), left, padding)
     (matrix,) = problem.rights
     # Only a plain matrix is read as the file has it. Stacked siblings are a `when`.
     is_rearranged = width > 1 or problem.tap_shape or matrix.body.operation == "when"

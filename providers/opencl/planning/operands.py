@@ -32,7 +32,7 @@ def operand(plan: OpenCLPlan, step: Step) -> Step:
     is_constant = all(isinstance(load.tensor.form, Constant) for load in loads)
     if is_constant and any(load.dtype not in FLOATS for load in loads):
         return step  # Quantised weights are widened in registers, never in memory.
-    as_it_is = is_cheap(step) and not plan.uploads.in_halves
+    as_it_is = is_cheap(step) and not plan.uploads.stores_fp16
     if not as_it_is and (ready := packed(plan, step)):
         return ready
     return step if is_cheap(step) else plan.stored(step)
@@ -52,11 +52,8 @@ def left_factor(
     if width > 1 and len(sources) == 1 and (source := sources.pop()) is not None:
         offsets = [plan.layout.offset(source, x.sizes) - n for n, x in enumerate(parts)]
         whole, rest = split_multiples(offsets[0], width)
-        if (
-            rest == 0
-            and len(set(offsets)) == 1
-            and (words := plan.layout.words_of(source)) is not None
-        ):
+        is_word = rest == 0 and len(set(offsets)) == 1
+        if is_word and (words := plan.layout.words_of(source)) is not None:
             return words[whole,]
     return widened(word_of(parts))
 
@@ -78,8 +75,8 @@ def packed(plan: OpenCLPlan, step: Step) -> Step | None:
         return None
     weight, key = constant
     body, dtype = step.body, step.output.dtype
-    was_half = body.operation == "cast" and body.operands[0].dtype == F16
-    half = dtype == F32 and (plan.uploads.in_halves or was_half)
+    was_fp16 = body.operation == "cast" and body.operands[0].dtype == F16
+    half = dtype == F32 and (plan.uploads.stores_fp16 or was_fp16)
 
     def values() -> Array:
         exact = interpret([step.output])[0]
@@ -91,5 +88,5 @@ def packed(plan: OpenCLPlan, step: Step) -> Step | None:
     tensor = Tensor(step.output.shape, dtype, Form())
     plan.layout.hold(tensor, buffer := PreparedBuffer(plan.uploads.of(weight, (key, half), values)))
     if half:
-        plan.layout.half_buffers.add(buffer)
+        plan.layout.fp16_buffers.add(buffer)
     return step.rearranged(tensor.shape, tensor.__getitem__)

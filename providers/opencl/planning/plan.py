@@ -36,7 +36,7 @@ class TunableOp:
 class OpenCLPlan(LaunchPlan):
     def __init__(self, ir: StageIR, uploads: Uploads, pitches: Sequence[Shape | None] = ()) -> None:
         self.uploads = uploads
-        self.layout = DeviceLayout(ir, pitches, uploads.in_halves)
+        self.layout = DeviceLayout(ir, pitches, uploads.stores_fp16)
         self.ops: list[TunableOp] = []
 
     def launch(self, describe: Callable[[Binding], OpenCLKernel]) -> OpenCLLaunch:
@@ -51,16 +51,13 @@ class OpenCLPlan(LaunchPlan):
         flops: Size = 0,
         **problem: Size,
     ) -> None:
-        self.ops.append(
-            TunableOp(operation, launches, tuple(dict.fromkeys(origins)), problem, flops)
-        )
+        nodes = tuple(dict.fromkeys(origins))
+        self.ops.append(TunableOp(operation, launches, nodes, problem, flops))
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         layout = self.layout
-        half = step.output.dtype == F32 and any(
-            layout.is_half(load.tensor) and load.tensor.size == step.output.size
-            for load in step.loads
-        )
+        sources = [x.tensor for x in step.loads if x.tensor.size == step.output.size]
+        half = step.output.dtype == F32 and any(map(layout.is_fp16, sources))
         layout.store(step.output, layout.natural_order(step) if order is None else order, half=half)
         bind = DeviceBinding(layout)
         for nest in split_reductions(loop_nest(step, bind), bind):

@@ -14,9 +14,9 @@ from mortise.providers.tensors.host import bytes_of
 
 class Uploads:
     def __init__(
-        self, context: OpenCLContext, allocator: Allocator | None, in_halves: bool
+        self, context: OpenCLContext, allocator: Allocator | None, stores_fp16: bool
     ) -> None:
-        self.context, self.allocator, self.in_halves = context, allocator, in_halves
+        self.context, self.allocator, self.stores_fp16 = context, allocator, stores_fp16
 
     def of(self, weight: Weight, key: Hashable, values: Callable[[], Array]) -> Block:
         """`values` is the weight in the form that `key` names."""

@@ -20,21 +20,9 @@ _TEAMS = {
     "exhaustive": (1, 4, 8, 16, 32, 64, 128, 256, 512),
 }
 _PIXELS = {"rapid": (1, 4), "normal": (1, 2, 4), "exhaustive": (1, 2, 4, 8)}
-_SIDES = {
-    "rapid": ((32, 4), (64, 4), (128, 8)),
-    "normal": ((1, 1), (16, 2), (32, 4), (64, 4), (64, 8), (128, 8)),
-    "exhaustive": (
-        (1, 1),
-        (16, 1),
-        (16, 2),
-        (32, 2),
-        (32, 4),
-        (64, 4),
-        (64, 8),
-        (128, 4),
-        (128, 8),
-    ),
-}
+_SIDES = {"rapid": [(32, 4), (64, 4), (128, 8)]}
+_SIDES["normal"] = sorted([*_SIDES["rapid"], (1, 1), (16, 2), (64, 8)])
+_SIDES["exhaustive"] = sorted([*_SIDES["normal"], (16, 1), (32, 2), (128, 4)])
 """A tile's side, and a work-item's part of it."""
 _DEPTHS = {"rapid": (16,), "normal": (16,), "exhaustive": (8, 16, 32)}
 _SPLITS = {"rapid": (1, 4), "normal": (1, 4, 16), "exhaustive": (1, 2, 4, 8, 16)}

@@ -112,7 +112,7 @@ class Trials:
 def _type_in(buffer: Buffer, launches: Sequence[OpenCLLaunch]) -> DType:
     launch = next(launch for launch in launches if buffer in launch.buffers)
     slot = launch.buffers.index(buffer)
-    return F16 if slot in launch.halves else launch.dtypes[slot]
+    return F16 if slot in launch.fp16_slots else launch.dtypes[slot]
 
 
 def _agree(found: Array, expected: Array) -> bool:

@@ -36,7 +36,7 @@ class Tuner:
         self._results: list[TuningResult] = []
         self._file = None
         if tuning_file is not None:
-            precision = "fp16" if uploads.in_halves else "fp32"
+            precision = "fp16" if uploads.stores_fp16 else "fp32"
             self._file = TuningFile(tuning_file, self._device, precision)
             if mode == "off" or tuning_file.exists():
                 self._results = self._file.read()
@@ -60,11 +60,8 @@ class Tuner:
             _show(self._tune_op(op, problem, Trials(op, graph, symbols, self._uploads)) + "\n")
 
     def _is_tuned(self, operation: str, problem: Mapping[str, int]) -> bool:
-        return any(
-            rule.operation == operation and rule.covers(problem)
-            for rule, mode in self._results
-            if MODES.index(mode) >= MODES.index(self.mode)
-        )
+        rules = [rule for rule, mode in self._results if mode in MODES[MODES.index(self.mode) :]]
+        return any(rule.operation == operation and rule.covers(problem) for rule in rules)
 
     def _tune_op(self, op: TunableOp, problem: Mapping[str, int], trials: Trials) -> str:
         usual = possible_rules(self._heuristics, op.operation, problem, self._device)[0].use

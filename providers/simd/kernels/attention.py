@@ -201,9 +201,8 @@ class _AttentionStages:
         queries = Streams([loops.queries], [loops.query], loops.feature, features)
         keys = Streams([loops.keys], [loops.key], loops.feature, features)
         values = Streams([loops.values], [loops.key], loops.column, columns)
-        queue = PrefetchQueue(
-            k, self.kernel.block * sum(x.total for x in (output, queries, keys, values))
-        )
+        lines = sum(x.total for x in (output, queries, keys, values))
+        queue = PrefetchQueue(k, self.kernel.block * lines)
         at = Emitter(k).at({loops.head: head, loops.feature: 0, loops.column: 0})
         wraps = first + count >= k.size(loops.query.extent)
         following = at.at({loops.head: head + wraps.cast(I64)})
@@ -228,19 +227,16 @@ class _AttentionStages:
                 total = k.variable(k.value(0, F32, lanes))
 
                 def add(vector: Emitter, done: Int) -> None:
-                    more = query.load(done, lanes).multiply_add(
-                        vector.value(loops.keys), total.value
-                    )
-                    total.value = (
-                        more if vector.mask is None else where(vector.mask, more, total.value)
-                    )
+                    element = vector.value(loops.keys)
+                    more = query.load(done, lanes).multiply_add(element, total.value)
+                    mask = vector.mask
+                    total.value = more if mask is None else where(mask, more, total.value)
 
                 key = at.at({loops.key: k.min(first + number, self.key_count - 1)})
                 k.each_vector(key, loops.feature, 0, features, add)
                 partial.store(number * lanes, total.value)
-            self.scores.store(
-                first, reduce_each([partial.load(n * lanes, lanes) for n in range(lanes)], "add")
-            )
+            partials = [partial.load(n * lanes, lanes) for n in range(lanes)]
+            self.scores.store(first, reduce_each(partials, "add"))
 
     def mix_in_place(self, at: Emitter) -> None:
         k, loops, width = self.k, self.loops, self.kernel.value_micro.nr
@@ -323,9 +319,8 @@ class _AttentionStages:
         scores, shift = self.scores.at(row * self.pitch + self.begin), self.scales.load(row)
         total = k.variable(k.value(0, F32, lanes))
         vectors = (self.end - self.begin + lanes - 1) // lanes
-        with Totals(k, [total], ceil_div(loops.key.extent, lanes), _POWERS_PER_CARRY).loop(
-            vectors
-        ) as n:
+        totals = Totals(k, [total], ceil_div(loops.key.extent, lanes), _POWERS_PER_CARRY)
+        with totals.loop(vectors) as n:
             power = vector_math.exp(scores.load(n * lanes, lanes) - shift, subnormals=False)
             scores.store(n * lanes, power)
             total.value += power

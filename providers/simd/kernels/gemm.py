@@ -96,28 +96,23 @@ class Gemm:
 
     @cached_property
     def _is_b_resident(self) -> bool:
-        return nonnegative(
-            self.micro.target.caches.resident_weights - self._panels * self._panel_bytes
-        )
+        return nonnegative(self.micro.caches.resident_weights - self._panels * self._panel_bytes)
 
     @cached_property
     def _kc(self) -> Size:
-        steps = self.step.extent
-        fitting = self.micro.target.caches.operand_block // (self.micro.nr * WORD)
-        slices = (
-            ceil_div(steps, min(fitting, LONGEST_PLAIN_DEPTH)) if self.micro.can_accumulate else 1
-        )
+        steps, fitting = self.step.extent, self.micro.caches.operand_block // (self.micro.nr * WORD)
+        longest = min(fitting, LONGEST_PLAIN_DEPTH)
+        slices = ceil_div(steps, longest) if self.micro.can_accumulate else 1
         return ceil_div(steps, slices)
 
     @cached_property
     def _mc(self) -> Size:
         micro, longest = self.micro, _LONG_BLOCK_TILES
-        most: Size = (
-            max(_SHORT_BLOCK_TILES, self.tiles_per_epilogue) if self._is_b_resident else longest
-        )
+        shortest = max(_SHORT_BLOCK_TILES, self.tiles_per_epilogue)
+        most: Size = shortest if self._is_b_resident else longest
         if not self._is_b_resident and self.a_offset is None:
             tile_bytes = micro.mr * self.step.extent * micro.a_step_bytes
-            cached = minimum(micro.target.caches.operand_block // tile_bytes, longest)
+            cached = minimum(micro.caches.operand_block // tile_bytes, longest)
             most -= (longest - cached) * minimum(cached // _FEWEST_CACHED_TILES, 1)
         tiles = ceil_div(self.row.extent, micro.mr)
         wanted = blocks_for_threads(self._panels * self.batch.extent)
@@ -217,9 +212,8 @@ class Gemm:
         panel, corrections = k.variable(0), k.variable(0)
         for output, own in self._by_output(k, block):
             number = own.batch * k.size(self._panels_of(output)) + own.panel
-            panel.value = k.address(
-                k.buffer(output.b_slot, U8).at(number * k.size(self._panel_bytes))
-            )
+            panels = k.buffer(output.b_slot, U8)
+            panel.value = k.address(panels.at(number * k.size(self._panel_bytes)))
             if output.corrections_slot is not None:
                 table = k.buffer(output.corrections_slot, I32)
                 corrections.value = k.address(table.at(number * (self.micro.vectors + 1)))
@@ -257,22 +251,20 @@ class Gemm:
         following = k.memory(a_rows.load(micro.mr - 1), U8).at(k.size(row_bytes))
         nbytes = k.size(micro.mr * row_bytes * (self.a_offset is None))
         a, a_stride = PrefetchStream(k, micro, following, nbytes, steps, 1).take()
-        is_far = a_bytes > micro.target.caches.working_set
+        is_far = a_bytes > micro.caches.working_set
         return _either(k, is_far, a, b), where(is_far, k.value(a_stride), b_stride)
 
     def _queue_epilogue(self, k: TaskBuilder, tile: RowBlock, is_last: Value) -> tuple[Memory, Int]:
         """What the tile's epilogue touches, if this run's output is too large to be in L2."""
-        nr, near = self.micro.nr, self.micro.target.caches.resident_activations
+        nr, near = self.micro.nr, self.micro.caches.resident_activations
         streams = {x: Streams([x.body, x.target], [self.row], x.column, nr) for x in self.outputs}
         queue = PrefetchQueue(k, self.micro.mr * max(stream.total for stream in streams.values()))
         for output, own in self._by_output(k, tile):
             row_bytes = output.column.extent * output.target.dtype.itemsize
             nbytes = self.batch.extent * self.row.extent * row_bytes
             if not nonnegative(near - nbytes):
-                with (
-                    k.when(is_last & (k.value(k.size(nbytes)) > near)),
-                    k.loop(own.first, own.last) as row,
-                ):
+                is_far = k.value(k.size(nbytes)) > near
+                with k.when(is_last & is_far), k.loop(own.first, own.last) as row:
                     at = {self.batch: own.batch, self.row: row, output.column: own.panel * nr}
                     queue.add(Emitter(k).at(at), streams[output])
         return queue.take()

@@ -79,9 +79,7 @@ class Im2colConv:
 
     def fit_in_cache(self, groups: int = 1) -> bool:
         """Whether the weights of so many groups stay in L2 from block to block."""
-        return (
-            groups * self.group_weights * F32.itemsize <= self.micro.target.caches.resident_weights
-        )
+        return groups * self.group_weights * F32.itemsize <= self.micro.caches.resident_weights
 
     @property
     def longest_block(self) -> int:
@@ -89,7 +87,7 @@ class Im2colConv:
         if self.fit_in_cache():
             return mr * (1 if self.points > 1 else 2)
         tile_bytes = self.points * self.depth * mr * F32.itemsize
-        tiles = self.micro.target.caches.resident_activations // tile_bytes
+        tiles = self.micro.caches.resident_activations // tile_bytes
         return mr * min(max(tiles, _FEWEST_TILES), _MOST_TILES)
 
     @cached_property
@@ -243,9 +241,8 @@ class Im2colStages:
 
     def plain_weights(self, group: Int, panel: Int) -> Memory:
         size = self.grid.taps * self.grid.channels * self.conv.micro.nr
-        return self.k.buffer(self.conv.weights_slot, F32).at(
-            (group * self.conv.panels + panel) * size
-        )
+        weights = self.k.buffer(self.conv.weights_slot, F32)
+        return weights.at((group * self.conv.panels + panel) * size)
 
     def finish(self, block: PatchBlock, output: Emitter, window: Memory, sums: Memory) -> None:
         """Store one output's columns, from sums that were computed without transforms."""
@@ -257,9 +254,8 @@ class Im2colStages:
                 value = self._unbundled(value, block.group, window, at.mask)
             at.given(0, value).assign(conv.target, conv.body)
 
-        k.each_column(
-            output, conv.column, block.panel, conv.micro.nr, store, unroll=conv.points == 1
-        )
+        unroll = conv.points == 1
+        k.each_column(output, conv.column, block.panel, conv.micro.nr, store, unroll=unroll)
 
     def _unbundled(self, sums: Value, group: Int, window: Memory, mask: Value | None) -> Value:
         """The zeros in a bundle turn one group's infinity into NaN in all the others. Sums that

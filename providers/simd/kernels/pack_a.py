@@ -31,9 +31,8 @@ class PackA:
 
     @property
     def unit_cost(self) -> Size:
-        return ceil_div(self.depth.extent, self.micro.lanes) * (
-            cost_of(self.element) + _PACKING_COST
-        )
+        vectors = ceil_div(self.depth.extent, self.micro.lanes)
+        return vectors * (cost_of(self.element) + _PACKING_COST)
 
     def emit(self, k: TaskBuilder) -> None:
         micro, steps = self.micro, ceil_div(self.depth.extent, self.micro.k_group)
@@ -48,9 +47,8 @@ class PackA:
             last_step = elements.at(k.size((steps - 1) * micro.k_group))
             with k.loop(0, micro.k_group, lanes) as done:
                 last_step.store(done, k.value(0, dtype, lanes))
-            k.each_vector(
-                Emitter(k).at({self.row: row}), self.depth, 0, k.size(self.depth.extent), evaluate
-            )
+            at = Emitter(k).at({self.row: row})
+            k.each_vector(at, self.depth, 0, k.size(self.depth.extent), evaluate)
             tile, within = split(row, micro.mr)
             with k.loop(0, k.size(steps)) as step:
                 number = (tile * k.size(steps) + step) * micro.mr + within

@@ -185,6 +185,5 @@ def blocks_for_threads(other_units: Size, per_thread: int = UNITS_PER_THREAD) ->
 
 def cost_of(*exprs: Expr) -> int:
     """Roughly the cycles for one vector of these expressions."""
-    return sum(
-        12 if e.operation in LIBRARY_FUNCTIONS else not isinstance(e, Const) for e in walk(*exprs)
-    )
+    work = [expr for expr in walk(*exprs) if not isinstance(expr, Const)]
+    return sum(12 if expr.operation in LIBRARY_FUNCTIONS else 1 for expr in work)

@@ -97,9 +97,8 @@ class BlockTranspose:
 
             line = at.at({self.written_along: written + row})
             k.one_vector(line, self.read_along, read, width, fill)
-        for n, column in enumerate(
-            transposed([square.load(n * lanes, lanes) for n in range(lanes)])
-        ):
+        rows = [square.load(n * lanes, lanes) for n in range(lanes)]
+        for n, column in enumerate(transposed(rows)):
             square.store(n * lanes, column)
         with k.loop(0, width) as column:
 

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from mortise.compiler.dtypes import I64, U8, DType
 from mortise.compiler.kernel.builder import Int, Memory
 from mortise.compiler.schedule.layout import Buffer
+from mortise.providers.simd.native.caches import Caches
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 
@@ -45,6 +46,10 @@ class MicroKernel(Buffer, ABC):
     mr: int
     vectors: int
     lanes: int
+
+    @property
+    def caches(self) -> Caches:
+        return self.target.caches
 
     @property
     def nr(self) -> int:

@@ -69,9 +69,8 @@ class WeightOnlyMicroKernel(MicroKernel):
 
     @property
     def name(self) -> str:
-        weights = (
-            f"int{self.bits}x{self.block}-{self.scale_type}-{self.zero_type or self.zero_point}"
-        )
+        zero = self.zero_type or self.zero_point
+        weights = f"int{self.bits}x{self.block}-{self.scale_type}-{zero}"
         return f"{self.dot.name if self.dot else 'float'}-{self.mr}x{self.nr}-{weights}"
 
     @property
@@ -153,10 +152,8 @@ class WeightOnlyMicroKernel(MicroKernel):
         zero = k.value(0, I32 if self.dot else F32, self.lanes)
         chains = range(2 if rows <= 2 else 1)  # A low tile has too few sums to hide the latency.
         with k.loop(0, given.steps) as step:
-            a = [
-                tile.at(step * (self.mr * self.a_step_bytes)).at(n * self.a_step_bytes)
-                for n in range(rows)
-            ]
+            first = tile.at(step * (self.mr * self.a_step_bytes))
+            a = [first.at(n * self.a_step_bytes) for n in range(rows)]
             b = given.b.at(step * self.b_step_bytes)
             for line in range(0, self.b_step_bytes, CACHE_LINE):
                 k.prefetch(b.at(_PREFETCH_BYTES + line), level=1)
@@ -178,9 +175,8 @@ class WeightOnlyMicroKernel(MicroKernel):
                 prepare = dot.prepare_a if self._bias == dot.a_bias else dot.prepare_b
                 columns = [prepare((x >> shift) & (mask * EACH_BYTE)) for x in words]
             else:
-                masked = [
-                    (x & (mask << shift)) >> (shift - self._shift_left_in(field)) for x in words
-                ]
+                down = shift - self._shift_left_in(field)
+                masked = [(x & (mask << shift)) >> down for x in words]
                 columns = [(x.bitcast(I32).cast(F32),) for x in masked]
             for row, own in zip(a, sums, strict=True):
                 values = row.viewed(I32 if dot else F32).at(first * self._fields)

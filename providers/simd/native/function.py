@@ -38,9 +38,8 @@ class NativeFunction(KernelBuilder):
         return self.compute("address", I64, 1, memory)
 
     def call(self, address: Value, *arguments: Int | Memory) -> None:
-        self.do(
-            "call", address, *(x if isinstance(x, Memory) else self.value(x) for x in arguments)
-        )
+        operands = (x if isinstance(x, Memory) else self.value(x) for x in arguments)
+        self.do("call", address, *operands)
 
     def prefetch(self, memory: Memory, level: int) -> None:
         self.do("prefetch", memory, detail=level)

@@ -74,11 +74,8 @@ def assembly(function: NativeFunction) -> str:
 def source_of(function: NativeFunction) -> str:
     bits = 32 * function.lanes
     # Without the widths, LLVM splits 512-bit vectors on CPUs for which it prefers 256.
-    return render(
-        function,
-        f'"target-cpu"="{function.target.cpu}" "min-legal-vector-width"="{bits}" '
-        f'"prefer-vector-width"="{bits}"',
-    )
+    widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    return render(function, f'"target-cpu"="{function.target.cpu}" {widths}')
 
 
 def _triple(target: Target) -> str:

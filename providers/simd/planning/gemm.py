@@ -71,9 +71,8 @@ def schedule_gemm(
 
     def describe(bind: Binding) -> Gemm:
         outputs = []
-        for step, (panels, corrections), width in zip(
-            problem.steps, bs, problem.widths, strict=True
-        ):
+        siblings = zip(problem.steps, bs, problem.widths, strict=True)
+        for step, (panels, corrections), width in siblings:
             at = problem.output_position(column := Index(3, width))
             body, target = bind(step.at(at)), bind.element(step.output, at)
             corrections_slot = None if corrections is None else bind.slot(corrections)
@@ -124,11 +123,8 @@ def _left_in_place(plan: SimdPlan, problem: GemmProblem) -> _LeftOperand | None:
     per_word, along = k_group_of(left.output.dtype), left.output.position[problem.depth_axis]
     if per_word > 1:
         offset = layout.offset(left.body.tensor, left.body.sizes)
-        if (
-            problem.depth % per_word != 0
-            or not isinstance(along, Index)
-            or stride_along(offset, along) != 1
-        ):
+        is_dense = isinstance(along, Index) and stride_along(offset, along) == 1
+        if problem.depth % per_word != 0 or not is_dense:
             return None
     if isinstance(problem, ConvProblem):
         is_nhwc = problem.has_few_channels or problem.reads_nhwc(layout)
@@ -160,9 +156,8 @@ def _copied_left(plan: SimdPlan, problem: GemmProblem, *, is_dense: bool) -> _Le
         problem = problem.with_left_in_words()
     if isinstance(problem, ConvProblem):
         problem = problem.with_explicit_padding()
-        order = (
-            None if problem.has_few_channels and problem.dtype == F32 and not is_dense else order
-        )
+        if problem.has_few_channels and problem.dtype == F32 and not is_dense:
+            order = None
     copy = _left_in_place(plan, replace(problem, left=plan.stored(problem.left, order)))
     assert copy is not None
     return copy

@@ -70,11 +70,8 @@ class PatchSchedule:
         cls, plan: SimdPlan, conv: ConvProblem, exact_nodes: frozenset[str]
     ) -> PatchSchedule | None:
         (matrix,), lanes = conv.rights, plan.target.lanes
-        if (
-            conv.dtype != F32
-            or conv.has_few_channels
-            or conv.is_depthwise(LONGEST_DEPTHWISE_WINDOW)
-        ):
+        is_depthwise = conv.is_depthwise(LONGEST_DEPTHWISE_WINDOW)
+        if conv.dtype != F32 or conv.has_few_channels or is_depthwise:
             return None
         if not (constant := constant_key(matrix)):
             return None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mortise.compiler.dtypes import F32
 from mortise.compiler.passes import run_passes
 from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
 from mortise.compiler.passes.options import PassOptions
@@ -49,21 +48,19 @@ def plan_launches(
                 plan_inverted_residual(plan, work)
             case AttentionProblem():
                 plan.layout.place(work.step.output, work.axis_order)
-                plan.launch(
-                    partial(FusedAttention.of, work, target), work.step.all_origins, work.flops
-                )
+                kernel = partial(FusedAttention.of, work, target)
+                plan.launch(kernel, work.step.all_origins, work.flops)
             case _:
                 raise TypeError(f"no schedule for {type(work).__name__}")
     return plan.launches
 
 
 def _pass_options(target: Target, options: SimdOptions) -> PassOptions:
-    resident = target.caches.resident_weights
     return PassOptions(
         optimise=options.optimise,
+        bfloat16=options.bfloat16,
         bfloat16_dots=target.has_fast_bfloat16,
-        bfloat16_weights_above=resident // F32.itemsize if options.bfloat16 else None,
-        flush_subnormals=True,
-        cached_image_bytes=target.caches.resident_activations,
-        cached_weight_bytes=resident,
+        flush_subnormals=options.optimise,
+        cached_image_bytes=target.caches.resident_activations if options.optimise else None,
+        cached_weight_bytes=target.caches.resident_weights,
     )

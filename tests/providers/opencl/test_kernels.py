@@ -84,12 +84,12 @@ def test_convolutions_of_every_kind(forced, strip):
             a = Conv<strides=[2, 1], pads=[1, 2, 1, 0]>(x, few, bias)  r = Relu(a)
             b = Conv<group=12, strides=[1, 2], dilations=[1, 2], pads=[1, 2, 1, 2]>(r, each)
             c = Conv<dilations=[2, 1], pads=[2, 1, 2, 1]>(b, dense)
-            y = Conv<group=2>(c, halves) }""",
+            y = Conv<group=2>(c, fp16_slots) }""",
         few=seeded(12, 3, 3, 3) / 5,
         bias=seeded(12),
         each=seeded(12, 1, 3, 3) / 3,
         dense=seeded(20, 12, 3, 3) / 10,
-        halves=seeded(6, 10, 1, 1) / 3,
+        fp16_slots=seeded(6, 10, 1, 1) / 3,
     )
     runs = [{"x": seeded(*shape)} for shape in ((2, 3, 5, 9), (1, 3, 3, 3))]
     request = forced(
@@ -169,7 +169,7 @@ def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
     x = np.ones((3, 4100), np.float32) * np.float32([[1], [1 + 2**-13], [1e3]])
     request = forced(product=TileConfig(4, 8, 64, 1, 4), options={"precision": "fp16"})
     y, z = run_each(request, model, {"x": x})[0]
-    # The weight rounds to 1; a sum of halves would stall at 2048; and the largest stays finite.
+    # The weight rounds to 1; a sum of fp16_slots would stall at 2048; and the largest stays finite.
     assert_array_equal(y[:, 0], [4100, 4100, 65504])
     assert_array_equal(z, 1 / 8)
 

@@ -11,9 +11,8 @@ class Vnni(DotInstruction):
 
     @staticmethod
     def runs_on(target: Target) -> bool:
-        return "avx512vnni" in target.features or (
-            target.lanes == 8 and "avxvnni" in target.features
-        )
+        has_avx_form = target.lanes == 8 and "avxvnni" in target.features
+        return has_avx_form or "avx512vnni" in target.features
 
     def accumulate(self, sums: Value, a: Operand, b: Operand) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.lanes}"
