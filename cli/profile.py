@@ -109,7 +109,7 @@ def _label(provider: str, kernel: str) -> str:
 def _nodes(nodes: Sequence[str], names: bool) -> str:
     """In short: the operators, and the name of the first node."""
     if names or not nodes:
-        return ", ".join(nodes)
+        return ", ".join(nodes) or "(a copy)"
     operators = dict.fromkeys(node.partition(" ")[0] for node in nodes)
     name = nodes[0].partition(" ")[2][1:-1]
     return f"{'+'.join(operators)} {'...' * (len(name) > _NAME_LENGTH)}{name[-_NAME_LENGTH:]}"

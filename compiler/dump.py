@@ -1,7 +1,7 @@
 """Writes what the compiler makes into the folder that `MORTISE_DUMP` names."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -39,13 +39,13 @@ class DumpFolder:
                         return type(self)(self.root, prefix)
         return self
 
-    def write(self, name: str, text: Callable[[], str]) -> None:
-        """`name` is a path within this folder. `text` is called only if there is a dump."""
+    def write(self, name: str, text: str) -> None:
+        """`name` is a path within this folder."""
         if self.root is not None:
-            path, content = self.root / self.prefix / name, text()
+            path = self.root / self.prefix / name
             with self._explaining():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(content, encoding="utf-8")
+                path.write_text(text, encoding="utf-8")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

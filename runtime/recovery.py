@@ -209,3 +209,7 @@ def _warn_of(failures: Sequence[Declined]) -> None:
         if isinstance(failure.error, DeviceFault):
             message = f"a device failed, and its nodes go to the next provider: {failure.error}"
             warnings.warn(message, ProviderWarning, stacklevel=2)
+    # Such an error is a bug in a provider. It may leave no other trace, if halves then compile.
+    if bug := next((x.error for x in failures if not isinstance(x.error, MortiseError)), None):
+        message = f"a provider's compiler failed, so the model may run more slowly: {bug!r}"
+        warnings.warn(message, ProviderWarning, stacklevel=2)

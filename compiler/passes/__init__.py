@@ -6,7 +6,6 @@ A pass takes a `StageIR` and returns a new one. It never changes what it was giv
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from mortise.compiler.dump import DumpFolder
 from mortise.compiler.ir.tensor import Tensor
@@ -58,13 +57,13 @@ PASSES = (
 
 def run_passes(outputs: Sequence[Tensor], options: PassOptions, dump: DumpFolder) -> StageIR:
     """With `MORTISE_VERIFY` set, as it is in the tests, each pass's conditions are checked."""
-    ir, printer = StageIR(outputs), IRPrinter()
-    dump.write("passes/0-lowered.txt", partial(printer.text, ir))
+    ir, printer = StageIR(outputs), IRPrinter(dump)
+    printer.write("0-lowered", ir)
     for number, each in enumerate(PASSES, 1):
         if each.applies(options):
             run = each.run
             if os.environ.get("MORTISE_VERIFY"):
                 run = verifying(each.name, run, each.needs, each.guarantees)
             ir = run(ir, options)
-            dump.write(f"passes/{number}-{each.name}.txt", partial(printer.text, ir))
+            printer.write(f"{number}-{each.name}", ir)
     return ir

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.anchors import MatMul
@@ -31,7 +32,8 @@ def recognise_attention(ir: StageIR, options: PassOptions) -> StageIR:
 
     def rule(tensor: Tensor) -> Tensor | None:
         inside: set[Tensor] = set()
-        form = _match(tensor.form, inside) if isinstance(tensor.form, MatMul) else None
+        with attributed_to(""):  # The anchor names all the nodes, in order.
+            form = _match(tensor.form, inside) if isinstance(tensor.form, MatMul) else None
         if form is None or not all(users[member] <= inside | {tensor} for member in inside):
             return None
         anchor = Tensor(tensor.shape, F32, form)

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import count
 
+from mortise.compiler.dump import DumpFolder
 from mortise.compiler.ir.scalar import Const, Expr, Load, Result, walk
-from mortise.compiler.ir.tensor import Constant, Form, Tensor, ancestry
+from mortise.compiler.ir.tensor import Constant, Form, Map, Tensor, ancestry
 from mortise.compiler.passes.rewriting import fields_of
 from mortise.compiler.problems.gemm import GemmProblem
 from mortise.compiler.schedule.steps import Problem, StageIR, Step
@@ -13,10 +15,18 @@ from mortise.compiler.schedule.steps import Problem, StageIR, Step
 class IRPrinter:
     """A tensor keeps its name, such as `%3`, from one pass to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, dump: DumpFolder) -> None:
+        self._dump, self._latest = dump, ""
         self._numbers: dict[int, int] = {}
 
-    def text(self, ir: StageIR) -> str:
+    def write(self, name: str, ir: StageIR) -> None:
+        """A pass that changed nothing gets no file."""
+        if self._dump and (text := self._text(ir)) != self._latest:
+            self._dump.write(f"passes/{name}.txt", text)
+            self._latest = text
+
+    def _text(self, ir: StageIR) -> str:
+        self._temporaries = count()
         if ir.steps:
             lines = [line for step in ir.steps for line in self._work(step)]
         else:
@@ -38,7 +48,13 @@ class IRPrinter:
             yield from self._assignment(f"{list(tensor.position)}", body)
 
     def _form(self, form: Form, hidden: str) -> str:
-        shown = {} if isinstance(form, Constant) else fields_of(form)
+        if isinstance(form, Constant):
+            return (
+                f"Constant {float(form.weight.array().item()):.8g}"
+                if form.weight.size == 1
+                else "Constant"
+            )
+        shown = {} if isinstance(form, Map) else fields_of(form)  # A map's body says it all.
         parts = [f"{name}={self._value(x)}" for name, x in shown.items() if name != hidden]
         return type(form).__name__ + f"({', '.join(parts)})" * bool(parts)
 
@@ -71,11 +87,12 @@ class IRPrinter:
         """An operation whose value is used twice gets a line of its own."""
         exprs, texts = walk(root), dict[Expr, str]()
         uses = Counter(operand for expr in exprs for operand in expr.operands)
-        for number, expr in enumerate(exprs):
+        for expr in exprs:
             texts[expr] = self._operation(expr, [texts[operand] for operand in expr.operands])
             if uses[expr] > 1 and expr.operands:
-                yield f"    t{number} = {texts[expr]}"
-                texts[expr] = f"t{number}"
+                name = f"t{next(self._temporaries)}"
+                yield f"    {name} = {texts[expr]}"
+                texts[expr] = name
         yield f"    {left} = {texts[root]}"
 
     def _operation(self, expr: Expr, operands: Sequence[str]) -> str:

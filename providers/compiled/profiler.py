@@ -24,6 +24,10 @@ class LaunchSummary(NamedTuple):
     flops: Size
     nbytes: Size
 
+    @property
+    def title(self) -> str:
+        return ", ".join(self.nodes) or "A copy in another layout"
+
 
 def summarise(
     graph: StageGraph,

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -85,7 +86,7 @@ class LaunchTable:
         *,
         general: bool = False,
     ) -> None:
-        self.context, self._graph, self._general = context, graph, general
+        self.context, self._graph, self._general, self._ops = context, graph, general, ops
         launches = [one for ways in ops.values() for _, way in ways for one in way]
         self.buffers = list(dict.fromkeys(b for launch in launches for b in launch.buffers))
         self.users: dict[int, list[tuple[TableEntry, int]]] = defaultdict(list)
@@ -150,10 +151,13 @@ class LaunchTable:
     def dump(self) -> None:
         """Write each launch's kernel as a program of its own, if there is a dump."""
         suffix = ".general.cl" if self._general else ".cl"
-        if dump := self._graph.dump:
-            for summary, kernel in zip(self.summaries, self._kernels, strict=True):
-                parts = [f"// {', '.join(summary.nodes)}", self._named(kernel.source)]
-                dump.write(summary.name + suffix, partial(program_source, parts))
+        for ways, choices in zip(self._ops.values(), self._choices, strict=True):
+            for (rule, _), (_, entries) in zip(ways, choices, strict=True):
+                for number in (entry.number for entry in entries if self._graph.dump):
+                    summary, source = self.summaries[number], self._kernels[number].source
+                    note = f"// {summary.title}\n// For {dict(rule.when) or 'all other sizes'}"
+                    text = program_source([note, _indented(self._named(source))])
+                    self._graph.dump.write(summary.name + suffix, text)
 
     def at_sizes(self, symbols: Sequence[int]) -> tuple[list[NDRange], Array] | None:
         """The launches and the values of a run, or None if it needs the general table."""
@@ -172,3 +176,11 @@ class LaunchTable:
                 return None
             values = tuple(map(wrapped, values))
         return [one for one in work if one.groups], np.array(values, np.int64)
+
+
+def _indented(source: str) -> str:
+    lines = source.splitlines(keepends=True)
+    depths = accumulate((line.count("{") - line.count("}") for line in lines), initial=0)
+    return "".join(
+        "  " * (n - line.startswith("}")) + line for n, line in zip(depths, lines, strict=False)
+    )

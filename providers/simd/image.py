@@ -1,5 +1,6 @@
 """A compiled stage as data without addresses. `SimdProgram` loads and runs it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -24,6 +25,9 @@ from mortise.providers.simd.native.dispatch import LaunchField
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import SimdLaunch
+
+_EMPTY_ASM = re.compile(r"\t(#|//)(NO_)?APP\n")
+"""The marks round the empty inline assembly that keeps values in their registers."""
 
 
 @dataclass(frozen=True)
@@ -125,15 +129,19 @@ def _dump_code(
     comment = "#" if target.is_x86 else "//"
 
     def write(stem: str, function: NativeFunction, note: str) -> None:
-        dump.write(f"{stem}.ll", lambda: f"; {note}\n{jit.source_of(function)}\n")
-        dump.write(f"{stem}.s", lambda: f"{comment} {note}\n{assembly(function)}")
+        dump.write(f"{stem}.ll", f"; {note}\n{jit.source_of(function)}\n")
+        dump.write(f"{stem}.s", f"{comment} {note}\n" + _EMPTY_ASM.sub("", assembly(function)))
 
     tables: set[MicroKernel] = set()
     for launch, summary in zip(launches, summaries, strict=True):
         called = [buffer for buffer in launch.buffers if isinstance(buffer, MicroKernel)]
         tables.update(called)
         calls = "".join(f"; calls microkernels/{table.name}_*" for table in called)
-        write(summary.name, function_of(launch.kernel, target), ", ".join(summary.nodes) + calls)
+        write(summary.name, function_of(launch.kernel, target), summary.title + calls)
     for table in tables:
         for number, function in enumerate(table.functions(), 1):
-            write(f"microkernels/{table.name}_{number}", function, f"Entry {number} of the table")
+            write(
+                f"microkernels/{table.name}_{number}",
+                function,
+                f"Multiplies {(number - 1) % table.mr + 1} rows",
+            )

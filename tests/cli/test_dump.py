@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import mortise
+from mortise.compiler.passes import PASSES
 from mortise.providers.simd.native import jit
 from tests.harness import OPENCL, SIMD, open_session, seeded, text_model
 
@@ -60,9 +61,23 @@ def test_the_architecture_page_shows_real_dumps(dump, monkeypatch, tmp_path):
     assert all(f"Simd {name} " in page for name in names)
     for name in ("0-lowered", "7-describe-problems"):
         assert (dump / f"stage1/passes/{name}.txt").read_text() in page
-    for file in (dump / "stage1/passes").glob("[1-9]*"):
-        number, name = file.stem.split("-", 1)
-        assert f"| {number} | `{name}` |" in page
+    assert all(f"| {n} | `{each.name}` |" in page for n, each in enumerate(PASSES, 1))
+    written = sorted(file.stem for file in (dump / "stage1/passes").iterdir())
+    assert written == ["0-lowered", "5-fuse", "7-describe-problems"]
+
+
+def test_a_launch_lists_the_nodes_that_a_pass_merged_into_it_in_order(provider):
+    graph = """(uint8[4,8] x, float[2,5,8] q) => (y, z) {
+        real = DequantizeLinear(x, scale)  weights = DequantizeLinear(w, scale)
+        [dense] p = MatMul(real, weights)  [relu] r = Relu(p)  y = QuantizeLinear(r, scale)
+        t = Transpose<perm=[0,2,1]>(q)  [qk] s = MatMul(q, t)  u = Softmax(s)
+        [pv] z = MatMul(u, q) }"""
+    model = text_model(graph, w=np.ones((8, 8), np.int8), scale=np.float32(0.5))
+    with mortise.record(kernels=True) as recording:
+        open_session(provider, model).run(None, {"x": np.ones((4, 8), "u1"), "q": seeded(2, 5, 8)})
+    product, attention = (event.nodes for event in recording.events if event.flops)
+    assert {"MatMul 'dense'", "Relu 'relu'"} <= set(product)
+    assert attention.index("MatMul 'qk'") < attention.index("MatMul 'pv'")
 
 
 def test_a_launch_names_the_micro_kernels_that_it_calls(dump):

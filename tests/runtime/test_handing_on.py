@@ -137,7 +137,8 @@ def test_onnx_reference_does_not_judge_inputs_that_we_found_wrong(fail_on):
 def test_a_fault_of_the_lowering_itself(fail_on, error):
     fail_on("Exp", error)
     session = open_session(SIMD, CHAIN, fallback=True)
-    assert_allclose(session.run(None, {"x": X})[0], CHAIN_RESULT, 1e-5)
+    with pytest.warns(mortise.ProviderWarning, match=f"compiler failed.*{error}"):
+        assert_allclose(session.run(None, {"x": X})[0], CHAIN_RESULT, 1e-5)
     reason = f"its compiler failed: {type(error).__name__}: {error}"
     assert moved(session.get_placement()) == {"b": {SIMD: reason}}
 
@@ -148,6 +149,7 @@ def test_a_fault_of_the_lowering_does_not_hide_a_wrong_input(fail_on):
         open_session(SIMD, RESHAPED, fallback=True).run(None, WRONG)
 
 
+@pytest.mark.filterwarnings("ignore:a provider's compiler failed")
 def test_the_node_that_the_planner_fails_on_is_found(monkeypatch):
     build = SimdProvider.build
 
@@ -162,6 +164,7 @@ def test_the_node_that_the_planner_fails_on_is_found(monkeypatch):
     assert list(moved(session.get_placement())) == ["c"]
 
 
+@pytest.mark.filterwarnings("ignore:a provider's compiler failed")
 def test_nodes_that_all_fail_become_one_partition(monkeypatch):
     monkeypatch.setattr(SimdProvider, "build", lambda self, recipe: [][0])
     session = open_session(SIMD, CHAIN, fallback=True)
@@ -186,6 +189,7 @@ def test_too_many_stages(monkeypatch):
     assert list(moved(session.get_placement())) == ["x3"]
 
 
+@pytest.mark.filterwarnings("ignore:a provider's compiler failed")
 def test_a_constant_that_cannot_be_folded(monkeypatch):
     monkeypatch.setattr(lowering, "_lower", lambda node, values: [][0])
     model = text_model("(float[n] x) => (y) { k = Neg(w)  y = Add(x, k) }", w=X)

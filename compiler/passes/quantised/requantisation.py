@@ -5,7 +5,7 @@ one offset, worked out at compile time. The result can differ from the long way 
 real number lies within rounding error of the middle between two integers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import add
 
@@ -54,7 +54,11 @@ class Requantiser:
         if (moved := _moved(real, zero, scale, _DEEPEST)) is not None:
             return Tensor(tensor.shape, U8, Map(moved))
         steps = self._steps(real, scale, tensor, _DEEPEST)
-        return None if steps is None else rounded(Tensor(tensor.shape, F32, Map(steps)), form.zero)
+        if steps is None:
+            return None
+        combined = Tensor(tensor.shape, F32, Map(steps))
+        combined.origin = "\n".join(_inlined_origins(form.real, set(combined.form.sources())))
+        return rounded(combined, form.zero)
 
     def _is_known(self, tensor: Tensor) -> bool:
         return tensor in self._fixed or isinstance(tensor.form, Constant)
@@ -108,6 +112,13 @@ class Requantiser:
             for terms, x in zip(sides, inner.operands, strict=True)
         )
         return first + [(x, -f if inner.operation == "subtract" else f) for x, f in second]
+
+
+def _inlined_origins(x: Tensor, kept: set[Tensor], depth: int = _DEEPEST) -> Iterator[str]:
+    if isinstance(x.form, Map) and x not in kept and depth:
+        for source in x.form.sources():
+            yield from _inlined_origins(source, kept, depth - 1)
+        yield x.origin
 
 
 def _precomputed(expr: Expr, like: Tensor) -> Expr:

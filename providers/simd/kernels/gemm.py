@@ -220,6 +220,7 @@ class Gemm:
         return k.memory(panel.value, U8), k.memory(corrections.value, U8)
 
     def _find_rows(self, k: TaskBuilder, tile: RowBlock, skipped: Int, a_rows: Memory) -> None:
+        skipped *= self.micro.mr if self.micro.packs_a else 1
         a = k.buffer(self.a.slot, U8).at(skipped).viewed(storage_type(self.a.dtype))
         for number in range(1 if self.micro.packs_a else self.micro.mr):
             row = k.min(tile.first + number, k.size(self.row.extent) - 1)

@@ -20,6 +20,7 @@ class PackA:
     """A unit is a row. Its last step is filled up with zeros."""
 
     micro: MicroKernel
+    batch: Index
     row: Index
     depth: Index
     element: Expr
@@ -27,7 +28,7 @@ class PackA:
 
     @property
     def units(self) -> Size:
-        return self.row.extent
+        return self.batch.extent * self.row.extent
 
     @property
     def unit_cost(self) -> Size:
@@ -43,13 +44,15 @@ class PackA:
             value = at.value(self.element).splat(k.lanes)
             elements.store(done, value if at.mask is None else where(at.mask, value, 0))
 
-        with k.loop(k.first, k.last) as row:
+        with k.loop(k.first, k.last) as unit:
+            batch, row = split(unit, k.size(self.row.extent))
             last_step = elements.at(k.size((steps - 1) * micro.k_group))
             with k.loop(0, micro.k_group, lanes) as done:
                 last_step.store(done, k.value(0, dtype, lanes))
-            at = Emitter(k).at({self.row: row})
+            at = Emitter(k).at({self.batch: batch, self.row: row})
             k.each_vector(at, self.depth, 0, k.size(self.depth.extent), evaluate)
             tile, within = split(row, micro.mr)
+            tile += batch * k.size(ceil_div(self.row.extent, micro.mr))
             with k.loop(0, k.size(steps)) as step:
                 number = (tile * k.size(steps) + step) * micro.mr + within
                 to = k.buffer(self.out_slot, U8).at(number * micro.a_step_bytes)

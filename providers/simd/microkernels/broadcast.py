@@ -48,7 +48,7 @@ class BroadcastMicroKernel(MicroKernel):
         """With as many rows as the registers hold. A biased instruction needs one spare row."""
         spare = (vectors + 1) * dot.operand_registers + dot.temporaries
         rows = (target.registers - spare) // vectors - bool(dot.a_bias)
-        return cls(target, min(rows, MOST_ROWS), vectors, target.lanes, dot)
+        return cls(target, min(max(rows, 1), MOST_ROWS), vectors, target.lanes, dot)
 
     @classmethod
     def for_columns(

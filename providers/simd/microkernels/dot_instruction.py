@@ -23,11 +23,14 @@ class DotInstruction(ABC):
     """
 
     name: ClassVar[str]
+    """Micro-kernels have this name in a dump."""
     a_type: ClassVar[DType] = U8
+    """float32, bfloat16 or uint8. No product has a left operand of any other type."""
     b_type: ClassVar[DType] = I8
     sum_type: ClassVar[DType] = I32
     """Words are loaded as this type too."""
     operand_registers: ClassVar[int] = 1
+    """How many vectors `prepare_a` and `prepare_b` each give."""
     temporaries: ClassVar[int] = 0
     """How many registers `accumulate` needs beside its operands."""
     a_bias: ClassVar[int] = 0
@@ -40,9 +43,11 @@ class DotInstruction(ABC):
     def runs_on(target: Target) -> bool: ...
 
     @abstractmethod
-    def accumulate(self, sums: Value, a: Operand, b: Operand) -> Value: ...
+    def accumulate(self, sums: Value, a: Operand, b: Operand) -> Value:
+        """The sums, with the dot product of each lane's two words added."""
 
     def prepare_a(self, words: Value) -> Operand:
+        """Takes the same word of A in every lane. `prepare_b` takes one word of each column."""
         return (words.reinterpret(self.a_type),)
 
     def prepare_b(self, words: Value) -> Operand:

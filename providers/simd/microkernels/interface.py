@@ -10,6 +10,8 @@
 
 Each is a set of functions, one for each number of rows up to MR, with the same arguments. They are
 compiled once for all layers of all models, and a kernel calls them through a table.
+
+To add one, subclass `DotInstruction` or `PackedMicroKernel`, whose operands the planner prepares.
 """
 
 from abc import ABC, abstractmethod
@@ -102,7 +104,7 @@ class MicroKernel(Buffer, ABC):
     def pack_a(self, k: NativeFunction, elements: Memory, to: Memory) -> None:
         """Pack the `k_group` elements of a step. Only a kernel that cannot read A in place does.
 
-        The kernel `PackA` then stores A as `[tile, step, row of the tile, a_step_bytes]`.
+        The kernel `PackA` then stores A as `[batch, tile, step, row of the tile, a_step_bytes]`.
         """
         raise NotImplementedError
 

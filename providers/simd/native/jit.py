@@ -105,6 +105,9 @@ def _engine(generation: int) -> Any:
 def _optimised(source: str, target: Target) -> Any:
     machine = _machine(target)
     module = llvm.parse_assembly(source, llvm.create_context())  # The global one only grows.
+    for declared in module.functions:  # LLVM gives attributes to each intrinsic that it knows.
+        if declared.name.startswith("llvm.") and not any(declared.attributes):
+            raise ValueError(f"LLVM has no intrinsic named {declared.name}")
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # Kernels are vectorised and unrolled by hand.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)

@@ -42,7 +42,7 @@ def plan_inverted_residual(plan: SimdPlan, problem: InvertedResidualProblem) -> 
     if last:
         plan.layout.hold(middle.step.output, FILTERED, middle.axis_order)
     plan.layout.place(middle.step.output, middle.axis_order)
-    expand, project = (x and schedule_gemm(plan, x, may_be_indirect=False) for x in (first, last))
+    expand, project = (x and schedule_gemm(plan, x, is_alone=False) for x in (first, last))
     depthwise, caches = _schedule_depthwise(plan, middle), plan.target.caches
 
     def describe(bind: Binding) -> InvertedResidual:

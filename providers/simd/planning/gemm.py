@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 from mortise.compiler.dtypes import F32, U8
 from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
-from mortise.compiler.ir.scalar import Load, Read
+from mortise.compiler.ir.scalar import Load, Read, when
 from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.problems.gemm import GemmProblem
 from mortise.compiler.problems.k_groups import k_group_of
@@ -27,11 +28,11 @@ from mortise.providers.simd.kernels.gemm import Gemm, GemmOutput
 from mortise.providers.simd.kernels.pack_a import PackA
 from mortise.providers.simd.kernels.quantised_gemm import QuantisedGemm
 from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
-from mortise.providers.simd.microkernels.instructions import best_instruction
+from mortise.providers.simd.microkernels.instructions import PACKED_KERNELS, best_instruction
 from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.planning.corrections import pack_saturation_safe
 from mortise.providers.simd.planning.narrow_weights import in_16_bits
-from mortise.providers.simd.planning.packing import PackedB, pack_panels
+from mortise.providers.simd.planning.packing import PackedB, pack_panels, pack_steps
 from mortise.providers.simd.planning.plan import SimdPlan
 from mortise.providers.simd.planning.weight_only import pack_weight_only
 
@@ -51,20 +52,21 @@ def plan_gemm(plan: SimdPlan, problem: GemmProblem) -> None:
 
 
 def schedule_gemm(
-    plan: SimdPlan, problem: GemmProblem, *, may_be_indirect: bool = True
+    plan: SimdPlan, problem: GemmProblem, *, is_alone: bool = True
 ) -> Callable[[Binding], Gemm]:
-    """Launches whatever the operands need, and gives the function that describes the kernel."""
+    """Launches whatever the operands need, and gives the function that describes the kernel.
+
+    A GEMM that is part of another kernel needs dense rows, which it reads in place.
+    """
     for step in problem.steps:
         plan.layout.place(step.output, problem.axis_order)
-    micro, bs = _choose_and_pack(plan, problem)
+    micro, bs = _choose_and_pack(plan, problem, may_pack_a=is_alone)
     if micro.packs_a:
         a = _packed_left(plan, problem, micro)
-    elif (found := _left_in_place(plan, problem)) and (
-        may_be_indirect or found.step_offset is None
-    ):
+    elif (found := _left_in_place(plan, problem)) and (is_alone or found.step_offset is None):
         a = found
     else:
-        a = _copied_left(plan, problem, is_dense=not may_be_indirect)
+        a = _copied_left(plan, problem, is_dense=not is_alone)
     if isinstance(micro, BroadcastMicroKernel):
         micro = replace(micro, indirect=a.step_offset is not None)
     is_quantised = problem.dtype == U8 or isinstance(problem.step.anchor, WeightOnlyMatMul)
@@ -91,11 +93,16 @@ def schedule_gemm(
     return describe
 
 
-def _choose_and_pack(plan: SimdPlan, problem: GemmProblem) -> tuple[MicroKernel, Sequence[PackedB]]:
+def _choose_and_pack(
+    plan: SimdPlan, problem: GemmProblem, *, may_pack_a: bool
+) -> tuple[MicroKernel, Sequence[PackedB]]:
     if isinstance(anchor := problem.step.anchor, WeightOnlyMatMul):
         weight_only, panels = pack_weight_only(plan, problem.step, anchor)
         return weight_only, [PackedB(panels)]
     target, rights, batch_rank = plan.target, problem.rights, len(problem.batch_shape)
+    for kind in PACKED_KERNELS if may_pack_a else ():
+        if kind.a_type == problem.dtype and (packed := kind.for_target(target)):
+            return packed, [PackedB(pack_steps(plan, x, batch_rank, packed)) for x in rights]
     columns, is_exact = estimate(problem.widths[0]), problem.widths == [estimate(problem.widths[0])]
     for may_saturate in (True, False):
         dot = best_instruction(target, problem.dtype, may_saturate=may_saturate)
@@ -164,15 +171,15 @@ def _copied_left(plan: SimdPlan, problem: GemmProblem, *, is_dense: bool) -> _Le
 
 
 def _packed_left(plan: SimdPlan, problem: GemmProblem, micro: MicroKernel) -> _LeftOperand:
-    """So far `PackA` takes only a matrix, without a batch or a window."""
-    row, depth = problem.row, Index(2, problem.depth)
-    element, steps = problem.left_at((), depth), ceil_div(problem.depth, micro.k_group)
-    row_bytes, key = steps * micro.a_step_bytes, (element, row, depth, micro)
-    if key not in plan.packed_lefts:
-        plan.packed_lefts[key] = out = ArenaBuffer(round_up(row.extent, micro.mr) * row_bytes)
-        plan.launch(
-            lambda bind: PackA(micro, row, depth, bind(element), bind.slot(out)),
-            problem.left.origins,
-        )
-    packed = plan.packed_lefts[key]
-    return _LeftOperand(lambda bind: bind.read(packed, U8, row * row_bytes), Index(2, steps), None)
+    batch, row, shape = problem.batch, problem.row, (*problem.tap_shape, problem.depth)
+    *taps, k = unflatten(term := Index(2, product(shape)), shape)
+    element, steps = problem.left_at(tuple(taps), k), ceil_div(term.extent, micro.k_group)
+    if isinstance(problem, ConvProblem):
+        element = when(problem.is_inside(tuple(taps)), element, problem.padding)
+    rows, row_bytes = round_up(row.extent, micro.mr), steps * micro.a_step_bytes
+    if (key := (micro, batch, row, term, element)) not in plan.packed_lefts:
+        plan.packed_lefts[key] = out = ArenaBuffer(batch.extent * rows * row_bytes)
+        describe = partial(PackA, micro, batch, row, term)
+        plan.launch(lambda bind: describe(bind(element), bind.slot(out)), problem.left.origins)
+    packed, offset = plan.packed_lefts[key], (batch * rows + row) * row_bytes
+    return _LeftOperand(lambda bind: bind.read(packed, U8, offset), Index(2, steps), None)

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mortise.compiler.dtypes import Array, DType
+from mortise.compiler.dtypes import I8, U8, Array, DType
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Expr, at_least, when
 from mortise.compiler.problems.k_groups import constant_in_words, in_words
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.sizes.indexing import Shape
-from mortise.compiler.sizes.symbolic import ceil_div
+from mortise.compiler.sizes.indexing import Shape, unflatten
+from mortise.compiler.sizes.symbolic import ceil_div, product
 from mortise.compiler.weights import Weight
+from mortise.providers.simd.microkernels.packed import PackedMicroKernel
 from mortise.providers.simd.planning.plan import SimdPlan
 
 
@@ -52,6 +53,21 @@ def pack_panels(
     shape = (*leading[:batch_rank], ceil_div(columns, width), *leading[batch_rank:], width)
     packed = plan.compute(matrix.rearranged(shape, element), range(len(shape)))
     return plan.layout.place(packed).buffer
+
+
+def pack_steps(plan: SimdPlan, matrix: Step, batch_rank: int, micro: PackedMicroKernel) -> Buffer:
+    """Panels in which each column has the elements of one step side by side."""
+    *leading, columns = matrix.output.shape
+    terms, group = leading[batch_rank:], micro.k_group
+
+    def element(at: Shape) -> Expr:
+        term = at[-2] * group + at[-1] % group
+        value = matrix.at((*at[:-2], *unflatten(term, terms), at[-1] // group))
+        dtype = I8 if micro.a_type == U8 else micro.a_type
+        return when(at_least(product(terms) - 1, term), value.cast(dtype), 0)
+
+    shape = *leading[:batch_rank], ceil_div(product(terms), group), columns * group
+    return pack_panels(plan, matrix.rearranged(shape, element), batch_rank, micro.nr * group)
 
 
 def pack_derived(

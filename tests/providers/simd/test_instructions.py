@@ -1,31 +1,31 @@
 """Whatever implements the interfaces of instructions and micro-kernels works under the driver."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from mortise.compiler.dtypes import BF16, F32, U8, U32
-from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
+from mortise.compiler.dtypes import BF16, F32, I8, I32, U8, U32
 from mortise.providers.simd.microkernels.dot_instruction import DotInstruction
-from mortise.providers.simd.microkernels.instructions import INSTRUCTIONS
+from mortise.providers.simd.microkernels.instructions import INSTRUCTIONS, PACKED_KERNELS
+from mortise.providers.simd.microkernels.packed import PackedMicroKernel
 from mortise.providers.simd.native.caches import Caches
 from mortise.providers.simd.native.target import choose_target, host_targets
 from mortise.providers.simd.planning import gemm
-from tests.harness import SIMD, run_each, seeded, text_model
+from tests.harness import SIMD, open_session, run_each, seeded, text_model
 from tests.harness.error_bounds import assert_accurate, exact
-from tests.providers.simd.expected import convolution, direct_convolution, names
+from tests.providers.simd.expected import convolution, direct_convolution
 
 ROWS = (1, 2, 5, 23)
 
 
-def documented_instruction():
+def documented(name):
     text = (Path(__file__).parents[3] / "CONTRIBUTING.md").read_text("utf-8")
-    (sample,) = (x for x in re.findall(r"```python\n(.*?)```", text, re.S) if "DotInstruction" in x)
+    (sample,) = (x for x in re.findall(r"```python\n(.*?)```", text, re.S) if f"class {name}" in x)
     exec(sample, scope := {"__name__": __name__})
-    return scope["WideningMultiply"]()
+    return scope[name]
 
 
 class PortableBfloat16(DotInstruction):
@@ -50,89 +50,118 @@ class PortableBfloat16(DotInstruction):
         return sums + a[0] * b[0] + a[1] * b[1]
 
 
+class Quadruples(PackedMicroKernel):
+    """Covers four bytes in a step, as the matrix instructions for int8 do."""
+
+    name = "quadruples"
+    a_type, sum_type, k_group = U8, I32, 4
+
+    @classmethod
+    def for_target(cls, target):
+        return cls(target, mr=3, vectors=1, lanes=target.lanes)
+
+    def emit(self, k, given, rows):
+        a, b, nr = k.memory(given.a_rows.load(0), U8), given.b.viewed(I8), self.nr
+        for row in range(rows):
+            total = k.variable(k.value(0, I32, nr))
+            with k.loop(0, given.steps) as step:
+                columns = b.load(step * 4 * nr, 4 * nr).cast(I32)
+                for n in range(4):
+                    term = a.load((step * self.mr + row) * 4 + n).cast(I32)
+                    total.value += term * columns.shuffle(range(n, 4 * nr, 4))
+            given.c.store(row * given.c_pitch, total.value)
+
+
+EXAMPLES = documented("WideningMultiply")(), PortableBfloat16(), documented("Pairs"), Quadruples
+KERNELS = [*INSTRUCTIONS, *PACKED_KERNELS, *EXAMPLES]
+
+
 def runnable(*a_types):
-    """Each instruction with each of this CPU's instruction sets that has it."""
-    return [
-        pytest.param(dot, isa, id=f"{dot.name}-{isa}")
-        for dot in [*INSTRUCTIONS, documented_instruction(), PortableBfloat16()]
-        for isa, target in host_targets().items()
-        if dot.a_type in a_types and dot.runs_on(target)
-    ]
+    """Each kernel with each of this CPU's instruction sets that has it, or a skip if none has."""
+    for kernel in (x for x in KERNELS if x.a_type in a_types):
+        runs_on = kernel.runs_on if isinstance(kernel, DotInstruction) else kernel.for_target
+        isas = [isa for isa, target in host_targets().items() if runs_on(target)]
+        yield from (pytest.param(kernel, isa, id=f"{kernel.name}-{isa}") for isa in isas)
+        if not isas:
+            skip = pytest.mark.skip(reason=f"this CPU cannot run {kernel.name}")
+            yield pytest.param(kernel, None, id=kernel.name, marks=skip)
 
 
-@pytest.fixture
-def preferred(dot, isa, monkeypatch):
-    """The planner chooses this instruction, and takes bfloat16 dot products to be fast."""
-    listed = "mortise.providers.simd.microkernels.instructions.INSTRUCTIONS"
-    monkeypatch.setattr(listed, [dot, *INSTRUCTIONS])
+def prefer(kernel, isa, monkeypatch):
+    """The planner chooses this kernel, and takes bfloat16 dot products to be fast."""
+    is_dot = isinstance(kernel, DotInstruction)
+    dots = [kernel] * is_dot + INSTRUCTIONS + [PortableBfloat16()]
+    monkeypatch.setattr("mortise.providers.simd.microkernels.instructions.INSTRUCTIONS", dots)
+    monkeypatch.setattr(gemm, "PACKED_KERNELS", [] if is_dot else [kernel])
     monkeypatch.setitem(host_targets(), isa, replace(choose_target(isa), has_fast_bfloat16=True))
 
 
-def instructions_in(plans):
-    return {kernel.micro.dot for plan in plans for kernel in plan if hasattr(kernel, "micro")}
+def multiplied_with(plans):
+    micros = (kernel.micro for plan in plans for kernel in plan if hasattr(kernel, "micro"))
+    return {getattr(micro, "dot", type(micro)) for micro in micros}
 
 
-@pytest.mark.parametrize(("dot", "isa"), runnable(U8))
-def test_an_instruction_for_bytes_gives_exact_sums(dot, isa, preferred, plans):
+def test_every_kernel_has_a_type_that_products_have():
+    assert {kernel.a_type for kernel in KERNELS} == {U8, BF16, F32}
+
+
+@pytest.mark.parametrize(("kernel", "isa"), list(runnable(U8)))
+def test_a_kernel_for_bytes_gives_exact_sums(kernel, isa, plans, monkeypatch):
+    prefer(kernel, isa, monkeypatch)
     random = np.random.default_rng(0)
-    w, filters = (random.integers(-64, 64, shape, np.int8) for shape in ((70, 37), (9, 8, 3, 3)))
-    w[:2, 0], w[2:4, 1] = 127, -128
-    graph = """(uint8[m,70] x, uint8[1,8,m,5] image) => (y, z) {
-        y = MatMulInteger(x, w)  z = ConvInteger<pads=[1,1,1,1]>(image, filters) }"""
-    runs = [
-        {
-            "x": random.integers(0, 256, (m, 70), U8),
-            "image": random.integers(0, 256, (1, 8, m, 5), U8),
-        }
-        for m in ROWS
-    ]
-    results = run_each((SIMD, {"isa": isa}), text_model(graph, w=w, filters=filters), *runs)
-    assert instructions_in(plans) == {dot}
+    w, filters = (random.integers(-64, 64, shape, I8) for shape in ((2, 70, 37), (9, 7, 3, 3)))
+    w[0, :2, 0], w[1, 2:4, 1] = 127, -128
+    graph = """(uint8[2,m,70] x, uint8[1,7,m,5] image) => (y, z) {
+        y = MatMulInteger(x, w)  z = ConvInteger<pads=[1,1,1,1]>(image, filters, zero) }"""
+    shapes = [{"x": (2, m, 70), "image": (1, 7, m, 5)} for m in ROWS]
+    runs = [{name: random.integers(0, 256, x, U8) for name, x in run.items()} for run in shapes]
+    model = text_model(graph, w=w, filters=filters, zero=np.uint8(9))
+    results = run_each((SIMD, {"isa": isa}), model, *runs)
+    assert multiplied_with(plans) == {kernel}
     for feeds, (y, z) in zip(runs, results, strict=True):
         np.testing.assert_array_equal(y, feeds["x"].astype(int) @ w)
-        np.testing.assert_array_equal(z, convolution(feeds["image"], filters, pads=[1] * 4))
+        np.testing.assert_array_equal(z, convolution(feeds["image"] - 9.0, filters, pads=[1] * 4))
 
 
-@pytest.mark.parametrize(("dot", "isa"), runnable(F32, BF16))
-def test_an_instruction_for_floats_sums_in_float32(dot, isa, preferred, plans):
+@pytest.mark.parametrize(("kernel", "isa"), list(runnable(F32, BF16)))
+def test_a_kernel_for_floats_sums_in_float32(kernel, isa, plans, monkeypatch):
+    prefer(kernel, isa, monkeypatch)
     w, runs = seeded(302, 37), [{"x": seeded(m, 302)} for m in ROWS]
-    options = {"isa": isa, "precision": "bf16" if dot.a_type == BF16 else "fp32"}
+    options = {"isa": isa, "precision": "bf16" if kernel.a_type == BF16 else "fp32"}
     model = text_model("(float[m,302] x) => (y) { y = MatMul(x, w) }", w=w)
     results = run_each((SIMD, options), model, *runs)
-    assert instructions_in(plans) == {dot}
+    assert multiplied_with(plans) == {kernel}
     for feeds, (y,) in zip(runs, results, strict=True):
-        a, b = (x.astype(dot.a_type).astype(float) for x in (feeds["x"], w))
+        a, b = (x.astype(kernel.a_type).astype(float) for x in (feeds["x"], w))
         assert_accurate(y, exact(a) @ b, l2=5e-6)
 
 
-@dataclass(frozen=True)
-class PackedLeft(BroadcastMicroKernel):
-    """Reads all rows of a step from one place, as a matrix instruction would."""
-
-    name = "packed-left"
-    can_accumulate = False
-
-    def pack_a(self, k, elements, to):
-        to.viewed(F32).store(0, elements.load(0))
-
-    def emit(self, k, given, rows):
-        tile, panel = k.memory(given.a_rows.load(0), F32), given.b.viewed(F32)
-        for row in range(rows):
-            for column in range(0, self.nr, self.lanes):
-                total = k.variable(k.value(0, F32, self.lanes))
-                with k.loop(0, given.steps) as step:
-                    a = tile.load(step * self.mr + row).splat(self.lanes)
-                    total.value += a * panel.load(step * self.nr + column, self.lanes)
-                given.c.store(given.c_pitch * row + column, total.value)
+@pytest.mark.parametrize(("kernel", "isa"), list(runnable(F32)))
+def test_a_kernel_takes_batches_windows_and_fed_operands(kernel, isa, plans, monkeypatch):
+    prefer(kernel, isa, monkeypatch)
+    graph = """(float[3,m,k] a, float[3,k,n] b, float[2,6,m,9] image) => (y, z) {
+        y = MatMul(a, b)  z = Conv<group=2, strides=[1,2]>(image, filters) }"""
+    filters = seeded(40, 3, 3, 3)
+    feeds = {"a": seeded(3, 11, 63), "b": seeded(3, 63, 21), "image": seeded(2, 6, 11, 9)}
+    ((y, z),) = run_each((SIMD, {"isa": isa}), text_model(graph, filters=filters), feeds)
+    assert multiplied_with(plans) == {kernel}
+    assert_accurate(y, exact(feeds["a"]) @ feeds["b"], l2=1e-6)
+    wanted = direct_convolution(feeds["image"], filters, group=2, strides=[1, 2])
+    assert_accurate(z, wanted, l2=1e-6)
 
 
-def test_the_driver_packs_the_left_operand_for_a_micro_kernel_that_asks(plans, monkeypatch):
-    monkeypatch.setattr(gemm, "BroadcastMicroKernel", PackedLeft)
-    w, runs = seeded(70, 37), [{"x": seeded(m, 70)} for m in (*ROWS, 500)]
-    model = text_model("(float[m,70] x) => (y) { a = Abs(x)  y = MatMul(a, w) }", w=w)
-    for feeds, (y,) in zip(runs, run_each(SIMD, model, *runs), strict=True):
-        assert_accurate(y, exact(abs(feeds["x"])) @ w, l2=1e-6)
-    assert names(plans[0])[-2:] == ["PackA", "Gemm"]
+class Misspelt(PortableBfloat16):
+    a_type = b_type = F32
+
+    def accumulate(self, sums, a, b):
+        return sums.kernel.intrinsic("llvm.no.such.thing", F32, sums.lanes, sums)
+
+
+def test_a_kernel_that_cannot_be_compiled_is_reported(monkeypatch):
+    prefer(Misspelt(), choose_target(None).isa, monkeypatch)
+    model = text_model("(float[3,8] x) => (y) { y = MatMul(x, w) }", w=seeded(8, 8))
+    with pytest.raises(ValueError, match=r"LLVM has no intrinsic named llvm\.no\.such\.thing"):
+        open_session(SIMD, model).run(None, {"x": seeded(3, 8)})
 
 
 @pytest.mark.parametrize("l2", [256 << 10, 1280 << 10, 2 << 20])

@@ -8,6 +8,7 @@ from mortise.providers.simd.microkernels.instructions.pmaddubsw import Pmaddubsw
 from mortise.providers.simd.microkernels.instructions.sdot import Sdot
 from mortise.providers.simd.microkernels.instructions.vnni import Vnni
 from mortise.providers.simd.microkernels.instructions.widening import Pmaddwd, Sadalp
+from mortise.providers.simd.microkernels.packed import PackedMicroKernel
 from mortise.providers.simd.native.target import Target
 
 INSTRUCTIONS: list[DotInstruction] = [
@@ -21,6 +22,9 @@ INSTRUCTIONS: list[DotInstruction] = [
     Sadalp(),
 ]
 """Of those for one type, the fastest comes first."""
+
+PACKED_KERNELS: list[type[PackedMicroKernel]] = []
+"""For instructions of any other shape. The planner prefers the first that suits to all above."""
 
 
 def instructions_for(target: Target, a_type: DType) -> list[DotInstruction]:
