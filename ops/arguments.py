@@ -36,7 +36,7 @@ def size_of(value: Tensor | int) -> Size:
 
 def scalar_of(x: Tensor) -> Tensor:
     if not guards.is_equal(x.size, 1):
-        raise InvalidArgument(f"one value was expected, not the shape {guards.describe(x.shape)}")
+        raise guards.invalid("one value was expected, not the shape {}", x.shape)
     return reshape(x, ())
 
 

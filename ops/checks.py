@@ -15,14 +15,12 @@ def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> N
     if x.rank < least or (most is not None and x.rank > most):
         bounded = " to ".join(map(str, sorted({least, most or least})))
         wanted = f"{least} or more" if most is None else bounded
-        raise InvalidArgument(f"{what} has the shape {guards.describe(x.shape)}, not rank {wanted}")
+        raise guards.invalid("{} has the shape {}, not rank {}", what, x.shape, wanted)
 
 
 def require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
     if x.rank != len(shape) or not all(map(guards.is_equal, x.shape, shape)):
-        raise InvalidArgument(
-            f"{what} has the shape {guards.describe(x.shape)}, not {guards.describe(shape)}"
-        )
+        raise guards.invalid("{} has the shape {}, not {}", what, x.shape, shape)
 
 
 def require_count(found: int, wanted: int, what: str) -> None:
@@ -34,9 +32,8 @@ def broadcast_one_way(x: Tensor, shape: Shape, what: str) -> Tensor:
     """`x` itself, once it is sure that broadcasting it to `shape` does not enlarge that."""
     joined = broadcast_shapes(shape, x.shape)
     if len(joined) > len(shape) or not all(map(guards.is_equal, joined, shape)):
-        raise InvalidArgument(
-            f"{what} has the shape {guards.describe(x.shape)}, which does not broadcast to "
-            f"{guards.describe(shape)}"
+        raise guards.invalid(
+            "{} has the shape {}, which does not broadcast to {}", what, x.shape, shape
         )
     return x
 
@@ -44,7 +41,7 @@ def broadcast_one_way(x: Tensor, shape: Shape, what: str) -> Tensor:
 def divided(length: Size, divisor: int, problem: str) -> Size:
     """The exact quotient. The two `{}` in `problem` stand for the length and the divisor."""
     if divisor < 1 or not guards.is_equal(length % divisor, 0):
-        raise InvalidArgument(problem.format(guards.hint(length), divisor))
+        raise guards.invalid(problem, length, divisor)
     return length // divisor
 
 

@@ -83,7 +83,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     require_shape(values, [2], "the values")
     count = size_of(depth.cast(I64))
     if guards.is_less(count, 1):
-        raise InvalidArgument(f"its depth has to be positive, not {guards.hint(count)}")
+        raise guards.invalid("its depth has to be positive, not {}", count)
 
     def element(at: Shape) -> Expr:
         index = indices[replaced(at, axis)].cast(I64)

@@ -35,7 +35,7 @@ def after_checks(element: Expr, positions: Iterable[Size]) -> Expr:
 
 def _refuse_empty(data: Tensor, axes: range, indices: Tensor) -> None:
     if 0 not in indices.shape and any(data.shape[axis] == 0 for axis in axes):
-        raise InvalidArgument(f"no index is in range for the shape {guards.describe(data.shape)}")
+        raise guards.invalid("no index is in range for the shape {}", data.shape)
 
 
 @op("Gather")
@@ -81,10 +81,7 @@ def require_inside(data: Tensor, indices: Tensor, axis: int) -> None:
     require_rank(indices, "the indices", data.rank, data.rank)
     _refuse_empty(data, range(axis, axis + 1), indices)
     if any(guards.is_less(data.shape[n], indices.shape[n]) for n in range(data.rank) if n != axis):
-        raise InvalidArgument(
-            f"indices of shape {guards.describe(indices.shape)} reach outside "
-            f"{guards.describe(data.shape)}"
-        )
+        raise guards.invalid("indices of shape {} reach outside {}", indices.shape, data.shape)
 
 
 @op("GatherND")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from mortise.compiler.dtypes import F32, F64, DType
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import anchored, matmul
 from mortise.compiler.ir.arithmetic import A
 from mortise.compiler.ir.attention import Attention, per_head_operands, shared_heads
@@ -24,7 +23,7 @@ def split_heads(x: Tensor, count: int, what: str) -> Tensor:
     """From `[batch, tokens, heads * features]`."""
     require_rank(x, what, 3, 3)
     if count < 1 or not guards.is_equal(x.shape[2] % count, 0):
-        raise InvalidArgument(f"{what} of {guards.describe(x.shape)} cannot form {count} heads")
+        raise guards.invalid("{} of {} cannot form {} heads", what, x.shape, count)
     return transpose(reshape(x, (*x.shape[:2], count, x.shape[2] // count)), _BY_TOKEN)
 
 

@@ -1,7 +1,6 @@
 """onnxruntime's operators for weights quantised in blocks, and packed several to a byte."""
 
 from mortise.compiler.dtypes import F32, I64, U8, is_integer
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import broadcast_to, replaced, reshape
@@ -80,7 +79,7 @@ def _regrouped(
 ) -> Tensor:
     """The weights, where `groups` says which scale each step of the sum has."""
     if guards.is_less(groups.size, depth):
-        raise InvalidArgument(f"g_idx has {guards.hint(groups.size)} elements, but K is {depth}")
+        raise guards.invalid("g_idx has {} elements, but K is {}", groups.size, depth)
     lines = reshape(packed, (packed.shape[0], packed.shape[1] * packed.shape[2]))
     blocks, message = scales.shape[1], check_message("an element of g_idx is out of range")
 

@@ -45,7 +45,7 @@ def _require_regions(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int])
     if len(bins) != 2 or min(bins) < 1:
         raise InvalidArgument(f"the pooled shape {list(bins)} should be two positive lengths")
     if rois.shape[0] != 0 and 0 in (x.shape[0], *x.shape[2:]):
-        raise InvalidArgument(f"an input of shape {guards.describe(x.shape)} has no regions")
+        raise guards.invalid("an input of shape {} has no regions", x.shape)
 
 
 def _longest(lengths: Sequence[Tensor]) -> Size:

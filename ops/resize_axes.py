@@ -132,9 +132,7 @@ def _lost_in_division(top: Expr, bottom: Expr) -> Expr:
 def by_sizes(lengths: Shape, sizes: Sequence[Size], policy: str, real: DType) -> list[Stretch]:
     pairs = list(zip(lengths, sizes, strict=True))
     if any(guards.is_less(n, 0) or guards.is_equal(n, 0) != (have == 0) for have, n in pairs):
-        raise InvalidArgument(
-            f"cannot resize {guards.describe(lengths)} to {guards.describe(sizes)}"
-        )
+        raise guards.invalid("cannot resize {} to {}", lengths, sizes)
     if policy == "stretch" or not pairs:
         return [Stretch(have, want, _ratio(want, have, real)) for have, want in pairs]
     choose = Expr.minimum if policy == "not_larger" else Expr.maximum

@@ -1,6 +1,5 @@
 """Rotary position embeddings."""
 
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Expr, at_least, when
 from mortise.compiler.ir.tensor import Tensor, broadcast_position, shared, tabulate
@@ -19,9 +18,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     batch, _, tokens, features = x.shape
     pairs = cos.shape[-1]
     if guards.is_less(features, 2 * pairs):
-        raise InvalidArgument(
-            f"{guards.hint(features)} features are too few for {guards.hint(pairs)} angles"
-        )
+        raise guards.invalid("{} features are too few for {} angles", features, pairs)
     angles = batch, tokens, pairs
     require_shape(sin, cos.shape, "the table of sines")
     broadcast_one_way(cos, angles, "the table of cosines")

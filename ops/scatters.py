@@ -108,7 +108,7 @@ def tensor_scatter(
     starts = full(past.shape[:1], 0, I64) if write_indices is None else write_indices
     require_shape(starts, past.shape[:1], "the write indices")
     if guards.is_less(room, count):
-        raise InvalidArgument(f"{guards.hint(count)} updates do not fit into {guards.hint(room)}")
+        raise guards.invalid("{} updates do not fit into {}", count, room)
     if 0 in update.shape:
         return past
 

@@ -1,7 +1,6 @@
 """Operators that sort or select elements by their values."""
 
 from mortise.compiler.dtypes import BOOL, I64
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import load_or, narrow, reduce, replaced, reshape
 from mortise.compiler.ir.procedures import (
     arange,
@@ -43,7 +42,7 @@ def top_k(
     axis, count = axis_of(axis, x.rank), size_of(k)
     length, strides = x.shape[axis], dense_strides(replaced(x.shape, axis))
     if guards.is_less(count, 0) or guards.is_less(length, count):
-        raise InvalidArgument(f"cannot take {guards.hint(count)} of {guards.hint(length)} elements")
+        raise guards.invalid("cannot take {} of {} elements", count, length)
     keys = elementwise(lambda v: ~sort_key(v) if largest else sort_key(v), _rows(x, axis))
     order = sort_order(reshape(keys, (*keys.shape, 1)), count)
     shape = replaced(x.shape, axis, count)

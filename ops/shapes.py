@@ -73,7 +73,7 @@ def squeeze(x: Tensor, axes: Integers = ()) -> Tensor:
     if not dropped:
         return movement.reshape(x, [n for n in x.shape if not guards.is_equal(n, 1)])
     if not all(guards.is_equal(x.shape[axis], 1) for axis in dropped):
-        raise InvalidArgument(f"cannot squeeze the axes {dropped} of {guards.describe(x.shape)}")
+        raise guards.invalid("cannot squeeze the axes {} of {}", dropped, x.shape)
     return movement.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
 
 
@@ -135,9 +135,7 @@ def split(
         if num_outputs is not None:
             lengths = [guards.clamp(whole - each * n, 0, each) for n in range(output_count)]
     if len(lengths) != output_count or not guards.is_equal(total(lengths), whole):
-        raise InvalidArgument(
-            f"cannot split {guards.hint(whole)} into {output_count} of {guards.describe(lengths)}"
-        )
+        raise guards.invalid("cannot split {} into {} of {}", whole, output_count, lengths)
     return [movement.narrow(x, axis, total(lengths[:i]), n) for i, n in enumerate(lengths)]
 
 

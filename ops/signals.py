@@ -26,7 +26,7 @@ _FAR_BELOW_ROUNDING = 2.0**-60
 def _positive(value: Tensor | Size, what: str) -> Size:
     size = size_of(value) if isinstance(value, Tensor) else value
     if guards.is_less(size, 1):
-        raise InvalidArgument(f"{what} is {guards.hint(size)}, but has to be positive")
+        raise guards.invalid("{} is {}, but has to be positive", what, size)
     return size
 
 
@@ -118,9 +118,7 @@ def stft(
         window = reshape(window, [window.size])
         require_shape(window, (length,), "the window")
     if guards.is_less(samples, length):
-        raise InvalidArgument(
-            f"a frame of {guards.hint(length)} is longer than the signal of {guards.hint(samples)}"
-        )
+        raise guards.invalid("a frame of {} is longer than the signal of {}", length, samples)
     wide, frames = widened(signal), (samples - length) // step + 1
 
     def frame(line: Shape, number: Size, part: Size) -> Expr:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from mortise.compiler.dtypes import F64, working_type
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reshape, swap_last_axes
@@ -70,7 +69,7 @@ def grid_sample(
     require_rank(grid, "the grid", x.rank, x.rank)
     require_shape(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), "the grid")
     if 0 in x.shape[2:] and 0 not in grid.shape:
-        raise InvalidArgument(f"an input of shape {guards.describe(x.shape)} has nothing to sample")
+        raise guards.invalid("an input of shape {} has nothing to sample", x.shape)
     real = F64 if x.dtype == F64 else working_type(grid.dtype)
 
     def coordinate(axis: int, at: Shape) -> Expr:
@@ -94,7 +93,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
     require_rank(size, "the size", 1, 1)
     lengths = sizes_of(size)
     if len(lengths) not in (4, 5):
-        raise InvalidArgument(f"the size {guards.describe(lengths)} should have 4 or 5 lengths")
+        raise guards.invalid("the size {} should have 4 or 5 lengths", lengths)
     batch, _, *image = lengths
     require_shape(theta, (batch, len(image), len(image) + 1), "theta")
     matrix = widened(theta)

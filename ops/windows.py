@@ -71,7 +71,7 @@ def window_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) ->
     if kernel_shape:
         require_shape(weights, (*weights.shape[:2], *kernel_shape), "the filters")
     if 0 in weights.shape[2:]:
-        raise InvalidArgument(f"filters of shape {guards.describe(weights.shape)} have no taps")
+        raise guards.invalid("filters of shape {} have no taps", weights.shape)
     return weights.shape[2:]
 
 
@@ -90,9 +90,7 @@ def slide(
     rank, auto_pad, is_pool = len(source), given.auto_pad, isinstance(given, PoolAttributes)
     ceil_mode = isinstance(given, PoolAttributes) and given.ceil_mode
     if len(kernel) != rank or any(guards.is_less(length, 1) for length in kernel):
-        raise InvalidArgument(
-            f"a window of {guards.describe(kernel)} does not suit {guards.describe(source)}"
-        )
+        raise guards.invalid("a window of {} does not suit {}", kernel, source)
     strides = steps_per_axis(given.strides, rank, "strides")
     dilations = steps_per_axis(given.dilations, rank, "dilations")
     pads = per_axis(given.pads, 2 * rank, "pads", 0)
@@ -113,9 +111,7 @@ def slide(
         if ceil_mode and not guards.is_less((length - 1) * stride, have + before):
             length -= 1  # No window starts in the padding behind.
         if guards.is_less(length, 0):
-            raise InvalidArgument(
-                f"a window of {guards.describe(kernel)} does not fit into {guards.describe(source)}"
-            )
+            raise guards.invalid("a window of {} does not fit into {}", kernel, source)
         windows.append(Window(kernel[axis], stride, dilations[axis], before))
         lengths.append(length)
         afters.append(after)

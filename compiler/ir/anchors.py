@@ -55,13 +55,14 @@ class Conv(Anchor):
     groups: int
 
     def expand(self, shape: Shape) -> Tensor:
-        x, weights = self.operands
+        x, weights, *padding = self.operands  # Only `QuantisedConv` pads with other than 0.
+        outside = padding[0][()] if padding else 0
 
         def term(at: Shape, inner: Shape) -> Expr:
             group = at[1] // (shape[1] // self.groups or 1)
             channel = group * weights.shape[1] + inner[0]
             sources = window_sources(self.windows, at[2:], inner[1:])
-            return load_or(x, (at[0], channel, *sources), 0) * weights[at[1], *inner]
+            return load_or(x, (at[0], channel, *sources), outside) * weights[at[1], *inner]
 
         return fold("add", shape, weights.shape[1:], term)
 
@@ -84,9 +85,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     left = a if a.rank > 1 else reshape(a, (1, *a.shape))
     right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
     if not guards.is_equal(left.shape[-1], right.shape[-2]):
-        raise InvalidArgument(
-            f"cannot multiply {guards.describe(a.shape)} by {guards.describe(b.shape)}"
-        )
+        raise guards.invalid("cannot multiply {} by {}", a.shape, b.shape)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     operands = tuple(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
     shape = *batch, left.shape[-2], right.shape[-1]
@@ -99,8 +98,7 @@ def convolve(
 ) -> Tensor:
     """A convolution whose result has the spatial `lengths`."""
     if groups < 1 or not guards.is_equal(weights.shape[0] % groups, 0):
-        filters = guards.hint(weights.shape[0])
-        raise InvalidArgument(f"{filters} filters cannot form {groups} groups")
+        raise guards.invalid("{} filters cannot form {} groups", weights.shape[0], groups)
     channels = weights.shape[1] * groups
     guards.require_equal(x.shape[1], channels, "the channels of the input and of the filters")
     shape = settled((x.shape[0], weights.shape[0], *lengths))

@@ -4,6 +4,7 @@ Tensors, scalar expressions and a kernel's vector values all derive from `Arithm
 formula serves each level. Python numbers take the type of the other operands.
 """
 
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from mortise.compiler.dtypes import BOOL, DType, Number
@@ -14,6 +15,17 @@ LIBRARY_FUNCTIONS = frozenset(
     | {"sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p"}
 )
 """Operations on floats that no instruction performs. `interpreter` defines every operation."""
+
+
+A = TypeVar("A", bound="Arithmetic")
+
+
+def _operator(operation: str) -> Callable[[A, A | Number], A]:
+    return lambda self, other: self.apply(operation, self, other)
+
+
+def _reflected(operation: str) -> Callable[[A, A | Number], A]:
+    return lambda self, other: self.apply(operation, other, self)
 
 
 class Arithmetic:
@@ -32,34 +44,20 @@ class Arithmetic:
     def bitcast(self, dtype: DType) -> Self:
         return self if dtype == self.dtype else self.apply("bitcast", self, dtype=dtype)
 
-    def __add__(self, other: Self | Number) -> Self:
-        return self.apply("add", self, other)
-
-    def __radd__(self, other: Number) -> Self:
-        return self.apply("add", other, self)
-
-    def __sub__(self, other: Self | Number) -> Self:
-        return self.apply("subtract", self, other)
-
-    def __rsub__(self, other: Number) -> Self:
-        return self.apply("subtract", other, self)
-
-    def __mul__(self, other: Self | Number) -> Self:
-        return self.apply("multiply", self, other)
-
-    def __rmul__(self, other: Number) -> Self:
-        return self.apply("multiply", other, self)
-
-    def __truediv__(self, other: Self | Number) -> Self:
-        """For integers this rounds towards zero."""
-        return self.apply("divide", self, other)
-
-    def __rtruediv__(self, other: Number) -> Self:
-        return self.apply("divide", other, self)
-
-    def __mod__(self, other: Self | Number) -> Self:
-        """What `/` leaves over: it has the sign of the dividend."""
-        return self.apply("remainder", self, other)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    # For integers, `/` rounds towards zero. `%` is what it leaves, with the sign of the dividend.
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __mod__ = _operator("remainder")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    __lt__, __gt__ = _operator("less"), _reflected("less")
+    __le__, __ge__ = _operator("less_equal"), _reflected("less_equal")
+    # `==` keeps meaning identity, because these objects are dictionary keys.
+    equals, differs = _operator("equal"), _operator("not_equal")
+    # Both give NaN if either operand is NaN.
+    maximum, minimum = _operator("maximum"), _operator("minimum")
 
     def __neg__(self) -> Self:
         return self.apply("negate", self)
@@ -67,58 +65,14 @@ class Arithmetic:
     def __abs__(self) -> Self:
         return self.apply("abs", self)
 
-    def __and__(self, other: Self | Number) -> Self:
-        return self.apply("and", self, other)
-
-    def __or__(self, other: Self | Number) -> Self:
-        return self.apply("or", self, other)
-
-    def __xor__(self, other: Self | Number) -> Self:
-        return self.apply("xor", self, other)
-
     def __invert__(self) -> Self:
         return self ^ (True if self.dtype == BOOL else -1)
-
-    def __lshift__(self, other: Self | Number) -> Self:
-        return self.apply("shift_left", self, other)
-
-    def __rshift__(self, other: Self | Number) -> Self:
-        return self.apply("shift_right", self, other)
-
-    def __lt__(self, other: Self | Number) -> Self:
-        return self.apply("less", self, other)
-
-    def __le__(self, other: Self | Number) -> Self:
-        return self.apply("less_equal", self, other)
-
-    def __gt__(self, other: Self | Number) -> Self:
-        return self.apply("less", other, self)
-
-    def __ge__(self, other: Self | Number) -> Self:
-        return self.apply("less_equal", other, self)
-
-    # `==` keeps meaning identity, because these objects are dictionary keys.
-    def equals(self, other: Self | Number) -> Self:
-        return self.apply("equal", self, other)
-
-    def differs(self, other: Self | Number) -> Self:
-        return self.apply("not_equal", self, other)
 
     def is_nan(self) -> Self:
         return self.differs(self)
 
-    def maximum(self, other: Self | Number) -> Self:
-        """NaN if either is."""
-        return self.apply("maximum", self, other)
-
-    def minimum(self, other: Self | Number) -> Self:
-        return self.apply("minimum", self, other)
-
     def __bool__(self) -> bool:
         raise TypeError("a computed value has no truth until it runs; use where()")
-
-
-A = TypeVar("A", bound=Arithmetic)
 
 
 def where(condition: A, chosen: A | Number, otherwise: A | Number) -> A:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from mortise.compiler.dtypes import I64
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, softmax
@@ -84,6 +83,6 @@ def shared_heads(x: Tensor, count: Size) -> Tensor:
     if guards.is_equal(own, count):
         return x
     if own == 0 or not guards.is_equal(count % own, 0):
-        raise InvalidArgument(f"{guards.hint(count)} heads cannot share {guards.hint(own)}")
+        raise guards.invalid("{} heads cannot share {}", count, own)
     group, shape = count // own or 1, (*x.shape[:-3], count, *x.shape[-2:])
     return tabulate(shape, lambda at: x[*at[:-3], at[-3] // group, *at[-2:]])

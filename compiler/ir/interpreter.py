@@ -28,13 +28,9 @@ from mortise.compiler.sizes.evaluation import estimate, evaluate
 from mortise.compiler.sizes.indexing import only_indices, stride_along
 from mortise.compiler.sizes.symbolic import Atom, Index, Size, Symbol, all_atoms
 
-COMBINE: dict[str, np.ufunc] = {"add": np.add, "multiply": np.multiply, "log_add": np.logaddexp}
-COMBINE |= {
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-}
+COMBINE: dict[str, np.ufunc] = {"maximum": np.maximum, "minimum": np.minimum, "add": np.add}
+COMBINE |= {"multiply": np.multiply, "log_add": np.logaddexp}
+COMBINE |= {"and": np.bitwise_and, "or": np.bitwise_or}
 
 
 def static_shape(shape: Sequence[Size]) -> tuple[int, ...]:

@@ -47,9 +47,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if new == x.shape:
         return x
     if not guards.is_equal(product(new), x.size):
-        raise InvalidArgument(
-            f"cannot reshape {guards.describe(x.shape)} to {guards.describe(new)}"
-        )
+        raise guards.invalid("cannot reshape {} to {}", x.shape, new)
     if 0 in new:
         return full(new, 0, x.dtype)
 

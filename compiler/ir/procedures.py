@@ -1,6 +1,7 @@
 """Scans, scatters, sorts and other procedures, and what is built from them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -63,16 +64,14 @@ class Sort(Procedure):
     """
 
     def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
-        order: Array = np.lexsort(np.moveaxis(operands[0], -1, 0)[::-1])
-        return order[:, : shape[1]]
+        return np.asarray(np.lexsort(np.moveaxis(operands[0], -1, 0)[::-1]))[:, : shape[1]]
 
 
 class Determinant(Procedure):
     """Of each of `[count, order, order]`."""
 
     def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
-        determinants: Array = np.linalg.det(operands[0])
-        return determinants
+        return np.asarray(np.linalg.det(operands[0]))
 
 
 class Suppression(Procedure):
@@ -142,16 +141,11 @@ def true_positions(flags: Tensor) -> Tensor:
 
 def take(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
     """The slices at a vector of positions, which are known to be in range."""
-    length = x.shape[axis]
-    return tabulate(
-        replaced(x.shape, axis, positions.size),
-        lambda at: x[replaced(at, axis, trusted_position(positions[at[axis],], length))],
-    )
+    shape = replaced(x.shape, axis, positions.size)
+    return take_along(x, tabulate(shape, lambda at: positions[at[axis],]), axis)
 
 
 def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     """As NumPy's `take_along_axis`, for positions that are known to be in range."""
-    n = x.shape[axis]
-    return tabulate(
-        positions.shape, lambda at: x[replaced(at, axis, trusted_position(positions[at], n))]
-    )
+    source = partial(trusted_position, extent=x.shape[axis])
+    return tabulate(positions.shape, lambda at: x[replaced(at, axis, source(positions[at]))])

@@ -10,20 +10,12 @@ and the last two terms are ordinary maps, which fuse, are constant, or drop out.
 from dataclasses import dataclass
 
 from mortise.compiler.dtypes import F32, I8, I32, U8
-from mortise.compiler.ir.anchors import Window, convolve, matmul, window_sources
+from mortise.compiler.ir.anchors import Conv, MatMul, Window, convolve, matmul
 from mortise.compiler.ir.interpreter import is_static
-from mortise.compiler.ir.movement import broadcast_to, load_or, reduce, reshape
+from mortise.compiler.ir.movement import broadcast_to, reduce, reshape
 from mortise.compiler.ir.quantisation import as_signed, as_unsigned, is_zero, parameter
 from mortise.compiler.ir.scalar import Expr, size_value
-from mortise.compiler.ir.tensor import (
-    Anchor,
-    Tensor,
-    broadcast_shapes,
-    elementwise,
-    fold,
-    full,
-    tabulate,
-)
+from mortise.compiler.ir.tensor import Anchor, Tensor, broadcast_shapes, elementwise, full, tabulate
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, product
 
@@ -32,12 +24,7 @@ class QuantisedMatMul(Anchor):
     """As `MatMul`, for uint8 times int8, summed in int32."""
 
     def expand(self, shape: Shape) -> Tensor:
-        a, b = self.operands
-
-        def term(at: Shape, k: Shape) -> Expr:
-            return a[*at[:-1], *k].cast(I32) * b[*at[:-2], *k, at[-1]].cast(I32)
-
-        return fold("add", shape, a.shape[-1:], term)
+        return MatMul(tuple(x.cast(I32) for x in self.operands)).expand(shape)
 
 
 @dataclass(eq=False)
@@ -51,15 +38,8 @@ class QuantisedConv(Anchor):
     groups: int
 
     def expand(self, shape: Shape) -> Tensor:
-        x, weights, padding = self.operands
-
-        def term(at: Shape, inner: Shape) -> Expr:
-            channel = at[1] // (shape[1] // self.groups) * weights.shape[1] + inner[0]
-            sources = window_sources(self.windows, at[2:], inner[1:])
-            byte = load_or(x, (at[0], channel, *sources), padding[()])
-            return byte.cast(I32) * weights[at[1], *inner].cast(I32)
-
-        return fold("add", shape, weights.shape[1:], term)
+        wide = tuple(x.cast(I32) for x in self.operands)
+        return Conv(wide, self.windows, self.groups).expand(shape)
 
 
 @dataclass(eq=False)

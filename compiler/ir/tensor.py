@@ -69,12 +69,8 @@ class Pointwise(Form):
 
     def nesting(self, rewrite: Callable[[Size], Size] = lambda size: size) -> int:
         """Of the body's formulas, after `rewrite`. The test of a sign counts as one more level."""
-        depths = (
-            nesting(rewrite(size)) + (isinstance(expr, NonNegative))
-            for expr in self.exprs
-            for size in expr.sizes
-        )
-        return max(depths, default=0)
+        pairs = ((size, isinstance(x, NonNegative)) for x in self.exprs for size in x.sizes)
+        return max((nesting(rewrite(size)) + is_test for size, is_test in pairs), default=0)
 
     def sources(self) -> Iterable[Tensor]:
         return (load.tensor for load in self.loads)
@@ -205,7 +201,7 @@ def settled(shape: Iterable[Size]) -> Shape:
     for length in shape:
         if guards.is_less(length, 1):
             if not guards.is_equal(length, 0):
-                raise InvalidArgument(f"the result would have the shape {guards.describe(shape)}")
+                raise guards.invalid("the result would have the shape {}", shape)
             length = 0
         lengths.append(guards.shortened(length))
     # A node's results are held to the limit later, but its inner tensors are computed first.

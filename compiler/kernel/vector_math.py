@@ -10,6 +10,7 @@ from functools import partial
 
 from mortise.compiler.dtypes import F32, F64, I32, I64
 from mortise.compiler.ir.arithmetic import where
+from mortise.compiler.ir.quantisation import ROUNDER
 from mortise.compiler.kernel.builder import Value
 
 ERROR_BOUNDS = {"exp": 2, "log": 2, "tanh": 7, "erf": 8}
@@ -19,8 +20,6 @@ ERROR_BOUNDS = {"exp": 2, "log": 2, "tanh": 7, "erf": 8}
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
-# Adding this pushes the fraction out of a float32, which rounds to a whole number.
-_ROUNDER = 1.5 * 2**23
 
 _EXP = (1.0, 1.0, 0.5, 0.166665778, 0.0416668542, 0.00836316217, 0.00139012933)
 _LOG = (
@@ -53,8 +52,8 @@ def exp(x: Value, *, subnormals: bool = True) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    shifted = x.multiply_add(1 / math.log(2), _ROUNDER)
-    power = shifted - _ROUNDER
+    shifted = x.multiply_add(1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
     rest = power.multiply_add(-_LN2_LOW, power.multiply_add(-_LN2_HIGH, x))
     fraction = _polynomial(rest, _EXP)
     if x.kernel.has_scale(x.lanes):

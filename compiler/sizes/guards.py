@@ -24,6 +24,15 @@ def describe(shape: Sequence[Size]) -> str:
     return str([hint(size) for size in shape])
 
 
+def invalid(template: str, *parts: str | Size | Sequence[Size]) -> InvalidArgument:
+    """An error whose message has a text, a size or a shape of this run in place of each `{}`."""
+    texts = (
+        x if isinstance(x, str) else describe(x) if isinstance(x, Sequence) else hint(x)
+        for x in parts
+    )
+    return InvalidArgument(template.format(*texts))
+
+
 def is_equal(a: Size, b: Size) -> bool:
     difference = a - b
     if isinstance(difference, int):
@@ -69,5 +78,5 @@ def pin(size: Size) -> int:
 def require_equal(a: Size, b: Size, what: str) -> Size:
     """The simpler of two sizes that must agree."""
     if not is_equal(a, b):
-        raise InvalidArgument(f"{what} differ: {hint(a)} and {hint(b)}")
+        raise invalid("{} differ: {} and {}", what, a, b)
     return b if isinstance(b, int) else a

@@ -1,6 +1,6 @@
-"""Integer formulas over input sizes and loop indices.
+"""Symbolic integers over input sizes and loop indices.
 
-A formula is a polynomial with integer coefficients whose unknowns are *atoms*. Formulas are
+Each is a polynomial with integer coefficients whose unknowns are *atoms*. These formulas are
 canonical and interned, so `==` says whether two are written alike, and a constant is a plain
 `int`. Questions whose answer depends on the inputs go through `guards`.
 """
@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from operator import attrgetter
-from typing import Any, ClassVar, Protocol, Self, TypeAlias
+from functools import cached_property, reduce
+from operator import attrgetter, mul
+from typing import Any, ClassVar, Protocol, Self, TypeAlias, cast
 from weakref import WeakValueDictionary
 
 from mortise.compiler.memo import memoised
@@ -87,9 +87,9 @@ class SymInt:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickling has to intern the value."""
-        return (
-            (type(self), self.operands) if isinstance(self, Atom) else (_of_sorted, (self.terms,))
-        )
+        if isinstance(self, Atom):
+            return type(self), self.operands
+        return _of_sorted, (self.terms,)
 
     def __repr__(self) -> str:
         return " + ".join(
@@ -141,8 +141,7 @@ class Atom(SymInt):
             atom.depends_on_data = cls is Lookup or inherited
             atom.order = hash((cls.kind, *map(order_of, operands)))
             atom.indices = atom._indices()
-            kept: Self = _interned.setdefault((cls, operands), atom)
-            return kept
+            atom = cast(Self, _interned.setdefault((cls, operands), atom))
         return atom
 
     def _indices(self) -> frozenset[Index]:
@@ -238,33 +237,23 @@ class Remainder(Atom):
         return None if varies(self.operands[1]) else (0, self.operands[1] - 1)
 
 
-class Min(Atom):
+class _Extreme(Atom):
+    @cached_property
+    def span(self) -> tuple[Size, Size] | None:
+        (a, b), combine = map(span_of, self.operands), OPERATIONS[type(self)]
+        return (combine(a[0], b[0]), combine(a[1], b[1])) if a and b else None
+
+    @cached_property
+    def floor(self) -> float:
+        return (min if isinstance(self, Min) else max)(map(floor_of, self.operands))
+
+
+class Min(_Extreme):
     kind = 6
 
-    @cached_property
-    def floor(self) -> float:
-        return min(map(floor_of, self.operands))
 
-    @cached_property
-    def span(self) -> tuple[Size, Size] | None:
-        return _combined_span(self, minimum)
-
-
-class Max(Atom):
+class Max(_Extreme):
     kind = 7
-
-    @cached_property
-    def floor(self) -> float:
-        return max(map(floor_of, self.operands))
-
-    @cached_property
-    def span(self) -> tuple[Size, Size] | None:
-        return _combined_span(self, maximum)
-
-
-def _combined_span(atom: Atom, combine: Callable[[Size, Size], Size]) -> tuple[Size, Size] | None:
-    a, b = map(span_of, atom.operands)
-    return (combine(a[0], b[0]), combine(a[1], b[1])) if a and b else None
 
 
 def terms_of(size: Size) -> Terms:
@@ -342,10 +331,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return reduce(mul, sizes, 1)
 
 
 def floor_of(size: Size) -> float:

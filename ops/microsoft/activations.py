@@ -1,6 +1,5 @@
 """The Gelu family."""
 
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import narrow
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.sizes import guards
@@ -40,7 +39,7 @@ def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     require_rank(x, "the input", 3, 3)
     y = biased(x, bias)
     if not guards.is_equal(y.shape[-1] % 2, 0):
-        raise InvalidArgument(f"the last axis of {guards.describe(x.shape)} cannot be halved")
+        raise guards.invalid("the last axis of {} cannot be halved", x.shape)
     half = y.shape[-1] // 2
     values, gates = (narrow(y, y.rank - 1, start, half) for start in (0, half))
     return (values * gelu(gates)).cast(x.dtype)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import I32, I64
-from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
@@ -53,7 +52,7 @@ def _visible(padding: Tensor, scores: Shape) -> Tensor:
         return (key < ends) & (key >= starts)
     if padding.rank == 4:  # A square for the longest sequence, of which the last rows are ours.
         if guards.is_less(min(map(guards.pin, padding.shape[2:])), keys):
-            raise InvalidArgument(f"the mask {guards.describe(padding.shape)} has too few keys")
+            raise guards.invalid("the mask {} has too few keys", padding.shape)
         return narrow(narrow(padding, 2, keys - queries, queries), 3, 0, keys) > 0
     return reshape(padding, (padding.shape[0], *[1] * (4 - padding.rank), *padding.shape[1:])) > 0
 

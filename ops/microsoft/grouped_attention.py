@@ -74,7 +74,7 @@ def group_query_attention(
     batch, _, tokens, _ = q.shape
     longest = size_of(total_sequence_length)
     if guards.is_less(longest, 1 if query_seqlens is not None else tokens or 1):
-        raise InvalidArgument(f"total_sequence_length is only {guards.hint(longest)}")
+        raise guards.invalid("total_sequence_length is only {}", longest)
     is_shared = k.shape[2] == 0 and tokens != 0
     if is_shared and (past_key is None or query_seqlens is not None):
         raise InvalidArgument("empty keys need a past, and cannot be combined with query_seqlens")

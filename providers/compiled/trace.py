@@ -77,12 +77,11 @@ def trace(
         with result.compilation.active():
             for number, (name, array) in enumerate(zip(names, arrays, strict=True)):
                 shape = [guards.simplified(length) for length in shapes[number]]
-                padded = (shape[0], *parent_shapes[name][1:]) if name in parent_shapes else shape
+                is_part = name in parent_shapes
+                padded = (shape[0], *parent_shapes[name][1:]) if is_part else shape
                 whole = Tensor(padded, array.dtype, Input(number))
                 result.inputs.append(whole)
-                result.values[name] = (
-                    tabulate(shape, whole.__getitem__) if name in parent_shapes else whole
-                )
+                result.values[name] = tabulate(shape, whole.__getitem__) if is_part else whole
             _lower_all(graph, nodes, result)
         if guards.solved_count == solved:
             break

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import cast
 
 from mortise.compiler.dtypes import F32, F64, working_type
 from mortise.compiler.ir.arithmetic import where
@@ -12,6 +13,7 @@ from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.kernel.summation import Totals
+from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
@@ -110,10 +112,8 @@ class VectorLoops:
 
 def split(number: Value, radix: Int) -> tuple[Value, Int]:
     """A number's leading part, and its last digit."""
-    if isinstance(radix, int) and radix == 1:
-        return number, 0
-    leading = number // radix
-    return leading, number - leading * radix
+    leading, digit = unravel(number, (0, radix))
+    return cast(Value, leading), digit
 
 
 class _RowPasses:
