@@ -19,11 +19,9 @@ def stock_accelerators() -> list[str]:
     import onnxruntime
 
     # Its sessions ask the native module, and programs ask the package; either may be replaced.
-    names = [
-        *onnxruntime.get_available_providers(),
-        *onnxruntime.capi._pybind_state.get_available_providers(),
-        *(device.ep_name for device in onnxruntime.get_ep_devices()),
-    ]
+    names = [*onnxruntime.get_available_providers()]
+    names += onnxruntime.capi._pybind_state.get_available_providers()
+    names += [device.ep_name for device in onnxruntime.get_ep_devices()]
     return [n for n in dict.fromkeys(names) if n != WITHOUT_KERNELS and not registry.contains(n)]
 
 

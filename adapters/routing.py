@@ -6,21 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from mortise.adapters import seeds
-from mortise.adapters.delegation import (
-    Delegate,
-    first_choice,
-    reason_in_options,
-    refused_by_both,
-    stock_feeds,
-)
-from mortise.adapters.opening import (
-    ProviderOptions,
-    Providers,
-    open_session,
-    requests_of,
-    stock_opener,
-)
+from mortise.adapters import delegation, opening, seeds
+from mortise.adapters.delegation import Delegate
+from mortise.adapters.opening import ProviderOptions, Providers
 from mortise.adapters.options import DISABLE_FALLBACK, PROTECTED_CONTENT, RunOptions, SessionOptions
 from mortise.adapters.origin import Origin
 from mortise.adapters.profiling import Profile
@@ -77,10 +65,12 @@ class RoutedSession:
         self, source: Source, providers: Providers | None, options: ProviderOptions | None
     ) -> None:
         title = "a model in memory" if self._model_path is None else repr(str(self._model_path))
-        opener = partial(stock_opener, self._sess_options, providers, options, self._keywords)
+        opener = partial(
+            opening.stock_opener, self._sess_options, providers, options, self._keywords
+        )
         whole = Delegate(title, self._sess_options, opener(lambda: source, self._stock_options))
         try:
-            reason = self._open_ours(source, requests_of(providers, options), whole)
+            reason = self._open_ours(source, opening.requests_of(providers, options), whole)
         except NeedsOnnxruntime as need:
             if not self._may_fall_back:
                 raise
@@ -109,9 +99,9 @@ class RoutedSession:
     def _open_ours(self, source: Source, requests: list[Request], whole: Delegate) -> str | None:
         """Open our runtime, or say why onnxruntime has to have the model."""
         options = self._sess_options
-        unimplemented = reason_in_options(options, self._keywords)
+        unimplemented = delegation.reason_in_options(options, self._keywords)
         is_foreign = not all(registry.contains(name) for name, _ in requests)
-        first = first_choice(requests) if unimplemented or is_foreign else None
+        first = delegation.first_choice(requests) if unimplemented or is_foreign else None
         if first is not None and not registry.contains(first):
             return f"{first} is available, and is onnxruntime's own"
         if unimplemented:
@@ -125,7 +115,7 @@ class RoutedSession:
         opaque = self._stock_options if is_opaque(self._stock_options) else None
         profile = self._profile
         with profile.span("session_initialization") if profile else contextlib.nullcontext():
-            self._runtime, self._shapes = open_session(
+            self._runtime, self._shapes = opening.open_session(
                 source, options, self._in_order(requests), opaque, self._is_seeded()
             )
         return None
@@ -166,7 +156,7 @@ class RoutedSession:
         try:
             return attempt()
         except Exception as theirs:
-            raise refused_by_both(error, theirs) from error
+            raise delegation.refused_by_both(error, theirs) from error
 
     def _run_anywhere(
         self, method: str, names: Sequence[str] | None, feeds: Feeds, options: RunOptions | None
@@ -213,7 +203,7 @@ class RoutedSession:
     def _run_stock(
         session: Any, method: str, names: Sequence[str] | None, feeds: Feeds, options: Any
     ) -> list[Any]:
-        given = stock_feeds(feeds, as_values=method != "run")
+        given = delegation.stock_feeds(feeds, as_values=method != "run")
         outputs: list[Any] = getattr(session, method)(names, given, options)
         return outputs
 

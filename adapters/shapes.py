@@ -54,11 +54,8 @@ class OutputShapes:
         types = {**self._declared, **self._outputs, **inputs}
         model = replace(self._graph, inputs=list(inputs), types=types).to_onnx()
         made = {name for node in self._graph.nodes for name in node.outputs} - self._outputs.keys()
-        model.graph.value_info.extend(
-            helper.make_value_info(name, known.proto)
-            for name, known in self._declared.items()
-            if name in made
-        )
+        declared = {name: known.proto for name, known in self._declared.items() if name in made}
+        model.graph.value_info.extend(map(helper.make_value_info, declared, declared.values()))
         for output in model.graph.output:
             if not types[output.name].is_known:
                 output.ClearField("type")

@@ -156,10 +156,8 @@ class _DivergenceSearch:
 
     def _divergence(self, number: int, found: _Differences, fused: bool) -> _Divergence:
         node = self._nodes[number]
-        outputs, operands = (
-            [x for name in dict.fromkeys(names) for x in found.get(name, ())]
-            for names in (node.outputs, node.inputs)
-        )
+        outputs = [x for name in dict.fromkeys(node.outputs) for x in found.get(name, ())]
+        operands = [x for name in dict.fromkeys(node.inputs) for x in found.get(name, ())]
         return _Divergence(node.name, node.op_type, number, fused, outputs, operands)
 
 

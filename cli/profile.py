@@ -75,14 +75,8 @@ def _show(kernels: Sequence[KernelTiming], peaks: _Peaks | None, top: int, names
     total = sum(kernel.seconds for kernel in kernels)
     figures = ["calls", "ms", "% time", "GFLOP/s", "% peak", "GB/s"]
     shown = sorted(kernels, key=lambda kernel: -kernel.seconds)[:top] if top else kernels
-    rows = [
-        (
-            _label(k.provider, k.launch or k.kernel),
-            _nodes(k.nodes, names),
-            *_figures([k], total, peaks),
-        )
-        for k in shown
-    ]
+    labels = [(_label(k.provider, k.launch or k.kernel), _nodes(k.nodes, names)) for k in shown]
+    rows = [(*x, *_figures([k], total, peaks)) for x, k in zip(labels, shown, strict=True)]
     show_table(["kernel", "nodes", *figures], rows, labels=2)
     if len(shown) < len(kernels):
         say(f"... and {len(kernels) - len(shown)} more; --top 0 shows all")

@@ -38,11 +38,8 @@ def run(
     requests = options.provider_requests(providers, provider_options)
     session = options.open_session(model, requests, threads, no_fallback=no_fallback)
     results = inputs.first_run(session, inputs.gather_feeds(session, files, dimensions))
-    arrays = {
-        name: array
-        for output, result in zip(session.get_outputs(), results, strict=True)
-        for name, array in tensors_in(output.name, result)
-    }
+    pairs = zip(session.get_outputs(), results, strict=True)
+    arrays = {name: array for y, result in pairs for name, array in tensors_in(y.name, result)}
     say(f"{session.get_placement()}\n")
     rows = [(name, x.dtype, list(x.shape), _first_values(x)) for name, x in arrays.items()]
     show_table(["output", "type", "shape", "first values"], rows, labels=4)

@@ -9,15 +9,7 @@ from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import ceil_div
-from mortise.ops.arguments import (
-    as_scalar,
-    axis_of,
-    dtype_of,
-    scalar_of,
-    size_of,
-    sizes_of,
-    widened,
-)
+from mortise.ops import arguments
 from mortise.ops.checks import require_rank, require_shape
 from mortise.ops.table import op
 
@@ -25,10 +17,10 @@ from mortise.ops.table import op
 @op("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
     if value is None:
-        return full(sizes_of(shape), 0, F32)
+        return full(arguments.sizes_of(shape), 0, F32)
     if value.size != 1:
         raise InvalidArgument(f"its value has {value.size} elements, not one")
-    return full(sizes_of(shape), value.item(), value.dtype)
+    return full(arguments.sizes_of(shape), value.item(), value.dtype)
 
 
 @op("Range")
@@ -37,18 +29,19 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     for x in (start, limit, delta):
         require_rank(x, "an input", 0, 1)
     if dtype in FLOATS:
-        first, last, step = (widened(scalar_of(x)) for x in (start, limit, delta))
+        first, last, step = (
+            arguments.widened(arguments.scalar_of(x)) for x in (start, limit, delta)
+        )
         steps = ((last.cast(F64) - first.cast(F64)) / step.cast(F64)).call("ceil")
-        length = size_of(where(step.equals(0), -1, steps.maximum(0).cast(I64)))
+        length = arguments.size_of(where(step.equals(0), -1, steps.maximum(0).cast(I64)))
         if guards.is_less(length, 0):
             raise InvalidArgument(
                 "its delta cannot be 0, and its start and limit have to be finite"
             )
-        return tabulate(
-            [length],
-            lambda at: (first[()] + size_value(at[0]).cast(first.dtype) * step[()]).cast(dtype),
-        )
-    begin, end, stride = map(size_of, (start, limit, delta))
+        origin, each = first[()], step[()]
+        values = tabulate([length], lambda at: origin + size_value(at[0]).cast(each.dtype) * each)
+        return values.cast(dtype)
+    begin, end, stride = map(arguments.size_of, (start, limit, delta))
     if guards.is_equal(stride, 0):
         raise InvalidArgument("its delta cannot be 0")
     direction = 1 if guards.is_less(0, stride) else -1
@@ -61,13 +54,13 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
     require_rank(x, "the input", 2, 2)
     ones = tabulate(x.shape, lambda at: at_least(at[1] - at[0], k) & at_least(k, at[1] - at[0]))
-    return ones.cast(dtype_of(dtype, x.dtype))
+    return ones.cast(arguments.dtype_of(dtype, x.dtype))
 
 
 @op("Trilu")
 def triangle(x: Tensor, k: Tensor | int = 0, *, upper: int = 1) -> Tensor:
     require_rank(x, "the input", 2)
-    edge = as_scalar(k, I64)[()]
+    edge = arguments.as_scalar(k, I64)[()]
 
     def element(at: Shape) -> Expr:
         diagonal = size_value(at[-1] - at[-2])
@@ -79,9 +72,9 @@ def triangle(x: Tensor, k: Tensor | int = 0, *, upper: int = 1) -> Tensor:
 @op("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     require_rank(indices, "the indices", 1)
-    axis = axis_of(axis, indices.rank + 1)
+    axis = arguments.axis_of(axis, indices.rank + 1)
     require_shape(values, [2], "the values")
-    count = size_of(depth.cast(I64))
+    count = arguments.size_of(depth.cast(I64))
     if guards.is_less(count, 1):
         raise guards.invalid("its depth has to be positive, not {}", count)
 

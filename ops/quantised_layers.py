@@ -24,6 +24,7 @@ from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import Tensor, broadcast_shapes, elementwise, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.symbolic import product
+from mortise.ops import quantised_products
 from mortise.ops.arguments import axis_of, scalar_of
 from mortise.ops.checks import broadcast_one_way, require_rank
 from mortise.ops.foreign import foreign_op
@@ -35,12 +36,6 @@ from mortise.ops.quantisation import (
     quantise_by_range,
     quantise_in_float32,
     zero_for,
-)
-from mortise.ops.quantised_products import (
-    matmul_integer,
-    product_scale,
-    requantised,
-    without_vector_axes,
 )
 from mortise.ops.table import find
 from mortise.ops.windows import AUTO_PAD, PoolAttributes, slide
@@ -173,7 +168,7 @@ def global_average_pool(*inputs: Tensor | None, channels_last: int = 0) -> Tenso
     axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     count = tabulate((), lambda _: size_value(product(x.shape[axis] for axis in axes)).cast(F32))
     sums = reduce("add", centred(as_unsigned(x), parameter(as_unsigned(x_zero))), axes)
-    return requantised(sums, x_scale, scale * count, zero)
+    return quantised_products.requantised(sums, x_scale, scale * count, zero)
 
 
 @foreign_op("QLinearAveragePool", dtypes=_BYTES_AND_SCALES, choices={**AUTO_PAD, "dilations": ()})
@@ -246,13 +241,15 @@ def gemm(
     require_rank(a, "A", 2, 2)
     require_rank(b, "B", 2, 2)
     a, b = swap_last_axes(a) if given.transA else a, swap_last_axes(b) if given.transB else b
-    sums = matmul_integer(a, b, a_zero, b_zero)
+    sums = quantised_products.matmul_integer(a, b, a_zero, b_zero)
     if c is not None:
         sums = sums + broadcast_one_way(c, sums.shape, "C")
-    unit = product_scale(a, a_scale * given.alpha, b, b_scale)
+    unit = quantised_products.product_scale(a, a_scale * given.alpha, b, b_scale)
     if zero is None:
         return sums.cast(F32) * unit
-    return requantised(sums, unit, full((), 1, F32) if scale is None else scale, zero)
+    return quantised_products.requantised(
+        sums, unit, full((), 1, F32) if scale is None else scale, zero
+    )
 
 
 def _result_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
@@ -266,7 +263,7 @@ def _result_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Ten
         scalar_of(x) if guards.is_equal(x.size, 1) else broadcast_one_way(x, shape, what)
         for x, what in ((a_scale, "a_scale"), (b_scale, "b_scale"))
     )
-    return without_vector_axes(first.cast(F32) * second.cast(F32), a, b)
+    return quantised_products.without_vector_axes(first.cast(F32) * second.cast(F32), a, b)
 
 
 @foreign_op("MatMulIntegerToFloat", [2])
@@ -279,7 +276,7 @@ def multiply_to_real(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    sums = matmul_integer(a, b, a_zero, b_zero)
+    sums = quantised_products.matmul_integer(a, b, a_zero, b_zero)
     y = sums.cast(F32) * _result_scale(a, a_scale, b, b_scale)
     if bias is not None:
         columns = b.shape[1:][-1:]

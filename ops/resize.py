@@ -170,10 +170,7 @@ def _extrapolated(y: Tensor, crops: Mapping[int, Stretch], value: float) -> Tens
         point = stretch.source(at[0])
         return (point >= 0) & (point <= size_value(stretch.have - 1).cast(point.dtype))
 
-    tables = {
-        axis: precomputed(tabulate([stretch.want], partial(inside, stretch)))
-        for axis, stretch in crops.items()
-    }
+    tables = {n: precomputed(tabulate([x.want], partial(inside, x))) for n, x in crops.items()}
     filler = constant(value, F32).cast(y.dtype)
 
     def element(at: Shape) -> Expr:

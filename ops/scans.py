@@ -1,6 +1,7 @@
 """Running sums and products."""
 
 from collections.abc import Callable
+from functools import partial
 
 from mortise.compiler.dtypes import BOOL, COMPUTABLE, FLOATS
 from mortise.compiler.ir.movement import load_or, narrow, replaced
@@ -23,9 +24,8 @@ def _lowering(combine: str) -> Callable[..., Tensor]:
         ordered = terms = _flipped(x, along) if reverse else x
         if exclusive:
             first = identity_of(combine, x.dtype)
-            terms = tabulate(
-                x.shape, lambda at: load_or(ordered, replaced(at, along, at[along] - 1), first)
-            )
+            previous = partial(load_or, ordered, outside=first)
+            terms = tabulate(x.shape, lambda at: previous(replaced(at, along, at[along] - 1)))
         totals = scan(combine, terms, along)
         return _flipped(totals, along) if reverse else totals
 

@@ -32,11 +32,8 @@ def function_body(node: Node, dtypes: Sequence[DType | None]) -> Graph | None:
         domain=node.domain,
     )
     call.attribute.extend(node.proto.attribute)
-    call.attribute.extend(
-        attribute.default_value
-        for name, attribute in schema.attributes.items()
-        if attribute.default_value.type and name not in node.attributes
-    )
+    defaults = (x.default_value for n, x in schema.attributes.items() if n not in node.attributes)
+    call.attribute.extend(value for value in defaults if value.type)
     types = tuple(_UNKNOWN if dtype is None else ValueType.tensor(dtype) for dtype in dtypes)
     return _expand(call.SerializeToString(), node.opset, types)
 
@@ -50,11 +47,8 @@ def _expand(serialised: bytes, opset: int, types: tuple[ValueType, ...]) -> Grap
     if not function.node:
         return None
     function.domain = call.proto.domain = _OWN_DOMAIN
-    inputs = [
-        onnx.ValueInfoProto(name=name, type=known.proto)
-        for name, known in zip(call.inputs, types, strict=True)
-        if name
-    ]
+    pairs = zip(call.inputs, types, strict=True)
+    inputs = [onnx.ValueInfoProto(name=name, type=known.proto) for name, known in pairs if name]
     outputs = [onnx.ValueInfoProto(name=name) for name in call.outputs if name]
     model = helper.make_model(
         helper.make_graph([call.proto], call.op_type, inputs, outputs),
@@ -72,13 +66,9 @@ def _function(call: Node, types: Sequence[ValueType]) -> onnx.FunctionProto:
         return body
     versions = schema.context_dependent_function_opset_versions
     try:
-        return onnx.FunctionProto.FromString(
-            schema.get_context_dependent_function_with_opset_version(
-                max(versions),
-                call.proto.SerializeToString(),
-                [known.proto.SerializeToString() for known in types],
-            )
-        )
+        given = call.proto.SerializeToString(), [known.proto.SerializeToString() for known in types]
+        body = schema.get_context_dependent_function_with_opset_version(max(versions), *given)
+        return onnx.FunctionProto.FromString(body)
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError):
         return onnx.FunctionProto()
 

@@ -58,11 +58,9 @@ class Node:
     def branch(self, condition: bool) -> list[Node]:
         """For an `If`: the nodes that can take its place, in a graph `with_inner_values`."""
         body = self.subgraphs["then_branch" if condition else "else_branch"]
-        copies = [
-            Node(helper.make_node("Identity", [inner], [outer], self.name), self.opset)
-            for inner, outer in zip(body.outputs, self.outputs, strict=True)
-            if outer
-        ]
+        pairs = zip(body.outputs, self.outputs, strict=True)
+        protos = (helper.make_node("Identity", [x], [y], self.name) for x, y in pairs if y)
+        copies = [Node(proto, self.opset) for proto in protos]
         return [*body.nodes, *copies]
 
     def signature(self, graph: Graph) -> tuple[object, ...]:

@@ -15,10 +15,8 @@ def usable_cores(root: Path = Path("/")) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     # Two threads on one core share its multiply-add units, and gain nothing.
-    cores = {
-        _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list") or str(cpu)
-        for cpu in os.sched_getaffinity(0)
-    }
+    topology = "sys/devices/system/cpu/cpu{}/topology/core_cpus_list"
+    cores = {_text(root / topology.format(n)) or str(n) for n in os.sched_getaffinity(0)}
     return max(1, min([len(cores), *_quotas(root)]))
 
 

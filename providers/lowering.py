@@ -105,10 +105,8 @@ def _lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         ops.check_inputs(node.op_type, inputs)
         results = _lower_graph(body, {}, *(x for x in inputs if x is not None))
         return dict(zip(filter(None, node.outputs), results, strict=True))
-    subgraphs = {
-        name: partial(_lower_graph, part, {outer: values[outer] for outer in node.captures})
-        for name, part in node.subgraphs.items()
-    }
+    captured = {outer: values[outer] for outer in node.captures}
+    subgraphs = {name: partial(_lower_graph, x, captured) for name, x in node.subgraphs.items()}
     results = lowering.lower(inputs, {**_attributes(node), **subgraphs}, len(node.outputs))
     return {name: results[number] for number, name in enumerate(node.outputs) if name}
 

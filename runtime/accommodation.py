@@ -72,11 +72,8 @@ class _Accommodated(Executable):
 
 
 def _compile_static(provider: Provider, graph: Graph, shapes: Shapes) -> Executable:
-    declared = {
-        name: graph.types[name].with_shape(shape)
-        for name, shape in zip(graph.inputs, shapes, strict=True)
-        if shape is not None
-    }
+    pairs = zip(graph.inputs, shapes, strict=True)
+    declared = {name: graph.types[name].with_shape(x) for name, x in pairs if x is not None}
     return provider.compile(replace(graph, types=ChainMap(declared, graph.types)))
 
 

@@ -56,10 +56,8 @@ def _compile(
 ) -> tuple[Executable, list[str]]:
     provider, graph = piece.provider, piece.graph
     if provider is None:
-        bodies = {
-            name: (compile_plan(body, {}, recovery, nested=True), body.graph)
-            for name, body in piece.bodies.items()
-        }
+        compile_body = partial(compile_plan, defaults={}, recovery=recovery, nested=True)
+        bodies = {name: (compile_body(body), body.graph) for name, body in piece.bodies.items()}
         kept = control_flow(graph, bodies, returned)
         return kept, kept.inputs
     if not provider.wants_original_graph:

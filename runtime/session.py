@@ -48,9 +48,8 @@ class Session:
 
     def placement(self) -> Placement:
         absent = {}
-        if self.providers[0].name in registry.FALLBACKS and (
-            reason := registry.unavailable_reason(registry.SIMD)
-        ):
+        only_fallbacks = self.providers[0].name in registry.FALLBACKS
+        if only_fallbacks and (reason := registry.unavailable_reason(registry.SIMD)):
             absent[registry.SIMD] = f"it cannot run here: {reason}"
         return placement_of(self._placed.plan, absent)
 

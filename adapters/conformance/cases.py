@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from unittest import mock
 
 from onnx.backend.test import BackendTest, runner
@@ -36,11 +37,8 @@ class Setup:
 def load_cases() -> list[Case]:
     """All that need no download, which with today's onnx is all. Takes some ten seconds."""
     with warnings.catch_warnings(action="ignore"):  # Some overflow on purpose.
-        cases = [
-            case
-            for kind in KINDS
-            for case in sorted(load_model_tests(kind=kind), key=lambda case: case.name)
-        ]
+        kinds = (sorted(load_model_tests(kind=kind), key=lambda case: case.name) for kind in KINDS)
+        cases = list(chain.from_iterable(kinds))
     return [case for case in cases if "://" not in (case.url or "")]
 
 

@@ -38,10 +38,8 @@ class GraphReader:
         self.graph = Graph(nodes, [], [], self._constants, self._types).part(nodes, [])
 
     def _node(self, source: Pointer) -> Node:
-        inputs, outputs, captures = (
-            [self._value(value) for value in get_all(f"Node_Get{kind}", source)]
-            for kind in ("Inputs", "Outputs", "ImplicitInputs")
-        )
+        lists = (get_all(f"Node_Get{x}", source) for x in ("Inputs", "Outputs", "ImplicitInputs"))
+        inputs, outputs, captures = (list(map(self._value, values)) for values in lists)
         domain = plain_domain(get_text("Node_GetDomain", source))
         proto = onnx.NodeProto(input=inputs, output=outputs, domain=domain)
         proto.name = get_text("Node_GetName", source)

@@ -121,11 +121,8 @@ def _options_by_provider(
     options: Sequence[str] | None, names: Sequence[str]
 ) -> dict[str, dict[str, str]]:
     chosen: dict[str, dict[str, str]] = {name: {} for name in names}
-    offered = {
-        name: [option.name for option in registry.find(name).accepted_options]
-        for name in chosen
-        if registry.contains(name)
-    }
+    installed = filter(registry.contains, chosen)
+    offered = {n: [option.name for option in registry.find(n).accepted_options] for n in installed}
     for spelled, value in assignments(options, "--option").items():
         owner, _, key = spelled.rpartition(".")
         owners = [full_name(owner)] if owner else chosen

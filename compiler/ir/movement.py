@@ -4,16 +4,9 @@ from collections.abc import Sequence
 
 from mortise.compiler.dtypes import Number
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.ir import tensor
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
-from mortise.compiler.ir.tensor import (
-    Concat,
-    Tensor,
-    broadcast_position,
-    fold,
-    full,
-    settled,
-    tabulate,
-)
+from mortise.compiler.ir.tensor import Concat, Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.compiler.sizes.symbolic import Size, product, total
@@ -28,7 +21,9 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if sorted(order) != list(range(x.rank)):
         raise InvalidArgument(f"{list(order)} is no order for the axes of a rank-{x.rank} tensor")
     sources = [list(order).index(axis) for axis in range(x.rank)]
-    return tabulate([x.shape[axis] for axis in order], lambda at: x[[at[n] for n in sources]])
+    return tensor.tabulate(
+        [x.shape[axis] for axis in order], lambda at: x[[at[n] for n in sources]]
+    )
 
 
 def swap_last_axes(x: Tensor) -> Tensor:
@@ -39,17 +34,17 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
     """`shape` must come from `broadcast_shapes`."""
     if x.shape == shape:
         return x
-    return tabulate(shape, lambda at: x[broadcast_position(at, shape, x.shape)])
+    return tensor.tabulate(shape, lambda at: x[tensor.broadcast_position(at, shape, x.shape)])
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    new = settled(shape)
+    new = tensor.settled(shape)
     if new == x.shape:
         return x
     if not guards.is_equal(product(new), x.size):
         raise guards.invalid("cannot reshape {} to {}", x.shape, new)
     if 0 in new:
-        return full(new, 0, x.dtype)
+        return tensor.full(new, 0, x.dtype)
 
     def element(at: Shape) -> Expr:
         position: list[Size] = []
@@ -58,7 +53,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
             position += unflatten(offset, x.shape[old_axes])
         return x[position]
 
-    return tabulate(new, element)
+    return tensor.tabulate(new, element)
 
 
 def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
@@ -75,7 +70,7 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
 
 def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> Tensor:
     shape = replaced(x.shape, axis, length)
-    return tabulate(shape, lambda at: x[replaced(at, axis, start + at[axis] * step)])
+    return tensor.tabulate(shape, lambda at: x[replaced(at, axis, start + at[axis] * step)])
 
 
 def load_or(x: Tensor, position: Sequence[Size], outside: Expr | Number) -> Expr:
@@ -97,7 +92,7 @@ def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
         return filled[0]
     shape[axis] = total(piece.shape[axis] for piece in filled)
     if 0 in shape:
-        return full(shape, 0, filled[0].dtype)
+        return tensor.full(shape, 0, filled[0].dtype)
     return Tensor(shape, filled[0].dtype, Concat(tuple(filled), axis))
 
 
@@ -110,7 +105,7 @@ def reduce(combine: str, x: Tensor, axes: Sequence[int], *, keep: bool = True) -
         return x[[moving.get(axis, index) for axis, index in enumerate(at)]]
 
     shape = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
-    result = fold(combine, shape, [x.shape[axis] for axis in axes], element)
+    result = tensor.fold(combine, shape, [x.shape[axis] for axis in axes], element)
     if keep:
         return result
     return reshape(result, [length for axis, length in enumerate(shape) if axis not in axes])

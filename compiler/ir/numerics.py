@@ -6,18 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.dtypes import (
-    F16,
-    F32,
-    FLOATS,
-    I32,
-    I64,
-    INTEGERS,
-    U64,
-    Array,
-    DType,
-    working_type,
-)
+from mortise.compiler import dtypes
+from mortise.compiler.dtypes import F16, F32, FLOATS, I32, I64, INTEGERS, U64, Array, DType
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -70,9 +60,9 @@ def _cast(x: Array, dtype: DType) -> Array:
         # Like any other float16 result, it is rounded only when it is stored or bitcast. Models
         # that spell a softmax or a norm out in float16 count on that, as onnxruntime allows them.
         return x.astype(F32)
-    if working_type(dtype) != dtype:
-        x = _cast(x, working_type(dtype))
-    return x.astype(dtype).astype(working_type(dtype))
+    if dtypes.working_type(dtype) != dtype:
+        x = _cast(x, dtypes.working_type(dtype))
+    return x.astype(dtype).astype(dtypes.working_type(dtype))
 
 
 def compute(operation: str, operands: list[Array], source: DType, result: DType) -> Array:
@@ -81,5 +71,5 @@ def compute(operation: str, operands: list[Array], source: DType, result: DType)
         if operation == "cast":
             return _cast(operands[0], result)
         if operation == "bitcast":
-            return operands[0].astype(source).view(result).astype(working_type(result))
+            return operands[0].astype(source).view(result).astype(dtypes.working_type(result))
         return np.asarray(_FUNCTIONS[operation](*operands))

@@ -16,28 +16,12 @@ import numpy as np
 
 from mortise.compiler.dtypes import BOOL, I64, DType, Number, representable, working_type
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.arithmetic import (
-    LIBRARY_FUNCTIONS,
-    Arithmetic,
-    operand_type,
-    result_type,
-    where,
-)
+from mortise.compiler.ir import arithmetic
+from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS, Arithmetic
 from mortise.compiler.ir.numerics import compute
+from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.indexing import rejoin
-from mortise.compiler.sizes.symbolic import (
-    OPERATIONS,
-    Atom,
-    Index,
-    Lookup,
-    Size,
-    all_atoms,
-    indices_of,
-    nonnegative,
-    order_of,
-    replace_atoms,
-    within,
-)
+from mortise.compiler.sizes.symbolic import OPERATIONS, Atom, Index, Lookup, Size
 
 if TYPE_CHECKING:
     from mortise.compiler.ir.tensor import Tensor
@@ -87,18 +71,18 @@ class Expr(Arithmetic):
             expr.fields = tuple(fields.values())
             vars(expr).update(fields)
             parts: tuple[Expr | Size, ...] = (*operands, *sizes)
-            expr.indices = frozenset().union(*map(indices_of, parts))
+            expr.indices = frozenset().union(*map(symbolic.indices_of, parts))
             name = operation + "".join(str(x) for x in expr.fields if isinstance(x, int | float))
-            expr.order = hash((zlib.crc32(name.encode()), *map(order_of, parts)))
+            expr.order = hash((zlib.crc32(name.encode()), *map(symbolic.order_of, parts)))
             expr = _interned.setdefault(key, expr)
         return cast(Self, expr)
 
     def apply(self, operation: str, *operands: Any, dtype: DType | None = None) -> Expr:
-        common = operand_type(operation, operands)
+        common = arithmetic.operand_type(operation, operands)
         if operation in _UNDEFINED[working_type(common).kind]:
             raise InvalidArgument(f"{operation} is not defined for {common}")
         values = [x if isinstance(x, Expr) else constant(x, common) for x in operands]
-        return _operate(operation, result_type(operation, common, dtype), values)
+        return _operate(operation, arithmetic.result_type(operation, common, dtype), values)
 
     def rebuilt(self, operands: tuple[Expr, ...], sizes: tuple[Size, ...]) -> Expr:
         """The same kind of expression with other parts, simplified where those allow it."""
@@ -189,8 +173,8 @@ def size_value(size: Size) -> Expr:
 
 def at_least(size: Size, bound: Size) -> Expr:
     margin = size - bound
-    if nonnegative(margin) or nonnegative(-margin - 1):
-        return constant(nonnegative(margin), BOOL)
+    if symbolic.nonnegative(margin) or symbolic.nonnegative(-margin - 1):
+        return constant(symbolic.nonnegative(margin), BOOL)
     return NonNegative.interned("holds", BOOL, sizes=[margin])
 
 
@@ -208,7 +192,7 @@ def when(condition: Expr, chosen: Expr | Number, otherwise: Expr | Number) -> Ex
 def checked_position(value: Expr, extent: Size, message: str) -> Size:
     """A position along an axis, taken from data. Negative values count from the end."""
     value = value.cast(I64)
-    value = where(value < 0, value + size_value(extent), value)
+    value = arithmetic.where(value < 0, value + size_value(extent), value)
     return trusted_position(checked(value, extent, message), extent)
 
 
@@ -216,7 +200,7 @@ def checked(value: Expr, extent: Size, error: str | int) -> Expr:
     """The value as int64, if it is at least 0 and below the extent. Else the run fails."""
     value = value.cast(I64)
     known = _as_size(value)
-    if known is not None and within(known, extent):
+    if known is not None and symbolic.within(known, extent):
         return value
     return RangeCheck.interned("checked", I64, [value], [extent], error=error)
 
@@ -260,7 +244,9 @@ def children(expr: Expr) -> Iterator[Expr]:
     """The operands, and the expressions that positions are looked up from."""
     yield from expr.operands
     for size in expr.sizes:
-        yield from (atom.operands[0] for atom in all_atoms(size) if isinstance(atom, Lookup))
+        yield from (
+            atom.operands[0] for atom in symbolic.all_atoms(size) if isinstance(atom, Lookup)
+        )
 
 
 def walk(*roots: Expr) -> list[Expr]:
@@ -308,7 +294,7 @@ class Rewriter:
         return Read(read.slot, read.dtype, self.size(read.offset))
 
     def size(self, size: Size) -> Size:
-        new = replace_atoms(size, self._atom)
+        new = symbolic.replace_atoms(size, self._atom)
         return size if new is size else rejoin(new)
 
     def _atom(self, atom: Atom) -> Size:

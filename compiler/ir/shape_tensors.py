@@ -8,19 +8,10 @@ from functools import reduce
 from mortise.compiler.compilation import Compilation, current
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS
 from mortise.compiler.errors import TooLarge
+from mortise.compiler.ir import scalar
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import replaced
-from mortise.compiler.ir.scalar import (
-    Const,
-    Expr,
-    Load,
-    NonNegative,
-    Rewriter,
-    SizeValue,
-    constant,
-    size_value,
-    substitute,
-)
+from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative, Rewriter, SizeValue
 from mortise.compiler.ir.tensor import Concat, Input, Map, Reduce, Tensor
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.limits import MOST_SHAPE_TENSOR_ELEMENTS
@@ -92,7 +83,7 @@ class _ShapeEvaluator:
         tensor, at = load.tensor, load.sizes
         match tensor.form:
             case Map(body):
-                return self.resolve(substitute(body, tensor.position, at))
+                return self.resolve(scalar.substitute(body, tensor.position, at))
             case Concat(pieces, axis):
                 index = at[axis]
                 for piece in pieces:
@@ -102,7 +93,7 @@ class _ShapeEvaluator:
             case Reduce(body, combine, (inner,)):
                 if isinstance(inner.extent, int) and inner.extent <= _MOST_TERMS:
                     old = (*tensor.position, inner)
-                    terms = [substitute(body, old, (*at, n)) for n in range(inner.extent)]
+                    terms = [scalar.substitute(body, old, (*at, n)) for n in range(inner.extent)]
                     return self.resolve(reduce(lambda a, b: a.call(combine, b), terms))
             case Input(number) if tensor.dtype in INTEGERS or tensor.dtype == BOOL:
                 # A symbolic position, such as a loop's `offsets[i]`, would compile once per value.
@@ -125,19 +116,19 @@ def _size(expr: Expr) -> Size:
 
 def _typed(size: Size, like: Expr) -> Expr:
     if like.dtype == BOOL:
-        return constant(not guards.is_equal(size, 0), BOOL)
+        return scalar.constant(not guards.is_equal(size, 0), BOOL)
     if like.dtype not in (I32, I64):
-        return size_value(guards.pin(size)).cast(like.dtype)
+        return scalar.size_value(guards.pin(size)).cast(like.dtype)
     limit = 1 << (8 * like.dtype.itemsize - 1)
     if guards.is_less(size, -limit) or not guards.is_less(size, limit):
         size = guards.pin(size)  # It wraps round, which no formula does.
-    return size_value(size).cast(like.dtype)
+    return scalar.size_value(size).cast(like.dtype)
 
 
 def _fold(expr: Expr) -> Expr:
     """An operation on resolved operands."""
     if isinstance(expr, NonNegative):
-        return constant(not guards.is_less(expr.sizes[0], 0), BOOL)
+        return scalar.constant(not guards.is_less(expr.sizes[0], 0), BOOL)
     if expr.dtype not in INTEGERS and expr.dtype != BOOL:
         raise _Unknown
     sizes = [_size(operand) for operand in expr.operands]
@@ -150,14 +141,14 @@ def _fold(expr: Expr) -> Expr:
         case "abs":
             return _typed(-a if guards.is_less(a, 0) else a, expr)
         case "less":
-            return constant(guards.is_less(a, b), BOOL)
+            return scalar.constant(guards.is_less(a, b), BOOL)
         case "less_equal":
-            return constant(not guards.is_less(b, a), BOOL)
+            return scalar.constant(not guards.is_less(b, a), BOOL)
         case "equal" | "not_equal":
-            return constant(guards.is_equal(a, b) == (expr.operation == "equal"), BOOL)
+            return scalar.constant(guards.is_equal(a, b) == (expr.operation == "equal"), BOOL)
         case "divide" | "remainder" if guards.is_less(0, b):
             quotient = -(-a // b) if guards.is_less(a, 0) else a // b
             return _typed(quotient if expr.operation == "divide" else a - quotient * b, expr)
         case "checked" if not guards.is_less(a, 0) and guards.is_less(a, expr.sizes[0]):
-            return size_value(a)
+            return scalar.size_value(a)
     raise _Unknown

@@ -6,17 +6,8 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
-from mortise.compiler.dtypes import (
-    E8M0,
-    F32,
-    I8,
-    I32,
-    SUB_BYTE_INTEGERS,
-    U8,
-    DType,
-    bit_width,
-    lowest,
-)
+from mortise.compiler import dtypes
+from mortise.compiler.dtypes import E8M0, F32, I8, I32, SUB_BYTE_INTEGERS, U8, DType
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Value
 
@@ -66,7 +57,7 @@ def _layout(dtype: DType) -> _Minifloat:
 
 def decode(byte: Value, dtype: DType) -> Value:
     if dtype in SUB_BYTE_INTEGERS:
-        low = int(lowest(dtype))
+        low = int(dtypes.lowest(dtype))
         return ((byte.cast(I8) - low) & _mask(dtype)) + low
     code = byte.cast(I32)
     if dtype == E8M0:
@@ -81,7 +72,7 @@ def decode(byte: Value, dtype: DType) -> Value:
         bits = where(code.equals(layout.nan), _NAN, bits)
     elif layout.largest < layout.sign - 1:
         bits = where(size > layout.largest, aligned | _INFINITY, bits)
-    return (bits | (code & layout.sign) << (32 - bit_width(dtype))).bitcast(F32)
+    return (bits | (code & layout.sign) << (32 - dtypes.bit_width(dtype))).bitcast(F32)
 
 
 def encode(value: Value, dtype: DType) -> Value:
@@ -111,4 +102,4 @@ def encode(value: Value, dtype: DType) -> Value:
 
 
 def _mask(dtype: DType) -> int:
-    return (1 << bit_width(dtype)) - 1
+    return (1 << dtypes.bit_width(dtype)) - 1

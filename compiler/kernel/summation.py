@@ -62,10 +62,8 @@ class Totals:
         self._k, self._block = k, block
         self._is_compensated = not nonnegative(block * MOST_PLAIN_CARRIES - terms)
         is_long = partials[0].dtype in FLOATS and not nonnegative(block - terms)
-        self._totals = {
-            partial: k.variable(k.value(0, partial.dtype, partial.lanes))
-            for partial in (partials if is_long else ())
-        }
+        kept = partials if is_long else ()
+        self._totals = {x: k.variable(k.value(0, x.dtype, x.lanes)) for x in kept}
         self._waiting = k.variable(0) if is_long else None
 
     def count(self, terms: int = 1) -> None:

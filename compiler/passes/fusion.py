@@ -246,13 +246,9 @@ def _nests_too_deeply(tensor: Tensor, form: Pointwise, position: Shape) -> bool:
 
 
 def _runs_over_merged_axes(form: Reduce) -> bool:
-    return any(
-        isinstance(atom, Quotient) and not atom.indices.isdisjoint(form.inner)
-        for load in form.loads
-        if not isinstance(load.tensor.form, Input)
-        for size in load.sizes
-        for atom in all_atoms(size)
-    )
+    sizes = [n for x in form.loads if not isinstance(x.tensor.form, Input) for n in x.sizes]
+    quotients = (atom for size in sizes for atom in all_atoms(size) if isinstance(atom, Quotient))
+    return any(not atom.indices.isdisjoint(form.inner) for atom in quotients)
 
 
 def _in_line(position: Shape, shape: Shape) -> bool:

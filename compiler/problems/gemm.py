@@ -104,11 +104,9 @@ class MatMulProblem(GemmProblem):
         """Leading axes that the right operand does not depend on count as rows."""
         first, shape = steps[0], steps[0].output.shape
         left, right, *_ = first.operands
-        batch = [
-            axis
-            for axis, index in enumerate(right.output.position[:-2])
-            if index in right.body.indices and not isinstance(first.anchor, WeightOnlyMatMul)
-        ]
+        is_shared = isinstance(first.anchor, WeightOnlyMatMul)
+        leading = () if is_shared else right.output.position[:-2]
+        batch = [axis for axis, index in enumerate(leading) if index in right.body.indices]
         rows = [axis for axis in range(len(shape) - 1) if axis not in batch]
         rights = tuple(_right_matrix(step, batch) for step in steps)
         batch_shape, row_shape = (tuple(shape[axis] for axis in axes) for axes in (batch, rows))

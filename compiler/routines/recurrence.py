@@ -168,11 +168,8 @@ class _CellSequence(Routine):
         k, phase = group.k, part.phase
         steps, units = k.size(self._steps), k.size(self.target.shape[3])
         used = set(walk(*(formula for _, formula in phase.updates)))
-        known = {
-            name.number: term.load(k, line[0], step, line[1], span)
-            for name, term in self.terms
-            if name in used
-        }
+        at = line[0], step, line[1], span
+        known = {name.number: term.load(k, *at) for name, term in self.terms if name in used}
         for number, (name, _) in enumerate(self.firsts):
             known[name.number] = self.target.load(k, *line, steps + number, span)
         for number, name in enumerate(phase.products):

@@ -11,7 +11,7 @@ from mortise.compiler.ir.tensor import Constant, Input, Tensor
 from mortise.compiler.schedule.steps import StageIR, Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
-from mortise.compiler.sizes.symbolic import Index, Size
+from mortise.compiler.sizes.symbolic import Index, Size, indices_of
 from mortise.compiler.weights import Weight
 
 
@@ -112,11 +112,8 @@ class Layout:
         axes = list(range(len(position)))
         moving = {axis: index for axis, index in enumerate(position) if isinstance(index, Index)}
         offsets = [(load.tensor, self.offset(load.tensor, load.sizes)) for load in step.loads]
-        covering = [
-            (source, offset)
-            for source, offset in offsets
-            if not isinstance(offset, int) and offset.indices >= set(moving.values())
-        ]
+        indices = set(moving.values())
+        covering = [(source, at) for source, at in offsets if indices and indices_of(at) >= indices]
         if covering:
             _, offset = max(covering, key=lambda pair: _layout_priority(pair[0]))
             ranked = iter(sorted(moving, key=lambda axis: -typical_stride(offset, moving[axis])))

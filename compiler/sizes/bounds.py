@@ -10,23 +10,8 @@ from dataclasses import dataclass, field
 
 from mortise.compiler.errors import Unsupported
 from mortise.compiler.memo import memoised
-from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.symbolic import (
-    OPERATIONS,
-    Atom,
-    Index,
-    Lookup,
-    Quotient,
-    Remainder,
-    Size,
-    all_atoms,
-    maximum,
-    nonnegative,
-    product,
-    terms_of,
-    total,
-    varies,
-)
+from mortise.compiler.sizes import guards, symbolic
+from mortise.compiler.sizes.symbolic import Atom, Index, Lookup, Quotient, Remainder, Size
 
 _LARGEST_INTEGER = 2**63 - 1
 _DIVISION_HEADROOM = 2**10
@@ -43,26 +28,34 @@ def magnitude(size: Size) -> Size:
 
     It holds at all positions, and so depends on no index.
     """
-    return total(abs(n) * product(map(_atom_magnitude, atoms)) for atoms, n in terms_of(size))
+    return symbolic.total(
+        abs(n) * symbolic.product(map(_atom_magnitude, atoms))
+        for atoms, n in symbolic.terms_of(size)
+    )
 
 
 @memoised
 def _atom_magnitude(atom: Atom) -> Size:
     """At least 1 for an atom that varies, so that no partial product exceeds the whole."""
-    if not varies(atom):
-        return atom if nonnegative(atom) else maximum(atom, -atom)
+    if not symbolic.varies(atom):
+        return atom if symbolic.nonnegative(atom) else symbolic.maximum(atom, -atom)
     a, b = atom.operands
     if isinstance(atom, Index | Lookup):
         extent: Size = b
         return extent
     if isinstance(atom, Quotient):
-        return magnitude(a) if varies(b) else magnitude(a) // b + 1
+        return magnitude(a) if symbolic.varies(b) else magnitude(a) // b + 1
     return magnitude(b) if isinstance(atom, Remainder) else magnitude(a) + magnitude(b) + 1
 
 
 def fits(size: Size) -> bool:
     """Whether a formula without symbols stays within 64 bits, with all that is nested in it."""
-    nested = (x for atom in all_atoms(size) if type(atom) in OPERATIONS for x in atom.operands)
+    nested = (
+        x
+        for atom in symbolic.all_atoms(size)
+        if type(atom) in symbolic.OPERATIONS
+        for x in atom.operands
+    )
     return not any(_overflows(magnitude(part)) for part in (size, *nested))
 
 
@@ -97,7 +90,7 @@ class Integers:
 def require_exact(magnitudes: Iterable[Size]) -> None:
     """Later runs are held to this too, by what is nearly always a single guard."""
     bounds = list(dict.fromkeys(magnitudes))
-    if _overflows(total(bounds)) and any(map(_overflows, bounds)):
+    if _overflows(symbolic.total(bounds)) and any(map(_overflows, bounds)):
         raise IndexOverflow(
             "the positions within a tensor need more than 64 bits at these sizes; "
             "use smaller pads, steps or lengths"

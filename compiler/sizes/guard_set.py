@@ -6,18 +6,9 @@ a shape, are its *shape hints*. Each hint gets a symbol, and each assumption abo
 
 from collections.abc import Callable, Sequence
 
+from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import PythonFunction, evaluate
-from mortise.compiler.sizes.symbolic import (
-    OPERATIONS,
-    Atom,
-    Size,
-    Symbol,
-    SymInt,
-    all_atoms,
-    nonnegative,
-    replace_atoms,
-    split_multiples,
-)
+from mortise.compiler.sizes.symbolic import OPERATIONS, Atom, Size, Symbol, SymInt
 
 _DEFINES = "="
 
@@ -65,11 +56,13 @@ class GuardSet:
         def replace(atom: Atom) -> Size:
             if atom in self._solved:
                 return self.simplified(self._solved[atom])
-            if type(atom) in OPERATIONS and any(a in self._solved for a in all_atoms(atom)):
+            if type(atom) in OPERATIONS and any(
+                a in self._solved for a in symbolic.all_atoms(atom)
+            ):
                 return OPERATIONS[type(atom)](*map(self.simplified, atom.operands))
             return atom
 
-        return replace_atoms(size, replace) if self._solved else size
+        return symbolic.replace_atoms(size, replace) if self._solved else size
 
     def hint(self, size: Size) -> int:
         return int(evaluate(size, self._hints.__getitem__, self._hints))
@@ -85,11 +78,11 @@ class GuardSet:
     def _solve(self, zero: SymInt) -> None:
         symbols = [atom for atom in zero.atoms if isinstance(atom, Symbol)]
         for symbol in sorted(symbols, key=lambda atom: -atom.operands[0]):
-            factor, rest = split_multiples(zero, symbol)
-            if not isinstance(factor, int) or symbol in all_atoms(rest):
+            factor, rest = symbolic.split_multiples(zero, symbol)
+            if not isinstance(factor, int) or symbol in symbolic.all_atoms(rest):
                 continue
-            value, inexact = split_multiples(-rest if factor > 0 else rest, abs(factor))
-            if inexact == 0 and nonnegative(value):
+            value, inexact = symbolic.split_multiples(-rest if factor > 0 else rest, abs(factor))
+            if inexact == 0 and symbolic.nonnegative(value):
                 self._solved[symbol] = value
                 return
 

@@ -3,19 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from mortise.compiler.memo import memoised
-from mortise.compiler.sizes.symbolic import (
-    OPERATIONS,
-    Atom,
-    Index,
-    Quotient,
-    Remainder,
-    Size,
-    all_atoms,
-    indices_of,
-    replace_atoms,
-    split_multiples,
-    total,
-)
+from mortise.compiler.sizes import symbolic
+from mortise.compiler.sizes.symbolic import OPERATIONS, Atom, Index, Quotient, Remainder, Size
 
 Shape = tuple[Size, ...]
 
@@ -45,7 +34,9 @@ def flatten(position: Sequence[Size], strides: Sequence[Size]) -> Size:
 
 @memoised
 def _flatten(position: Shape, strides: Shape) -> Size:
-    return rejoin(total(index * stride for index, stride in zip(position, strides, strict=True)))
+    return rejoin(
+        symbolic.total(index * stride for index, stride in zip(position, strides, strict=True))
+    )
 
 
 def unflatten(offset: Size, shape: Sequence[Size]) -> Shape:
@@ -67,18 +58,18 @@ def rejoin(size: Size) -> Size:
     Otherwise remainders stay. Written as `x - x // n * n`, one has terms far larger than itself,
     and these would be multiplied by another stride with every view in a chain.
     """
-    atoms = list(all_atoms(size))
+    atoms = list(symbolic.all_atoms(size))
     chosen = frozenset(atom for atom in atoms if isinstance(atom, Remainder) and atom.indices)
     if not chosen:
         return size
     best = _expanded(size, chosen)
-    left = list(all_atoms(best))
+    left = list(symbolic.all_atoms(best))
     if len(left) >= len(atoms) or _count_divisions(left) >= _count_divisions(atoms):
         return size
     # Often only some of the remainders were in the way.
     for remainder in filter(chosen.__contains__, atoms if _count_divisions(left) else ()):
         other = _expanded(size, chosen - {remainder})
-        if _count_divisions(all_atoms(other)) <= _count_divisions(left):
+        if _count_divisions(symbolic.all_atoms(other)) <= _count_divisions(left):
             best, chosen = other, chosen - {remainder}
     return best
 
@@ -95,17 +86,17 @@ def _expanded(size: Size, remainders: frozenset[Atom]) -> Size:
         if type(atom) not in OPERATIONS or not atom.indices:
             return atom
         if atom not in known:
-            a, b = (replace_atoms(operand, expand) for operand in atom.operands)
+            a, b = (symbolic.replace_atoms(operand, expand) for operand in atom.operands)
             known[atom] = a - a // b * b if atom in remainders else OPERATIONS[type(atom)](a, b)
         return known[atom]
 
-    return replace_atoms(size, expand)
+    return symbolic.replace_atoms(size, expand)
 
 
 @memoised
 def stride_along(offset: Size, index: Index) -> Size | None:
     """How far `offset` moves for each step of `index`; None if the steps are not all alike."""
-    if index not in indices_of(offset):
+    if index not in symbolic.indices_of(offset):
         return 0
-    stride, rest = split_multiples(offset, index)
-    return None if index in indices_of(rest) or indices_of(stride) else stride
+    stride, rest = symbolic.split_multiples(offset, index)
+    return None if index in symbolic.indices_of(rest) or symbolic.indices_of(stride) else stride

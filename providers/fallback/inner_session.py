@@ -10,16 +10,9 @@ import onnxruntime
 from onnx import helper
 
 from mortise.compiler.errors import Fail, InvalidArgument
+from mortise.providers import stock
 from mortise.providers.contract import Executable, Settings
 from mortise.providers.graph import Graph, Node
-from mortise.providers.stock import (
-    from_value,
-    is_shareable,
-    message_of,
-    open_on_cpu,
-    quiet_options,
-    to_value,
-)
 from mortise.providers.value_type import ValueType
 
 _INLINE_BYTES = 4096
@@ -36,14 +29,14 @@ def probe(node: Node, graph: Graph, settings: Settings) -> list[ValueType] | str
     small = {name: weight for name, weight in alone.constants.items() if name not in large}
     model = replace(alone, inputs=alone.inputs + large, constants=small).to_onnx()
     try:
-        session = open_on_cpu(model, _options(replace(settings, threads=1, optimize=False)))
+        session = stock.open_on_cpu(model, _options(replace(settings, threads=1, optimize=False)))
         return [ValueType.parse(output.type) for output in session.get_outputs()]
     except Exception as error:  # onnxruntime's errors have no common base.
-        return f"onnxruntime refuses it: {message_of(error)}"
+        return f"onnxruntime refuses it: {stock.message_of(error)}"
 
 
 def _options(settings: Settings) -> Any:
-    options = quiet_options(settings.threads)
+    options = stock.quiet_options(settings.threads)
     if not settings.optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Otherwise each finished partition's threads keep spinning on the cores that the next needs.
@@ -61,7 +54,7 @@ class InnerSession(Executable):
         large = {
             name: weight.array()
             for name, weight in graph.constants.items()
-            if weight.nbytes > _INLINE_BYTES and is_shareable(weight.dtype)
+            if weight.nbytes > _INLINE_BYTES and stock.is_shareable(weight.dtype)
         }
         small = {name: weight for name, weight in graph.constants.items() if name not in large}
         model = replace(graph, constants=small).to_onnx()
@@ -71,20 +64,22 @@ class InnerSession(Executable):
             tensor.data_location = onnx.TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value="in-memory")
         options = _options(settings)
-        self._borrowed = large, [to_value(array) for array in large.values()]
+        self._borrowed = large, [stock.to_value(array) for array in large.values()]
         if large:
             options.add_external_initializers(list(large), self._borrowed[1])
         try:
-            self._session = open_on_cpu(model, options)
+            self._session = stock.open_on_cpu(model, options)
         except Exception as error:
-            raise Fail(f"onnxruntime could not open its partition: {message_of(error)}") from error
+            raise Fail(
+                f"onnxruntime could not open its partition: {stock.message_of(error)}"
+            ) from error
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         count = len(inputs)
         by_value = any(self._lacks_numpy_type[count:])
         try:
             feeds = {
-                name: to_value(np.require(value, requirements="C"))
+                name: stock.to_value(np.require(value, requirements="C"))
                 if foreign or by_value
                 else value
                 for name, value, foreign in zip(
@@ -94,9 +89,9 @@ class InnerSession(Executable):
             }
             if by_value:  # `run` cannot return the types that NumPy lacks.
                 results = self._session.run_with_ort_values(self._outputs, feeds)
-                return list(map(from_value, results))
+                return list(map(stock.from_value, results))
             outputs: list[Any] = self._session.run(self._outputs, feeds)
         except Exception as error:
             kind = InvalidArgument if type(error).__name__ == "InvalidArgument" else Fail
-            raise kind(f"in onnxruntime's partition: {message_of(error)}") from error
+            raise kind(f"in onnxruntime's partition: {stock.message_of(error)}") from error
         return outputs

@@ -156,13 +156,9 @@ def export_array(
             "the tensor is not on an OpenCL device; move it there with .to('opencl')"
         )
     with driver_call("export the memory"):
-        array: Any = cl.array.Array(
-            block.context.queue,
-            shape=shape,
-            dtype=dtype,
-            data=block.handle,
-            offset=block.start + offset,
-            strides=strides,
+        queue, start = block.context.queue, block.start + offset
+        array = cl.array.Array(
+            queue, shape, dtype, data=block.handle, offset=start, strides=strides
         )
     # The block's memory may be the host's or an allocator's, so it outlasts the caller's kernels.
     weakref.finalize(array, lambda: block.context.finish()).atexit = False

@@ -56,10 +56,8 @@ class OpenCLProgram:
         self._input_names, self._output_names = graph.input_names, graph.output_names
         self._dtypes = [tensor.dtype for tensor in graph.outputs]
         self._ops = {op: _alternatives(op, resources.rules_for(op)) for op in ops}
-        touched = [
-            [buffer for _, launches in ways for launch in launches for buffer in launch.buffers]
-            for ways in self._ops.values()
-        ]
+        each_op = ([x for _, launches in ways for x in launches] for ways in self._ops.values())
+        touched = [[buffer for x in launches for buffer in x.buffers] for launches in each_op]
         memory = plan_memory(touched, workspace.alignment)
         self._arena_slots = evaluator(graph.symbols, [memory.slot_bytes])
         self._shapes = evaluator(graph.symbols, [tensor.shape for tensor in graph.outputs])
@@ -128,12 +126,8 @@ class OpenCLProgram:
         resources, queue, state = self._resources, self._context.queue, current_run.get()
         with driver_call("run its kernels"):
             try:
-                blocks = [
-                    transfers.input(value, name) if number in self._used else None
-                    for number, (value, name) in enumerate(
-                        zip(inputs, self._input_names, strict=True)
-                    )
-                ]
+                given = enumerate(zip(inputs, self._input_names, strict=True))
+                blocks = [transfers.input(*x) if n in self._used else None for n, x in given]
                 shapes = self._shapes(*symbols)
                 blocks += map(transfers.output, shapes, self._dtypes, targets, self._output_names)
                 aligned = not any(block and block.start % VECTOR_BYTES for block in blocks)

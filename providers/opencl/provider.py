@@ -74,12 +74,9 @@ class OpenCLProvider(CompilingProvider):
         choices = (self.options[name] for name in ("tuning", "tuning_file", "heuristics_file"))
         self._tuner = Tuner(uploads, *choices)
         new_arena = partial(_new_arena, context, self.allocator)
-        self._resources = SessionResources(
-            uploads,
-            Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT),
-            StagingPool(context),
-            self._tuner.rules_for,
-        )
+        workspace = Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT)
+        rules = self._tuner.rules_for
+        self._resources = SessionResources(uploads, workspace, StagingPool(context), rules)
 
     def query(self, node: Node, graph: Graph) -> str | None:
         info = self.context.info

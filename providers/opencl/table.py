@@ -166,9 +166,7 @@ class LaunchTable:
         for alternatives in self._choices:
             for conditions, entries in alternatives:
                 if all(low <= values[place] <= high for place, low, high in conditions):
-                    work += [
-                        NDRange(e, values[e.geometry[0]], values[e.geometry[1]]) for e in entries
-                    ]
+                    work += [NDRange(e, *map(values.__getitem__, e.geometry)) for e in entries]
                     break
         if max(map(abs, values), default=0) > _NARROW_LIMIT:
             used = (values[place] for one in work for place in one.entry.index_bounds)

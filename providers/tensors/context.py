@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -41,9 +41,7 @@ class Usage:
     mappings: int = 0
     staging: Array | None = None
     """While device-only memory is mapped, its copy on the host."""
-    users: weakref.WeakValueDictionary[int, Any] = field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    users: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
 
     def note(self, user: object) -> None:
         self.users[id(user)] = user

@@ -70,11 +70,8 @@ class Tensor(TensorStorage):
         wanted = cls(dtype, shape)
         if address <= 0 and wanted.nbytes:
             raise InvalidArgument(f"{address} is no address")
-        memory = (
-            np.asarray(BorrowedMemory(address, wanted.nbytes, owner))
-            if wanted.nbytes
-            else bytearray()
-        )
+        size = wanted.nbytes
+        memory = np.asarray(BorrowedMemory(address, size, owner)) if size else bytearray()
         return cls.from_buffer(memory, dtype, wanted._known_shape, device, copy=copy)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,8 @@ class If(ControlFlow):
     def validate(self) -> None:
         self.require(len(self.node.inputs) == 1, "it takes exactly one input")
         self.require_same(self.input_types, [_FLAG], "its condition")
-        then, otherwise = (
-            self.body(name, inputs=0, outputs=len(self.node.outputs))
-            for name in ("then_branch", "else_branch")
-        )
+        branch = partial(self.body, inputs=0, outputs=len(self.node.outputs))
+        then, otherwise = branch("then_branch"), branch("else_branch")
         self.require_same(then.output_types, otherwise.output_types, "an output")
 
     def compute(self, values: Values) -> Sequence[Any]:
@@ -68,10 +67,8 @@ class SequenceMap(ControlFlow):
     def validate(self) -> None:
         body = self.body("body", inputs=len(self.node.inputs), outputs=len(self.node.outputs))
         kinds = [known and known.kind for known in self.input_types]
-        self.require(
-            kinds[:1] == ["sequence"] and {"sequence", "tensor"}.issuperset(kinds),
-            "it takes a sequence, and then sequences or tensors",
-        )
+        is_valid = kinds[:1] == ["sequence"] and {"sequence", "tensor"}.issuperset(kinds)
+        self.require(is_valid, "it takes a sequence, and then sequences or tensors")
         self.require_tensors(body.output_types, "an output of its body")
 
     def compute(self, values: Values) -> Sequence[Any]:
@@ -79,8 +76,6 @@ class SequenceMap(ControlFlow):
         given = [values[name] for name in self.node.inputs]
         if len(lengths := {len(x) for x in given if isinstance(x, list)}) > 1:
             raise InvalidArgument(f"{self.node}: its sequences have the lengths {sorted(lengths)}")
-        results = [
-            step(*(x[number] if isinstance(x, list) else x for x in given))
-            for number in range(len(given[0]))
-        ]
+        columns = (x if isinstance(x, list) else [x] * len(given[0]) for x in given)
+        results = list(map(step, *columns))
         return [[found[number] for found in results] for number in range(len(self.node.outputs))]

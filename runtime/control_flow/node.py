@@ -94,10 +94,8 @@ class ControlFlow(Executable):
         self.require(name in self.bodies, f"it has no {name}")
         body = self.bodies[name]
         found = body.formal_count, len(body.output_types)
-        self.require(
-            found[0] == inputs and found[1] >= outputs,
-            f"its {name} has {found[0]} inputs and {found[1]} outputs, not {inputs} and {outputs}",
-        )
+        counts = f"{found[0]} inputs and {found[1]} outputs, not {inputs} and {outputs}"
+        self.require(found[0] == inputs and found[1] >= outputs, f"its {name} has {counts}")
         return body
 
     def require_tensors(self, types: Iterable[ValueType | None], what: str) -> None:
@@ -109,10 +107,8 @@ class ControlFlow(Executable):
     ) -> None:
         """Code is compiled for one element type, and would read past the end of a narrower one."""
         for first, second in zip(firsts, seconds, strict=False):
-            self.require(
-                first and held_type(first) == held_type(second),
-                f"{what} is both {first or 'missing'} and {second}",
-            )
+            is_same = first and held_type(first) == held_type(second)
+            self.require(is_same, f"{what} is both {first or 'missing'} and {second}")
 
     def single(self, value: Array, what: str) -> Any:
         if value.size != 1:

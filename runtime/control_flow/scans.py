@@ -19,10 +19,8 @@ class Scan(ControlFlow):
         self._is_batched = self.node.opset < _FIRST_WITHOUT_BATCH
         types = self.input_types[self._is_batched :]
         scanned = self.node.attributes.get("num_scan_inputs")
-        self.require(
-            isinstance(scanned, int) and 0 < scanned <= len(types),
-            f"num_scan_inputs is {scanned}, and it has {len(types)} inputs",
-        )
+        is_valid = isinstance(scanned, int) and 0 < scanned <= len(types)
+        self.require(is_valid, f"num_scan_inputs is {scanned}, and it has {len(types)} inputs")
         self._states = states = len(types) - self.node.attributes["num_scan_inputs"]
         body = self.body("body", inputs=len(types), outputs=max(len(self.node.outputs), states))
         self.require_tensors([*types, *body.output_types], "a state or a scanned value")
@@ -38,10 +36,8 @@ class Scan(ControlFlow):
 
     def _per_value(self, name: str, count: int) -> list[int]:
         values: list[int] = self.node.attributes.get(name) or [0] * count
-        self.require(
-            isinstance(values, list) and list(map(type, values)) == [int] * count,
-            f"{name} should be {count} integers",
-        )
+        is_valid = isinstance(values, list) and list(map(type, values)) == [int] * count
+        self.require(is_valid, f"{name} should be {count} integers")
         self.require(all(abs(n) <= MOST_AXES for n in values), f"{name}={values} is out of range")
         return values
 

@@ -5,6 +5,7 @@ import mmap
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -96,11 +97,8 @@ class TensorReader:
                 if not path.is_file():  # Opening a pipe would wait for ever.
                     raise InvalidGraph(f"the data of {name!r} is in no plain file: {location!r}")
                 with path.open("rb") as file:
-                    pages = (
-                        file.read()
-                        if size < _LEAST_MAPPED_BYTES
-                        else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                    )
+                    mapping = partial(mmap.mmap, file.fileno(), 0, access=mmap.ACCESS_READ)
+                    pages = file.read() if size < _LEAST_MAPPED_BYTES else mapping()
             except OSError as error:
                 raise NoSuchFile(
                     f"cannot read {str(path)!r}, which holds the data of {name!r}: {error.strerror}"

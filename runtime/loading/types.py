@@ -11,12 +11,7 @@ from mortise.providers import Graph, Node, Provider, ValueType
 
 _UNKNOWN = ValueType(onnx.TypeProto())
 _BRANCHES = ["else_branch", "then_branch"]
-_ONNX_ERRORS = (
-    shape_inference.InferenceError,
-    onnx.checker.ValidationError,
-    RuntimeError,
-    ValueError,
-)
+_ONNX_ERRORS = shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError
 
 
 class TypeInference:
@@ -45,7 +40,7 @@ class TypeInference:
             problem = None
             try:
                 found = self._by_schema(node, graph)
-            except _ONNX_ERRORS as error:
+            except (*_ONNX_ERRORS, ValueError) as error:
                 found, problem = {}, error
             for provider in self._providers:
                 if not all(found.get(name, _UNKNOWN).is_known for name in node.outputs if name):
@@ -96,17 +91,10 @@ def _require_allowed_types(node: Node, schema: onnx.defs.OpSchema, graph: Graph)
 
 def _by_constraints(node: Node, schema: onnx.defs.OpSchema, graph: Graph) -> dict[str, ValueType]:
     """The outputs whose type variable has only one choice, or is also an input's."""
-    bound = {
-        constraint.type_param_str: ValueType.parse(constraint.allowed_type_strs[0])
-        for constraint in schema.type_constraints
-        if len(constraint.allowed_type_strs) == 1
-    }
+    choices = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
+    bound = {name: ValueType.parse(only) for name, (only, *others) in choices.items() if not others}
     pairs = zip(schema.inputs, node.inputs, strict=False)
-    bound |= {
-        formal.type_str: graph.types[name]
-        for formal, name in pairs
-        if name and formal.is_homogeneous
-    }
+    bound |= {x.type_str: graph.types[name] for x, name in pairs if name and x.is_homogeneous}
     outputs = zip(schema.outputs, node.outputs, strict=False)
     return {name: bound[formal.type_str] for formal, name in outputs if formal.type_str in bound}
 

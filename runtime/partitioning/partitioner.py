@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from onnx import helper
@@ -29,9 +30,7 @@ class Piece:
     provider: Provider | None
     graph: Graph
     bodies: dict[str, PartitionPlan] = field(default_factory=dict)
-    compiled: WeakValueDictionary[tuple[str, ...], Executable] = field(
-        default_factory=WeakValueDictionary
-    )
+    compiled: MutableMapping[object, Executable] = field(default_factory=WeakValueDictionary)
     """By their inputs, the executables in use. They stay when other pieces change."""
 
 
@@ -57,8 +56,14 @@ class PartitionPlan:
         self.pieces = [x for piece in self.pieces for x in (new if piece is old else [piece])]
 
 
+class _Rules(NamedTuple):
+    providers: Sequence[Provider]
+    join_islands: bool
+    refusals: Refusals
+
+
 def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: bool) -> PartitionPlan:
-    plan = _folded_plan(graph, providers, may_fall_back, {})
+    plan = _folded_plan(graph, _Rules(providers, may_fall_back, {}))
     problems = _grouped(plan.homeless())
     if problems:
         note = "" if may_fall_back else ", and session.disable_cpu_ep_fallback allows no others"
@@ -71,7 +76,7 @@ def partition(graph: Graph, providers: Sequence[Provider], *, may_fall_back: boo
 
 def plan_again(graph: Graph, providers: Sequence[Provider], refusals: Refusals) -> PartitionPlan:
     """For a part of a planned graph. Only the refused nodes move, and no island follows them."""
-    return _plan(graph, providers, False, refusals)
+    return _plan(graph, _Rules(providers, False, refusals))
 
 
 def _grouped(homeless: Iterator[tuple[Node, Claim]]) -> list[str]:
@@ -85,24 +90,18 @@ def _grouped(homeless: Iterator[tuple[Node, Claim]]) -> list[str]:
     ]
 
 
-def _folded_plan(
-    graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
-) -> PartitionPlan:
+def _folded_plan(graph: Graph, rules: _Rules) -> PartitionPlan:
     folded: list[Node] = []
-    if not providers[0].wants_original_graph:
+    if not rules.providers[0].wants_original_graph:
         graph, folded = fold_constants(graph)
-    return replace(_plan(graph, providers, join_islands, refusals), folded=folded)
+    return replace(_plan(graph, rules), folded=folded)
 
 
-def _plan(
-    graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
-) -> PartitionPlan:
+def _plan(graph: Graph, rules: _Rules) -> PartitionPlan:
+    providers, join_islands, refusals = rules
     claims = {n: claim(n, graph, providers, refusals.get(n.outputs, {})) for n in graph.nodes}
-    bodies = {
-        node: _plan_bodies(node, graph, providers, join_islands, refusals)
-        for node, found in claims.items()
-        if found.owner is None and is_control_flow(node)
-    }
+    kept = [node for node in graph.nodes if claims[node].owner is None and is_control_flow(node)]
+    bodies = {node: _plan_bodies(node, graph, rules) for node in kept}
     graph = _dissolve_ifs(graph, providers, claims, bodies, refusals)
 
     def grouped() -> list[list[Node]]:
@@ -121,14 +120,10 @@ def _plan(
     return PartitionPlan(graph, pieces, claims, [])
 
 
-def _plan_bodies(
-    node: Node, graph: Graph, providers: Sequence[Provider], join_islands: bool, refusals: Refusals
-) -> dict[str, PartitionPlan]:
+def _plan_bodies(node: Node, graph: Graph, rules: _Rules) -> dict[str, PartitionPlan]:
     known = {name: graph.constants[name] for name in node.captures if name in graph.constants}
-    return {
-        name: _folded_plan(body.with_constants(known), providers, join_islands, refusals)
-        for name, body in node.subgraphs.items()
-    }
+    bodies = node.subgraphs.items()
+    return {name: _folded_plan(body.with_constants(known), rules) for name, body in bodies}
 
 
 def _dissolve_ifs(

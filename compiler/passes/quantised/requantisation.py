@@ -10,17 +10,8 @@ from functools import reduce
 from operator import add
 
 from mortise.compiler.dtypes import F32, U8
-from mortise.compiler.ir import scalar
-from mortise.compiler.ir.quantisation import (
-    Dequantize,
-    Quantize,
-    definition,
-    element_of,
-    is_zero,
-    known_value,
-    parameter,
-    rounded,
-)
+from mortise.compiler.ir import quantisation, scalar
+from mortise.compiler.ir.quantisation import Dequantize, Quantize
 from mortise.compiler.ir.scalar import Const, Expr, Load, when
 from mortise.compiler.ir.tensor import Constant, Map, Reduce, Tensor
 from mortise.compiler.passes.quantised.products import compact, parts_of
@@ -46,11 +37,11 @@ class Requantiser:
 
     def requantised(self, tensor: Tensor, form: Quantize) -> Tensor | None:
         """The same values as `tensor`, if they come from dequantised ones."""
-        scales = known_value(form.scale)
+        scales = quantisation.known_value(form.scale)
         if scales is None or not (scales > 0).all():
             return None
         parts = form.real, form.zero, form.scale
-        real, zero, scale = (element_of(x, tensor, tensor.position) for x in parts)
+        real, zero, scale = (quantisation.element_of(x, tensor, tensor.position) for x in parts)
         if (moved := _moved(real, zero, scale, _DEEPEST)) is not None:
             return Tensor(tensor.shape, U8, Map(moved))
         steps = self._steps(real, scale, tensor, _DEEPEST)
@@ -58,7 +49,7 @@ class Requantiser:
             return None
         combined = Tensor(tensor.shape, F32, Map(steps))
         combined.origin = "\n".join(_inlined_origins(form.real, set(combined.form.sources())))
-        return rounded(combined, form.zero)
+        return quantisation.rounded(combined, form.zero)
 
     def _is_known(self, tensor: Tensor) -> bool:
         return tensor in self._fixed or isinstance(tensor.form, Constant)
@@ -72,7 +63,7 @@ class Requantiser:
 
     def _steps(self, real: Expr, scale: Expr, like: Tensor, depth: int) -> Expr | None:
         """`real / scale`, unless nothing in it is dequantised."""
-        inner = definition(real)
+        inner = quantisation.definition(real)
         is_clip = inner.operation in ("maximum", "minimum") and isinstance(inner.operands[1], Const)
         if is_clip and depth:
             steps = self._steps(inner.operands[0], scale, like, depth - 1)
@@ -83,7 +74,7 @@ class Requantiser:
             return None
         parts = [x * _precomputed(factor / scale, like) for x, factor in terms if x is not _ONE]
         offset = reduce(add, (factor for x, factor in terms if x is _ONE)) / scale
-        if not is_zero(compact(offset, like)):
+        if not quantisation.is_zero(compact(offset, like)):
             parts.insert(1, _precomputed(offset, like))
         return reduce(add, parts) if parts else None
 
@@ -96,7 +87,7 @@ class Requantiser:
                 return None
             offset = -parts.zero.cast(F32) * parts.scale
             return [(parts.value.cast(F32), parts.scale), (_ONE, offset)]
-        inner = definition(real)
+        inner = quantisation.definition(real)
         if inner.operation not in ("add", "subtract", "multiply"):
             return None
         sides = [self._terms(x, depth - 1) for x in inner.operands]
@@ -122,7 +113,7 @@ def _inlined_origins(x: Tensor, kept: set[Tensor], depth: int = _DEEPEST) -> Ite
 
 
 def _precomputed(expr: Expr, like: Tensor) -> Expr:
-    values = parameter(compact(expr, like))
+    values = quantisation.parameter(compact(expr, like))
     return values[values.position]
 
 
@@ -147,4 +138,8 @@ def _moved(real: Expr, zero: Expr, scale: Expr, depth: int) -> Expr | None:
         if body is None:
             return None
         return Tensor(real.tensor.shape, U8, Reduce(body, "maximum", form.inner))[real.sizes]
-    return _moved(definition(real), zero, scale, depth - 1) if isinstance(form, Map) else None
+    return (
+        _moved(quantisation.definition(real), zero, scale, depth - 1)
+        if isinstance(form, Map)
+        else None
+    )

@@ -65,9 +65,9 @@ def _load(context: OpenCLContext, source: str, options: list[str], key: str) -> 
     if context.info.caches_programs:
         return from_source()
     code = cache.fetch(key, binary)
+    if fresh:
+        return fresh[0]
     try:
-        return (
-            fresh[0] if fresh else cl.Program(context.cl_context, [device], [code]).build(options)
-        )
+        return cl.Program(context.cl_context, [device], [code]).build(options)
     except cl.Error:  # A driver may change without changing its version.
         return from_source()

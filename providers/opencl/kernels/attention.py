@@ -21,15 +21,10 @@ from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.problems.attention import AttentionLoops
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Size, ceil_div
+from mortise.providers.opencl.kernels import tiles
 from mortise.providers.opencl.kernels.configs import TileConfig
 from mortise.providers.opencl.kernels.group import LANES, OpenCLKernel, WorkGroupBuilder
-from mortise.providers.opencl.kernels.tiles import (
-    Accumulators,
-    LocalMatrix,
-    Panel,
-    lane,
-    pipelined_loop,
-)
+from mortise.providers.opencl.kernels.tiles import Accumulators, LocalMatrix, Panel
 
 _WIDEST = 128
 """Wider values are shared among work-groups, which each compute the scores again."""
@@ -76,13 +71,9 @@ class FlashAttention(OpenCLKernel):
         head, down, along = k.group_position(self.grid)
         corner = down * tile.rows, along * wide.columns
         emitter = Emitter(k).at({loops.head: head})
-        queries = Panel(
-            k, loops.queries, loops.query, loops.feature, tile.rows, tile.depth, tile.group
-        )
-        keys = Panel(k, loops.keys, loops.key, loops.feature, tile.columns, tile.depth, tile.group)
-        values = Panel(
-            k, loops.values, loops.column, loops.key, wide.columns, wide.depth, tile.group
-        )
+        queries = Panel(k, loops.queries, loops.query, loops.feature, tile.rows, tile.depth)
+        keys = Panel(k, loops.keys, loops.key, loops.feature, tile.columns, tile.depth)
+        values = Panel(k, loops.values, loops.column, loops.key, wide.columns, wide.depth)
         queries.move(emitter, corner[0])
         values.move(emitter, corner[1])
         weights = LocalMatrix.new(k, F32, tile.columns, tile.rows)
@@ -95,7 +86,7 @@ class FlashAttention(OpenCLKernel):
         with k.loop(begin, end, tile.columns) as first:
             keys.move(emitter, first)
             products = Accumulators(k, tile, loops.feature.extent)
-            pipelined_loop(
+            tiles.pipelined_loop(
                 k,
                 panels=(queries, keys),
                 chunks=(0, k.size(ceil_div(loops.feature.extent, tile.depth))),
@@ -106,7 +97,7 @@ class FlashAttention(OpenCLKernel):
             self._score(k, emitter, products, corner[0], first)
             softmax.absorb(products, weights)
             left = k.min(end - first, tile.columns)
-            pipelined_loop(
+            tiles.pipelined_loop(
                 k,
                 panels=(values,),
                 chunks=(0, (left + (wide.depth - 1)) // wide.depth),
@@ -183,7 +174,7 @@ class _RunningSoftmax:
                 total.value = total.value + weight.reduce_lanes("add")
                 first = scores.column(vector) * weights.pitch + scores.row(number)
                 for step in range(weight.lanes):
-                    weights.memory.store(first + step * weights.pitch, lane(weight, step))
+                    weights.memory.store(first + step * weights.pitch, tiles.lane(weight, step))
         self.totals.count(scores.tile.item_columns)
 
     def normalise(self, nan_is_zero: bool) -> None:

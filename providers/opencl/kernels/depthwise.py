@@ -66,10 +66,8 @@ class StripDepthwiseConv(OpenCLKernel):
                 at.store(loops.target, at.value(loops.body))
 
     def _add_line(self, line: Emitter, element: Expr, first: Int, sums: list[Variable]) -> None:
-        k = line.k
-        window = self.loops.windows[-1]
-        along = self.loops.taps[-1]
-        across = self.loops.sources[-1]
+        k, window = line.k, self.loops.windows[-1]
+        along, across = self.loops.taps[-1], self.loops.sources[-1]
         weights = [line.at({along: n}).value(self.weight) for n in range(estimate(window.length))]
         start = k.value(first * window.stride - k.size(window.before))
         for distance, pairs in self.loops.uses(len(sums)).items():

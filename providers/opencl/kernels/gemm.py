@@ -60,8 +60,8 @@ class TiledGemm(OpenCLKernel):
         split, batch, down, along = k.group_position(self.grid)
         corner = down * tile.rows, along * tile.columns
         emitter = Emitter(k).at({axes.split(tile.splits): split, axes.batch: batch})
-        left = Panel(k, self.left, axes.row, axes.depth, tile.rows, tile.depth, tile.group)
-        right = Panel(k, self.right, axes.column, axes.depth, tile.columns, tile.depth, tile.group)
+        left = Panel(k, self.left, axes.row, axes.depth, tile.rows, tile.depth)
+        right = Panel(k, self.right, axes.column, axes.depth, tile.columns, tile.depth)
         left.move(emitter, corner[0])
         right.move(emitter, corner[1])
         sums = Accumulators(k, tile, self._chunks_per_split * tile.depth, sum_type(self.left.dtype))

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import I32, I64, U64, DType
@@ -37,6 +37,7 @@ class WorkGroupBuilder(KernelBuilder):
 
     def __init__(self, size: int, dialect: Dialect) -> None:
         super().__init__()
+        self.group_size = size
         self.index_type = I64 if dialect.general else I32
         self.parameters: dict[Parameter, int] = {}
         self.slots: list[int] = []
@@ -45,10 +46,8 @@ class WorkGroupBuilder(KernelBuilder):
         self._sizes: dict[Parameter, Value] = {}
         self._memories: dict[tuple[int, DType], Memory] = {}
         self.local_id = self.compute("work_item", self.index_type, 1, detail="get_local_id")
-        own, skipped = (
-            self.compute("work_item", U64, 1, detail=name)
-            for name in ("get_group_id", "get_global_offset")
-        )
+        own = self.compute("work_item", U64, 1, detail="get_group_id")
+        skipped = self.compute("work_item", U64, 1, detail="get_global_offset")
         self.group_id = (own + skipped // size).cast(self.index_type)
         """Among the launch's groups, which a long launch enqueues in several slices."""
 
@@ -72,9 +71,8 @@ class WorkGroupBuilder(KernelBuilder):
         if (slot, dtype) not in self._memories:
             if slot not in self.slots:
                 self.slots.append(slot)
-            memory = Memory(
-                self, dtype, HALF_SPACE if slot in self._dialect.fp16_slots else "global"
-            )
+            space = HALF_SPACE if slot in self._dialect.fp16_slots else "global"
+            memory = Memory(self, dtype, space)
             alignment = 1 if self._dialect.general else VECTOR_BYTES
             detail = self.slots.index(slot), self._place(BufferAddress(slot)), alignment
             self.prologue.append(Instruction("buffer", memory, (), detail))
@@ -118,10 +116,7 @@ class WorkGroupBuilder(KernelBuilder):
     @contextmanager
     def below(self, position: Int, end: Int, *, needed: bool = True) -> Iterator[None]:
         """A block for positions before the end. Without `needed`, all are known to be."""
-        if needed:
-            with self.when(self.value(position) < end):
-                yield
-        else:
+        with self.when(self.value(position) < end) if needed else nullcontext():
             yield
 
 

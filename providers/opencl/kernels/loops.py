@@ -26,16 +26,9 @@ from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.providers.opencl.kernels import group
 from mortise.providers.opencl.kernels.configs import TeamConfig
-from mortise.providers.opencl.kernels.group import (
-    LANES,
-    OpenCLKernel,
-    WorkGroupBuilder,
-    cost_of,
-    has_vectors,
-    reads_of,
-    step_along,
-)
+from mortise.providers.opencl.kernels.group import LANES, OpenCLKernel, WorkGroupBuilder
 
 _WORTH_VECTORS = 1 << 12
 """With fewer elements, more work-items are worth more than wider loads."""
@@ -53,11 +46,13 @@ _Merge = Callable[[_Parts, _Parts], _Parts]
 
 def has_strided_rows(nest: LoopNest) -> bool:
     """Whether it is neighbouring rows, and not a row's own elements, that lie side by side."""
-    reads = [r for r in reads_of(*(x.body for x in nest.reductions)) if r.indices & set(nest.inner)]
+    reads = [
+        r for r in group.reads_of(*(x.body for x in nest.reductions)) if r.indices & set(nest.inner)
+    ]
     if not reads or not nest.outer:
         return False
-    along_row = min(step_along(reads[0], index) for index in nest.inner)
-    return step_along(reads[0], nest.outer[-1]) < along_row
+    along_row = min(group.step_along(reads[0], index) for index in nest.inner)
+    return group.step_along(reads[0], nest.outer[-1]) < along_row
 
 
 def passes_of(nest: LoopNest) -> int:
@@ -82,7 +77,7 @@ class GridLoops(OpenCLKernel):
             return None
         if indices is nest.outer and self.config.held > 1:
             return None
-        return indices[-1] if has_vectors(reads_of(*nest.exprs), indices[-1]) else None
+        return indices[-1] if group.has_vectors(group.reads_of(*nest.exprs), indices[-1]) else None
 
     @staticmethod
     def steps(indices: Sequence[Index], along: Index | None) -> Size:
@@ -99,7 +94,7 @@ class GridLoops(OpenCLKernel):
     @property
     def group_cost(self) -> Size:
         nest = self.nest
-        each = cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
+        each = group.cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
         lanes = LANES if self.along in nest.outer else 1
         return self.team_count * lanes * each * self.steps(nest.inner, None)
 

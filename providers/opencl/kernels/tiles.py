@@ -62,10 +62,9 @@ class Panel:
         deep: Index,
         width: int,
         depth: int,
-        group: int,
     ) -> None:
         self.k, self.element, self.across, self.deep, self.depth = k, element, across, deep, depth
-        dtype = working_type(element.dtype)
+        dtype, group = working_type(element.dtype), k.group_size
         self.shared = LocalMatrix.new(k, dtype, depth, width)
         # Neighbouring work-items go whichever way the operand lies in memory.
         reads = reads_of(element)

@@ -9,14 +9,9 @@ from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Index, Size, ceil_div
+from mortise.providers.opencl.kernels import group
 from mortise.providers.opencl.kernels.configs import TransposeConfig
-from mortise.providers.opencl.kernels.group import (
-    OpenCLKernel,
-    WorkGroupBuilder,
-    cost_of,
-    reads_of,
-    step_along,
-)
+from mortise.providers.opencl.kernels.group import OpenCLKernel, WorkGroupBuilder
 from mortise.providers.opencl.kernels.tiles import Panel
 
 _SHORTEST_SIDE = 16
@@ -25,11 +20,11 @@ _SHORTEST_SIDE = 16
 
 def transposed_axis(nest: LoopNest) -> Index | None:
     """The index along which the largest source lies, if the target lies along another."""
-    reads = reads_of(nest.body)
+    reads = group.reads_of(nest.body)
     if nest.inner or len(nest.outer) < 2 or not reads or nest.body.dtype == BOOL:
         return None
     written = nest.outer[-1]
-    read = min(reversed(nest.outer), key=lambda index: step_along(reads[0], index))
+    read = min(reversed(nest.outer), key=lambda index: group.step_along(reads[0], index))
     long = all(estimate(index.extent) >= _SHORTEST_SIDE for index in (read, written))
     return read if long and read is not written and written in reads[0].indices else None
 
@@ -51,18 +46,18 @@ class LocalTranspose(OpenCLKernel):
 
     @property
     def group_cost(self) -> Size:
-        return self.config.side**2 * cost_of(self.nest.body, self.nest.target)
+        return self.config.side**2 * group.cost_of(self.nest.body, self.nest.target)
 
     def emit(self, k: WorkGroupBuilder) -> None:
         nest, side, written = self.nest, self.config.side, self.nest.outer[-1]
         *others, down, along = k.group_position(self.grid)
         emitter = Emitter(k).at(dict(zip(self._others, others, strict=True)))
-        panel = Panel(k, nest.body, written, self.read, side, side, self.config.group)
+        panel = Panel(k, nest.body, written, self.read, side, side)
         panel.move(emitter, along * side)
         panel.fetch({}, down * side)
         panel.share()
         k.barrier()
-        with k.loop(k.local_id, side * side, self.config.group) as number:
+        with k.loop(k.local_id, side * side) as number:
             line, place = unravel(number, (side, side))
             y, x = down * side + line, along * side + place
             with k.below(y, k.size(self.read.extent)), k.below(x, k.size(written.extent)):

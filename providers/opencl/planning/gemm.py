@@ -13,12 +13,8 @@ from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
 from mortise.compiler.sizes.symbolic import Index, Size, minimum, product
-from mortise.providers.opencl.kernels.configs import (
-    MOST_PARTIAL_SUMS,
-    Config,
-    TeamConfig,
-    TileConfig,
-)
+from mortise.providers.opencl.kernels import configs
+from mortise.providers.opencl.kernels.configs import Config, TeamConfig, TileConfig
 from mortise.providers.opencl.kernels.gemm import Axes, TiledGemm
 from mortise.providers.opencl.kernels.group import reads_of, step_along
 from mortise.providers.opencl.kernels.packed_bytes import dot, sum_type
@@ -91,7 +87,7 @@ class GemmSchedule:
         # The parts meet in a second launch, in a fixed order, which atomic adds would not keep.
         split, dtype = axes.split(config.splits), sum_type(self.left.dtype)
         indices = (split, *outer)
-        room = dtype.itemsize * minimum(config.splits * self._outputs, MOST_PARTIAL_SUMS)
+        room = dtype.itemsize * minimum(config.splits * self._outputs, configs.MOST_PARTIAL_SUMS)
         offset = flatten(indices, dense_strides([index.extent for index in indices]))
         part = bind.read(ArenaBuffer(room), dtype, offset)
         first = TiledGemm(config, axes, *factors, Result(0, dtype, indices), part)

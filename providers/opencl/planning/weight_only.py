@@ -31,13 +31,9 @@ def plan_weight_only(plan: OpenCLPlan, problem: GemmProblem, form: WeightOnlyMat
 
     # With the columns innermost, neighbouring work-items load neighbouring words, and all of
     # them the same element of the left side.
-    words, scales, zeros = (
-        packed(plan, matrix) or matrix
-        for matrix in (
-            source.rearranged((blocks, nbytes // unit, columns), word),
-            *(_transposed(part) for part in per_block),
-        )
-    )
+    in_words = source.rearranged((blocks, nbytes // unit, columns), word)
+    matrices = in_words, *map(_transposed, per_block)
+    words, scales, zeros = (packed(plan, matrix) or matrix for matrix in matrices)
     axes, length = axes_of(problem, (), (problem.depth,)), problem.depth
     column, depth = axes.column, axes.depth
 

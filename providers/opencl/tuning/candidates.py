@@ -38,12 +38,9 @@ _TILES_PER_UNIT = 4
 def candidates(
     mode: str, operation: str, problem: Mapping[str, int], device: DeviceInfo
 ) -> list[Config]:
-    return [
-        config
-        for config in dict.fromkeys(_all(mode, operation, problem, device))
-        if fits(operation, config, device)
-        and all(problem.get(name, 0) <= most for name, most in config.limits.items())
-    ]
+    fitting = [x for x in _all(mode, operation, problem, device) if fits(operation, x, device)]
+    configs = dict.fromkeys(fitting)
+    return [x for x in configs if all(problem.get(size, 0) <= n for size, n in x.limits.items())]
 
 
 def _all(

@@ -65,10 +65,8 @@ def _range(value: Any) -> Range:
 def _parse(entry: Mapping[str, Any]) -> Rule:
     operation = _one_of(entry["operation"], OPERATIONS, "operation")
     sizes, configs = OPERATIONS[operation]
-    when = {
-        _one_of(name, sizes, f"size of {operation}"): _range(value)
-        for name, value in entry.get("when", {}).items()
-    }
+    given = entry.get("when", {}).items()
+    when = {_one_of(name, sizes, f"size of {operation}"): _range(value) for name, value in given}
     kernels, numbers = {config.kernel: config for config in configs}, dict(entry["use"])
     kernel = _one_of(numbers.pop("kernel"), kernels, f"kernel for {operation}")
     return Rule(operation, kernels[kernel](**numbers), when)

@@ -96,11 +96,8 @@ class Trials:
     def _check(self, touched: Sequence[Buffer]) -> None:
         if self._expected is None:
             after = {buffer: self._now(buffer) for buffer in self._before}
-            self._expected = {
-                buffer: values
-                for buffer, values in after.items()
-                if values.tobytes() != self._before[buffer].tobytes()
-            }
+            changed = [b for b, x in after.items() if x.tobytes() != self._before[b].tobytes()]
+            self._expected = {buffer: after[buffer] for buffer in changed}
             return
         for buffer, expected in self._expected.items():
             if buffer in touched and not _agree(self._now(buffer), expected):

@@ -30,11 +30,8 @@ from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import PrefetchQueue, Streams
 from mortise.providers.simd.kernels.task import THREADS, UNITS_PER_THREAD, TaskBuilder
 from mortise.providers.simd.kernels.transpose import reduce_each, transposed
-from mortise.providers.simd.microkernels.broadcast import (
-    LONGEST_PLAIN_DEPTH,
-    BroadcastMicroKernel,
-    carry_slice,
-)
+from mortise.providers.simd.microkernels import broadcast
+from mortise.providers.simd.microkernels.broadcast import LONGEST_PLAIN_DEPTH, BroadcastMicroKernel
 from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native.target import Target
 
@@ -353,7 +350,7 @@ class _AttentionStages:
                     )
                 with k.when(k.value(self.end - self.begin) > LONGEST_PLAIN_DEPTH):
                     is_last = start + steps >= self.end
-                    carry_slice(
+                    broadcast.carry_slice(
                         k, micro, self.totals, self.sums, count, start - self.begin, is_last
                     )
             with k.loop(0, count) as row:

@@ -16,17 +16,10 @@ from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
+from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along
-from mortise.compiler.sizes.symbolic import (
-    Index,
-    Min,
-    Size,
-    ceil_div,
-    nonnegative,
-    product,
-    round_up,
-)
+from mortise.compiler.sizes.symbolic import Index, Min, Size
 from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
 _BLOCK_VECTORS = 64
@@ -50,7 +43,7 @@ class VectorLoops:
         """The index for the lanes: the one that needs the fewest gathers and fills them best."""
         nest = self.nest
         accesses = [expr for expr in nest.exprs if isinstance(expr, Read)]
-        repeats = estimate(product(index.extent for index in nest.inner))
+        repeats = estimate(symbolic.product(index.extent for index in nest.inner))
 
         def cost(index: Index) -> float:
             work = 0.0
@@ -75,16 +68,20 @@ class VectorLoops:
     @property
     def _blocks(self) -> Size:
         along = self.along
-        return ceil_div(along.extent, self._block) if along and along in self.nest.outer else 1
+        return (
+            symbolic.ceil_div(along.extent, self._block)
+            if along and along in self.nest.outer
+            else 1
+        )
 
     @property
     def units(self) -> Size:
-        return product(index.extent for index in self._rows) * self._blocks
+        return symbolic.product(index.extent for index in self._rows) * self._blocks
 
     @property
     def unit_cost(self) -> Size:
         nest = self.nest
-        elements = product(index.extent for index in nest.outer + nest.inner)
+        elements = symbolic.product(index.extent for index in nest.outer + nest.inner)
         each = cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
         return 10 + elements * each // (self.units * self.lanes)
 
@@ -100,14 +97,9 @@ class VectorLoops:
                 row.hoist(self.nest.body, [along])
             first, length = block * self._block, k.size(along.extent)
             passes = _RowPasses(k, self.nest, None)
-            k.each_vector(
-                row,
-                along,
-                first,
-                length if self._blocks == 1 else k.min(self._block, length - first),
-                lambda vector, _: passes.emit(vector),
-                ragged=along.extent % self.lanes != 0,
-            )
+            count = length if self._blocks == 1 else k.min(self._block, length - first)
+            ragged = along.extent % self.lanes != 0
+            k.each_vector(row, along, first, count, lambda at, _: passes.emit(at), ragged=ragged)
 
 
 def split(number: Value, radix: Int) -> tuple[Value, Int]:
@@ -148,15 +140,15 @@ class _RowPasses:
             return part in self.kept or cost_of(part) > _WORTH_KEEPING + known
 
         new = [part for part in self.nest.reused_parts(number, is_worth) if part not in self.kept]
-        count = round_up(along.extent, k.lanes)
+        count = symbolic.round_up(along.extent, k.lanes)
         return {part: k.scratch(storage_type(working_type(part.dtype)), count) for part in new}
 
     def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
         k, (combine, body, divisor) = self.k, reduction
         dtype = working_type(body.dtype)
         lanes = k.lanes if self.along else row.lanes if row.along in body.indices else 1
-        terms = product(index.extent for index in self.nest.inner)
-        is_short = nonnegative(_LONGEST_PLAIN_SUM * (k.lanes if self.along else 1) - terms)
+        terms = symbolic.product(index.extent for index in self.nest.inner)
+        is_short = symbolic.nonnegative(_LONGEST_PLAIN_SUM * (k.lanes if self.along else 1) - terms)
         is_wide = dtype == F32 and combine in ("add", "multiply") and (divisor != 1 or not is_short)
         sum_type = F64 if is_wide else dtype
         start = k.value(identity_of(combine, dtype), dtype, lanes)

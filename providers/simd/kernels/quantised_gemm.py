@@ -77,10 +77,8 @@ class QuantisedGemm(Gemm):
                 vector.hoist(body, [self.row])
             sums_of = sums([done for _, done in vectors])
             with k.loop(rows.first, rows.last) as row:
-                places = [
-                    vector.at({self.row: row}).given(0, total)
-                    for (vector, _), total in zip(vectors, sums_of(row), strict=True)
-                ]
+                pairs = zip(vectors, sums_of(row), strict=True)
+                places = [vector.at({self.row: row}).given(0, x) for (vector, _), x in pairs]
                 if rounding is None or count <= lanes:
                     for place in places:
                         place.assign(target, body)

@@ -50,11 +50,8 @@ class BlockTranspose:
 
     @property
     def _counts(self) -> dict[Index, Size]:
-        sides = self.read_along, self.written_along
-        return {
-            index: ceil_div(index.extent, self.lanes * _SQUARES if index in sides else 1)
-            for index in self.nest.outer
-        }
+        sides = dict.fromkeys((self.read_along, self.written_along), self.lanes * _SQUARES)
+        return {index: ceil_div(index.extent, sides.get(index, 1)) for index in self.nest.outer}
 
     @property
     def units(self) -> Size:

@@ -15,13 +15,10 @@ from mortise.compiler.kernel.builder import Int, Memory, Value, Variable
 from mortise.compiler.kernel.conversions import from_storage, storage_type
 from mortise.compiler.kernel.summation import BLOCK, MOST_PLAIN_CARRIES, kahan_add
 from mortise.compiler.problems.k_groups import WORD, k_group_of
+from mortise.providers.simd.microkernels import interface
 from mortise.providers.simd.microkernels.dot_instruction import DotInstruction, Operand
 from mortise.providers.simd.microkernels.instructions import best_instruction
-from mortise.providers.simd.microkernels.interface import (
-    MOST_ROWS,
-    MicroKernel,
-    MicroKernelArguments,
-)
+from mortise.providers.simd.microkernels.interface import MicroKernel, MicroKernelArguments
 from mortise.providers.simd.native.caches import CACHE_LINE
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
@@ -48,7 +45,7 @@ class BroadcastMicroKernel(MicroKernel):
         """With as many rows as the registers hold. A biased instruction needs one spare row."""
         spare = (vectors + 1) * dot.operand_registers + dot.temporaries
         rows = (target.registers - spare) // vectors - bool(dot.a_bias)
-        return cls(target, min(max(rows, 1), MOST_ROWS), vectors, target.lanes, dot)
+        return cls(target, min(max(rows, 1), interface.MOST_ROWS), vectors, target.lanes, dot)
 
     @classmethod
     def for_columns(

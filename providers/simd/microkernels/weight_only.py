@@ -23,14 +23,11 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Memory, Value, Variable
 from mortise.compiler.kernel.conversions import from_storage, storage_type
 from mortise.compiler.problems.k_groups import WORD
+from mortise.providers.simd.microkernels import interface
 from mortise.providers.simd.microkernels.dot_instruction import EACH_BYTE, DotInstruction
 from mortise.providers.simd.microkernels.instructions import best_instruction
 from mortise.providers.simd.microkernels.instructions.float32 import Fma
-from mortise.providers.simd.microkernels.interface import (
-    MOST_ROWS,
-    MicroKernel,
-    MicroKernelArguments,
-)
+from mortise.providers.simd.microkernels.interface import MicroKernel, MicroKernelArguments
 from mortise.providers.simd.native.caches import CACHE_LINE
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
@@ -64,7 +61,7 @@ class WeightOnlyMicroKernel(MicroKernel):
     def of(cls, target: Target, bits: int, block: int, *, quantises_a: bool) -> Self:
         """Two vectors wide, so that even a narrow matrix has a panel for each thread."""
         dot = best_instruction(target, U8, may_saturate=bits < 8) if quantises_a else None
-        rows = min((target.registers - 7) // 2, MOST_ROWS)
+        rows = min((target.registers - 7) // 2, interface.MOST_ROWS)
         return cls(target, rows, 2, target.lanes, bits, block, dot)
 
     @property

@@ -12,18 +12,10 @@ from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.problems.gemm import GemmProblem
 from mortise.compiler.problems.k_groups import k_group_of
 from mortise.compiler.schedule.layout import ArenaBuffer, Binding
+from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along, unflatten
-from mortise.compiler.sizes.symbolic import (
-    Index,
-    Size,
-    ceil_div,
-    has_lookups,
-    indices_of,
-    product,
-    round_up,
-    total,
-)
+from mortise.compiler.sizes.symbolic import Index, Size
 from mortise.providers.simd.kernels.gemm import Gemm, GemmOutput
 from mortise.providers.simd.kernels.pack_a import PackA
 from mortise.providers.simd.kernels.quantised_gemm import QuantisedGemm
@@ -137,15 +129,19 @@ def _left_in_place(plan: SimdPlan, problem: GemmProblem) -> _LeftOperand | None:
         is_nhwc = problem.has_few_channels or problem.reads_nhwc(layout)
         if problem.is_padded or not is_nhwc:
             return None
-    shape = *problem.tap_shape, ceil_div(problem.depth, k_group_of(problem.dtype))
-    *taps, word = unflatten(step := Index(2, product(shape)), shape)
+    shape = *problem.tap_shape, symbolic.ceil_div(problem.depth, k_group_of(problem.dtype))
+    *taps, word = unflatten(step := Index(2, symbolic.product(shape)), shape)
     element = problem.left_at(tuple(taps), word * per_word)
     if not isinstance(element, Load):  # The only word of a constant has become a number.
         return None
     offset = layout.offset(element.tensor, element.sizes)
-    terms = [] if isinstance(offset, int) else [product(atoms) * n for atoms, n in offset.terms]
-    step_offset = total(term for term in terms if step in indices_of(term))
-    if has_lookups(step_offset) or not indices_of(step_offset) <= {step}:
+    terms = (
+        []
+        if isinstance(offset, int)
+        else [symbolic.product(atoms) * n for atoms, n in offset.terms]
+    )
+    step_offset = symbolic.total(term for term in terms if step in symbolic.indices_of(term))
+    if symbolic.has_lookups(step_offset) or not symbolic.indices_of(step_offset) <= {step}:
         return None
     is_adjacent = step_offset == step * per_word or step.extent == 1
 
@@ -172,11 +168,11 @@ def _copied_left(plan: SimdPlan, problem: GemmProblem, *, is_dense: bool) -> _Le
 
 def _packed_left(plan: SimdPlan, problem: GemmProblem, micro: MicroKernel) -> _LeftOperand:
     batch, row, shape = problem.batch, problem.row, (*problem.tap_shape, problem.depth)
-    *taps, k = unflatten(term := Index(2, product(shape)), shape)
-    element, steps = problem.left_at(tuple(taps), k), ceil_div(term.extent, micro.k_group)
+    *taps, k = unflatten(term := Index(2, symbolic.product(shape)), shape)
+    element, steps = problem.left_at(tuple(taps), k), symbolic.ceil_div(term.extent, micro.k_group)
     if isinstance(problem, ConvProblem):
         element = when(problem.is_inside(tuple(taps)), element, problem.padding)
-    rows, row_bytes = round_up(row.extent, micro.mr), steps * micro.a_step_bytes
+    rows, row_bytes = symbolic.round_up(row.extent, micro.mr), steps * micro.a_step_bytes
     if (key := (micro, batch, row, term, element)) not in plan.packed_lefts:
         plan.packed_lefts[key] = out = ArenaBuffer(batch.extent * rows * row_bytes)
         describe = partial(PackA, micro, batch, row, term)

@@ -104,10 +104,9 @@ class PatchSchedule:
     @property
     def saving(self) -> Size:
         groups, *problem = *self._extents, self.plan.target.lanes
-        direct, transformed = (
-            winograd.cycles(axes, self.conv.row_shape[0], *problem)
-            for axes in (self.axes, self.transformed or self.axes)
-        )
+        images = self.conv.row_shape[0]
+        direct = winograd.cycles(self.axes, images, *problem)
+        transformed = winograd.cycles(self.transformed or self.axes, images, *problem)
         return groups * (direct - transformed)
 
     @property

@@ -93,11 +93,8 @@ def _candidates(axis: PatchAxis) -> list[PatchAxis]:
     if axis.window.stride > 1:
         return [axis]
     even_pieces = {math.ceil(length / count) for count in range(1, length)}
-    return [axis] + [
-        replace(axis, transform=Transform(outputs, taps))
-        for taps in sorted(even_pieces)
-        for outputs in range(2, MOST_POINTS - taps + 2)
-    ]
+    shapes = [(n, taps) for taps in sorted(even_pieces) for n in range(2, MOST_POINTS - taps + 2)]
+    return [axis, *(replace(axis, transform=Transform(*shape)) for shape in shapes)]
 
 
 def transformed_weights(weights: Array, axes: Sequence[PatchAxis]) -> Array:
