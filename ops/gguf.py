@@ -29,7 +29,7 @@ _POWERS_OF_THREE = (1, 3, 9, 27, 81)
 
 
 @dataclass(frozen=True)
-class _Block:
+class _BlockBytes:
     data: Tensor
     start: Size
 
@@ -65,23 +65,23 @@ def _float4(q: Expr) -> Expr:
     return q.cast(U8).bitcast(np.dtype(ml_dtypes.float4_e2m1fn)).cast(F32) + 0.0
 
 
-def _five_bits(b: _Block, offset: int, n: Size) -> Expr:
+def _five_bits(b: _BlockBytes, offset: int, n: Size) -> Expr:
     return b.field(offset + 4, n, 4, 16) | b.field(offset, n, 1, 1) << 4
 
 
-def _q2_k(b: _Block, n: Size) -> Expr:
+def _q2_k(b: _BlockBytes, n: Size) -> Expr:
     both = b.byte(n // 16)
     scale = _times(b.half(80), both & 15)
     return _times(scale, b.field(16, n, 2, 32)) - _times(b.half(82), both >> 4)
 
 
-def _q3_k(b: _Block, n: Size) -> Expr:
+def _q3_k(b: _BlockBytes, n: Size) -> Expr:
     scale = b.field(96, n // 16, 4, 8) | b.field(104, n // 16, 2, 4) << 4
     q = b.field(32, n, 2, 32) | b.field(0, n, 1, 32) << 2
     return _times(_times(b.half(108), scale, 32), q, 4)
 
 
-def _with_minimum(b: _Block, n: Size, q: Expr) -> Expr:
+def _with_minimum(b: _BlockBytes, n: Size, q: Expr) -> Expr:
     """Each 32 elements have a 6-bit scale and minimum. The last four pairs are scattered."""
     number = n // 32
 
@@ -93,17 +93,17 @@ def _with_minimum(b: _Block, n: Size, q: Expr) -> Expr:
     return _times(_times(b.half(0), six_bits(0)), q) - _times(b.half(2), six_bits(1))
 
 
-def _q6_k(b: _Block, n: Size) -> Expr:
+def _q6_k(b: _BlockBytes, n: Size) -> Expr:
     q = b.field(0, n, 4, 64) | b.field(128, n, 2, 32) << 4
     return _times(b.half(208) * b.signed(192 + n // 16), q, 32)
 
 
-def _iq4_xs(b: _Block, n: Size) -> Expr:
+def _iq4_xs(b: _BlockBytes, n: Size) -> Expr:
     scale = b.field(4, n // 32, 4, 1) | b.field(2, n // 32, 2, 1) << 4
     return _times(b.half(0), scale, 32) * _level(b.field(8, n, 4, 16))
 
 
-def _tq1_0(b: _Block, n: Size) -> Expr:
+def _tq1_0(b: _BlockBytes, n: Size) -> Expr:
     """A byte is a fraction whose digits in base 3 are the values."""
 
     def digit(offset: int, run: int, first: int) -> Expr:
@@ -114,14 +114,14 @@ def _tq1_0(b: _Block, n: Size) -> Expr:
     return _times(b.half(52), when(at_least(159, n), digit(0, 32, 0), later), 1)
 
 
-def _mxfp4(b: _Block, n: Size) -> Expr:
+def _mxfp4(b: _BlockBytes, n: Size) -> Expr:
     """The highest exponent is a number here, not NaN, so all are taken one lower."""
     exponent = b.byte(0)
     halved = where(exponent > 0, (exponent - 1).cast(U8).bitcast(E8M0).cast(F32), 2.0**-128)
     return halved * (_float4(b.field(1, n, 4, 16)) * 2)
 
 
-def _nvfp4(b: _Block, n: Size) -> Expr:
+def _nvfp4(b: _BlockBytes, n: Size) -> Expr:
     """The scale is a float8 whose top bit is ignored. Its NaN means 0."""
     byte = b.byte(n // 16)
     scale = (byte & 127).cast(U8).bitcast(np.dtype(ml_dtypes.float8_e4m3fn)).cast(F32)
@@ -132,7 +132,7 @@ def _nvfp4(b: _Block, n: Size) -> Expr:
 class _Format(NamedTuple):
     elements: int
     nbytes: int
-    element: Callable[[_Block, Size], Expr]
+    element: Callable[[_BlockBytes, Size], Expr]
 
 
 _FORMATS = {
@@ -174,5 +174,5 @@ def dequantise_packed(
         raise InvalidArgument(f"the shape {list(shape)} has no rows of whole blocks of {elements}")
     blocks = math.prod(shape) // elements
     require_shape(x, (blocks * nbytes,), "the packed input")
-    y = tabulate((blocks, elements), lambda at: element(_Block(x, at[0] * nbytes), at[1]))
+    y = tabulate((blocks, elements), lambda at: element(_BlockBytes(x, at[0] * nbytes), at[1]))
     return reshape(y, shape).cast(dtype_of(output_dtype))

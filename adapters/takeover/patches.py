@@ -12,12 +12,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from mortise.adapters.options import SessionOptions
 from mortise.adapters.session import InferenceSession
 from mortise.adapters.stock_options import twins
-from mortise.adapters.takeover.session import IOBinding, Session
+from mortise.adapters.takeover.session import IOBinding, TakeoverSession
 from mortise.adapters.values import OrtValue
 from mortise.providers.stock import CPU, STAYS_STOCK
 from mortise.runtime.selection import Request
 
-StockSession, StockBase = stock_classes.InferenceSession, stock_classes.Session
+StockSession, StockBase = stock_classes.InferenceSession, stock_classes.TakeoverSession
 
 _lock = threading.RLock()
 _ahead: list[Request] = []
@@ -32,7 +32,7 @@ class TakenOver(StockBase, InferenceSession):  # type: ignore[misc, valid-type]
     An instance that holds a session of ours passes every call on to it. The others are stock.
     """
 
-    _mortise: Session | None = None
+    _mortise: TakeoverSession | None = None
 
     @wraps(StockBase.run)
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
@@ -56,12 +56,12 @@ class TakenOver(StockBase, InferenceSession):  # type: ignore[misc, valid-type]
 class _Attribute:
     """A private attribute of a stock session, or a method that only ours has."""
 
-    def __init__(self, name: str, read: Callable[[Session], Any] | None = None) -> None:
+    def __init__(self, name: str, read: Callable[[TakeoverSession], Any] | None = None) -> None:
         self._name, self._read = name, read
 
     def __get__(self, instance: TakenOver | None, kind: type) -> Any:
         if instance is None:
-            return getattr(Session, self._name, self)
+            return getattr(TakeoverSession, self._name, self)
         if instance._mortise is None:
             raise AttributeError(f"a stock onnxruntime session has no attribute {self._name!r}")
         ours = instance._mortise
@@ -89,20 +89,20 @@ def _public(kind: type) -> set[str]:
 
 for _name in _public(StockBase) - {"run"}:
     setattr(TakenOver, _name, _forwarded(_name))
-for _name in (*(_public(Session) - _public(StockBase)), "_providers", "_runtime", "_sess"):
+for _name in (*(_public(TakeoverSession) - _public(StockBase)), "_providers", "_runtime", "_sess"):
     setattr(TakenOver, _name, _Attribute(_name))
 _STOCK_ATTRIBUTES = {
-    "_input_epdevices": Session.get_input_epdevices,
-    "_input_meminfos": Session.get_input_memory_infos,
-    "_inputs_meta": Session.get_inputs,
-    "_model_meta": Session.get_modelmeta,
-    "_output_meminfos": Session.get_output_memory_infos,
-    "_outputs_meta": Session.get_outputs,
-    "_overridable_initializers": Session.get_overridable_initializers,
-    "_profiling_start_time_ns": Session.get_profiling_start_time_ns,
-    "_provider_options": Session.get_provider_options,
-    "_sess_options": Session.get_session_options,
-    "_sess_options_initial": Session.get_session_options,
+    "_input_epdevices": TakeoverSession.get_input_epdevices,
+    "_input_meminfos": TakeoverSession.get_input_memory_infos,
+    "_inputs_meta": TakeoverSession.get_inputs,
+    "_model_meta": TakeoverSession.get_modelmeta,
+    "_output_meminfos": TakeoverSession.get_output_memory_infos,
+    "_outputs_meta": TakeoverSession.get_outputs,
+    "_overridable_initializers": TakeoverSession.get_overridable_initializers,
+    "_profiling_start_time_ns": TakeoverSession.get_profiling_start_time_ns,
+    "_provider_options": TakeoverSession.get_provider_options,
+    "_sess_options": TakeoverSession.get_session_options,
+    "_sess_options_initial": TakeoverSession.get_session_options,
 }
 for _name, _getter in _STOCK_ATTRIBUTES.items():
     setattr(TakenOver, _name, _Attribute(_name, _getter))
@@ -141,7 +141,7 @@ def _creating(original: Callable[..., None]) -> Callable[..., None]:
         }
         source = self._model_bytes if self._model_path is None else self._model_path
         try:
-            self._mortise = Session(
+            self._mortise = TakeoverSession(
                 list(_ahead), source, self._sess_options, providers, provider_options, **keywords
             )
         except Exception:

@@ -41,7 +41,7 @@ class ModelMetadata(metadata.ModelMetadata):
         return metadata.ModelMetadata, astuple(self)
 
 
-class Session(session.InferenceSession):
+class TakeoverSession(session.InferenceSession):
     _argument_type = NodeArg
     _value_type = OrtValue
 
