@@ -17,7 +17,7 @@ from mortise.adapters.values import OrtValue
 from mortise.providers.stock import CPU, STAYS_STOCK
 from mortise.runtime.selection import Request
 
-StockSession, StockBase = stock_classes.InferenceSession, stock_classes.TakeoverSession
+StockSession, StockBase = stock_classes.InferenceSession, stock_classes.Session
 
 _lock = threading.RLock()
 _ahead: list[Request] = []
