@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ import typer
 from models import catalog
 from models.benchmark import decoding, limits, page, shapes, speed, start_up
 from models.benchmark.runtimes import Contender
+from models.benchmark.sweep.race import sweep
 from models.benchmark.tables import Table
 from models.benchmark.track import OURS, Track
 from mortise import InvalidArgument
@@ -34,6 +35,8 @@ PARTS: dict[str, Callable[[Track], Table]] = {
     "latency": limits.latency,
     "callers": limits.callers,
     "peak": limits.peak,
+    "sweep": sweep,
+    "sweep-one-thread": lambda track: sweep(replace(track, ours=replace(track.ours, threads=1))),
     "plugin": speed.plugin,
     "gpu": speed.gpu,
 }
@@ -61,6 +64,9 @@ def race(
     provider_options: options.ProviderOptions = None,
     threads: options.Threads = 0,
     turns: Annotated[int, typer.Option(min=3, help="Turns of 0.1 s for each runtime.")] = 12,
+    cases: Annotated[
+        str, typer.Option(metavar="REGEX", help="Sweep only these cases, and list them all.")
+    ] = "",
     as_json: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the figures here.")
     ] = None,
@@ -75,6 +81,7 @@ def race(
       python -m models race --write docs/performance.md
       python -m models race vit minilm --part fp32,bf16 --threads 2
       python -m models race resnet50 --part fp32 -o isa=avx2
+      python -m models race --part sweep --cases 'TopK|Softmax'
     """
     chosen = _known([x for entry in parts or () for x in entry.split(",")], PARTS, "part")
     wanted = _known(names, {**catalog.WORKLOADS, **catalog.RECIPES}, "workload or model")
@@ -85,7 +92,7 @@ def race(
     tables: list[Table] = []
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Track(ours, turns, wanted, Path(folder))) as track,
+        closing(Track(ours, turns, wanted, Path(folder), cases)) as track,
     ):
         for part in chosen or PARTS:
             table = _measure(part, track)

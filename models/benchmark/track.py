@@ -61,6 +61,8 @@ class Track:
     names: Sequence[str]
     """The workloads or models that were asked for; none means all."""
     folder: Path
+    pattern: str = ""
+    """The sweep runs only the cases whose names match this regular expression."""
     faults: list[str] = field(default_factory=list)
     """Where Mortise failed or was wrong."""
     remarks: list[str] = field(default_factory=list)
