@@ -15,7 +15,7 @@ from typing import Any
 from mortise.compiler.dtypes import F32, FLOATS_16, I64, INTEGERS, working_type
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Const, Expr, NonNegative, RangeCheck, Read, Result, SizeValue
-from mortise.compiler.kernel import vector_math
+from mortise.compiler.kernel import elementary, vector_math
 from mortise.compiler.kernel.builder import Int, KernelBuilder, Memory, Value
 from mortise.compiler.kernel.conversions import convert, from_storage, storage_type, to_storage
 from mortise.compiler.sizes.indexing import stride_along
@@ -234,12 +234,18 @@ def operate(operation: str, *operands: Value) -> Value:
     a, b = operands[0], operands[-1]
     if a.dtype == F32 and operation in vector_math.FUNCTIONS:
         return vector_math.FUNCTIONS[operation](a)
-    if a.dtype == F32 and operation in vector_math.PERIODIC and a.kernel.has_scalar_library:
-        return vector_math.PERIODIC[operation](a)
+    is_cpu = a.kernel.has_scalar_library
+    if is_cpu and (function := elementary.FUNCTIONS.get(a.dtype, {}).get(operation)):
+        return function(*operands)
     if a.dtype in INTEGERS and operation in ("divide", "remainder"):
         # Dividing by 0, or the lowest integer by -1, would stop the process.
         flips = b.equals(-1) if a.dtype.kind == "i" else b.differs(b)
-        result = a.call(operation, where(b.equals(0) | flips, 1, b))
+        divisor = where(b.equals(0) | flips, 1, b)
+        if is_cpu and b.constant is None and max(a.lanes, b.lanes) > 1:
+            result = elementary.integer_quotient(a, divisor)
+            result = result if operation == "divide" else a - result * divisor
+        else:
+            result = a.call(operation, divisor)
         return where(b.equals(0), 0, where(flips, -a, result)) if operation == "divide" else result
     if operation in ("shift_left", "shift_right"):
         width = 8 * a.dtype.itemsize

@@ -6,9 +6,8 @@ reweighted least squares. `ERROR_BOUNDS` holds over all inputs, with or without 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
-from mortise.compiler.dtypes import F32, F64, I32, I64
+from mortise.compiler.dtypes import F32, I32
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.quantisation import ROUNDER
 from mortise.compiler.kernel.builder import Value
@@ -31,14 +30,8 @@ _TANH_BOTTOM = (1.0, 0.467130333, 0.0258710776, 0.000328309456, 7.76202967e-07)
 _ERF_TOP = (1.12837911, 0.190407425, 0.0527488589, 0.00376566034, 0.000284884038, 2.05008428e-06)
 _ERF_BOTTOM = (1.0, 0.502076924, 0.114109516, 0.0149693042, 0.00116254669, 3.80917518e-05)
 
-_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-_PI_HIGH = round(math.pi * 2**28) / 2**28
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
-_DOUBLE_ROUNDER = 1.5 * 2**52
-_LARGEST_ANGLE = 2.0**22
 
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.multiply_add(coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = result.multiply_add(x, coefficient)
@@ -55,7 +48,7 @@ def _exp(x: Value) -> Value:
     shifted = x.multiply_add(1 / math.log(2), ROUNDER)
     power = shifted - ROUNDER
     rest = power.multiply_add(-_LN2_LOW, power.multiply_add(-_LN2_HIGH, x))
-    fraction = _polynomial(rest, _EXP)
+    fraction = polynomial(rest, _EXP)
     if x.kernel.has_scale(x.lanes):
         return fraction.call("scale", power)
     # In two factors, because 2 to the whole power may itself be subnormal or infinite.
@@ -72,7 +65,7 @@ def log(x: Value) -> Value:
     exponent = (bits - 0x3F3504F3) >> 23
     f = (bits - (exponent << 23)).bitcast(F32) - 1
     power = where(subnormal, exponent - 23, exponent).cast(F32)
-    small = (f * f).multiply_add(_polynomial(f, _LOG), power * _LN2_LOW)
+    small = (f * f).multiply_add(polynomial(f, _LOG), power * _LN2_LOW)
     result = where(x < math.inf, power.multiply_add(_LN2_HIGH, small + f), x)
     return where(x.equals(0), -math.inf, where(x < 0, math.nan, result))
 
@@ -82,7 +75,7 @@ def _saturating(x: Value, edge: float, top: Sequence[float], bottom: Sequence[fl
     held = x.maximum(-edge).minimum(edge)
     square = held * held
     # The outer factor is not held to the range, so large arguments reach exactly 1.
-    return (x * (_polynomial(square, top) / _polynomial(square, bottom))).maximum(-1).minimum(1)
+    return (x * (polynomial(square, top) / polynomial(square, bottom))).maximum(-1).minimum(1)
 
 
 def tanh(x: Value) -> Value:
@@ -92,23 +85,5 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     return _saturating(x, 3.92, _ERF_TOP, _ERF_BOTTOM)
 
-
-def _sine(x: Value, name: str) -> Value:
-    """In float64, where two parts of pi are enough. The C library takes the rest."""
-    wide, phase = x.cast(F64), 0.5 * (name == "cos")
-    shifted = wide.multiply_add(1 / math.pi, phase) + _DOUBLE_ROUNDER
-    half_turns = shifted - _DOUBLE_ROUNDER - phase
-    rest = half_turns.multiply_add(-_PI_LOW, half_turns.multiply_add(-_PI_HIGH, wide))
-    sign = shifted.bitcast(I64) << 63
-    found = ((rest * _polynomial(rest * rest, _SINE)).bitcast(I64) ^ sign).bitcast(F64).cast(F32)
-    result = x.kernel.variable(found if phase else where(x.equals(0), x, found))
-    far = abs(x) > _LARGEST_ANGLE
-    with x.kernel.when(far.reduce_lanes("or")):
-        result.value = where(far, x.call(name), result.value)
-    return result.value
-
-
-PERIODIC = {name: partial(_sine, name=name) for name in ("sin", "cos")}
-"""Within one unit in the last place, for renderers whose own take one lane at a time."""
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
