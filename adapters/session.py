@@ -135,6 +135,13 @@ class InferenceSession(RoutedSession):
             return self._delegate.placement(self._reason)
         return self._runtime.placement()
 
+    def get_compile_counts(self) -> dict[str, int]:
+        """How often a stage was compiled, and how often one ran on code that the session had."""
+        counts = [] if self._reason else [provider.counts for provider in self._runtime.providers]
+        compilations = sum(x.compilations for x in counts)
+        hits = max(sum(x.runs for x in counts) - compilations, 0)
+        return {"compilations": compilations, "cache_hits": hits}
+
     def get_inputs(self) -> list[NodeArg]:
         if self._reason is not None:
             return self._copied(self._delegate.session().get_inputs())

@@ -27,11 +27,10 @@ _HOMES = {
     "adapters.values": "OrtValue",
     "compiler.errors": """
         DeviceFault Fail InvalidArgument InvalidGraph InvalidProtobuf MortiseError NoSuchFile
-        Unsupported""",
+        ProviderWarning Unsupported""",
     "providers.run_state": "Copy Event",
     "providers.tensors": "MemoryGroup NotShareable Tensor",
     "runtime.partitioning.placement": "Edge Partition PlacedNode Placement",
-    "runtime.selection": "ProviderWarning",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
     from mortise.compiler.errors import InvalidProtobuf as InvalidProtobuf
     from mortise.compiler.errors import MortiseError as MortiseError
     from mortise.compiler.errors import NoSuchFile as NoSuchFile
+    from mortise.compiler.errors import ProviderWarning as ProviderWarning
     from mortise.compiler.errors import Unsupported as Unsupported
     from mortise.providers.run_state import Copy as Copy
     from mortise.providers.run_state import Event as Event
@@ -81,7 +81,6 @@ if TYPE_CHECKING:
     from mortise.runtime.partitioning.placement import Partition as Partition
     from mortise.runtime.partitioning.placement import PlacedNode as PlacedNode
     from mortise.runtime.partitioning.placement import Placement as Placement
-    from mortise.runtime.selection import ProviderWarning as ProviderWarning
 else:
     __all__ = sorted(_HOME_OF)
     _aliases.register()

@@ -14,6 +14,10 @@ from typing import Any, Self
 ONNXRUNTIME_NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
 
+class ProviderWarning(UserWarning):
+    """A provider that was asked for cannot run here, or has failed. The session goes on."""
+
+
 class MortiseError(Exception):
     """The base of every error that Mortise raises on purpose."""
 

@@ -168,8 +168,8 @@ def _slice_axis(x: Tensor, axis: int, first: Size, last: Size, step: Size) -> Te
     first, last = (n + length if guards.is_less(n, 0) else n for n in (first, last))
     if guards.is_less(0, step):
         first = guards.clamp(first, 0, length)
-        count = ceil_div(guards.clamp(last, first, length) - first, step)
+        count = ceil_div(guards.clamp(last - first, 0, length - first), step)
     else:
         first = guards.clamp(first, 0, length - 1)
-        count = ceil_div(first - guards.clamp(last, -1, first), -step)
+        count = ceil_div(guards.clamp(first - last, 0, first + 1), -step)
     return movement.narrow(x, axis, first, count, step)

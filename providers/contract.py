@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike
@@ -97,6 +98,16 @@ class Executable(ABC):
         raise NotImplementedError
 
 
+@dataclass
+class CompileCounts:
+    """Kept by providers that compile for the sizes of a run. Concurrent runs may lose a count."""
+
+    compilations: int = 0
+    runs: int = 0
+    """Of a stage. All but the compilations were served by code that the session already had."""
+    has_warned: bool = False
+
+
 class Provider(ABC):
     """One session's use of a back end."""
 
@@ -113,6 +124,10 @@ class Provider(ABC):
     ) -> None:
         self.settings = settings or Settings()
         self.options = self._parse(options or {})
+
+    @cached_property
+    def counts(self) -> CompileCounts:
+        return CompileCounts()
 
     def _parse(self, given: Mapping[str, object]) -> dict[str, Any]:
         accepted = {option.name: option for option in self.accepted_options}

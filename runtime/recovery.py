@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakMethod
 
-from mortise.compiler.errors import Declined, DeviceFault, MortiseError
+from mortise.compiler.errors import Declined, DeviceFault, MortiseError, ProviderWarning
 from mortise.providers import Executable, Node, Provider, Tensor, Weight, raise_if_cancelled
 from mortise.runtime.edges import settle
 from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
@@ -26,7 +26,6 @@ from mortise.runtime.partitioning.reassignment import (
     reason_for,
     reassign,
 )
-from mortise.runtime.selection import ProviderWarning
 from mortise.runtime.steps import PipelineStep
 
 _MOST_SUCCESSORS = 8

@@ -6,7 +6,7 @@ import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 
-from mortise.compiler.errors import DeviceFault, InvalidArgument, Unsupported
+from mortise.compiler.errors import DeviceFault, InvalidArgument, ProviderWarning, Unsupported
 from mortise.providers import Provider, Settings, registry
 
 Request = tuple[str, Mapping[str, object]]
@@ -16,10 +16,6 @@ _ABSENT_FROM_ITS_LIST = {
     f"{name}ExecutionProvider" for name in ("ACL", "ArmNN", "NvTensorRTRTX", "ROCM", "SNPE", "Tvm")
 }
 """Providers of other releases and builds of onnxruntime, which programs still name."""
-
-
-class ProviderWarning(UserWarning):
-    """A provider that was asked for cannot run here, or has failed. The session goes on."""
 
 
 def warn_caller(message: str) -> None:

@@ -10,10 +10,9 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from mortise.compiler.errors import Unsupported
+from mortise.compiler.errors import ProviderWarning, Unsupported
 from mortise.providers import registry
 from mortise.providers.host import executable_memory_refusal
-from mortise.runtime.selection import ProviderWarning
 
 __all__ = ["get_ep_names", "get_library_path"]
 

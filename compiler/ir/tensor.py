@@ -195,11 +195,14 @@ class Tensor(Arithmetic):
 
 
 def settled(shape: Iterable[Size]) -> Shape:
-    """A shape in which every length is either the number 0 or guarded to be positive."""
+    """A shape in which every length is either the number 0 or guarded to be positive.
+
+    The exception is a compilation with relaxed guards, which `emptiness.py` describes.
+    """
     shape = tuple(shape)
     lengths = []
     for length in shape:
-        if guards.is_less(length, 1):
+        if not guards.may_stay_zero(length) and guards.is_less(length, 1):
             if not guards.is_equal(length, 0):
                 raise guards.invalid("the result would have the shape {}", shape)
             length = 0

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
+from mortise.compiler.ir.emptiness import has_elements
 from mortise.compiler.ir.scalar import Expr, Load, find, substitute
 from mortise.compiler.ir.tensor import Anchor, Map, Tensor
 from mortise.compiler.sizes.indexing import Shape, loop_indices
-from mortise.compiler.sizes.symbolic import Index, Size
+from mortise.compiler.sizes.symbolic import Index, Size, maximum
 
 
 class Reduction(NamedTuple):
@@ -98,3 +100,9 @@ def copy_of(tensor: Tensor) -> Tensor:
     copy = Tensor(tensor.shape, tensor.dtype, Map(tensor[tensor.position]))
     copy.origin = ""
     return copy
+
+
+def has_work(work: Step | Problem) -> Size:
+    """1, or 0 in the runs in which the results are empty."""
+    steps = work.steps if isinstance(work, Problem) else [work]
+    return reduce(maximum, (has_elements(step.output) for step in steps))

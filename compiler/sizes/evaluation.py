@@ -22,7 +22,9 @@ TYPICAL_SIZE = 256
 """Stands for every symbol where a choice needs magnitudes. The first run's sizes would be a
 worse guide: a 1x1 warm-up would decide for good."""
 
-_SOURCE = {Quotient: "{} // {}", Remainder: "{} % {}", Min: "min({}, {})", Max: "max({}, {})"}
+_SOURCE: dict[type[Atom], str] = {Min: "min({}, {})", Max: "max({}, {})"}
+_SOURCE |= {Quotient: "{} // ({} or 1)", Remainder: "{} % ({} or 1)"}
+"""Only the schedule of an empty tensor divides by 0, and nothing runs on that."""
 
 
 def evaluate(size: Size, leaf: Callable[[Atom], Any], known: dict[Atom, Any] | None = None) -> Any:
@@ -38,6 +40,7 @@ def evaluate(size: Size, leaf: Callable[[Atom], Any], known: dict[Atom, Any] | N
             continue
         a, b = (evaluate(operand, leaf, known) for operand in atom.operands)
         if isinstance(atom, Quotient | Remainder):
+            b = 1 if isinstance(b, int) and b == 0 else b
             known[atom] = a // b if isinstance(atom, Quotient) else a % b
         elif isinstance(a, int) and isinstance(b, int):
             known[atom] = min(a, b) if isinstance(atom, Min) else max(a, b)
@@ -61,10 +64,7 @@ def estimate(size: Size, at: Mapping[Index, int] | None = None) -> int:
             return sum(position.get(index, 0) for index in atom.indices)
         return TYPICAL_SIZE
 
-    try:
-        return int(evaluate(size, leaf))
-    except ZeroDivisionError:  # A divisor such as `s - 256` is positive only for real inputs.
-        return TYPICAL_SIZE
+    return int(evaluate(size, leaf))
 
 
 class PythonFunction:

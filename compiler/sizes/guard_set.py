@@ -4,36 +4,59 @@ Code is compiled during a real run. That run's input dimensions, and any input e
 a shape, are its *shape hints*. Each hint gets a symbol, and each assumption about them is a guard.
 """
 
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import PythonFunction, evaluate
-from mortise.compiler.sizes.symbolic import OPERATIONS, Atom, Size, Symbol, SymInt
+from mortise.compiler.sizes.symbolic import OPERATIONS, Atom, MaybeZero, Size, Symbol, SymInt
 
 _DEFINES = "="
 
 
+@dataclass(frozen=True)
+class Relaxation:
+    """What a compilation leaves to run-time arithmetic, although guards would give simpler code.
+
+    Each such guard doubles the number of variants, so a stage gives them up if they keep failing.
+    """
+
+    clamps: bool = False
+    zeros: bool = False
+    nonzero: frozenset[object] = frozenset()
+    """The lengths, and the labels of the hints, that have to be guarded against 0 all the same."""
+
+
 class GuardSet:
-    def __init__(self) -> None:
+    def __init__(self, relaxation: Relaxation | None = None) -> None:
+        self.relaxation = relaxation or Relaxation()
         self.shape_hints: list[int] = []
         self.symbols: list[Symbol] = []
+        self.labels: list[str] = []
+        """For each hint, the words in which a message names it."""
+        self.clamped: list[bool] = []
+        """The outcome of each guard that a clamp has recorded."""
         self._pinned: list[int] = []
         self._conditions: dict[tuple[SymInt, str], None] = {}
         self._solved: dict[Atom, Size] = {}
         self._hints: dict[Atom, int] = {}
         self._names: dict[Size, Symbol] = {}
 
-    def add_shape_hint(self, value: int, *, pinned: bool = False) -> Size:
-        """A size for the next hint. Symbols are positive, so later runs must keep its sign."""
+    def add_shape_hint(self, value: int, label: str = "", *, pinned: bool = False) -> Size:
+        """A size for the next hint. Later runs must keep its sign."""
         number = len(self.shape_hints)
         self.shape_hints.append(value)
-        if pinned or value == 0:
+        self.labels.append(label)
+        may_be_zero = self.relaxation.zeros and value >= 0 and label not in self.relaxation.nonzero
+        if pinned or (value == 0 and not may_be_zero):
             self._pinned.append(number)
             return value
-        symbol = Symbol(number)
+        symbol = (MaybeZero if may_be_zero else Symbol)(number)
         self.symbols.append(symbol)
         self._hints[symbol] = abs(value)
-        return symbol if value > 0 else -symbol
+        return symbol if value >= 0 else -symbol
 
     def name(self, size: SymInt) -> Size:
         """A symbol that stands for a positive size. Each run computes it from its hints."""
@@ -88,19 +111,33 @@ class GuardSet:
 
     def matcher(self) -> Callable[[Sequence[int]], tuple[int, ...] | None]:
         """A fast function from a run's hints to the symbols' values, or None if a guard fails."""
+        return self._checking(explains=False)
+
+    def failed_guard(self, hints: Sequence[int]) -> str | None:
+        """The first guard that a run's hints fail, in words."""
+        found = self._checking(explains=True)(hints)
+        if not isinstance(found, str):
+            return None
+        return re.sub(r"\bs(\d+)", lambda match: self.labels[int(match[1])], found)
+
+    def _checking(self, *, explains: bool) -> Callable[..., Any]:
         function = PythonFunction()
+
+        def require(value: str, size: Size, condition: str) -> None:
+            failure = f"{size} {condition}" if explains else None
+            function.lines.append(f"if not {value} {condition}: return {failure!r}")
+
         for number in self._pinned:
-            function.lines.append(f"if hints[{number}] != {self.shape_hints[number]}: return None")
+            require(f"hints[{number}]", Symbol(number), f"== {self.shape_hints[number]}")
         for symbol in self.symbols:
-            if (number := symbol.operands[0]) < 0:
-                continue
-            sign = "-" * (self.shape_hints[number] < 0)
-            function.lines.append(f"{symbol} = {sign}hints[{number}]")
-            function.lines.append(f"if {symbol} < 1: return None")
+            if (number := symbol.operands[0]) >= 0:
+                sign = "-" * (self.shape_hints[number] < 0)
+                function.lines.append(f"{symbol} = {sign}hints[{number}]")
+                require(str(symbol), -symbol if sign else symbol, f">= {symbol.floor}")
         for size, relation in self._conditions:
             value = function.name(size)
             if relation == _DEFINES:
                 function.lines.append(f"{self._names[size]} = {value}")
             else:
-                function.lines.append(f"if not {value} {relation} 0: return None")
+                require(value, size, f"{relation} 0")
         return function.finish("hints", f"({''.join(f'{s}, ' for s in self.symbols)})")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from mortise.compiler.compilation import current
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.sizes.nesting import depth_of
-from mortise.compiler.sizes.symbolic import Size, nonnegative
+from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative
 
 _DEEPEST_LENGTH = 16
 """Formulas are walked by recursion, and each strided slice of a chain can add a level."""
@@ -55,10 +55,19 @@ def is_less(a: Size, b: Size) -> bool:
 
 
 def clamp(size: Size, low: Size, high: Size) -> Size:
-    """The size limited to a range. Guards decide it, so that formulas get no min or max."""
-    if is_less(high, size):
-        size = high
-    return low if is_less(size, low) else size
+    """The size limited to a range. Unless they are relaxed, guards decide it."""
+    guards = current().guards
+    if guards.relaxation.clamps:
+        return maximum(minimum(size, high), low)
+    size = high if (is_above := is_less(high, size)) else size
+    guards.clamped += is_above, (is_below := is_less(size, low))
+    return low if is_below else size
+
+
+def may_stay_zero(length: Size) -> bool:
+    """Whether a length needs no guard, because the same code serves it when it is 0."""
+    relaxation = current().guards.relaxation
+    return relaxation.zeros and nonnegative(length) and length not in relaxation.nonzero
 
 
 def shortened(length: Size) -> Size:

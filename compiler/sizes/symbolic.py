@@ -166,6 +166,12 @@ class Symbol(Atom):
         return f"s{self.operands[0]}".replace("-", "_")  # Also its name in generated Python.
 
 
+class MaybeZero(Symbol):
+    """A symbol that may also be 0. `ir/emptiness.py` says where that is allowed."""
+
+    floor = 0
+
+
 class Index(Atom):
     """`Index(number, extent)`: a loop variable from 0 to `extent - 1`."""
 

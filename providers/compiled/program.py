@@ -9,6 +9,7 @@ from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule import layout
 from mortise.compiler.sizes.symbolic import Size, Symbol
 from mortise.providers import tensors
+from mortise.providers.contract import CompileCounts
 
 
 @dataclass(frozen=True)
@@ -50,5 +51,8 @@ class Program(Protocol):
 
 class Builder(Protocol):
     context: tensors.Context
+
+    @property
+    def counts(self) -> CompileCounts: ...
 
     def build(self, graph: StageGraph) -> Program: ...

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,13 +21,20 @@ import numpy as np
 from mortise.compiler.compilation import NESTING_LIMIT, RUN_NUMBER
 from mortise.compiler.dtypes import Array
 from mortise.compiler.dump import DumpFolder
-from mortise.compiler.errors import Declined, InvalidArgument, MortiseError, Unsupported
+from mortise.compiler.errors import (
+    Declined,
+    InvalidArgument,
+    MortiseError,
+    ProviderWarning,
+    Unsupported,
+)
 from mortise.compiler.memo import memo_scope
 from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.providers.compiled.exactness import exact_nodes
 from mortise.providers.compiled.in_place import update_in_place
 from mortise.providers.compiled.program import Builder, StageGraph
-from mortise.providers.compiled.trace import ComputedShape, Element, ParentShapes, Trace, trace
+from mortise.providers.compiled.recompiling import GuardHistory
+from mortise.providers.compiled.trace import ComputedShape, Element, ParentShapes, Trace, Tracer
 from mortise.providers.contract import Executable
 from mortise.providers.failures import decline, declining
 from mortise.providers.graph import Graph, Node
@@ -37,6 +45,8 @@ from mortise.providers.tensors.bound import copy_into, on_host, parent_shape_of,
 MOST_VARIANTS = 32
 """Each stage keeps this many, and drops the least recently used one."""
 
+_SUSPICIOUS_VARIANTS = 12
+"""Ordinary models stay well below this many variants of one stage."""
 MOST_STAGES = 200
 """Each stage lowers all remaining nodes again, and calls the next one recursively."""
 
@@ -65,6 +75,7 @@ class Stage(Executable):
     def __post_init__(self) -> None:
         self.variants: list[_StageVariant] = []
         self._run_numbers = count(1)
+        self._history, self._counts = GuardHistory(), self.builder.counts
         self._last: tuple[object, _StageVariant, tuple[int, ...]] | None = None
         self._no_targets = [None] * len(self.outputs)
         self._specialised: dict[object, Stage] = {}
@@ -103,6 +114,7 @@ class Stage(Executable):
             variant, symbols = self._find(given, shapes) or self._compile(given, shapes)
             if not variant.elements:
                 self._last = shapes, variant, symbols
+        self._counts.runs += 1
         if variant.rest is None and not variant.copied_outputs:
             return variant.program.run(symbols, values, targets)
         return self._run_in_parts(variant, symbols, values, targets)
@@ -169,6 +181,8 @@ class Stage(Executable):
                 if found is None:
                     older = self.variants[: MOST_VARIANTS - 1]
                     self.variants = [self._new_variant(given), *older]
+                    self._counts.compilations += 1
+                    self._warn_if_recompiling(given, shapes)
                     found = self._find(given, shapes)
                 assert found is not None, "a variant failed its own guards"
                 return found
@@ -178,6 +192,22 @@ class Stage(Executable):
                 self._declined = [entry, *self._declined[: MOST_VARIANTS - 1]]
             raise
 
+    def _warn_if_recompiling(self, given: _RunInputs, shapes: list[tuple[int, ...]]) -> None:
+        if len(self.variants) < _SUSPICIOUS_VARIANTS or self._counts.has_warned:
+            return
+        self._counts.has_warned, previous = True, self.variants[1]
+        guard = "other ranks of the inputs"
+        with suppress(IndexError):
+            hints = [*chain(*shapes), *(given.element(*place) for place in previous.elements)]
+            is_alike = previous.ranks == list(map(len, shapes))
+            guard = (is_alike and previous.guards.failed_guard(hints)) or guard
+        warnings.warn(
+            f"{self.nodes[0]} and the nodes after it have been compiled {len(self.variants)} "
+            f"times; the last compilation did not serve this run, because it assumed {guard}",
+            ProviderWarning,
+            stacklevel=2,
+        )
+
     def _new_variant(self, given: _RunInputs) -> _StageVariant:
         with suppress(IndexOverflow):
             return self._trace_and_build(given, NESTING_LIMIT)
@@ -185,15 +215,12 @@ class Stage(Executable):
         return self._trace_and_build(given, nesting_limit=0)
 
     def _trace_and_build(self, given: _RunInputs, nesting_limit: int) -> _StageVariant:
-        traced = trace(
-            self.graph,
-            self.nodes,
-            self.inputs,
-            given.values,
-            given.element,
-            self.parent_shapes,
-            nesting_limit,
+        tracer = Tracer(
+            self.graph, self.nodes, self.inputs, given, self.parent_shapes, nesting_limit
         )
+        traced = tracer.usual()
+        if relaxation := self._history.relaxation_for(traced):
+            traced = tracer.relaxed(relaxation) or traced
         with traced.compilation.active():
             return _StageVariant(self, traced)
 
@@ -269,7 +296,8 @@ class _StageVariant:
         self.program = stage.builder.build(graph)
         self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
-        self.match = traced.compilation.guards.matcher()
+        self.guards = traced.compilation.guards
+        self.match = self.guards.matcher()
 
 
 def _next_stage(stage: Stage, traced: Trace) -> Stage:

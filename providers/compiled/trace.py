@@ -1,18 +1,19 @@
 """Lowers nodes to the loop IR for one run's inputs, with symbols in place of their sizes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 from mortise.compiler.compilation import Compilation
 from mortise.compiler.dtypes import Array
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import Declined, InvalidArgument
+from mortise.compiler.ir.emptiness import unsafe_lengths
 from mortise.compiler.ir.shape_tensors import NeedsData, read_sizes
 from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.bounds import IndexOverflow
-from mortise.compiler.sizes.guard_set import GuardSet
+from mortise.compiler.sizes.guard_set import GuardSet, Relaxation
 from mortise.compiler.sizes.guards import describe, is_equal
-from mortise.compiler.sizes.symbolic import Size
+from mortise.compiler.sizes.symbolic import MaybeZero, Size, all_atoms
 from mortise.providers.failures import decline
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
@@ -49,31 +50,61 @@ class Trace:
     """The nodes that need data first, and all that depend on them."""
 
 
-def trace(
-    graph: Graph,
-    nodes: Sequence[Node],
-    names: Sequence[Hashable],
-    arrays: Sequence[Array],
-    element: Callable[[int, tuple[int, ...]], int],
-    parent_shapes: ParentShapes,
-    nesting_limit: int,
-) -> Trace:
-    """Only the types and shapes of `arrays` are used. `element` reads one of their elements."""
-    guards = GuardSet()
+class RunInputs(Protocol):
+    values: Sequence[Any]
+    """Only their types and shapes are used."""
+
+    def element(self, number: int, position: tuple[int, ...]) -> int: ...
+
+
+@dataclass(frozen=True)
+class Tracer:
+    graph: Graph
+    nodes: Sequence[Node]
+    names: Sequence[Hashable]
+    given: RunInputs
+    parent_shapes: ParentShapes
+    nesting_limit: int
+
+    def relaxed(self, relaxation: Relaxation) -> Trace | None:
+        """A trace with as few guards against empty tensors as are safe, if there is one."""
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                result = _trace(self, GuardSet(relaxation))
+            except Declined:  # The usual trace tells whether inputs are wrong.
+                return None
+            guards = result.compilation.guards
+            unsafe = unsafe_lengths(result.values.values()) if relaxation.zeros else set()
+            atoms = {x for length in unsafe for x in all_atoms(length) if isinstance(x, MaybeZero)}
+            nonzero = {*relaxation.nonzero, *unsafe, *(guards.labels[x.operands[0]] for x in atoms)}
+            if nonzero == relaxation.nonzero:
+                return result
+            relaxation = replace(relaxation, nonzero=frozenset(nonzero))
+        return None
+
+    def usual(self) -> Trace:
+        return _trace(self, GuardSet())
+
+
+def _trace(tracer: Tracer, guards: GuardSet) -> Trace:
+    graph, names, arrays = tracer.graph, tracer.names, tracer.given.values
+    parent_shapes = tracer.parent_shapes
     elements: dict[Element, Size] = {}
     with Compilation(guards).active():
         shapes = _input_shapes(graph, names, arrays, guards)
 
     def read_input(number: int, position: tuple[int, ...]) -> Size:
         if (number, position) not in elements:
-            elements[number, position] = guards.add_shape_hint(element(number, position))
+            label = f"{names[number]}{list(position) or ''}" if number >= 0 else "the run's number"
+            value = tracer.given.element(number, position)
+            elements[number, position] = guards.add_shape_hint(value, label)
         return guards.simplified(elements[number, position])
 
     # A symbol that turns out to be a constant, or another symbol, leaves formulas that look
     # different but are equal. Lowering again without it gives simpler code.
     for _ in range(_MOST_ATTEMPTS):
         solved = guards.solved_count
-        result = Trace(Compilation(guards, read_input, nesting_limit), elements, [])
+        result = Trace(Compilation(guards, read_input, tracer.nesting_limit), elements, [])
         with result.compilation.active():
             for number, (name, array) in enumerate(zip(names, arrays, strict=True)):
                 shape = [guards.simplified(length) for length in shapes[number]]
@@ -82,7 +113,7 @@ def trace(
                 whole = Tensor(padded, array.dtype, Input(number))
                 result.inputs.append(whole)
                 result.values[name] = tabulate(shape, whole.__getitem__) if is_part else whole
-            _lower_all(graph, nodes, result)
+            _lower_all(graph, tracer.nodes, result)
         if guards.solved_count == solved:
             break
     return result
@@ -99,7 +130,8 @@ def _input_shapes(
             declared = (None,) * array.ndim
         shapes.append([])
         for axis, length in zip(declared, array.shape, strict=True):
-            size = guards.add_shape_hint(length, pinned=axis == length)
+            label = f"{name}.shape[{len(shapes[-1])}]"
+            size = guards.add_shape_hint(length, label, pinned=axis == length)
             shapes[-1].append(size)
             # Dimensions with one name may differ, but guarding on equality saves lowering twice.
             if isinstance(axis, str) and axis.isidentifier():

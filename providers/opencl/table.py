@@ -126,7 +126,10 @@ class LaunchTable:
             group_size,
             first_parameter=len(self._places),
             arguments=[place(launch.buffers[slot]) for slot in kernel.slots],
-            geometry=(place(kernel.groups), place(kernel.group_cost // COST_UNIT + 1)),
+            geometry=(
+                place(kernel.groups * op.is_needed),
+                place(kernel.group_cost // COST_UNIT + 1),
+            ),
             index_bounds=[*places, *map(place, (kernel.groups * group_size, *kernel.magnitudes))],
         )
         self._kernels.append(kernel)

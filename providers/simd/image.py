@@ -78,7 +78,7 @@ def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Targe
     rows = []
     parameter_places: list[int] = []
     for launch, kernel in zip(launches, kernels, strict=True):
-        geometry = map(table.place, (kernel.units, kernel.grain, kernel.tasks))
+        geometry = map(table.place, (kernel.units, kernel.grain, kernel.tasks * launch.is_needed))
         rows.append([numbers[kernel], len(parameter_places), *geometry])
         own = table.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
         parameter_places += own

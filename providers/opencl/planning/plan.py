@@ -31,6 +31,8 @@ class TunableOp:
     problem: Mapping[str, Size] = field(default_factory=dict)
     """The sizes that the choice of a variant depends on."""
     flops: Size = 0
+    is_needed: Size = 1
+    """It is 0 in the runs that skip the work, and otherwise 1."""
 
 
 class OpenCLPlan(LaunchPlan):

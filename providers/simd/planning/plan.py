@@ -25,6 +25,8 @@ class SimdLaunch:
     check_messages: list[str]
     origins: tuple[str, ...]
     flops: Size = 0
+    is_needed: Size = 1
+    """It is 0 in the runs that skip the launch, and otherwise 1."""
 
 
 @dataclass(frozen=True)

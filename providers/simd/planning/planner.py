@@ -1,6 +1,7 @@
 """Runs the passes, and chooses the launches for what they give."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from mortise.compiler.passes import run_passes
@@ -11,7 +12,7 @@ from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.problems.gemm import MatMulProblem
 from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
 from mortise.compiler.schedule.layout import Binding, Layout
-from mortise.compiler.schedule.steps import Step
+from mortise.compiler.schedule.steps import Step, has_work
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.simd.kernels.attention import FusedAttention
 from mortise.providers.simd.kernels.routines import RoutineTasks
@@ -35,6 +36,7 @@ def plan_launches(
         plan.launch(lambda bind: RoutineTasks(describe(bind)), origins)
 
     for work in ir.steps:
+        first = len(plan.launches)
         match work:
             case Step(anchor=None):
                 plan.compute(work)
@@ -52,6 +54,8 @@ def plan_launches(
                 plan.launch(kernel, work.step.all_origins, work.flops)
             case _:
                 raise TypeError(f"no schedule for {type(work).__name__}")
+        if (flag := has_work(work)) != 1:
+            plan.launches[first:] = (replace(x, is_needed=flag) for x in plan.launches[first:])
     return plan.launches
 
 
