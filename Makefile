@@ -44,10 +44,12 @@ test-sweep: $(VENV)/.opencl
 test-packages: $(VENV)/.packages
 	$(PYTEST) -m packages
 
-# The NEON kernels, under emulation. Needs qemu-user and micromamba.
+# The NEON kernels, under emulation. Needs qemu-user and micromamba. The emulator cannot start a
+# program, or a thread in the child of a process with threads, so the pool's tests run apart.
+ON_ARM := tests/providers/simd/emulate_arm.sh $(BIN)/python -q
 test-arm: $(VENV)/.dev build/tree
-	tests/providers/simd/emulate_arm.sh $(BIN)/python -q tests/providers/simd \
-		--ignore tests/providers/simd/test_assembly.py
+	$(ON_ARM) tests/providers/simd/test_pool.py -k 'not forked_during_a_job'
+	$(ON_ARM) tests/providers/simd $(foreach name,assembly image pool,--ignore tests/providers/simd/test_$(name).py)
 
 lint: $(VENV)/.dev build/tree
 	$(BIN)/ruff check
