@@ -5,7 +5,7 @@ rounding decide the result, so the types that onnxruntime has kernels for follow
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ _SPARE_WEIGHT = 2.0**-64
 """A tap beyond an antialiasing filter reads the nearest element again, with this weight. So it
 brings in no NaN from outside the filter, and makes none of an infinity inside."""
 
-_added = partial(reduce, Expr.__add__)
+_added: Callable[[Iterable[Expr]], Expr] = partial(reduce, Expr.__add__)
 
 
 class Filter(NamedTuple):

@@ -114,8 +114,8 @@ def _transform(values: Sequence[Complex[Value]]) -> list[Complex[Value]]:
         roots = [cmath.rect(1, cmath.tau * n * frequency / count) for n in half]
         cosines = [x.scaled(root.real) for x, root in zip(sums, roots, strict=True)]
         sines = [x.scaled(root.imag) for x, root in zip(differences, roots, strict=True)]
-        even, odd = reduce(Complex.plus, cosines, values[0]), reduce(Complex.plus, sines)
-        results[frequency], results[-frequency] = _transform([even, _clockwise(odd)])
+        shared, turned = reduce(Complex.plus, cosines, values[0]), reduce(Complex.plus, sines)
+        results[frequency], results[-frequency] = _transform([shared, _clockwise(turned)])
     return results
 
 

@@ -37,8 +37,8 @@ def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
         item_cost=4 * shape[axis],
         cooperative=shared,
     )
-    places = step.operands[0], step.output
-    planner.launch(step, lambda of: routine(*map(of, places), of(totals) if shared else None))
+    source, target = step.operands[0], step.output
+    planner.launch(step, lambda of: routine(of(source), of(target), of(totals) if shared else None))
 
 
 @dataclass(frozen=True)

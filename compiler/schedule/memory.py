@@ -43,7 +43,7 @@ def plan_memory(launches: Sequence[Sequence[Buffer]], alignment: int) -> MemoryP
             slot_of[buffer] = slot
             ending[last_use[buffer]].append(slot)
         free += ending.pop(number, ())
-    return MemoryPlan([round_up(reduce(maximum, x, 0), alignment) for x in sizes_in], slot_of)
+    return MemoryPlan([round_up(reduce(maximum, [*x, 0]), alignment) for x in sizes_in], slot_of)
 
 
 def _misfit(capacity: int, need: int) -> tuple[int, int]:

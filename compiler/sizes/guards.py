@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from mortise.compiler.compilation import current
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.sizes.nesting import depth_of
-from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative
+from mortise.compiler.sizes.symbolic import Size, SymInt, maximum, minimum, nonnegative
 
 _DEEPEST_LENGTH = 16
 """Formulas are walked by recursion, and each strided slice of a chain can add a level."""
@@ -26,11 +26,13 @@ def describe(shape: Sequence[Size]) -> str:
 
 def invalid(template: str, *parts: str | Size | Sequence[Size]) -> InvalidArgument:
     """An error whose message has a text, a size or a shape of this run in place of each `{}`."""
-    texts = (
-        x if isinstance(x, str) else describe(x) if isinstance(x, Sequence) else hint(x)
-        for x in parts
-    )
-    return InvalidArgument(template.format(*texts))
+
+    def shown(x: str | Size | Sequence[Size]) -> object:
+        if isinstance(x, int | SymInt):
+            return hint(x)
+        return x if isinstance(x, str) else describe(x)
+
+    return InvalidArgument(template.format(*map(shown, parts)))
 
 
 def is_equal(a: Size, b: Size) -> bool:
@@ -57,10 +59,10 @@ def is_less(a: Size, b: Size) -> bool:
 def clamp(size: Size, low: Size, high: Size) -> Size:
     """The size limited to a range. Unless they are relaxed, guards decide it."""
     guards = current().guards
-    if guards.relaxation.clamps:
+    if guards.relaxation.choices:
         return maximum(minimum(size, high), low)
     size = high if (is_above := is_less(high, size)) else size
-    guards.clamped += is_above, (is_below := is_less(size, low))
+    guards.choices += is_above, (is_below := is_less(size, low))
     return low if is_below else size
 
 

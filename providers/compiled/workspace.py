@@ -72,8 +72,7 @@ class Workspace:
             pairs = zip(arena.blocks, needs, strict=False)
             blocks = [block if _holds(block, need) else None for block, need in pairs]
             del arena  # The blocks that are too small go before their successors come.
-        pairs = zip_longest(blocks, needs)
-        return Arena([block or self._allocate(need) for block, need in pairs], True)
+        return Arena([x or self._allocate(need) for x, need in zip_longest(blocks, needs)], True)
 
     def release(self, arena: Arena) -> None:
         if arena.is_ours:

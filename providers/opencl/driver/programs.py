@@ -3,6 +3,7 @@
 import sqlite3
 import warnings
 from collections.abc import Sequence
+from typing import cast
 
 import pyopencl as cl
 
@@ -68,6 +69,6 @@ def _load(context: OpenCLContext, source: str, options: list[str], key: str) -> 
     if fresh:
         return fresh[0]
     try:
-        return cl.Program(context.cl_context, [device], [code]).build(options)
+        return cast(cl.Program, cl.Program(context.cl_context, [device], [code]).build(options))
     except cl.Error:  # A driver may change without changing its version.
         return from_source()

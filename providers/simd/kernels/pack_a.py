@@ -51,7 +51,7 @@ class PackA:
                 last_step.store(done, k.value(0, dtype, lanes))
             at = Emitter(k).at({self.batch: batch, self.row: row})
             k.each_vector(at, self.depth, 0, k.size(self.depth.extent), evaluate)
-            tile, within = split(row, micro.mr)
+            tile, within = split(k.value(row), micro.mr)
             tile += batch * k.size(ceil_div(self.row.extent, micro.mr))
             with k.loop(0, k.size(steps)) as step:
                 number = (tile * k.size(steps) + step) * micro.mr + within

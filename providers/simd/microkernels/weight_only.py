@@ -149,8 +149,8 @@ class WeightOnlyMicroKernel(MicroKernel):
         zero = k.value(0, I32 if self.dot else F32, self.lanes)
         chains = range(2 if rows <= 2 else 1)  # A low tile has too few sums to hide the latency.
         with k.loop(0, given.steps) as step:
-            first = tile.at(step * (self.mr * self.a_step_bytes))
-            a = [first.at(n * self.a_step_bytes) for n in range(rows)]
+            own = tile.at(step * (self.mr * self.a_step_bytes))
+            a = [own.at(n * self.a_step_bytes) for n in range(rows)]
             b = given.b.at(step * self.b_step_bytes)
             for line in range(0, self.b_step_bytes, CACHE_LINE):
                 k.prefetch(b.at(_PREFETCH_BYTES + line), level=1)
