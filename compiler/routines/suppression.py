@@ -1,4 +1,5 @@
-"""Greedy choice of boxes, without sorting: most candidates fall before their turn comes.
+"""Greedy choice of boxes. A single thread sorts the candidates, and compares each in turn with
+those that it has chosen, until it has enough. A work-group does without sorting:
 
 each member gathers the candidates of its stretch of boxes at the start of that stretch
 while there is a candidate, and room for one
@@ -10,12 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from mortise.compiler.dtypes import F32, I64, lowest
+from mortise.compiler.dtypes import BOOL, F32, I32, I64, lowest
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.procedures import Suppression
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.routines.planner import Routine, RoutinePlanner, temporary
+from mortise.compiler.routines.radix import RadixSort
 from mortise.compiler.routines.work_group import Access, WorkGroup, unravel
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import ceil_div
@@ -27,6 +29,16 @@ _LOW_HALF = 0xFFFFFFFF
 
 def plan_suppression(planner: RoutinePlanner, step: Step, form: Suppression) -> None:
     images, classes, boxes = step.operands[1].output.shape
+    if planner.group_size == 1:
+        lines = images * classes
+        chosen, spaces = (
+            temporary((lines, 4, step.output.shape[2]), F32),
+            RadixSort.temporaries(lines, boxes, I32),
+        )
+        given: list[Step | Tensor] = [*step.operands, step.output, chosen]
+        in_turn = partial(_ChoiceInTurn, items=lines, item_cost=10 * boxes)
+        planner.launch(step, lambda of: in_turn(RadixSort(*map(of, spaces)), *map(of, given)))
+        return
     gathered = temporary((images, classes, 4, boxes), F32)
     standings = temporary((images, classes, boxes), I64)
     bests = temporary((images, classes, planner.group_size), I64)
@@ -35,6 +47,51 @@ def plan_suppression(planner: RoutinePlanner, step: Step, form: Suppression) -> 
     cost = (step.output.shape[2] + 10) * ceil_div(boxes, planner.lanes)
     routine = partial(_GreedyChoice, items=images * classes, item_cost=cost)
     planner.launch(step, lambda of: routine(*map(of, places)))
+
+
+@dataclass(frozen=True)
+class _ChoiceInTurn(Routine):
+    radix: RadixSort
+    edges: Access
+    ranks: Access
+    is_candidate: Access
+    threshold: Access
+    target: Access
+    chosen: Access
+    """The edges of the boxes that have been chosen."""
+
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k, (images, classes, room) = group.k, map(group.k.size, self.target.shape)
+        line, boxes = unravel(item, (images, classes)), k.size(self.ranks.shape[2])
+        count, taken, threshold = k.variable(0), k.variable(0), self.threshold.load(k)
+        with group.distribute_spans(1, boxes) as (_, span):
+            with k.when(self.is_candidate.load(k, *line, span).reduce_lanes("or")):
+                with k.loop(span.first, k.min(span.first + span.lanes, boxes)) as box:
+                    key, keep = (
+                        ~self.ranks.load(k, *line, box),
+                        self.is_candidate.load(k, *line, box),
+                    )
+                    self.radix.append(k, item, count, key, box, keep)
+        box_at = self.radix.sort(k, item, count.value)
+        with k.loop(0, count.value) as rank:
+            k.leave_if(taken.value >= room)
+            box, falls = box_at(rank), k.variable(k.value(False, BOOL))
+            edges = [self.edges.load(k, line[0], side, box) for side in range(4)]
+            with k.loop(0, taken.value, group.lanes) as done:
+                span = group.span(0, taken.value - done).moved(done)
+                others = [self.chosen.load(k, item, side, span) for side in range(4)]
+                overlaps = _overlap(others, edges) > threshold
+                falls.value = (
+                    overlaps if span.mask is None else overlaps & span.mask
+                ).reduce_lanes("or")
+                k.leave_if(falls.value)
+            with k.when(~falls.value):
+                self.target.store(k, (*line, taken.value), box)
+                for side, edge in enumerate(edges):
+                    self.chosen.store(k, (item, side, taken.value), edge)
+                taken.value += 1
+        with k.loop(taken.value, room) as unused:
+            self.target.store(k, (*line, unused), -1)
 
 
 @dataclass(frozen=True)

@@ -65,3 +65,17 @@ def test_compress_ignores_the_condition_beyond_the_data(provider):
 
 def test_a_scalars_position_has_one_index():
     check(SIMD, node_case("NonZero", np.float32(3)), [[0]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int64, np.uint8, np.int8])
+def test_top_k_over_the_whole_range_of_a_type(provider, dtype):
+    random, size = np.random.default_rng(0), np.dtype(dtype).itemsize
+    x = random.integers(0, 256, (3, 1501 * size), np.uint8).view(dtype)
+    x[np.isnan(x)], x[2] = 0, 7
+    for largest in (0, 1):
+        case = node_case("TopK", x, [1], largest=largest, outputs=2)
+        session = open_session(provider, case.model)
+        keys = x if not largest else -x if x.dtype.kind == "f" else ~x
+        for k in (16, 17, 700, 1495, 1501):
+            _, indices = session.run(None, {"x0": x, "x1": np.array([k])})
+            np.testing.assert_array_equal(indices, np.argsort(keys, kind="stable")[:, :k])
