@@ -98,7 +98,7 @@ class Case:
         return helper.make_tensor_value_info(name, element, shape)
 
 
-def case(nodes: str, opset: int = 23, **operands: Any) -> Iterator[Case]:
+def case(nodes: str, opset: int = 23, /, **operands: Any) -> Iterator[Case]:
     """With symbolic and with static sizes. Python's numbers become int64 or float32 constants."""
 
     def operand(value: Any) -> Operand | Array:

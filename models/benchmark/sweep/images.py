@@ -65,7 +65,7 @@ def resampling() -> Iterator[Case]:
         yield from case(
             f"""ends = Add(starts, sizes) boxes = Concat<axis=1>(starts, ends)
             y = RoiAlign<sampling_ratio={ratio}, output_height=7, output_width=7>(x, boxes, i)""",
-            opset=16,
+            16,
             x=normal(1, 64, 100, 100),
             starts=uniform(0, 40, 50, 2),
             sizes=uniform(2, 60, 50, 2),

@@ -58,7 +58,7 @@ def searches() -> Iterator[Case]:
         "c = Cast<to=9>(f) y = Compress<axis=0>(x, c)", x=normal(9000, 8), f=flags(9000)
     )
     for count in (50, 20000):
-        yield from case("y, y1, y2, y3 = Unique(x)", x=indices(count, 20000))
+        yield from case("y, y1, y2, y3 = Unique(x)", x=indices(count, 20000 + count))
     for count, classes, floor in ((1000, 1, 0.0), (8400, 80, 0.99), (100000, 1, 0.0)):
         yield from case(
             "y = NonMaxSuppression<center_point_box=1>(boxes, scores, most, overlap, floor)",

@@ -22,8 +22,8 @@ def matrices() -> Iterator[Case]:
         ((5000, 3, 3), (5000, 3, 3)),
         ((999, 4, 4), (999, 4, 1)),
     ]
-    for a, b in [((256, 256), (256, 256)), ((4, 1024), (1024, 1024)), *thin, *batched]:
-        yield from case("y = MatMul(a, b)", a=normal(*a), b=normal(*b))
+    for left, right in [((256, 256), (256, 256)), ((4, 1024), (1024, 1024)), *thin, *batched]:
+        yield from case("y = MatMul(a, b)", a=normal(*left), b=normal(*right))
     for columns in (1, 64):
         yield from case("y = MatMul(a, b)", a=weights(1000, 512), b=normal(512, columns))
     yield from case("y = Gemm<transB=1>(a, b)", a=normal(1, 384), b=normal(5000, 384))
@@ -33,8 +33,8 @@ def matrices() -> Iterator[Case]:
     )
     doubles = normal(200, 200, dtype=np.float64)
     yield from case("y = MatMul(a, b)", a=doubles, b=doubles)
-    a, b = uniform(0, 255, 128, 384, dtype=np.uint8), uniform(-60, 60, 384, 384, dtype=np.int8)
-    yield from case("y = MatMulInteger(a, b)", a=a, b=constant(b))
+    x, w = uniform(0, 255, 128, 384, dtype=np.uint8), uniform(-60, 60, 384, 384, dtype=np.int8)
+    yield from case("y = MatMulInteger(a, b)", a=x, b=constant(w))
     yield from case(
         'y = Einsum<equation="bik,bjk->bij">(a, b)', a=normal(8, 99, 64), b=normal(8, 99, 64)
     )
@@ -55,5 +55,5 @@ def sequences() -> Iterator[Case]:
             w, x = weights(1, gates * units, units), normal(steps, batch, units)
             yield from case(f"y = {name}<hidden_size={units}>(x, w, r)", x=x, w=w, r=w)
     yield from case("y = DFT<onesided=1>(x)", x=normal(100, 512, 1))
-    window = np.hanning(400).astype(np.float32)
+    window = np.hanning(512).astype(np.float32)
     yield from case("y = STFT(x, step, window)", x=normal(1, 16000, 1), step=160, window=window)
