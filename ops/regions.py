@@ -130,10 +130,8 @@ def _aligned(
     def term(at: Shape, inner: Shape) -> Expr:
         entries = (inner[1], at[0], at[2], inner[0]), (inner[3], at[0], at[3], inner[2])
         value = tapped(x, (_image_number(x, batch_indices[at[:1]]), at[1]), taps, entries)
-        if mode == "avg":
-            return value
         exists = (size_value(inner[0]) < down[at[:1]]) & (size_value(inner[2]) < across[at[:1]])
-        return where(exists, value, -math.inf)
+        return when(exists, value, 0 if mode == "avg" else -math.inf)
 
     shape = regions, x.shape[1], rows, columns
     pooled = fold("add" if mode == "avg" else "maximum", shape, (most, 2, most, 2), term)

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from mortise.providers.compiled import stage
+from mortise.providers.compiled.trace import Tracer
 from tests.harness import OUR_PROVIDERS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -25,6 +25,6 @@ def provider(request):
 @pytest.fixture
 def compilations(monkeypatch):
     """A list that grows by one whenever a stage is lowered for new inputs."""
-    seen, trace = [], stage.trace
-    monkeypatch.setattr(stage, "trace", lambda *given: seen.append(None) or trace(*given))
+    seen, trace = [], Tracer.usual
+    monkeypatch.setattr(Tracer, "usual", lambda *given: seen.append(None) or trace(*given))
     return seen

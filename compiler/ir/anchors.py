@@ -6,12 +6,12 @@ import numpy as np
 
 from mortise.compiler.dtypes import F32, working_type
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.movement import broadcast_to, load_or, reshape
+from mortise.compiler.ir.movement import broadcast_to, load_or, narrow, reshape
 from mortise.compiler.ir.scalar import Expr
 from mortise.compiler.ir.tensor import Anchor, Tensor, broadcast_shapes, fold, settled
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
-from mortise.compiler.sizes.symbolic import Size
+from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,18 @@ class Window:
 
     def source(self, output: Size, tap: Size) -> Size:
         return output * self.stride + tap * self.dilation - self.before
+
+    def useful_taps(self, have: Size, outputs: Size) -> tuple[int, Size]:
+        """The first and the number of the taps that can meet the input, and not only padding."""
+        first = maximum(-(self.source(outputs - 1, 0) // self.dilation), 0)
+        end = minimum((have - 1 + self.before) // self.dilation + 1, self.length)
+        if isinstance(first, int) and isinstance(end, int) and first < end:
+            return (
+                (first, end - first)
+                if nonnegative(self.before - first * self.dilation)
+                else (0, end)
+            )
+        return 0, self.length
 
 
 def window_sources(windows: tuple[Window, ...], outputs: Shape, taps: Shape) -> Shape:
@@ -102,4 +114,13 @@ def convolve(
     channels = weights.shape[1] * groups
     guards.require_equal(x.shape[1], channels, "the channels of the input and of the filters")
     shape = settled((x.shape[0], weights.shape[0], *lengths))
+    for axis, window in enumerate(windows, 2):
+        first, count = window.useful_taps(x.shape[axis], shape[axis])
+        if count != window.length:
+            before, weights = (
+                window.before - first * window.dilation,
+                narrow(weights, axis, first, count),
+            )
+            trimmed = Window(count, window.stride, window.dilation, before)
+            windows = (*windows[: axis - 2], trimmed, *windows[axis - 1 :])
     return anchored(Conv(_widened(x, weights), windows, groups), shape).cast(x.dtype)

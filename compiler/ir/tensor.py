@@ -290,7 +290,8 @@ def _broadcast_lengths(a: Size, b: Size) -> Size | None:
         return a * b
     if guards.hint(a) == guards.hint(b):
         return guards.require_equal(a, b, "lengths")
-    if isinstance(a, int) or isinstance(b, int):
+    current().guards.choices += guards.hint(a) == 1, guards.hint(b) == 1
+    if isinstance(a, int) or isinstance(b, int) or not current().guards.relaxation.choices:
         return b if guards.is_equal(a, 1) else a if guards.is_equal(b, 1) else None
     # Either may be 1 in a later run; `broadcast_position` then gives it a stride of 0.
     return maximum(a, b) if guards.is_equal((a - 1) * (b - 1) * (a - b), 0) else None

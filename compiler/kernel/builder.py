@@ -188,6 +188,10 @@ class KernelBuilder:
         """Whether there is `scale(x, n)`: x times two to the power of a whole float n."""
         return False
 
+    def has_masked_access(self, dtype: DType) -> bool:
+        """Whether one instruction loads or stores a vector of this type under a mask."""
+        return False
+
     def next_number(self) -> int:
         return next(self._numbers)
 

@@ -235,8 +235,10 @@ _BOTH: dict[str, Callable[..., Value]] = {
     **{f.__name__[1:]: f for f in (_expm1, _log1p, _asin, _acos, _atan)},
     **{f.__name__[1:]: f for f in (_sinh, _cosh, _asinh, _acosh, _atanh)},
 }
+_SINGLE: dict[str, Callable[..., Value]] = {"pow": _pow, "remainder": _fmod}
+_DOUBLE: dict[str, Callable[..., Value]] = {"exp": _exp, "log": _log, "tanh": _tanh}
 FUNCTIONS: dict[DType, dict[str, Callable[..., Value]]] = {
-    F32: {**_BOTH, "pow": _pow, "remainder": _fmod},
-    F64: {**_BOTH, "exp": _exp, "log": _log, "tanh": _tanh},
+    F32: _BOTH | _SINGLE,
+    F64: _BOTH | _DOUBLE,
 }
 """In float64, `erf`, `pow` and `remainder` are left to the C library."""

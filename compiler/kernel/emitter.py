@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mortise.compiler.dtypes import F32, FLOATS_16, I64, INTEGERS, working_type
+from mortise.compiler.dtypes import F32, FLOATS_16, I32, I64, INTEGERS, working_type
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Const, Expr, NonNegative, RangeCheck, Read, Result, SizeValue
-from mortise.compiler.kernel import elementary, vector_math
+from mortise.compiler.kernel import elementary, strided, vector_math
 from mortise.compiler.kernel.builder import Int, KernelBuilder, Memory, Value
 from mortise.compiler.kernel.conversions import convert, from_storage, storage_type, to_storage
 from mortise.compiler.sizes.indexing import stride_along
@@ -33,6 +33,9 @@ from mortise.compiler.sizes.symbolic import (
     varies,
     within,
 )
+
+_LONGEST_STEP = 1 << 20
+"""Times the lanes, it fits 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,11 @@ class Emitter:
         bits = to_storage(value, target.dtype)
         if self.along is None or self.along not in target.indices:
             memory.store(self.size(offset), bits.shuffle([0]) if bits.lanes > 1 else bits)
-        elif stride_along(offset, self.along) == 1:
+        elif (stride := stride_along(offset, self.along)) == 1:
             memory.store(self._first(offset, 1), bits.splat(self.lanes), self.mask)
+        elif strided.is_short(stride, memory, self.lanes):
+            start = memory.at(self._first(offset, stride))
+            strided.store(start, stride, bits.splat(self.lanes), self.mask)
         else:
             memory.store(self.size(offset), bits, self.mask)
 
@@ -167,8 +173,7 @@ class Emitter:
             case SizeValue():
                 return k.value(self.size(expr.sizes[0])).cast(I64)
             case NonNegative():
-                k.integers.compared[expr.sizes[0]] = None
-                return k.value(self.size(expr.sizes[0])) >= 0
+                return self._is_nonnegative(expr.sizes[0])
             case Result():
                 return self.results[expr.number]
             case Read():
@@ -185,6 +190,21 @@ class Emitter:
             return from_storage(bits.bitcast(storage_type(expr.dtype)), expr.dtype)
         return operate(expr.operation, *operands)
 
+    def _is_nonnegative(self, size: Size) -> Value:
+        """Along the lanes, it is one comparison in 32 bits, whatever the width of an index."""
+        k = self.k
+        k.integers.compared[size] = None
+        stride = stride_along(size, self.along) if self.along else None
+        if (
+            k.index_type == I32
+            or not isinstance(stride, int)
+            or not 0 < abs(stride) < _LONGEST_STEP
+        ):
+            return k.value(self.size(size)) >= 0
+        reach = abs(stride) * self.lanes
+        first = k.value(self._first(size, stride)).maximum(-reach).minimum(reach)
+        return k.lane_numbers(self.lanes) * -stride <= first.cast(I32)
+
     def _read(self, read: Read) -> Value:
         memory, offset = self._memory(read), read.offset
         if self.along is None or self.along not in read.indices:
@@ -192,6 +212,9 @@ class Emitter:
         stride = stride_along(offset, self.along)
         if stride == 1:
             return memory.load(self._first(offset, 1), self.lanes, self.mask)
+        if strided.is_short(stride, memory, self.lanes):
+            start = memory.at(self._first(offset, stride))
+            return strided.load(start, stride, self.lanes, self.mask)
         if isinstance(stride, Min) and within(stride, 2) and self.mask is None:
             # A broadcast that is decided at run time has a stride of 0 or 1.
             first = self._first(offset, stride)
@@ -213,6 +236,10 @@ class Emitter:
             mask = self.mask
             if taken.lanes > 1:
                 mask = taken = taken if mask is None else taken & mask
+            if isinstance(side, Read) and taken.lanes > 1 and self.along in side.indices:
+                value = from_storage(replace(self, mask=mask)._read(side), side.dtype)
+                result.value = where(taken, value, result.value)
+                continue
             # With no lane on, even a load that all lanes share may be out of range.
             with k.when(taken.reduce_lanes("or")):
                 value = replace(self, mask=mask, known=dict(self.known)).value(side)

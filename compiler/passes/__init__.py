@@ -19,6 +19,7 @@ from mortise.compiler.passes.printing import IRPrinter
 from mortise.compiler.passes.problems import describe_problems
 from mortise.compiler.passes.quantised import recognise_quantised
 from mortise.compiler.passes.subnormals import flush_subnormals
+from mortise.compiler.passes.thin_products import expand_thin_products
 from mortise.compiler.passes.verification import Invariant, described, fused, verifying, well_formed
 from mortise.compiler.schedule.steps import StageIR
 
@@ -40,6 +41,7 @@ GRAPH, STEPS, PROBLEMS = [well_formed], [fused], [fused, described]
 PASSES = (
     Pass("recognise-quantised", recognise_quantised, GRAPH, GRAPH),
     Pass("recognise-attention", recognise_attention, GRAPH, GRAPH),
+    Pass("expand-thin-products", expand_thin_products, GRAPH, GRAPH, lambda o: o.expand_thin),
     Pass("absorb-padding", absorb_padding, GRAPH, GRAPH),
     Pass("narrow-to-bfloat16", narrow_to_bfloat16, GRAPH, GRAPH, lambda o: o.bfloat16),
     Pass("fuse", lambda ir, o: fuse(ir.outputs, enabled=o.optimise), GRAPH, STEPS, lambda o: True),

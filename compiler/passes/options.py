@@ -10,6 +10,8 @@ class PassOptions:
     bfloat16: bool = False
     bfloat16_dots: bool = False
     """Whether `bfloat16` rounds both operands of a product, or only weights too large to cache."""
+    expand_thin: bool = False
+    """Whether products with a row or two become reductions. OpenCL's rules choose that later."""
     flush_subnormals: bool = False
     """Whether subnormal weights are slow on the device."""
     cached_image_bytes: int | None = None

@@ -23,7 +23,8 @@ class Relaxation:
     Each such guard doubles the number of variants, so a stage gives them up if they keep failing.
     """
 
-    clamps: bool = False
+    choices: bool = False
+    """Clamps, broadcasts, and the lengths of short last axes."""
     zeros: bool = False
     nonzero: frozenset[object] = frozenset()
     """The lengths, and the labels of the hints, that have to be guarded against 0 all the same."""
@@ -36,8 +37,8 @@ class GuardSet:
         self.symbols: list[Symbol] = []
         self.labels: list[str] = []
         """For each hint, the words in which a message names it."""
-        self.clamped: list[bool] = []
-        """The outcome of each guard that a clamp has recorded."""
+        self.choices: list[int] = []
+        """The outcomes of the guards that `Relaxation.choices` would do without."""
         self._pinned: list[int] = []
         self._conditions: dict[tuple[SymInt, str], None] = {}
         self._solved: dict[Atom, Size] = {}

@@ -14,13 +14,13 @@ class GuardHistory:
     """How the guards of a stage's variants have turned out."""
 
     zeros: set[tuple[bool, ...]] = field(default_factory=set)
-    clamps: set[tuple[bool, ...]] = field(default_factory=set)
+    choices: set[tuple[int, ...]] = field(default_factory=set)
 
     def relaxation_for(self, usual: Trace) -> Relaxation | None:
         """What the next variant should leave to run-time arithmetic, given its usual trace."""
         guards, tensors = usual.compilation.guards, (*usual.values.values(), *usual.inputs)
         is_empty = [0 in x.shape for x in tensors] + [n == 0 for n in guards.shape_hints]
         self.zeros.add(tuple(is_empty) if any(is_empty) else ())
-        self.clamps.add(tuple(guards.clamped))
-        clamps, zeros = (len(seen) > _TOLERATED_OUTCOMES for seen in (self.clamps, self.zeros))
-        return Relaxation(clamps, zeros) if clamps or zeros else None
+        self.choices.add(tuple(guards.choices))
+        choices, zeros = (len(seen) > _TOLERATED_OUTCOMES for seen in (self.choices, self.zeros))
+        return Relaxation(choices, zeros) if choices or zeros else None

@@ -12,14 +12,16 @@ from mortise.compiler.ir.shape_tensors import NeedsData, read_sizes
 from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.compiler.sizes.guard_set import GuardSet, Relaxation
-from mortise.compiler.sizes.guards import describe, is_equal
-from mortise.compiler.sizes.symbolic import MaybeZero, Size, all_atoms
+from mortise.compiler.sizes.guards import describe, is_equal, is_less, pin
+from mortise.compiler.sizes.symbolic import MaybeZero, Size, all_atoms, maximum, product
 from mortise.providers.failures import decline
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
 from mortise.providers.run_state import raise_if_cancelled
 
 _MOST_ATTEMPTS = 4
+_NARROW, _MANY_ROWS = 8, 2048
+"""An input with at least this many rows, each shorter than that, is compiled for their length."""
 
 
 class ComputedShape(NamedTuple):
@@ -136,7 +138,16 @@ def _input_shapes(
             # Dimensions with one name may differ, but guarding on equality saves lowering twice.
             if isinstance(axis, str) and axis.isidentifier():
                 is_equal(named.setdefault((axis, length), size), size)
+        if len(array.shape) > 1 and all(array.shape) and not guards.relaxation.choices:
+            _pin_if_narrow(shapes[-1], guards)
     return shapes
+
+
+def _pin_if_narrow(shape: Sequence[Size], guards: GuardSet) -> None:
+    """Kernels take an unknown last axis to be long, and would leave most of each vector idle."""
+    length, rows = shape[-1], product(shape[:-1])
+    if not isinstance(length, int) and is_less(maximum(length - _NARROW, _MANY_ROWS - 1 - rows), 0):
+        guards.choices.append(pin(length))
 
 
 def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:

@@ -26,7 +26,7 @@ def test_a_padding_with_zeros_becomes_part_of_its_convolution(provider, monkeypa
     check(provider, Case(model, {"x": seeded(1, 8, 11, 9)}))
     passes = tmp_path / "dump/stage1/passes"
     assert "when(" in (passes / "0-lowered.txt").read_text()
-    assert "when(" not in (passes / "3-absorb-padding.txt").read_text()
+    assert "when(" not in (passes / "4-absorb-padding.txt").read_text()
 
 
 @pytest.mark.parametrize(("tokens", "used"), [(150, [150]), (1, [97, 160]), (40, [131])])
@@ -47,3 +47,9 @@ def test_attention_keeps_its_window_its_shared_heads_and_its_sinks(
     feeds |= {"last": np.int32(used) - 1, "total": np.array(max(used), np.int32)}
     check(provider, Case(text_model(graph, sinks=seeded(4)), feeds))
     assert "window=[36, 0]" in (tmp_path / "dump/stage1/passes/0-lowered.txt").read_text()
+
+
+@pytest.mark.parametrize("pads", [[12, 12, 12, 12], [24, 0, 0, 24], [20, 13, 5, 30]])
+def test_taps_that_meet_only_padding_change_nothing(provider, pads):
+    graph = f"(float[1,8,8,13] x) => (y) {{ y = Conv<pads={pads}, dilations=[12,12]>(x, w) }}"
+    check(provider, Case(text_model(graph, w=seeded(8, 8, 3, 3)), {"x": seeded(1, 8, 8, 13)}))

@@ -1,9 +1,12 @@
 """Fused maps and reductions: elementwise chains, copies, gathers, pools, softmaxes and norms."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import cast
+
+import numpy as np
 
 from mortise.compiler.dtypes import F32, F64, working_type
 from mortise.compiler.ir.arithmetic import where
@@ -24,8 +27,10 @@ from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
 _BLOCK_VECTORS = 64
 """A long row is cut into units of this many vectors, so that threads can share it."""
-_CHAINS = 4
-"""Independent running sums, which hide the latency of an addition."""
+_GROUP = 4
+"""So many terms are combined before they join the running result, whose latency that hides."""
+_MOST_UNROLLED_COST = 400
+"""A 5x5 window fits. Unrolled, its terms share their tests for padding."""
 _LONGEST_PLAIN_SUM = 16
 """Terms for each lane. A longer sum of float32, and every mean, is accumulated in float64."""
 _WORTH_KEEPING = 3
@@ -51,7 +56,10 @@ class VectorLoops:
                 stride = stride_along(access.offset, index)
                 regular = stride in (0, 1) or isinstance(stride, Min)
                 weight = 1 if access.indices.isdisjoint(nest.inner) else repeats
-                work += weight * (2 if regular else self.lanes)
+                irregular = (
+                    min(2 + abs(stride), self.lanes) if isinstance(stride, int) else self.lanes
+                )
+                work += weight * (2 if regular else irregular)
             length = max(estimate(index.extent), 1)
             return work * -(-length // self.lanes) / length
 
@@ -63,7 +71,7 @@ class VectorLoops:
 
     @property
     def _block(self) -> int:
-        return self.lanes * (_CHAINS if self.nest.inner else _BLOCK_VECTORS)
+        return self.lanes * (_GROUP if self.nest.inner else _BLOCK_VECTORS)
 
     @property
     def _blocks(self) -> Size:
@@ -127,7 +135,7 @@ class _RowPasses:
             row.assign(nest.target, nest.body)
             return
         row.hoist(nest.body, nest.inner)
-        self._sweep(row, lambda at, _: at.assign(nest.target, nest.body))
+        self._sweep(row, lambda places: places[0].assign(nest.target, nest.body))
 
     def _scratch_rows(self, number: int) -> dict[Expr, Memory]:
         """For the costly parts of the n-th reduction's terms that later passes need again."""
@@ -153,47 +161,76 @@ class _RowPasses:
         sum_type = F64 if is_wide else dtype
         start = k.value(identity_of(combine, dtype), dtype, lanes)
         initial = k.value(identity_of(combine, dtype), sum_type, lanes)
-        chains = [k.variable(initial) for _ in range(_CHAINS if self.along else 1)]
-        totals = Totals(k, chains, terms if dtype == F64 and combine == "add" else 0)
+        total = k.variable(initial)
+        totals = Totals(k, [total], terms if dtype == F64 and combine == "add" else 0)
         row.hoist(body, self.nest.inner)
 
-        def accumulate(at: Emitter, chain: int) -> None:
+        def term(at: Emitter) -> Value:
             value = at.value(body)
             for part, memory in keep.items():
                 bits = to_storage(at.value(part), working_type(part.dtype))
                 memory.store(at.indices[at.along or 0], bits.splat(lanes))
-            if self.along and at.mask is not None:
-                value = where(at.mask, value, start)
-            chains[chain].value = chains[chain].value.call(combine, value.cast(sum_type))
-            if chain == 0:
-                totals.count()
+            return where(at.mask, value, start) if self.along and at.mask is not None else value
 
-        self._sweep(row, accumulate, len(chains))
+        def accumulate(places: Sequence[Emitter]) -> None:
+            """A few terms are combined as a tree, which keeps the sum of equal ones exact."""
+            values = list(map(term, places))
+            if combine == "multiply":  # Their product could overflow where the whole does not.
+                values = [value.cast(sum_type) for value in values]
+            while len(values) > 1:
+                values = [
+                    a.call(combine, b) for a, b in zip(values[::2], values[1::2], strict=True)
+                ]
+            total.value = total.value.call(combine, values[0].cast(sum_type))
+            totals.count()
+
+        self._sweep(row, accumulate, _GROUP)
         totals.finish()
-        total = reduce(lambda a, b: a.call(combine, b), (chain.value for chain in chains))
-        total = total.reduce_lanes(combine) if self.along else total
+        result = total.value.reduce_lanes(combine) if self.along else total.value
         if divisor != 1:
-            total /= k.value(k.size(divisor)).cast(sum_type)
-        return total.cast(dtype)
+            result /= k.value(k.size(divisor)).cast(sum_type)
+        return result.cast(dtype)
 
-    def _sweep(self, row: Emitter, body: Callable[[Emitter, int], None], chains: int = 1) -> None:
-        """Run `body(emitter, chain)` over the inner indices."""
-        k, along = self.k, self.along
+    def _sweep(
+        self, row: Emitter, body: Callable[[Sequence[Emitter]], None], group: int = 1
+    ) -> None:
+        """Run `body` over the inner indices, on one position at a time or on `group` of them."""
+        k, along, inner = self.k, self.along, self.nest.inner
+        if along is None:
+            self._sweep_lines(row, body, group)
+            return
 
-        def visit(at: Emitter, chain: int) -> None:
+        def with_kept(at: Emitter) -> Emitter:
             for part, memory in self.kept.items():
                 bits = memory.load(at.indices[at.along or 0], k.lanes)
                 at.known[part] = from_storage(bits, working_type(part.dtype))
-            body(at, chain)
+            return at
 
-        with row.nested_loops([i for i in self.nest.inner if i is not along]) as at:
-            if along is None:
-                body(at, 0)
-                return
-            length, stride = k.size(along.extent), chains * k.lanes
-            bulk = length // stride * stride if chains > 1 else 0
+        with row.nested_loops([index for index in inner if index is not along]) as at:
+            length, stride = k.size(along.extent), group * k.lanes
+            bulk = length // stride * stride if group > 1 else 0
             if not isinstance(bulk, int) or bulk:
                 with k.loop(0, bulk, stride) as first:
-                    for chain in range(chains):
-                        visit(at.vector(along, first + chain * k.lanes, k.lanes), chain)
-            k.each_vector(at, along, bulk, length - bulk, lambda vector, _: visit(vector, 0))
+                    steps = range(0, stride, k.lanes)
+                    body([with_kept(at.vector(along, first + n, k.lanes)) for n in steps])
+            k.each_vector(at, along, bulk, length - bulk, lambda x, _: body([with_kept(x)]))
+
+    def _sweep_lines(
+        self, row: Emitter, body: Callable[[Sequence[Emitter]], None], group: int
+    ) -> None:
+        """The same where the lanes run across the rows."""
+        k, inner = self.k, self.nest.inner
+        extents = [index.extent for index in inner if isinstance(index.extent, int)]
+        work = math.prod(extents) * cost_of(*self.nest.exprs)
+        if len(extents) == len(inner) and work <= _MOST_UNROLLED_COST:
+            for position in np.ndindex(*extents):
+                body([row.at(dict(zip(inner, position, strict=True)))])
+            return
+        with row.nested_loops(inner[:-1]) as at:
+            length = k.size(inner[-1].extent)
+            bulk = length // group * group if group > 1 else 0
+            if group > 1:
+                with k.loop(0, bulk, group) as first:
+                    body([at.at({inner[-1]: first + n}) for n in range(group)])
+            with k.loop(bulk, length) as step:
+                body([at.at({inner[-1]: step})])

@@ -16,6 +16,9 @@ class NativeFunction(KernelBuilder):
         self.lanes = target.lanes
         self.has_half_conversion = target.converts_float16
 
+    def has_masked_access(self, dtype: DType) -> bool:
+        return self.target.isa == "avx512" or (self.target.isa == "avx2" and dtype.itemsize >= 4)
+
     def has_scale(self, lanes: int) -> bool:
         return self.target.isa == "avx512" and lanes == self.lanes
 

@@ -64,6 +64,7 @@ def _pass_options(target: Target, options: SimdOptions) -> PassOptions:
         optimise=options.optimise,
         bfloat16=options.bfloat16,
         bfloat16_dots=target.has_fast_bfloat16,
+        expand_thin=options.optimise,
         flush_subnormals=options.optimise,
         cached_image_bytes=target.caches.resident_activations if options.optimise else None,
         cached_weight_bytes=target.caches.resident_weights,

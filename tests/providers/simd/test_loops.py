@@ -57,3 +57,30 @@ def test_sine_and_cosine_are_within_one_unit_in_the_last_place(simd):
         assert np.isnan(found[~real]).all()
         np.testing.assert_array_max_ulp(found[real], wanted[real], 1)
         np.testing.assert_array_equal(np.signbit(found[real]), np.signbit(wanted[real]))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("uint8", np.uint8)])
+@pytest.mark.parametrize("stride", [2, 3, 8])
+def test_short_strides_touch_only_their_own_elements(simd, name, dtype, stride):
+    graph = f"""({name}[m,{stride}] x, {name}[{stride},m] t) => (split, joined, backwards) {{
+        split = Transpose(x)  joined = Transpose(t)
+        backwards = Slice(t, last, before, one, step) }}"""
+    bounds = {"last": [-1], "before": [-9999], "one": [1], "step": [-stride]}
+    model = text_model(graph, **{key: np.int64(value) for key, value in bounds.items()})
+    runs = [
+        {"x": seeded(m, stride, dtype=dtype), "t": seeded(stride, m, dtype=dtype)}
+        for m in (211, 64, 17, 3)
+    ]
+    for feeds, found in zip(runs, run_each(simd, model, *runs), strict=True):
+        wanted = feeds["x"].T, feeds["t"].T, feeds["t"][:, ::-stride]
+        for ours, theirs in zip(found, wanted, strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_query_against_a_fed_database_packs_nothing(simd, plans):
+    model = text_model("(float[m,k] query, float[k,n] data) => (y) { y = MatMul(query, data) }")
+    runs = [{"query": seeded(rows, 130), "data": seeded(130, 301)} for rows in (1, 2, 40)]
+    for feeds, (y,) in zip(runs, run_each(simd, model, *runs), strict=True):
+        assert_accurate(y, exact(feeds["query"]) @ exact(feeds["data"]), l2=3e-7)
+    thin, tiled = map(names, plans)
+    assert thin == ["VectorLoops"] != tiled
