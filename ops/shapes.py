@@ -45,7 +45,7 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
     if -1 in lengths:
         size, known = x.size, product(length for length in lengths if length != -1)
         if allowzero and guards.is_equal(known, 0):  # onnxruntime then compares the other lengths.
-            size = product(length or 1 for length in x.shape)
+            size = product(map(guards.or_one, x.shape))
             known = product(n for n in lengths if n != -1 and not guards.is_equal(n, 0))
         is_ambiguous = lengths.count(-1) > 1 or guards.is_less(known, 1)
         if is_ambiguous or not guards.is_equal(size % known, 0):

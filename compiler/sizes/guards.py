@@ -72,6 +72,11 @@ def may_stay_zero(length: Size) -> bool:
     return relaxation.zeros and nonnegative(length) and length not in relaxation.nonzero
 
 
+def or_one(length: Size) -> Size:
+    """The length, or 1 in a run where it is 0."""
+    return maximum(length, 1) if length != 0 and may_stay_zero(length) else length or 1
+
+
 def shortened(length: Size) -> Size:
     """A length that is known to be positive, as a symbol of its own if its formula is too deep."""
     if isinstance(length, int) or depth_of(length) <= _DEEPEST_LENGTH:

@@ -21,7 +21,7 @@ def require_feasible(shape: Sequence[Size]) -> None:
     if len(shape) > MOST_AXES:
         raise InvalidArgument(f"its result would have {len(shape)} axes; the limit is {MOST_AXES}")
     # The strides of an empty tensor have to fit as well.
-    if guards.is_less(MOST_ELEMENTS, product(length or 1 for length in shape)):
+    if guards.is_less(MOST_ELEMENTS, product(map(guards.or_one, shape))):
         raise TooLarge(
             f"its result would have the shape {guards.describe(shape)}; "
             f"the limit is {MOST_ELEMENTS:,} elements"

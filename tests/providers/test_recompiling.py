@@ -68,3 +68,12 @@ def test_a_session_that_keeps_compiling_names_the_guard_once():
         list(map(session.run, [None] * len(runs), runs))
     assert len(seen) == 1
     assert session.get_compile_counts() == {"compilations": 15, "cache_hits": 1}
+
+
+def test_a_length_is_inferred_beside_lengths_that_may_be_zero(provider):
+    graph = """(float[k,6] a, float[l,4] b, float[m,4] c, int64[3] shape) => (x, y, z) {
+        x = Reshape<allowzero=1>(a, shape)  y = Neg(b)  z = Neg(c) }"""
+    runs = of_random_lengths("bc", 2, 4, count=12)
+    for number, feeds in enumerate(runs):
+        feeds |= {"a": seeded(number % 2, 6), "shape": np.int64([number % 2, 2, -1])}
+    assert compilations_for(provider, text_model(graph), runs) <= 6
