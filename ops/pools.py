@@ -1,12 +1,14 @@
 """Pools."""
 
+from collections.abc import Mapping
+
 from mortise.compiler.ir.anchors import Window, window_sources
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import load_or, reduce
+from mortise.compiler.ir.movement import load_or, reduce, replaced
 from mortise.compiler.ir.scalar import Expr, in_bounds, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, fold, identity_of, tabulate
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
-from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum, product
+from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum, nonnegative, product
 from mortise.ops.arguments import widened
 from mortise.ops.checks import require_rank
 from mortise.ops.reductions import average, p_norm
@@ -26,12 +28,25 @@ def _image(x: Tensor) -> Shape:
 
 def pooled(combine: str, x: Tensor, sliding: Sliding) -> Tensor:
     """Each window combined. Padding takes no part."""
+    windows = dict(enumerate(sliding.windows, 2))
+    shape, taps = (*x.shape[:2], *sliding.lengths), [w.length for w in sliding.windows]
+    overlap = all(w.stride == 1 for w in sliding.windows)
+    if not overlap or not nonnegative(product(taps) - 2 * sum(taps) - 1):
+        return _along_axes(combine, x, windows, shape)
+    for axis, window in windows.items():  # Large windows share the results of their rows.
+        x = _along_axes(combine, x, {axis: window}, replaced(x.shape, axis, shape[axis]))
+    return x
+
+
+def _along_axes(combine: str, x: Tensor, windows: Mapping[int, Window], shape: Shape) -> Tensor:
     neutral = identity_of(combine, x.dtype)
 
     def tap(at: Shape, taps: Shape) -> Expr:
-        return load_or(x, (*at[:2], *window_sources(sliding.windows, at[2:], taps)), neutral)
+        for (axis, window), number in zip(windows.items(), taps, strict=True):
+            at = replaced(at, axis, window.source(at[axis], number))
+        return load_or(x, at, neutral)
 
-    return fold(combine, (*x.shape[:2], *sliding.lengths), [w.length for w in sliding.windows], tap)
+    return fold(combine, shape, [window.length for window in windows.values()], tap)
 
 
 def _winners(x: Tensor, best: Tensor, sliding: Sliding, column_major: bool) -> Tensor:
