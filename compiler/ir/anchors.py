@@ -13,6 +13,9 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative
 
+WORTH_A_GUARD = 1 << 14
+"""Elements of a matrix. A smaller one takes a microsecond or two with any code."""
+
 
 @dataclass(frozen=True)
 class Window:
@@ -90,6 +93,12 @@ def _widened(*operands: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.cast(working_type(operands[0].dtype)) for x in operands)
 
 
+def _pin_if_single(length: Size, work: Size) -> None:
+    """A large product with one column or one term needs other code, which has to know that."""
+    if not isinstance(length, int) and guards.is_less(maximum(length - 1, WORTH_A_GUARD - work), 1):
+        guards.pin(length)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's matmul."""
     if a.rank == 0 or b.rank == 0:
@@ -98,6 +107,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
     if not guards.is_equal(left.shape[-1], right.shape[-2]):
         raise guards.invalid("cannot multiply {} by {}", a.shape, b.shape)
+    rows, (depth, columns) = left.shape[-2], right.shape[-2:]
+    _pin_if_single(columns, rows * depth)
+    _pin_if_single(depth, rows * columns)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     operands = tuple(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
     shape = *batch, left.shape[-2], right.shape[-1]

@@ -4,7 +4,7 @@ A tile pays because it uses each element many times. With a row or two, packing 
 that is not constant costs more than the arithmetic, and a single term or column fills no tile.
 """
 
-from mortise.compiler.ir.anchors import MatMul
+from mortise.compiler.ir.anchors import WORTH_A_GUARD, MatMul
 from mortise.compiler.ir.interpreter import is_static
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.passes.options import PassOptions
@@ -14,8 +14,6 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.symbolic import maximum, product
 
 _FEW_ROWS = 2
-_WORTH_A_GUARD = 1 << 14
-"""Elements of the right operand. A smaller one is packed in a microsecond or two."""
 
 
 def expand_thin_products(ir: StageIR, options: PassOptions) -> StageIR:
@@ -35,5 +33,5 @@ def _is_thin(form: MatMul) -> bool:
     moving = right[right.position].indices
     shared = zip(right.position[:-2], left.shape, strict=False)
     rows = left.shape[-2] * product(length for index, length in shared if index not in moving)
-    spare = maximum(rows - _FEW_ROWS, _WORTH_A_GUARD - product(right.shape[-2:]))
+    spare = maximum(rows - _FEW_ROWS, WORTH_A_GUARD - product(right.shape[-2:]))
     return guards.is_less(spare, 1)

@@ -44,7 +44,7 @@ class BlockTranspose:
         for index in nest.outer[:-1]:
             filled = product(min(estimate(i.extent), lanes) for i in (index, written))
             moves = any(stride_along(offset, index) == 1 for offset in reads)
-            if moves and suits(index) and estimate(filled) >= 3 * lanes:
+            if moves and suits(index) and estimate(filled) >= max(3, lanes // 3) * lanes:
                 return cls(nest, index, written, lanes)
         return None
 
