@@ -92,6 +92,7 @@ def open_session(
         threads=options.intra_op_num_threads or usable_cores(),
         optimize=options.graph_optimization_level != 0,
         custom_op_libraries=tuple(options._libraries),
+        keep_host_arenas=options.enable_cpu_mem_arena,
     )
     may_fall_back = options._entries.get(DISABLE_FALLBACK) != "1"
     protected = options._entries.get(PROTECTED_CONTENT) == "1"

@@ -99,7 +99,7 @@ class SessionOptions(_StandIn):
     optimized_model_filepath: str = ""
     """Asks for onnxruntime's optimiser, so the session is onnxruntime's."""
 
-    # These only tune onnxruntime's own machinery, so they have no effect.
+    # Except for `enable_cpu_mem_arena`, these tune onnxruntime's machinery, and have no effect.
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
@@ -203,6 +203,17 @@ class RunOptions(_StandIn):
 
     def get_run_config_entry(self, key: str) -> str:
         return self._entries[key]
+
+
+def asks_to_shrink(options: Any) -> bool:
+    """For our `RunOptions`, and for onnxruntime's, which raise an error for an absent entry."""
+    key = "memory.enable_memory_arena_shrinkage"
+    if isinstance(options, RunOptions):
+        return bool(options._entries.get(key))
+    try:
+        return bool(options.get_run_config_entry(key))
+    except RuntimeError:
+        return False
 
 
 def _mirrored(slot: Any) -> property:

@@ -9,7 +9,13 @@ from typing import Any, ClassVar, TypeVar
 from mortise.adapters import delegation, opening, seeds
 from mortise.adapters.delegation import Delegate
 from mortise.adapters.opening import ProviderOptions, Providers
-from mortise.adapters.options import DISABLE_FALLBACK, PROTECTED_CONTENT, RunOptions, SessionOptions
+from mortise.adapters.options import (
+    DISABLE_FALLBACK,
+    PROTECTED_CONTENT,
+    RunOptions,
+    SessionOptions,
+    asks_to_shrink,
+)
 from mortise.adapters.origin import Origin
 from mortise.adapters.profiling import Profile
 from mortise.adapters.stock_options import has_adapters, is_opaque, own_options
@@ -220,7 +226,10 @@ class RoutedSession:
             able = [p.name for p in self._runtime.providers if p.capabilities.external_memory]
             if name not in able:
                 raise InvalidArgument(f"working memory came for {name}; only {able} take any")
-        with AmendedRun(cancelled=lambda: options.terminate, working_memory=memory):
+        shrinks = asks_to_shrink(options)
+        with AmendedRun(
+            cancelled=lambda: options.terminate, working_memory=memory, shrinks_arenas=shrinks
+        ):
             raise_if_cancelled()
             return self._call(None, run, *arguments)
 

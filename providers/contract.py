@@ -42,6 +42,8 @@ class Settings:
     """Whether nodes may be fused."""
     custom_op_libraries: tuple[str, ...] = ()
     """Paths of onnxruntime's custom-operator libraries."""
+    keep_host_arenas: bool = True
+    """Whether working memory on the CPU is kept from run to run."""
 
 
 @dataclass(frozen=True)

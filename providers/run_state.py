@@ -53,6 +53,8 @@ class RunState:
     """If present, each provider notes here the most working memory that it used."""
     events: list[Event] | None = None
     """If present, the run is being profiled."""
+    shrinks_arenas: bool = False
+    """Whether working memory is given back after use."""
 
     @property
     def is_observed(self) -> bool:

@@ -10,6 +10,10 @@ from mortise.providers.tensors import Block, Context, NotShareable
 from mortise.providers.tensors.bound import block_of, require_ready
 
 _serial_numbers = count(1)
+_NEGLIGIBLE_BYTES = 1 << 22
+"""An arena up to this size is always kept."""
+_FIRST_PATIENCE = 32
+"""An arena goes after so many leases in a row that needed less than half of it."""
 
 
 @dataclass(slots=True)
@@ -20,6 +24,10 @@ class Arena:
     """Tells a program that its addresses still hold, without keeping an old arena alive."""
     served: Sequence[int] | None = None
     """Needs that it is known to meet."""
+    peak: int = 0
+    """The most that it has served. Blocks may have more room, whose pages cost nothing yet."""
+    light_leases: int = 0
+    """How many of the latest leases needed less than half of that."""
 
 
 def _holds(block: Block, need: int) -> bool:
@@ -36,11 +44,13 @@ class Workspace:
         allocate: Callable[[int], Block],
         largest_block: int,
         alignment: int,
+        keeps_arenas: bool = True,
     ) -> None:
         """`allocate` may give more than it is asked for, as room to grow."""
         self.provider, self.alignment, self.largest_block = provider, alignment, largest_block
         self._context, self._allocate = context, allocate
         self._idle: list[Arena] = []
+        self._keeps_arenas, self._patience, self._given_back = keeps_arenas, _FIRST_PATIENCE, 0
 
     def arrange(self, arena_slots: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
         """The sizes of the fewest blocks that hold the slots, and each slot's block and offset."""
@@ -72,11 +82,26 @@ class Workspace:
             pairs = zip(arena.blocks, needs, strict=False)
             blocks = [block if _holds(block, need) else None for block, need in pairs]
             del arena  # The blocks that are too small go before their successors come.
-        return Arena([x or self._allocate(need) for x, need in zip_longest(blocks, needs)], True)
+        grown = [block or self._allocate(need) for block, need in zip_longest(blocks, needs)]
+        return Arena(grown, True, served=needs)
 
-    def release(self, arena: Arena) -> None:
-        if arena.is_ours:
+    def release(self, arena: Arena, run: RunState | None) -> None:
+        if not arena.is_ours:
+            return
+        used = sum(arena.served or ())
+        if used > arena.peak:
+            arena.peak = used
+        if arena.peak <= _NEGLIGIBLE_BYTES or self._is_kept(arena, used, run):
             self._idle.append(arena)
+
+    def _is_kept(self, arena: Arena, used: int, run: RunState | None) -> bool:
+        if 0 < self._given_back <= 2 * used:  # Such runs recur, and fresh pages slow them down.
+            self._patience, self._given_back = 4 * self._patience, 0
+        arena.light_leases = arena.light_leases + 1 if 2 * used < arena.peak else 0
+        if arena.light_leases >= self._patience:
+            self._given_back = arena.peak
+            return False
+        return self._keeps_arenas and not (run and run.shrinks_arenas)
 
     def _external(self, needs: Sequence[int], run: RunState) -> Arena | None:
         padded = [need + -need % self.alignment for need in needs]

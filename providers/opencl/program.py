@@ -150,7 +150,7 @@ class OpenCLProgram:
         failed_check = frame.failed_check()
         frame.forget(self._borrowed)
         self._idle[frame.table].append(frame)
-        resources.workspace.release(arena)
+        resources.workspace.release(arena, state)
         outputs = transfers.results()
         if failed_check:
             raise InvalidArgument(failed_check)

@@ -147,7 +147,7 @@ class SimdProgram:
             events += self._profiler.events(symbols, times)
         failed_check = frame.words[ERROR_FLAG]
         frame.words[ERROR_FLAG] = 0
-        self._workspace.release(arena)
+        self._workspace.release(arena, run)
         self._frames.append(frame)
         if failed_check:
             raise InvalidArgument(self.image.check_messages[failed_check])

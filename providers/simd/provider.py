@@ -72,7 +72,9 @@ class SimdProvider(CompilingProvider):
             warnings.warn(f"{lack}; computing in fp32", stacklevel=2)
         self._slabs = Slabs(self.allocator)
         new_arena = partial(_new_arena, self.allocator)
-        self._workspace = Workspace(self.name, HOST, new_arena, sys.maxsize, CACHE_LINE)
+        self._workspace = Workspace(
+            self.name, HOST, new_arena, sys.maxsize, CACHE_LINE, self.settings.keep_host_arenas
+        )
 
     def build(self, graph: StageGraph) -> Program:
         winograd = self.options["winograd"] == "auto"
