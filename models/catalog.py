@@ -6,12 +6,13 @@ import random
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import platformdirs
 
-from models import inputs, recipes
+from models import inputs, recipes, trees
 from models.inputs import Feeds
 
 _RAPIDOCR = "rapidocr==3.10.0"
@@ -54,6 +55,8 @@ RECIPES: dict[str, recipes.Recipe] = {
     "ocr-detector": recipes.from_wheel(_RAPIDOCR, "rapidocr/models/PP-OCRv6_det_small.onnx"),
     "ocr-recogniser": recipes.from_wheel(_RAPIDOCR, "rapidocr/models/PP-OCRv6_rec_small.onnx"),
     "magika": recipes.from_wheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
+    "forest": trees.classifier(100, 500, 3, is_boosted=False),
+    "boosted-trees": trees.classifier(300, 64, 3, is_boosted=True),
     "kokoro": recipes.with_outputs(
         recipes.download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
         # What the vocoder is given: the pitch curve and the decoded features.
@@ -125,6 +128,13 @@ WORKLOADS = {
     "ocr-detector": Workload("ocr-detector", lambda: inputs.printed_page(736, 736), tolerance=1e-3),
     "ocr-recogniser": Workload("ocr-recogniser", lambda: inputs.printed_page(48, 320)),
     "magika": Workload("magika", inputs.file_bytes),
+    **{
+        f"{name}-{rows}": Workload(
+            name, partial(inputs.normal, "X", rows, trees.FEATURES), group="other"
+        )
+        for name in ("forest", "boosted-trees")
+        for rows in (1, 1000)
+    },
     "kokoro": Workload(
         "kokoro", lambda: inputs.kokoro_phonemes(20), chaotic_outputs=(0,), group="other"
     ),

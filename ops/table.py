@@ -45,6 +45,7 @@ class Lowering:
     most_outputs: int
     choices: Mapping[str, Collection[object]]
     folds: bool
+    prepare: Callable[[Attributes], Attributes] | None
 
     @cached_property
     def _groups(self) -> dict[str, Any]:
@@ -118,17 +119,20 @@ def op(
     choices: Mapping[str, Collection[object]] | None = None,
     random: bool = False,
     folds: bool = True,
+    prepare: Callable[[Attributes], Attributes] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a lowering for the opsets from `since` until the operator's next lowering.
 
     `dtypes` are those that its inputs and outputs may have, and `choices` lists the supported
     values of attributes. It has to work for every shape that the operator allows. A `random`
     operator is never computed ahead of a run, and one without `folds` is not computed when the
-    model is loaded: the compiler has better uses for its inputs.
+    model is loaded: the compiler has better uses for its inputs. `prepare` turns a node's
+    attributes, once, into those that the function takes, or raises `Unsupported`.
     """
 
     def register(function: Function) -> Function:
-        lowering = Lowering(function, since, dtypes, outputs, choices or {}, folds and not random)
+        may_fold = folds and not random
+        lowering = Lowering(function, since, dtypes, outputs, choices or {}, may_fold, prepare)
         _table[domain, name].append(lowering)
         return function
 

@@ -3,17 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mortise import ops
 from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import NARROW, STORABLE
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.compiler.ir.tensor import Tensor, from_weight
 from mortise.compiler.sizes.limits import require_feasible
 from mortise.ops import legacy
 from mortise.providers.function_bodies import function_body
 from mortise.providers.graph import Graph, Node
 from mortise.providers.value_type import ValueType
+
+_prepared: WeakKeyDictionary[Node, Mapping[str, Any]] = WeakKeyDictionary()
 
 
 def refusal(node: Node, graph: Graph) -> str | None:
@@ -37,7 +40,10 @@ def refusal(node: Node, graph: Graph) -> str | None:
             if reason := refusal(member, part):
                 return f"within {node.op_type}, {reason}"
     present = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
-    return lowering.refusal(_attributes(node), *present) if lowering else None
+    try:
+        return lowering.refusal(_attributes(node), *present) if lowering else None
+    except Unsupported as reason:
+        return str(reason)
 
 
 def is_foldable(node: Node, graph: Graph) -> bool:
@@ -64,6 +70,10 @@ def _lowering(node: Node) -> ops.Lowering | None:
 
 
 def _attributes(node: Node) -> Mapping[str, Any]:
+    if (lowering := _lowering(node)) and lowering.prepare:
+        if node not in _prepared:
+            _prepared[node] = lowering.prepare(node.attributes)
+        return _prepared[node]
     if not _is_legacy(node):
         return node.attributes
     outputs = sum(map(bool, node.outputs))

@@ -86,6 +86,18 @@ class Suppression(Procedure):
     is_interpreted = False
 
 
+class TreeSums(Procedure):
+    """`[rows, targets]`: the values of the leaves that each row reaches, added in the trees' order.
+
+    The operands are the rows `[rows, columns]`; each tree's root and first target `[groups,
+    members, 2]`; each node's column and two children `[nodes, 3]`; its threshold; and the
+    leaves' values for neighbouring targets `[leaves, width]`. The leaves are the last nodes, and
+    are their own children. A row goes to the first child if its value is at most the threshold.
+    """
+
+    is_interpreted = False
+
+
 def scan(combine: str, x: Tensor, axis: int) -> Tensor:
     if 0 in x.shape or x.shape[axis] == 1:
         return x

@@ -5,7 +5,14 @@ from typing import Any
 
 from mortise.compiler.ir.fourier import Fourier
 from mortise.compiler.ir.linear_attention import LinearAttention
-from mortise.compiler.ir.procedures import Determinant, PrefixScan, Scatter, Sort, Suppression
+from mortise.compiler.ir.procedures import (
+    Determinant,
+    PrefixScan,
+    Scatter,
+    Sort,
+    Suppression,
+    TreeSums,
+)
 from mortise.compiler.ir.recurrence import Recurrence
 from mortise.compiler.routines.determinant import plan_determinant
 from mortise.compiler.routines.fourier import plan_fourier
@@ -16,6 +23,7 @@ from mortise.compiler.routines.scan import plan_scan
 from mortise.compiler.routines.scatter import plan_scatter
 from mortise.compiler.routines.sort import plan_sort
 from mortise.compiler.routines.suppression import plan_suppression
+from mortise.compiler.routines.trees import plan_tree_sums
 from mortise.compiler.routines.work_group import WorkGroup
 from mortise.compiler.schedule.steps import Step
 
@@ -30,6 +38,7 @@ _PLANNERS: dict[type, Callable[[RoutinePlanner, Step, Any], None]] = {
     Scatter: plan_scatter,
     Sort: plan_sort,
     Suppression: plan_suppression,
+    TreeSums: plan_tree_sums,
 }
 
 

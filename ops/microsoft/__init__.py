@@ -1,5 +1,5 @@
-"""The operators of the domain com.microsoft that optimised transformer files contain."""
+"""The operators of the domain com.microsoft that optimised files contain."""
 
-from mortise.ops.microsoft import activations, attention, grouped_attention, norms, products
+from mortise.ops.microsoft import activations, attention, grouped_attention, images, norms, products
 
-__all__ = ["activations", "attention", "grouped_attention", "norms", "products"]
+__all__ = ["activations", "attention", "grouped_attention", "images", "norms", "products"]

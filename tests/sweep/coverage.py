@@ -15,6 +15,10 @@ _TRIES = 25
 WITHOUT_ORACLE = {
     "com.microsoft.BiasSplitGelu": ["the operator"],
     "com.microsoft.GemmFastGelu": ["input bias", "the operator"],
+    "com.microsoft.GroupNorm": [
+        *(f"attribute {name}" for name in ("activation", "channels_last", "epsilon", "groups")),
+        "the operator",
+    ],
     "com.microsoft.GroupQueryAttention": ["input k_norm_weight", "input q_norm_weight"],
     "com.microsoft.QLinearReduceMean": [
         "attribute axes",

@@ -98,7 +98,7 @@ def versions(operator):
     """Each of the operator's schemas, with the opsets of its domain that select it."""
     schemas = list(map(_schema, of_onnx().get(operator) or of_onnxruntime()[operator]))
     if schemas[0].domain:
-        return [(schema, [schema.since]) for schema in schemas]
+        return [(schema, [schema.since]) for schema in schemas if not schema.deprecated]
     ends = [schema.since for schema in schemas[1:]]
     ends.append(max(schemas[-1].since, newest_opset_of_onnxruntime()) + 1)
     spans = [range(max(x.since, OLDEST_OPSET), end) for x, end in zip(schemas, ends, strict=True)]

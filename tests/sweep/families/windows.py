@@ -56,6 +56,20 @@ def convolution(draw):
     draw.attribute("output_shape", [wanted], present=draw.chance(0.25))
 
 
+@recipe("FusedConv", domain="com.microsoft")
+def fused_convolution(draw):
+    image, kernel, counts = _geometry(draw, draw.pick([1, 2, 2]))
+    groups, channels, filters = _channels(draw)
+    draw.attribute("kernel_shape", [kernel])
+    x = draw.input("X", (draw.between(1, 2), groups * channels, *image))
+    draw.input("W", (groups * filters, channels, *kernel), low=-0.3, high=0.3)
+    draw.input("B", (groups * filters,))
+    draw.input("Z", (len(x), groups * filters, *counts))
+    counts = {"Relu": 0, "Tanh": 0, "Sigmoid": 0, "LeakyRelu": 1, "HardSigmoid": 2, "Clip": 2}
+    count = counts.get(draw.attribute("activation", counts), 0)
+    draw.attribute("activation_params", [[0.25, 0.5][:count]], present=count > 0)
+
+
 @recipe("DeformConv")
 def deformable_convolution(draw):
     rank = draw.pick([1, 2, 2, 2, 2, 2, 3])
