@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 
 import mortise
+from models.benchmark.page import machine
 from models.benchmark.sweep import elementwise, images, movement, products
 from models.benchmark.sweep.cases import Case
 from models.benchmark.tables import Cell, Table
@@ -40,7 +41,7 @@ def sweep(track: Track) -> Table:
         f"Single operators on {threads} thread{'s' * (threads > 1)}",
         "The median run of single operators and small patterns, each with symbolic and with static "
         "sizes. Both runtimes are in one process, and take turns of 4 ms. The table has the cases "
-        "in which Mortise does worst.",
+        f"in which Mortise does worst. They were measured on {machine()}",
     )
     cases = [case for case in all_cases() if re.search(track.pattern, case.name)]
     times: dict[str, list[float]] = {}
@@ -54,12 +55,12 @@ def sweep(track: Track) -> Table:
             "case": name,
             "Mortise µs": ours * 1e6,
             "onnxruntime µs": theirs * 1e6,
-            "speed": theirs / ours,
+            "vs onnxruntime": theirs / ours,
         }
         for name, (ours, theirs) in sorted(times.items(), key=lambda item: -_excess(*item[1]))
     ]
     table.rows = rows
-    table.summarise("speed")
+    table.summarise("vs onnxruntime")
     slow = sum(_excess(*pair) > 1 for pair in times.values())
     table.findings.append(
         f"{slow} of {len(times)} cases take more than {ALLOWED_RATIO} times onnxruntime's time "
