@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mortise.compiler.compilation import current
 from mortise.compiler.errors import DeviceFault
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.program import Program, StageGraph
@@ -114,16 +115,18 @@ class TuningProgram:
     ) -> None:
         self._tuner, self._ops, self._graph, self._build = tuner, ops, graph, build
         self._symbols: tuple[int, ...] | None = None
-        self._built: tuple[list[list[Rule]], Program] | None = None
+        # Building records guards, so the first build has to be part of the stage's compilation.
+        self._compilation = current()
+        self._built = list(map(tuner.rules_for, ops)), build(graph)
 
     def run(
         self, symbols: tuple[int, ...], inputs: Sequence[Any], targets: Sequence[Tensor | None]
     ) -> list[Any]:
-        with compiling:
-            if self._built is None or symbols != self._symbols:
+        with compiling, self._compilation.active():
+            if symbols != self._symbols:
                 self._tuner.tune(self._ops, self._graph, symbols)
                 rules = list(map(self._tuner.rules_for, self._ops))
-                if self._built is None or rules != self._built[0]:
+                if rules != self._built[0]:
                     dump = self._graph.dump.new_subfolder("tuned")
                     self._built = rules, self._build(replace(self._graph, dump=dump))
                 self._symbols = symbols
