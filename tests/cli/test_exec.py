@@ -57,7 +57,8 @@ WARNING = "no session ran on Mortise's kernels"
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("exec")  # Short, because the fork server's socket is in it.
     onnx.save(text_model("(float[2] x) => (y) { y = Neg(x) }"), tmp_path / "m.onnx")
     files = {"program": PROGRAM, "child": CHILD, "parent": PARENT, "neighbour": ""}
     for name, text in files.items():
