@@ -88,6 +88,13 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
     return affine(y, per_channel(scale, x), per_channel(bias, x)).cast(x.dtype)
 
 
+def standardised_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
+    """In the working type, with the channels' axis split into the groups and their members."""
+    members = divided(x.shape[1], groups, "{} channels cannot form {} groups")
+    grouped = reshape(widened(x), replaced(x.shape, 1, groups, members))
+    return standardised(grouped, range(2, grouped.rank), epsilon)[0]
+
+
 def _register_group_norm(since: int, scales_each_channel: bool) -> None:
     @op("GroupNormalization", since=since)
     def group_norm(
@@ -100,10 +107,8 @@ def _register_group_norm(since: int, scales_each_channel: bool) -> None:
         stash_type: int = 1,
     ) -> Tensor:
         require_rank(x, "the input", 2)
-        members = divided(x.shape[1], num_groups, "{} channels cannot form {} groups")
-        grouped = reshape(widened(x), replaced(x.shape, 1, num_groups, members))
-        y, _, _ = standardised(grouped, range(2, grouped.rank), epsilon)
-        shape = num_groups, members if scales_each_channel else 1, *[1] * (x.rank - 2)
+        y = standardised_groups(x, num_groups, epsilon)
+        shape = num_groups, y.shape[2] if scales_each_channel else 1, *[1] * (x.rank - 2)
         y = affine(y, reshape(scale, shape), reshape(bias, shape))
         return reshape(y.cast(x.dtype), x.shape)
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from mortise.compiler.dtypes import FLOATS
-from mortise.compiler.ir.movement import replaced, reshape, transpose
+from mortise.compiler.ir.movement import reshape, transpose
 from mortise.compiler.ir.tensor import Tensor
 from mortise.ops import activations
 from mortise.ops.arguments import widened
-from mortise.ops.checks import divided, require_count, require_rank, require_shape
+from mortise.ops.checks import require_count, require_rank, require_shape
 from mortise.ops.convolutions import conv
 from mortise.ops.foreign import foreign_op
-from mortise.ops.normalisation import affine, per_channel, standardised
+from mortise.ops.normalisation import affine, per_channel, standardised_groups
 from mortise.ops.windows import AUTO_PAD, WindowAttributes
 
 _ACTIVATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
@@ -59,10 +59,8 @@ def group_norm(
 ) -> Tensor:
     """An `activation` of 1 is SiLU."""
     require_rank(x, "the input", 4, 4)
-    image = widened(transpose(x, (0, 3, 1, 2)) if channels_last else x)
-    members = divided(image.shape[1], groups, "{} channels cannot form {} groups")
-    grouped = reshape(image, replaced(image.shape, 1, groups, members))
-    y = reshape(standardised(grouped, (2, 3, 4), epsilon)[0], image.shape)
+    image = transpose(x, (0, 3, 1, 2)) if channels_last else x
+    y = reshape(standardised_groups(image, groups, epsilon), image.shape)
     y = affine(y, per_channel(scale, y), per_channel(bias, y))
     y = (activations.swish(y) if activation else y).cast(x.dtype)
     return transpose(y, (0, 2, 3, 1)) if channels_last else y
