@@ -38,13 +38,11 @@ class Window:
         """The first and the number of the taps that can meet the input, and not only padding."""
         first = maximum(-(self.source(outputs - 1, 0) // self.dilation), 0)
         end = minimum((have - 1 + self.before) // self.dilation + 1, self.length)
-        if isinstance(first, int) and isinstance(end, int) and first < end:
-            return (
-                (first, end - first)
-                if nonnegative(self.before - first * self.dilation)
-                else (0, end)
-            )
-        return 0, self.length
+        if not isinstance(first, int) or not isinstance(end, int) or first >= end:
+            return 0, self.length
+        if not nonnegative(self.before - first * self.dilation):  # Padding cannot be negative.
+            return 0, end
+        return first, end - first
 
 
 def window_sources(windows: tuple[Window, ...], outputs: Shape, taps: Shape) -> Shape:
@@ -129,10 +127,8 @@ def convolve(
     for axis, window in enumerate(windows, 2):
         first, count = window.useful_taps(x.shape[axis], shape[axis])
         if count != window.length:
-            before, weights = (
-                window.before - first * window.dilation,
-                narrow(weights, axis, first, count),
-            )
+            weights = narrow(weights, axis, first, count)
+            before = window.before - first * window.dilation
             trimmed = Window(count, window.stride, window.dilation, before)
             windows = (*windows[: axis - 2], trimmed, *windows[axis - 1 :])
     return anchored(Conv(_widened(x, weights), windows, groups), shape).cast(x.dtype)

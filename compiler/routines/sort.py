@@ -25,7 +25,7 @@ _STRETCH = 16
 """What a member merges after one bisection. Longer stretches leave more members idle."""
 _MOST_INSERTED = 128
 """Input in the worst order costs this many moves for each element."""
-_FEWEST_FOR_RADIX = 16
+_MOST_WITHOUT_RADIX = 16
 """Up to this many, inserting takes less time than a radix sort's histograms."""
 
 
@@ -89,7 +89,7 @@ class _RadixSelect(_Sort):
     def emit(self, group: WorkGroup, item: Value) -> None:
         k, count = group.k, group.k.size(self.keys.shape[1])
         wanted = k.value(k.size(self.target.shape[1]))
-        with k.when(wanted <= _FEWEST_FOR_RADIX):
+        with k.when(wanted <= _MOST_WITHOUT_RADIX):
             self._sort_by_inserting(k, item)
         with k.otherwise():
             limit, kept = self._limit(group, item, wanted), k.variable(0)
