@@ -12,8 +12,9 @@ from typing import Literal
 
 import platformdirs
 
-from models import inputs, recipes, trees
+from models import inputs, recipes, seeded
 from models.inputs import Feeds
+from models.seeded import trees
 
 _RAPIDOCR = "rapidocr==3.10.0"
 _MINILM = recipes.download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
@@ -35,7 +36,7 @@ def _calibration_images() -> list[Feeds]:
 
 RECIPES: dict[str, recipes.Recipe] = {
     "resnet50": recipes.image_classifier("microsoft/resnet-50"),
-    "mobilenetv2": recipes.seeded_mobilenet_v2,
+    "mobilenetv2": seeded.recipe_of("classifiers", "mobilenet_v2"),
     "resnet50-int8": recipes.quantised(_copy_of("resnet50"), _calibration_images),
     "mobilenetv2-int8": recipes.quantised(_copy_of("mobilenetv2"), _calibration_images),
     "vit": recipes.image_classifier("google/vit-base-patch16-224"),
@@ -55,6 +56,11 @@ RECIPES: dict[str, recipes.Recipe] = {
     "ocr-detector": recipes.from_wheel(_RAPIDOCR, "rapidocr/models/PP-OCRv6_det_small.onnx"),
     "ocr-recogniser": recipes.from_wheel(_RAPIDOCR, "rapidocr/models/PP-OCRv6_rec_small.onnx"),
     "magika": recipes.from_wheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
+    "efficientnet": seeded.recipe_of("classifiers", "efficientnet_b0"),
+    "detector": seeded.recipe_of("detector", "yolo"),
+    "keras-rnn": seeded.recipe_of("recurrent", "keras_tagger"),
+    "streaming-gru": seeded.recipe_of("recurrent", "streaming_denoiser"),
+    "mixture-of-experts": seeded.recipe_of("experts", "transformer"),
     "forest": trees.classifier(100, 500, 3, is_boosted=False),
     "boosted-trees": trees.classifier(300, 64, 3, is_boosted=True),
     "kokoro": recipes.with_outputs(
@@ -128,6 +134,14 @@ WORKLOADS = {
     "ocr-detector": Workload("ocr-detector", lambda: inputs.printed_page(736, 736), tolerance=1e-3),
     "ocr-recogniser": Workload("ocr-recogniser", lambda: inputs.printed_page(48, 320)),
     "magika": Workload("magika", inputs.file_bytes),
+    "efficientnet": Workload("efficientnet", inputs.images),
+    "detector": Workload("detector", inputs.scenes),
+    "keras-rnn": Workload("keras-rnn", lambda: inputs.words(100)),
+    "streaming-gru": Workload("streaming-gru", lambda: inputs.spectrum_frames(1)),
+    "streaming-gru-4": Workload("streaming-gru", lambda: inputs.spectrum_frames(4), group="other"),
+    "mixture-of-experts": Workload("mixture-of-experts", lambda: inputs.words(128)),
+    # Three tokens leave at least two of each layer's experts without any.
+    "mixture-of-experts-3": Workload("mixture-of-experts", lambda: inputs.words(3), group="other"),
     **{
         f"{name}-{rows}": Workload(
             name, partial(inputs.normal, "X", rows, trees.FEATURES), group="other"

@@ -7,6 +7,11 @@ from numpy.typing import NDArray
 
 Feeds = dict[str, NDArray[Any]]
 
+# The sizes that the seeded models share with their inputs.
+VOCABULARY = 10000
+FREQUENCIES = 257
+GRU_UNITS = 384
+
 
 def normal(name: str, *shape: int) -> Feeds:
     return {name: np.random.default_rng(0).standard_normal(shape, dtype=np.float32)}
@@ -14,6 +19,26 @@ def normal(name: str, *shape: int) -> Feeds:
 
 def images(batch: int = 1) -> Feeds:
     return normal("pixel_values", batch, 3, 224, 224)
+
+
+def scenes(batch: int = 1) -> Feeds:
+    """Coloured rectangles under a little noise, which keeps the scores of a flat area apart."""
+    random = np.random.default_rng(0)
+    pictures = np.empty((batch, 3, 416, 416), np.float32)
+    for picture in pictures:
+        picture[:] = 0.5
+        for top, left, height, width in random.integers(
+            (0, 0, 24, 24), (360, 360, 160, 160), (12, 4)
+        ):
+            picture[:, top : top + height, left : left + width] = random.random((3, 1, 1))
+        picture += random.normal(0, 0.05, picture.shape)
+    return {"pixel_values": pictures}
+
+
+def words(length: int) -> Feeds:
+    return {
+        "tokens": np.random.default_rng(0).integers(VOCABULARY, size=(1, length), dtype=np.int32)
+    }
 
 
 def tokens(batch: int, length: int, *, segments: bool = True) -> Feeds:
@@ -68,6 +93,12 @@ def speech_chunk() -> Feeds:
         "state": np.zeros((2, 1, 128), np.float32),
         "sr": np.array(16000),
     }
+
+
+def spectrum_frames(frames: int) -> Feeds:
+    """From the middle of a stream, where the state is no longer zero."""
+    state = np.random.default_rng(1).uniform(-0.5, 0.5, (2, 1, GRU_UNITS)).astype(np.float32)
+    return normal("spectrum", 1, frames, FREQUENCIES) | {"state": state}
 
 
 def printed_page(height: int, width: int) -> Feeds:

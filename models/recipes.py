@@ -1,4 +1,4 @@
-"""How each catalog model comes to be an ONNX file. Only this module needs torch or a download."""
+"""How each catalog model comes to be an ONNX file. Only a recipe needs torch or a download."""
 
 import os
 import shutil
@@ -110,27 +110,9 @@ def image_classifier(repository: str) -> Recipe:
         import transformers
 
         model = transformers.AutoModelForImageClassification.from_pretrained(repository)
-        _export_image_model(model, target)
+        export_image_model(model, target)
 
     return recipe
-
-
-def seeded_mobilenet_v2(target: Path) -> None:
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    model: Any = transformers.MobileNetV2ForImageClassification(
-        transformers.MobileNetV2Config(num_labels=1000)
-    )
-    # Untrained batch norms let the activations decay to zero, and any runtime would "agree" on
-    # that. One training pass with no momentum gives them real statistics.
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.randn(8, 3, 224, 224))
-    _export_image_model(model, target)
 
 
 def text_classifier(repository: str) -> Recipe:
@@ -158,7 +140,7 @@ def whisper_encoder(repository: str) -> Recipe:
     return recipe
 
 
-def _export_image_model(model: Any, target: Path) -> None:
+def export_image_model(model: Any, target: Path) -> None:
     import torch
 
     export(model, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}, target)

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+import numpy as np
 import pytest
 
 from models import catalog
@@ -61,3 +62,11 @@ def test_bf16_stays_close(name):
 def test_fp16_stays_close(name):
     outputs = open_alone(OPENCL, name, precision="fp16")(catalog.WORKLOADS[name].feeds())
     assert 1e-5 < expected_of(name).distance(outputs) <= 2e-2
+
+
+def test_the_detections_are_realistic_and_do_not_hang_on_rounding():
+    model, feeds = catalog.fetch("detector"), catalog.WORKLOADS["detector"].feeds()
+    _, scores, labels = onnxruntime_outputs(model, feeds)
+    assert 10 <= len(scores) <= 60
+    assert len(set(labels)) > 3
+    assert -np.diff(scores).max() > 3e-5

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mortise
-from models.trees import ensemble_attributes
+from models.seeded.trees import ensemble_attributes
 from tests.harness import SIMD, check, node_case, open_session, oracle, seeded
 from tests.ops.checking import check_each, refused
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from onnx import numpy_helper
 
-from models.trees import ensemble_attributes
+from models.seeded.trees import ensemble_attributes
 from tests.sweep import recipe
 
 ml_recipe = partial(recipe, domain="ai.onnx.ml")
