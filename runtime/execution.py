@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from mortise.compiler.errors import Declined, DeviceFault
@@ -71,6 +72,14 @@ def _compile(
     return executable, graph.inputs
 
 
+def _picker(slots: list[int]) -> Callable[[list[Any]], list[Any]]:
+    """A function that lists the values in these slots. A slice is the quickest, if one does."""
+    first = slots[0] if slots else 0
+    if slots == list(range(first, first + len(slots))):
+        return itemgetter(slice(first, first + len(slots)))
+    return lambda values: [values[slot] for slot in slots]
+
+
 class Pipeline(Executable):
     """Unlike a provider's executable, it takes handles of any context, which may overlap."""
 
@@ -98,32 +107,39 @@ class Pipeline(Executable):
         for array in self._constants.values():
             array.flags.writeable = False
         self._passed_through = {*graph.inputs, *self._constants}.intersection(returned)
-        self._only = steps[0] if len(steps) == 1 and not self._passed_through else None
-        self._places: tuple[list[int], list[int]] | None = None
-        """Where the only step's inputs, and our outputs, are found if they are not simply the same.
+        self._needs_walk = self._has_residents or bool(self._passed_through)
 
-        A loop's body seldom uses all its inputs, and `_walk` would double an iteration's cost."""
-        if (only := self._only) and (only.inputs, only.outputs) != (graph.inputs, graph.outputs):
-            at = {x: n for n, x in enumerate([*graph.inputs, *self._constants, *only.outputs])}
-            self._places = [at[x] for x in only.inputs], [at[x] for x in graph.outputs]
+        # Most runs keep their values in a list, because `_walk` costs as much as a small step.
+        names = [*graph.inputs, *self._constants, *(x for step in steps for x in step.outputs)]
+        slots = {name: slot for slot, name in enumerate(names)}
+        self._route = [
+            (step, _picker([slots[x] for x in step.inputs]), [slots[x] for x in step.finished])
+            for step in steps
+        ]
+        self._pick_outputs = _picker([slots[name] for name in graph.outputs])
+        self._constant_values = list(self._constants.values())
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        only = self._only
-        if only is None or ((state := current_run.get()) and state.is_observed):
+        state = current_run.get()
+        if self._needs_walk or (state and state.is_observed):
             return self._walk(self._values(inputs), {}, handles=self._has_residents)
-        try:
-            if self._places is None:
-                return only.executable.run(inputs)
-            values = [*inputs, *self._constants.values()]
-            values += only.executable.run([values[place] for place in self._places[0]])
-            return [values[place] for place in self._places[1]]
-        except FAILURES as error:
-            if not isinstance(failure := as_declined(error, only.piece), Declined):
-                raise
-        known = self._values(inputs)
-        results = self._recovery.finish(only, failure, known, {})
-        known.update(zip(only.outputs, results, strict=True))
-        return [known[name] for name in self._outputs]
+        values = [*inputs, *self._constant_values]
+        for step, pick_inputs, finished in self._route:
+            if state:
+                raise_if_cancelled()
+            failure = None
+            try:
+                values += step.executable.run(pick_inputs(values))
+            except FAILURES as error:
+                if not isinstance(declined := as_declined(error, step.piece), Declined):
+                    raise
+                failure = declined
+            if failure:  # Out here, so that the caller's error does not carry it as its context.
+                given = dict(zip(step.inputs, pick_inputs(values), strict=True))
+                values += self._recovery.finish(step, failure, given, {})
+            for slot in finished:
+                values[slot] = None
+        return self._pick_outputs(values)
 
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
         values = self._values(inputs)

@@ -1,6 +1,7 @@
 """Checks the caller's values against the inputs and outputs that the model declares."""
 
 from collections.abc import Callable, Collection, Mapping
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,8 @@ class InputCheck:
         self._title = f"input {name!r}"
         self._declared = declared
         self._fixed = [(n, x) for n, x in enumerate(declared.shape or ()) if isinstance(x, int)]
-        is_text = declared.dtype is not None and declared.dtype.hasobject
-        self.dtype = None if is_text else declared.dtype
+        self._is_text = declared.dtype is not None and declared.dtype.hasobject
+        self.dtype = None if self._is_text else declared.dtype
         """An array of this type needs no conversion."""
         self.last_shape: tuple[int, ...] | None = None
         """The last that was allowed."""
@@ -91,6 +92,17 @@ class InputCheck:
                 return False
         self.last_shape = shape
         return True
+
+    def equivalent(self, array: Array) -> Array | None:
+        """The array as the runtime takes it, if it has the right elements under another dtype.
+
+        That is so for strings, and for an array that was pickled, which has a copy of its dtype.
+        """
+        if not self._is_text:
+            return array if self.dtype is not None and array.dtype == self.dtype else None
+        if array.dtype.kind == "U":
+            return array.astype(object)
+        return array if _holds_only_strings(array) else None
 
     def _convert(self, value: Any, wanted: ValueType) -> Any:
         if wanted.kind == "optional" and wanted.element:
@@ -127,7 +139,7 @@ class InputCheck:
 
     def _as_text(self, array: Array) -> Array:
         """Of an array of objects, bytes are decoded, and others are printed as by onnxruntime."""
-        if not array.dtype.hasobject or set(map(type, array.flat)) <= {str}:
+        if not array.dtype.hasobject or _holds_only_strings(array):
             return array
         try:
             texts = [x.decode() if isinstance(x, bytes) else str(x) for x in array.flat]
@@ -144,6 +156,10 @@ class InputCheck:
         self, found: str, wanted: str, kind: Callable[[str], InvalidArgument] = InvalidArgument
     ) -> InvalidArgument:
         return kind(f"{self._title} {found}, but the model wants {wanted}")
+
+
+def _holds_only_strings(array: Array) -> bool:
+    return array.dtype.kind == "O" and countOf(map(type, array.flat), str) == array.size
 
 
 def _kind_of(value: object) -> str:

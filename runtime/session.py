@@ -63,7 +63,7 @@ class Session:
                 value = None
             if not (
                 type(value) is np.ndarray
-                and value.dtype is check.dtype
+                and (value.dtype is check.dtype or (value := check.equivalent(value)) is not None)
                 and (value.shape == check.last_shape or check.allows(value.shape))
             ):
                 return self.run_bound(output_names, feeds, {})

@@ -51,6 +51,9 @@ class InnerSession(Executable):
         self._inputs, self._outputs = graph.inputs, graph.outputs
         dtypes = [graph.types[name].dtype for name in graph.inputs + graph.outputs]
         self._lacks_numpy_type = [dtype is not None and dtype.isbuiltin != 1 for dtype in dtypes]
+        self._takes_arrays = not any(self._lacks_numpy_type) and all(
+            graph.types[name].dtype is not None for name in graph.inputs
+        )
         large = {
             name: weight.array()
             for name, weight in graph.constants.items()
@@ -73,25 +76,37 @@ class InnerSession(Executable):
             raise Fail(
                 f"onnxruntime could not open its partition: {stock.message_of(error)}"
             ) from error
+        # Its Python class would only check the feeds again, which takes as long as a small run.
+        self._run_native = self._session._sess.run
+        self._run_options = onnxruntime.RunOptions()  # It is slower to take None for them.
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        count = len(inputs)
-        by_value = any(self._lacks_numpy_type[count:])
         try:
-            feeds = {
-                name: stock.to_value(np.require(value, requirements="C"))
-                if foreign or by_value
-                else value
-                for name, value, foreign in zip(
-                    self._inputs, inputs, self._lacks_numpy_type, strict=False
-                )
-                if value is not None
-            }
-            if by_value:  # `run` cannot return the types that NumPy lacks.
-                results = self._session.run_with_ort_values(self._outputs, feeds)
-                return list(map(stock.from_value, results))
-            outputs: list[Any] = self._session.run(self._outputs, feeds)
+            if not self._takes_arrays:
+                return self._run_converted(inputs)
+            feeds = {}
+            for number, name in enumerate(self._inputs):  # Quicker than `zip`, for a few.
+                feeds[name] = inputs[number]
+            outputs: list[Any] = self._run_native(self._outputs, feeds, self._run_options)
         except Exception as error:
             kind = InvalidArgument if type(error).__name__ == "InvalidArgument" else Fail
             raise kind(f"in onnxruntime's partition: {stock.message_of(error)}") from error
+        return outputs
+
+    def _run_converted(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """For types that NumPy lacks, and for inputs that may be absent."""
+        by_value = any(self._lacks_numpy_type[len(inputs) :])
+        feeds = {
+            name: stock.to_value(np.require(value, requirements="C"))
+            if foreign or by_value
+            else value
+            for name, value, foreign in zip(
+                self._inputs, inputs, self._lacks_numpy_type, strict=False
+            )
+            if value is not None
+        }
+        if by_value:  # `run` cannot return the types that NumPy lacks.
+            results = self._session.run_with_ort_values(self._outputs, feeds)
+            return list(map(stock.from_value, results))
+        outputs: list[Any] = self._session.run(self._outputs, feeds)
         return outputs

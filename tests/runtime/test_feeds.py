@@ -1,3 +1,4 @@
+import pickle
 import re
 
 import numpy as np
@@ -69,3 +70,11 @@ def test_a_result_outlives_later_runs(provider):
     session.run(None, {"x": Z, "z": Z})
     del session
     assert_array_equal(first, X + Z)
+
+
+def test_an_array_that_was_pickled_is_judged_by_its_element_type(provider):
+    session = open_session(provider, MODEL)
+    x, z, wide = pickle.loads(pickle.dumps([X, Z, Z.astype(float)]))
+    assert_array_equal(session.run(None, {"x": x, "z": z})[0], X + Z)
+    with pytest.raises(mortise.InvalidArgument, match="'z' is float64"):
+        session.run(None, {"x": x, "z": wide})
