@@ -23,7 +23,7 @@ def distance(found: Outputs, expected: Outputs, by_shape: Sequence[int] = ()) ->
     """The worst output's relative L2 distance; infinite for another shape or type, or a NaN."""
     if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
         return math.inf
-    if not all(np.isfinite(x).all() for x in found):
+    if not all(x.dtype.hasobject or np.isfinite(x).all() for x in found):
         return math.inf
     pairs = enumerate(zip(found, expected, strict=True))
     return max((relative_distance(*pair) for n, pair in pairs if n not in by_shape), default=0.0)
@@ -43,7 +43,7 @@ def onnxruntime_outputs(model: Path, feeds: Feeds) -> Outputs:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    return list(session.run(None, feeds))
+    return list(map(np.asarray, session.run(None, feeds)))
 
 
 def expectation(workload: Workload) -> Expectation:

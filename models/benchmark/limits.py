@@ -26,17 +26,29 @@ _BATCHES: dict[str, Callable[[int], Feeds]] = {
 
 
 def latency(track: Track) -> Table:
-    table = Table("One node", "The median run of a Relu on 16 values: what any call costs.")
-    subject = Subject.of_file(*synthetic.one_node(track.folder))
-    with track.line_up([track.ours, track.peers()[0]], subject) as entrants:
-        times = track.race(entrants, subject.feeds, track.turns // 2)
-    table.rows.append(
-        {
-            "model": "Relu",
-            **{f"{name} µs": scaled(times.get(name), 1e6) for name in (OURS, ONNXRUNTIME)},
-            "time ratio": ratio(times.get(OURS), times.get(ONNXRUNTIME)),
-        }
+    table = Table(
+        "One node",
+        "The median run of a Relu on 16 values, which is what any call costs, and of models as "
+        "small that have a partition on the fallback.",
     )
+    entries = {"Relu": (track.ours, synthetic.one_node(track.folder))}
+    for name in synthetic.WITH_FALLBACK:
+        lenient = replace(track.ours, may_fall_back=True)
+        entries[name] = lenient, synthetic.with_fallback(track.folder, name)
+    for name, (ours, model) in entries.items():
+        subject = replace(Subject.of_file(*model), name=name)
+        with track.line_up([ours, track.peers()[0]], subject) as entrants:
+            times = track.race(entrants, subject.feeds, track.turns // 2)
+        own, theirs = times.get(OURS), times.get(ONNXRUNTIME)
+        table.rows.append(
+            {
+                "model": name,
+                f"{OURS} µs": scaled(own, 1e6),
+                f"{ONNXRUNTIME} µs": scaled(theirs, 1e6),
+                "more µs": (own - theirs) * 1e6 if own and theirs else None,
+                "time ratio": ratio(own, theirs),
+            }
+        )
     return table
 
 

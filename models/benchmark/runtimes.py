@@ -20,6 +20,8 @@ class Contender:
     threads: int
     provider: str = "CPUExecutionProvider"
     options: Mapping[str, Any] = field(default_factory=dict)
+    may_fall_back: bool = False
+    """Otherwise Mortise has to run every node on its own kernels."""
 
     @property
     def is_ours(self) -> bool:
@@ -43,7 +45,8 @@ def _mortise(contender: Contender, model: Path) -> Runner:
 
     options = mortise.SessionOptions()
     options.intra_op_num_threads = contender.threads
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if not contender.may_fall_back:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = mortise.InferenceSession(model, options, [(contender.provider, contender.options)])
     return partial(session.run, None)
 

@@ -5,17 +5,43 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
 from models import inputs
 from models.inputs import Feeds
 
 CHAIN_WIDTH = 128
 
+WITH_FALLBACK = {
+    "StringConcat, on the fallback": """(string[1, 2] x) => (string[1, 2] y) {
+        y = StringConcat(x, x)
+    }""",
+    "Relu, then ZipMap on the fallback": """(float[1, 2] x) => (seq(map(int64, float)) y) {
+        positive = Relu(x)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(positive)
+    }""",
+    "the fallback between two Relus": """(float[1, 2] x) => (float[1, 2] y) {
+        positive = Relu(x)
+        word = ai.onnx.ml.LabelEncoder<keys_floats = [0.0], values_strings = ["none"]>(positive)
+        number = ai.onnx.ml.LabelEncoder<keys_strings = ["none"], values_floats = [1.0]>(word)
+        y = Relu(number)
+    }""",
+}
+"""Graphs in which one partition has strings or maps, which only onnxruntime computes."""
+
 
 def one_node(folder: Path) -> tuple[Path, Feeds]:
     nodes = [helper.make_node("Relu", ["x"], ["y"])]
     return _save(folder / "one-node.onnx", nodes, {}, (1, 16))
+
+
+def with_fallback(folder: Path, name: str) -> tuple[Path, Feeds]:
+    header = '<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3]>'
+    model = parser.parse_model(f"{header} small {WITH_FALLBACK[name]}")
+    onnx.save(model, path := folder / f"{name}.onnx")
+    if model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.STRING:
+        return path, {"x": np.array([["mortise", "tenon"]], object)}
+    return path, inputs.normal("x", 1, 2)
 
 
 def square_product(folder: Path, size: int) -> tuple[Path, Feeds]:

@@ -116,7 +116,7 @@ class Track:
                 self.note(contender, subject.name, f"{type(error).__name__}: {error}")
                 self._workers.pop(contender.name).stop()
                 continue
-            if contender.is_ours and not compiled:
+            if contender.is_ours and not (compiled or contender.may_fall_back):
                 self.note(contender, subject.name, "none of our kernels ran")
             elif self.agrees(contender, subject.name, subject.expected, outputs):
                 distance = subject.expected.distance(outputs)
