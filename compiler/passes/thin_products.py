@@ -6,7 +6,7 @@ that is not constant costs more than the arithmetic, and a single term or column
 
 from mortise.compiler.ir.anchors import WORTH_A_GUARD, MatMul
 from mortise.compiler.ir.interpreter import is_static
-from mortise.compiler.ir.tensor import Tensor
+from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.passes.rewriting import rewritten
 from mortise.compiler.schedule.steps import StageIR
@@ -26,7 +26,9 @@ def expand_thin_products(ir: StageIR, options: PassOptions) -> StageIR:
 
 def _is_thin(form: MatMul) -> bool:
     left, right = form.operands
-    if is_static(right):
+    # A constant that is broadcast to an open batch size is not static, but its matrices are.
+    first = (0,) * (right.rank - 2)
+    if is_static(tabulate(right.shape[-2:], lambda at: right[*first, *at])):
         return False
     if 1 in right.shape[-2:]:
         return True

@@ -84,3 +84,11 @@ def test_a_query_against_a_fed_database_packs_nothing(simd, plans):
         assert_accurate(y, exact(feeds["query"]) @ exact(feeds["data"]), l2=3e-7)
     thin, tiled = map(names, plans)
     assert thin == ["VectorLoops"] != tiled
+
+
+def test_one_row_times_a_constant_stays_tiled_with_an_open_batch_size(simd, plans):
+    x, w = seeded(1, 1, 130), seeded(130, 301)
+    model = text_model("(float[batch,n,130] x) => (y) { y = MatMul(x, w) }", w=w)
+    ((y,),) = run_each(simd, model, {"x": x})
+    assert_accurate(y, exact(x) @ exact(w), l2=3e-7)
+    assert list(map(names, plans)) == [["Gemm"]]
