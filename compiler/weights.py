@@ -1,9 +1,15 @@
 """Constant arrays, and the rearranged copies of them that kernels read."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mortise.compiler.dtypes import Array
+
+if TYPE_CHECKING:
+    from mortise.compiler.ir.scalar import Expr
+    from mortise.compiler.sizes.symbolic import Size
 
 T = TypeVar("T")
 
@@ -18,6 +24,8 @@ class Weight:
         self.nbytes = array.nbytes
         self.token = object()
         """Stands for it in the keys of derived forms, which must not keep it alive."""
+        self.packed_element: Callable[[Size], Expr] | None = None
+        """How a kernel reads the packed copy, given a row-major offset in the original."""
         self._source: Array | Callable[[], Array] = array
         self._derived: dict[Hashable, Any] = {}
 

@@ -20,6 +20,7 @@ from mortise.compiler.passes.problems import describe_problems
 from mortise.compiler.passes.quantised import recognise_quantised
 from mortise.compiler.passes.subnormals import flush_subnormals
 from mortise.compiler.passes.thin_products import expand_thin_products
+from mortise.compiler.passes.tied_tables import share_tied_tables
 from mortise.compiler.passes.verification import Invariant, described, fused, verifying, well_formed
 from mortise.compiler.schedule.steps import StageIR
 
@@ -47,6 +48,7 @@ PASSES = (
     Pass("fuse", lambda ir, o: fuse(ir.outputs, enabled=o.optimise), GRAPH, STEPS, lambda o: True),
     Pass("flush-subnormals", flush_subnormals, STEPS, STEPS, lambda o: o.flush_subnormals),
     Pass("describe-problems", describe_problems, STEPS, PROBLEMS, lambda o: True),
+    Pass("share-tied-tables", share_tied_tables, PROBLEMS, PROBLEMS),
     Pass(
         "fuse-inverted-residuals",
         fuse_inverted_residuals,

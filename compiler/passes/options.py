@@ -1,6 +1,9 @@
 """What a provider tells the passes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from mortise.compiler.problems.gemm import MatMulProblem
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,5 @@ class PassOptions:
     has no kernel for fused inverted residuals gives None."""
     cached_weight_bytes: int = 0
     """How large a layer's weights may be to stay in the cache beside those of others."""
+    pack_weights: Callable[[MatMulProblem], object] | None = None
+    """Packs a product's constants now, if the provider's other kernels can read them packed."""

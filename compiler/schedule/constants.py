@@ -2,8 +2,10 @@
 
 from mortise.compiler.ir.interpreter import is_static
 from mortise.compiler.ir.scalar import Expr, Load, Rewriter
-from mortise.compiler.ir.tensor import Constant
+from mortise.compiler.ir.tensor import Constant, from_weight
 from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.indexing import unflatten
+from mortise.compiler.sizes.symbolic import Size
 from mortise.compiler.weights import Weight
 
 
@@ -22,3 +24,10 @@ def constant_key(step: Step) -> tuple[Weight, object] | None:
 
     key = step.output.shape, Rewriter(visit=by_weight)(step.body)
     return max(weights, key=lambda weight: weight.size), key
+
+
+def stored_element(weight: Weight, offset: Size) -> Expr:
+    """The element at a row-major offset, read from the weight's packed copy if it has one."""
+    if weight.packed_element:
+        return weight.packed_element(offset)
+    return from_weight(weight)[unflatten(offset, weight.shape)]

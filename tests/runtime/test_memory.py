@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mortise
-from mortise.providers.tensors.host import aligned_bytes
 from tests.harness import open_session, seeded, text_model
+from tests.harness.ledger import Ledger
 from tests.harness.places import HOST, OPENCL, SHARED, at
 
 W, X = seeded(256, 256) / 16, seeded(32, 256)
@@ -23,31 +23,6 @@ def layers(w):
 
 def assert_right(session, w=W, options=None):
     assert_allclose(session.run(None, {"x": X}, options)[0], X @ w @ w, atol=1e-4)
-
-
-class Ledger:
-    def __init__(self, place):
-        self.place, self.lent = place, {}
-
-    def allocate(self, nbytes, alignment):
-        if self.place is HOST:
-            memory = aligned_bytes(nbytes, alignment)
-            memory.fill(0xFF)
-        else:
-            memory = cl.Buffer(self.place.device.cl_context, cl.mem_flags.READ_WRITE, nbytes)
-        self.lent[id(memory)] = nbytes
-        return memory
-
-    def free(self, memory):
-        del self.lent[id(memory)]
-
-    @property
-    def nbytes(self):
-        return sum(self.lent.values())
-
-    def open(self, model):
-        name, options = self.place.request
-        return open_session((name, {**options, "allocator": self}), model)
 
 
 @on_both

@@ -85,6 +85,11 @@ def schedule_gemm(
     return describe
 
 
+def pack_weights(plan: SimdPlan, problem: GemmProblem) -> None:
+    """Packs constant right operands ahead of `plan_gemm`, which then finds them packed."""
+    _choose_and_pack(plan, problem, may_pack_a=True)
+
+
 def _choose_and_pack(
     plan: SimdPlan, problem: GemmProblem, *, may_pack_a: bool
 ) -> tuple[MicroKernel, Sequence[PackedB]]:

@@ -11,7 +11,7 @@ import numpy as np
 from mortise.compiler.dtypes import BF16, F16, F32, FLOATS_16, U32, Array, DType
 from mortise.compiler.ir.scalar import Load
 from mortise.compiler.ir.tensor import from_weight
-from mortise.compiler.schedule.constants import constant_key
+from mortise.compiler.schedule.constants import constant_key, stored_element
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.weights import Weight
 from mortise.providers.simd.native.target import Target
@@ -48,6 +48,7 @@ def _replacement(weight: Weight, dtype: DType) -> Weight | None:
         return None
     half = Weight(narrow.reshape(weight.shape))
     weight.release(lambda: half.array().astype(F32))
+    weight.packed_element = lambda offset: stored_element(half, offset).cast(F32)
     return half
 
 

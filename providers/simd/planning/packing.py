@@ -10,12 +10,13 @@ import numpy as np
 from mortise.compiler.dtypes import I8, U8, Array, DType
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Expr, at_least, when
+from mortise.compiler.ir.tensor import from_weight
 from mortise.compiler.problems.k_groups import constant_in_words, in_words
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape, unflatten
-from mortise.compiler.sizes.symbolic import ceil_div, product
+from mortise.compiler.sizes.symbolic import Size, ceil_div, product
 from mortise.compiler.weights import Weight
 from mortise.providers.simd.microkernels.packed import PackedMicroKernel
 from mortise.providers.simd.planning.plan import SimdPlan
@@ -115,7 +116,15 @@ def _pack_and_release(
     if rearranged_only:
         panels = np.moveaxis(packed, batch_rank, 0)
         weight.release(partial(_unpack, panels, values.shape[-1], order, weight.shape))
+        weight.packed_element = partial(_element, Weight(packed), values.shape, order, batch_rank)
     return PreparedBuffer(packed)
+
+
+def _element(panels: Weight, shape: Shape, order: list[int], batch_rank: int, offset: Size) -> Expr:
+    position = unflatten(offset, [shape[axis] for axis in order])
+    *at, column = (position[order.index(axis)] for axis in range(len(order)))
+    width = panels.shape[-1]
+    return from_weight(panels)[*at[:batch_rank], column // width, *at[batch_rank:], column % width]
 
 
 def _unpack(panels: Array, columns: int, order: list[int], shape: tuple[int, ...]) -> Array:

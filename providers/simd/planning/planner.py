@@ -12,14 +12,14 @@ from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.problems.gemm import MatMulProblem
 from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
 from mortise.compiler.schedule.layout import Binding, Layout
-from mortise.compiler.schedule.steps import Step, has_work
+from mortise.compiler.schedule.steps import StageIR, Step, has_work
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.simd.kernels.attention import FusedAttention
 from mortise.providers.simd.kernels.routines import RoutineTasks
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.convolutions import plan_convolution, plan_inverted_residual
-from mortise.providers.simd.planning.gemm import plan_gemm
+from mortise.providers.simd.planning.gemm import pack_weights, plan_gemm
 from mortise.providers.simd.planning.patches import patch_schedules
 from mortise.providers.simd.planning.plan import SimdLaunch, SimdOptions, SimdPlan
 
@@ -27,7 +27,9 @@ from mortise.providers.simd.planning.plan import SimdLaunch, SimdOptions, SimdPl
 def plan_launches(
     graph: StageGraph, target: Target, slabs: Slabs, options: SimdOptions
 ) -> list[SimdLaunch]:
-    ir = run_passes(graph.outputs, _pass_options(target, options), graph.dump)
+    pack = partial(pack_weights, SimdPlan(Layout(StageIR([])), target, slabs, options))
+    pass_options = replace(_pass_options(target, options), pack_weights=pack)
+    ir = run_passes(graph.outputs, pass_options, graph.dump)
     plan = SimdPlan(Layout(ir, graph.output_parent_shapes), target, slabs, options)
     convolutions = [work for work in ir.steps if isinstance(work, ConvProblem)]
     patches = patch_schedules(plan, convolutions, graph.exact_nodes)

@@ -9,12 +9,19 @@ import numpy as np
 from mortise.compiler.dtypes import U8, U32, Array, DType
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
+from mortise.compiler.ir.scalar import Expr
+from mortise.compiler.ir.tensor import from_weight
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Buffer, PreparedBuffer
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.indexing import unflatten
+from mortise.compiler.sizes.symbolic import Size
+from mortise.compiler.weights import Weight
 from mortise.providers.simd.microkernels.weight_only import WeightOnlyMicroKernel
 from mortise.providers.simd.planning.plan import SimdPlan
+
+_Readers = tuple[Callable[[], Array], Callable[[Size], Expr]]
 
 
 def pack_weight_only(
@@ -42,14 +49,22 @@ def _pack(
         micro = replace(micro, zero_type=zeros.dtype)
     memory = plan.slabs.zeros((-(-columns // nr), blocks, micro.b_step_bytes), U8)
 
-    def fill(start: int, stop: int, dtype: DType, source: Array) -> Callable[[], Array]:
-        """Fills these bytes of each step, and gives the function that reads the source back."""
+    def fill(start: int, stop: int, dtype: DType, source: Array) -> _Readers:
+        """Fills these bytes of each step, and gives the functions that read the source back."""
         place = memory[..., start:stop].view(dtype).reshape(len(memory), blocks, -1, nr)
         place = place.transpose(0, 3, 1, 2)
         for number, panel in enumerate(place):
             piece = np.ascontiguousarray(source[number * nr : (number + 1) * nr])
             panel[: len(piece)] = piece.view(dtype).reshape(len(piece), blocks, -1)
-        return lambda: np.ascontiguousarray(place).reshape(-1, *place.shape[2:])[:columns]
+        steps, size = Weight(memory.view(source.dtype)), source.itemsize
+        shape = columns, blocks, place.shape[-1], dtype.itemsize // size
+
+        def element(offset: Size) -> Expr:
+            column, block, word, part = unflatten(offset, shape)
+            within = start // size + (word * nr + column % nr) * shape[-1] + part
+            return from_weight(steps)[column // nr, block, within]
+
+        return lambda: np.ascontiguousarray(place).reshape(-1, *place.shape[2:])[:columns], element
 
     _release(parts[0], quantised, fill(0, micro.scales_at, U32, quantised))
     _release(parts[1], scales, fill(micro.scales_at, micro.zeros_at, scales.dtype, scales))
@@ -58,11 +73,13 @@ def _pack(
     return micro, PreparedBuffer(memory)
 
 
-def _release(step: Step, values: Array, restore: Callable[[], Array]) -> None:
+def _release(step: Step, values: Array, readers: _Readers) -> None:
     """Drop the weight that `values` were, unless they were computed from it."""
     if constant := constant_key(step):
         weight = constant[0]
         dtype, shape = weight.dtype, weight.shape
+        restore, element = readers
         whole = values.nbytes == weight.nbytes and values.flags.c_contiguous
         if whole and np.may_share_memory(values, weight.array()):
             weight.release(lambda: restore().view(dtype).reshape(shape))
+            weight.packed_element = element if values.dtype == dtype else None
