@@ -117,7 +117,7 @@ class Pipeline(Executable):
             for step in steps
         ]
         self._pick_outputs = _picker([slots[name] for name in graph.outputs])
-        self._constant_values = list(self._constants.values())
+        self._constant_values, self._slot_count = list(self._constants.values()), len(names)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         state = current_run.get()
@@ -139,6 +139,8 @@ class Pipeline(Executable):
                 values += self._recovery.finish(step, failure, given, {})
             for slot in finished:
                 values[slot] = None
+        if len(values) != self._slot_count:
+            raise ValueError("a provider gave another number of results than its graph has outputs")
         return self._pick_outputs(values)
 
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
