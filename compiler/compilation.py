@@ -27,6 +27,9 @@ NESTING_LIMIT = 6
 RUN_NUMBER = -1
 """The number of a scalar pseudo-input that counts a partition's runs from 1, for random numbers."""
 
+LOOP_ROOM = -2
+"""Another one: for how many iterations a loop gets memory, if only its data can end it."""
+
 _current: ContextVar[Compilation] = ContextVar("compilation")
 
 

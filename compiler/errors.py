@@ -117,3 +117,7 @@ def _combine(ours: type, *others: type) -> type:
 
 def _original(kind: Any) -> Any:
     return kind.__bases__[0] if isinstance(kind, _Combined) else kind
+
+
+class OutOfRoom(Exception):
+    """A loop needs memory for more iterations. Its stage then runs again, with more."""

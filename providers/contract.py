@@ -75,6 +75,11 @@ class Capabilities:
     """Whether it works in memory that the caller hands in. Otherwise such memory is refused."""
     protected_content: bool = False
     """Whether the host cannot read its memory. Protected content needs such a provider."""
+    control_flow: bool = False
+    """Whether it is given any `If`, `Loop` and `Scan` on tensors, if it took all of their bodies.
+
+    If it raises `Unsupported` for one, the runtime runs that node and calls the bodies.
+    """
 
 
 class Executable(ABC):

@@ -26,6 +26,8 @@ class Node:
     captures: tuple[str, ...] = ()
     static_shape: Callable[[str], StaticShape | None] | None = None
     """For a `Loop` or `Scan`: what is known of any value's shape before a run."""
+    is_foreseeable: bool = True
+    """For an `If` that a provider is given: whether sizes and inputs decide it, and not data."""
 
     def __post_init__(self) -> None:
         self.op_type: str = self.proto.op_type
@@ -54,6 +56,12 @@ class Node:
         proto = self.attributes[attribute]
         fixed = {tensor.name for tensor in proto.initializer}
         return sum(value.name not in fixed for value in proto.input)
+
+    def body_output_shape(self, number: int) -> StaticShape:
+        """For a `Loop` or `Scan`: what is known of the shape of its body's output before a run."""
+        declared = self.attributes["body"].output[number]
+        inferred = self.static_shape(declared.name) if self.static_shape else None
+        return inferred or ValueType(declared.type).shape or ()
 
     def branch(self, condition: bool) -> list[Node]:
         """For an `If`: the nodes that can take its place, in a graph `with_inner_values`."""

@@ -22,6 +22,7 @@ from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
 from mortise.runtime.partitioning.reassignment import (
     blamed_nodes,
     claims_in,
+    is_left_to_the_runtime,
     joined,
     reason_for,
     reassign,
@@ -118,7 +119,8 @@ class Recovery:
         return known
 
     def _reassigned(self, plan: PartitionPlan, piece: Piece, failure: Declined) -> PartitionPlan:
-        successor = reassign(plan, piece, failure, self._providers) if self.is_enabled else None
+        may_move = self.is_enabled or is_left_to_the_runtime(piece, failure)
+        successor = reassign(plan, piece, failure, self._providers) if may_move else None
         if successor is None:
             raise failure.error from failure.error.__cause__
         return successor
@@ -167,6 +169,8 @@ class _Unanswered:
 
     def note(self, step: PipelineStep, failure: Declined) -> None:
         blamed = blamed_nodes(step.piece, failure)
+        if is_left_to_the_runtime(step.piece, failure):
+            return  # Whatever is wrong with the inputs will be found there.
         if blamed and self._error is None and not isinstance(failure.error, DeviceFault):
             self._error, self._node = failure.error, blamed[0]
 

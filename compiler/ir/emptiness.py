@@ -11,6 +11,7 @@ from mortise.compiler.compilation import current
 from mortise.compiler.ir.procedures import Scatter
 from mortise.compiler.ir.scalar import Rewriter
 from mortise.compiler.ir.tensor import Concat, Reduce, Tensor, ancestry
+from mortise.compiler.sizes.guards import is_iterated
 from mortise.compiler.sizes.symbolic import Size, minimum, nonnegative, product, split_multiples
 
 
@@ -36,7 +37,6 @@ def _is_zero_with(tensor: Tensor, length: Size) -> bool:
 
 
 def has_elements(tensor: Tensor) -> Size:
-    """1 or 0 at run time. It is the number 1 unless the compilation's guards are relaxed."""
-    if not current().guards.relaxation.zeros:
-        return 1
-    return product(minimum(length, 1) for length in tensor.shape)
+    """1 or 0 at run time. It is the number 1 unless guards are relaxed, or a loop changes it."""
+    is_relaxed = current().guards.relaxation.zeros
+    return product(minimum(n, 1) for n in tensor.shape if is_relaxed or is_iterated(n))

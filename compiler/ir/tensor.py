@@ -20,12 +20,12 @@ from mortise.compiler.dtypes import COMPUTABLE, Array, DType, Number, highest, l
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import scalar
 from mortise.compiler.ir.arithmetic import Arithmetic, where
-from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative, Result
+from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative, Result, SizeValue
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, loop_indices
 from mortise.compiler.sizes.limits import MOST_ELEMENTS, require_feasible
 from mortise.compiler.sizes.nesting import is_allowed, nesting
-from mortise.compiler.sizes.symbolic import Index, Size, maximum, minimum, product
+from mortise.compiler.sizes.symbolic import Index, Size, maximum, minimum, product, total, varies
 from mortise.compiler.weights import Weight
 
 _serial_numbers = itertools.count()
@@ -162,7 +162,7 @@ class Tensor(Arithmetic):
             return False
         body = self.form.body
         if not isinstance(body, Load):
-            return isinstance(body, Const)
+            return isinstance(body, Const | SizeValue) and not varies(total(body.sizes))
         return not list(scalar.children(body)) and is_allowed(self.form.nesting())
 
     def __getitem__(self, position: Sequence[Size]) -> Expr:

@@ -8,10 +8,10 @@ from mortise.compiler.ir import scalar
 from mortise.compiler.ir.anchors import MatMul
 from mortise.compiler.ir.attention import Attention, per_head_operands
 from mortise.compiler.ir.quantisation import definition
+from mortise.compiler.ir.rewriting import rewritten
 from mortise.compiler.ir.scalar import Const, Expr, Load, Result, Rewriter
 from mortise.compiler.ir.tensor import Map, Reduce, Tensor, ancestry
 from mortise.compiler.passes.options import PassOptions
-from mortise.compiler.passes.rewriting import rewritten
 from mortise.compiler.schedule.steps import StageIR
 
 _LONGEST_SCORE_CHAIN = 8

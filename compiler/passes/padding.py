@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from mortise.compiler.ir.anchors import Conv
+from mortise.compiler.ir.rewriting import rewritten
 from mortise.compiler.ir.scalar import Load, constant, in_bounds
 from mortise.compiler.ir.tensor import Map, Tensor
 from mortise.compiler.passes.options import PassOptions
-from mortise.compiler.passes.rewriting import rewritten
 from mortise.compiler.schedule.steps import StageIR
 from mortise.compiler.sizes.symbolic import nonnegative, varies
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from mortise.compiler.dtypes import BF16, F32
 from mortise.compiler.ir.anchors import Conv, MatMul
+from mortise.compiler.ir.rewriting import rewritten
 from mortise.compiler.ir.scalar import Load
 from mortise.compiler.ir.tensor import Constant, Tensor
 from mortise.compiler.passes.options import PassOptions
-from mortise.compiler.passes.rewriting import rewritten
 from mortise.compiler.schedule.steps import StageIR
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Lookup, Symbol, all_atoms

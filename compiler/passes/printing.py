@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from mortise.compiler.dump import DumpFolder
+from mortise.compiler.ir.rewriting import fields_of
 from mortise.compiler.ir.scalar import Const, Expr, Load, Result, walk
 from mortise.compiler.ir.tensor import Constant, Form, Map, Tensor, ancestry
-from mortise.compiler.passes.rewriting import fields_of
 from mortise.compiler.problems.gemm import GemmProblem
 from mortise.compiler.schedule.steps import Problem, StageIR, Step
 

@@ -6,9 +6,9 @@ that is not constant costs more than the arithmetic, and a single term or column
 
 from mortise.compiler.ir.anchors import WORTH_A_GUARD, MatMul
 from mortise.compiler.ir.interpreter import is_static
+from mortise.compiler.ir.rewriting import rewritten
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.passes.options import PassOptions
-from mortise.compiler.passes.rewriting import rewritten
 from mortise.compiler.schedule.steps import StageIR
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.symbolic import maximum, product

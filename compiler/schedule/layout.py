@@ -1,9 +1,9 @@
 """Gives each stored tensor a buffer and strides, and turns loads into reads at offsets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Self
 
 from mortise.compiler.dtypes import DType
 from mortise.compiler.ir.scalar import Expr, Load, RangeCheck, Read, Rewriter, checked
@@ -75,10 +75,18 @@ class Layout:
     def __init__(self, ir: StageIR, pitches: Sequence[Shape | None] = ()) -> None:
         """An output with a pitch is a box within a row-major tensor of that shape."""
         self._pieces = ir.pieces
+        self._inputs: Sequence[View] | None = None
         self._views = {
             output: View(OutputBuffer(number), dense_strides(pitch or output.shape))
             for number, (output, pitch) in enumerate(zip_longest(ir.outputs, pitches))
         }
+
+    @classmethod
+    def of_body(cls, ir: StageIR, inputs: Sequence[View], placed: Mapping[Tensor, View]) -> Self:
+        """For the body of a loop or a branch, whose inputs and results lie in outer memory."""
+        layout = cls(ir)
+        layout._inputs, layout._views = inputs, dict(placed)
+        return layout
 
     def place(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
         """Store the tensor with its axes in `order`, outermost first, unless it has a place."""
@@ -88,13 +96,18 @@ class Layout:
 
     def hold(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None = None) -> None:
         """Place a tensor in a given buffer."""
-        self._views[tensor] = View(buffer, dense_strides(tensor.shape, order))
+        self.lay(tensor, View(buffer, dense_strides(tensor.shape, order)))
+
+    def lay(self, tensor: Tensor, view: View) -> None:
+        self._views[tensor] = view
 
     def _new_view(self, tensor: Tensor, order: Sequence[int] | None) -> View:
         if tensor in self._pieces:
             whole, axis, start = self._pieces[tensor]
             view = self.place(whole, order)
             return View(view.buffer, view.strides, view.offset + start * view.strides[axis])
+        if isinstance(tensor.form, Input) and self._inputs is not None:
+            return self._inputs[tensor.form.number]
         if isinstance(tensor.form, Input):
             return View(InputBuffer(tensor.form.number), dense_strides(tensor.shape))
         if isinstance(tensor.form, Constant):

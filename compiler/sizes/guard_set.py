@@ -11,7 +11,15 @@ from typing import Any
 
 from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import PythonFunction, evaluate
-from mortise.compiler.sizes.symbolic import OPERATIONS, Atom, MaybeZero, Size, Symbol, SymInt
+from mortise.compiler.sizes.symbolic import (
+    OPERATIONS,
+    Atom,
+    Iteration,
+    MaybeZero,
+    Size,
+    Symbol,
+    SymInt,
+)
 
 _DEFINES = "="
 
@@ -39,6 +47,8 @@ class GuardSet:
         """For each hint, the words in which a message names it."""
         self.choices: list[int] = []
         """The outcomes of the guards that `Relaxation.choices` would do without."""
+        self.loop_guards: dict[Iteration, dict[tuple[Size, str], None]] = {}
+        """The guards that depend on an iteration. The innermost loop checks them as it runs."""
         self._pinned: list[int] = []
         self._conditions: dict[tuple[SymInt, str], None] = {}
         self._solved: dict[Atom, Size] = {}
@@ -58,6 +68,12 @@ class GuardSet:
         self.symbols.append(symbol)
         self._hints[symbol] = abs(value)
         return symbol if value >= 0 else -symbol
+
+    def add_iteration(self) -> Iteration:
+        """The symbol of a new loop. Its body is compiled with the hints of the first iteration."""
+        symbol = Iteration(len(self.loop_guards))
+        self.loop_guards[symbol], self._hints[symbol] = {}, 0
+        return symbol
 
     def name(self, size: SymInt) -> Size:
         """A symbol that stands for a positive size. Each run computes it from its hints."""
@@ -91,10 +107,15 @@ class GuardSet:
     def hint(self, size: Size) -> int:
         return int(evaluate(size, self._hints.__getitem__, self._hints))
 
+    def hint_at(self, size: Size, iteration: Iteration, number: int) -> int:
+        return int(evaluate(size, lambda atom: number if atom is iteration else self._hints[atom]))
+
     def record(self, size: Size, relation: str) -> None:
         """Note that `size <relation> 0` holds now and has to hold in later runs."""
         size = self.simplified(size)
-        if isinstance(size, SymInt):
+        if self.loop_guards and (iterations := symbolic.iterations_in(size)):
+            self.loop_guards[iterations[0]][size, relation] = None
+        elif isinstance(size, SymInt):
             self._conditions[size, relation] = None
             if relation == "==":
                 self._solve(size)

@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from mortise.compiler.compilation import current
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.sizes.nesting import depth_of
-from mortise.compiler.sizes.symbolic import Size, SymInt, maximum, minimum, nonnegative
+from mortise.compiler.sizes.symbolic import (
+    Size,
+    SymInt,
+    iterations_in,
+    maximum,
+    minimum,
+    nonnegative,
+)
 
 _DEEPEST_LENGTH = 16
 """Formulas are walked by recursion, and each strided slice of a chain can add a level."""
@@ -59,15 +66,22 @@ def is_less(a: Size, b: Size) -> bool:
 def clamp(size: Size, low: Size, high: Size) -> Size:
     """The size limited to a range. Unless they are relaxed, guards decide it."""
     guards = current().guards
-    if guards.relaxation.choices:
+    if guards.relaxation.choices and not is_iterated(size):
         return maximum(minimum(size, high), low)
     size = high if (is_above := is_less(high, size)) else size
     guards.choices += is_above, (is_below := is_less(size, low))
     return low if is_below else size
 
 
+def is_iterated(size: Size) -> bool:
+    """Whether the size changes between the iterations of a loop."""
+    return not isinstance(size, int) and bool(current().guards.loop_guards and iterations_in(size))
+
+
 def may_stay_zero(length: Size) -> bool:
     """Whether a length needs no guard, because the same code serves it when it is 0."""
+    if is_iterated(length):
+        return not is_less(length, 0)
     relaxation = current().guards.relaxation
     return relaxation.zeros and nonnegative(length) and length not in relaxation.nonzero
 
@@ -79,7 +93,7 @@ def or_one(length: Size) -> Size:
 
 def shortened(length: Size) -> Size:
     """A length that is known to be positive, as a symbol of its own if its formula is too deep."""
-    if isinstance(length, int) or depth_of(length) <= _DEEPEST_LENGTH:
+    if isinstance(length, int) or depth_of(length) <= _DEEPEST_LENGTH or is_iterated(length):
         return length
     return current().guards.name(length)
 

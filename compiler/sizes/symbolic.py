@@ -172,6 +172,15 @@ class MaybeZero(Symbol):
     floor = 0
 
 
+class Iteration(MaybeZero):
+    """The number of a `Loop`'s current iteration. A loop within another has the higher operand."""
+
+    kind = 8
+
+    def __repr__(self) -> str:
+        return f"n{self.operands[0]}"
+
+
 class Index(Atom):
     """`Index(number, extent)`: a loop variable from 0 to `extent - 1`."""
 
@@ -286,6 +295,13 @@ def all_atoms(size: Size) -> Iterator[Atom]:
                 yield atom
                 if not isinstance(atom, Index | Lookup):
                     pending.extend(atom.operands)
+
+
+@memoised
+def iterations_in(size: Size) -> tuple[Iteration, ...]:
+    """Those that the size depends on, innermost first."""
+    found = (atom for atom in all_atoms(size) if isinstance(atom, Iteration))
+    return tuple(sorted(found, key=lambda atom: -atom.operands[0]))
 
 
 def has_lookups(size: Size) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from mortise.compiler.ir.procedures import Scatter
+from mortise.compiler.ir.rewriting import rewritten
 from mortise.compiler.ir.tensor import Tensor, ancestry
-from mortise.compiler.passes.rewriting import rewritten
 
 
 def update_in_place(

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mortise.compiler.ir.scalar import Read
+from mortise.compiler.ir.scalar import Read, Rewriter
 from mortise.compiler.schedule.layout import Buffer
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.symbolic import Size, Symbol, minimum, product, total
+from mortise.compiler.sizes.guards import is_iterated
+from mortise.compiler.sizes.symbolic import Size, Symbol, iterations_in, minimum, product, total
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.run_state import Event
 
@@ -46,7 +47,12 @@ def summarise(
             each = sum(read.dtype.itemsize for read in reads if read.slot == slot)
             sizes[slot] = minimum(size, visits * each)
     kind = type(kernel).__name__
-    return LaunchSummary(kind, graph.dump.prefix, f"{number:03}_{kind}", nodes, flops, total(sizes))
+    work = map(_in_first_iteration, (flops, total(sizes)))
+    return LaunchSummary(kind, graph.dump.prefix, f"{number:03}_{kind}", nodes, *work)
+
+
+def _in_first_iteration(size: Size) -> Size:
+    return Rewriter(dict.fromkeys(iterations_in(size), 0)).size(size) if is_iterated(size) else size
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,14 @@ class Profiler:
     symbols: Sequence[Symbol]
     launches: Sequence[LaunchSummary]
 
-    def events(self, symbols: Sequence[int], times: Iterable[tuple[int, int, int]]) -> list[Event]:
-        """`times` has the number, the start and the end of each launch that ran."""
+    def events(self, symbols: Sequence[int], times: Iterable[Sequence[int]]) -> list[Event]:
+        """`times` has each launch's number, start and end, and how often it ran in that time."""
         work, events = self._work(*symbols), []
-        for number, start, end in times:
-            launch, (flops, nbytes) = self.launches[number], work[number]
-            kernel, nodes, path = launch.kernel, launch.nodes, launch.folder + launch.name
-            events += [Event(self.provider, kernel, nodes, start, end - start, flops, nbytes, path)]
+        for number, start, end, visits in times:
+            launch, (flops, nbytes) = self.launches[number], (n * visits for n in work[number])
+            what, path = (self.provider, launch.kernel, launch.nodes), launch.folder + launch.name
+            if visits:
+                events.append(Event(*what, start, end - start, flops, nbytes, path))
         return events
 
     @cached_property

@@ -18,13 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.compilation import NESTING_LIMIT, RUN_NUMBER
+from mortise.compiler.compilation import LOOP_ROOM, NESTING_LIMIT, RUN_NUMBER
 from mortise.compiler.dtypes import Array
 from mortise.compiler.dump import DumpFolder
 from mortise.compiler.errors import (
     Declined,
     InvalidArgument,
     MortiseError,
+    OutOfRoom,
     ProviderWarning,
     Unsupported,
 )
@@ -47,6 +48,9 @@ MOST_VARIANTS = 32
 
 _SUSPICIOUS_VARIANTS = 12
 """Ordinary models stay well below this many variants of one stage."""
+_FIRST_ROOM, _ROOM_GROWTH = 16, 4
+"""A run whose loop outgrows its memory starts again, so this wastes at most about one run."""
+
 MOST_STAGES = 200
 """Each stage lowers all remaining nodes again, and calls the next one recursively."""
 
@@ -74,7 +78,7 @@ class Stage(Executable):
 
     def __post_init__(self) -> None:
         self.variants: list[_StageVariant] = []
-        self._run_numbers = count(1)
+        self._run_numbers, self._room = count(1), _FIRST_ROOM
         self._history, self._counts = GuardHistory(), self.builder.counts
         self._last: tuple[object, _StageVariant, tuple[int, ...]] | None = None
         self._no_targets = [None] * len(self.outputs)
@@ -110,14 +114,18 @@ class Stage(Executable):
         if last is not None and last[0] == shapes:
             _, variant, symbols = last
         else:
-            given = _RunInputs(self.inputs, values, next(self._run_numbers))
+            given = _RunInputs(self.inputs, values, next(self._run_numbers), self._room)
             variant, symbols = self._find(given, shapes) or self._compile(given, shapes)
-            if not variant.elements:
+            if variant.follows_shapes:
                 self._last = shapes, variant, symbols
         self._counts.runs += 1
-        if variant.rest is None and not variant.copied_outputs:
-            return variant.program.run(symbols, values, targets)
-        return self._run_in_parts(variant, symbols, values, targets)
+        try:
+            if variant.rest is None and not variant.copied_outputs:
+                return variant.program.run(symbols, values, targets)
+            return self._run_in_parts(variant, symbols, values, targets)
+        except OutOfRoom:
+            self._room, self._last = self._room * _ROOM_GROWTH, None
+        return self._run(values, targets)
 
     def _run_in_parts(
         self,
@@ -237,11 +245,13 @@ _Seen = tuple[list[tuple[int, ...]], dict[Element, int]]
 class _RunInputs:
     """A run's inputs, of which some elements may decide shapes."""
 
-    def __init__(self, names: Sequence[Hashable], values: Sequence[Any], run_number: int) -> None:
+    def __init__(
+        self, names: Sequence[Hashable], values: Sequence[Any], run_number: int, room: int
+    ) -> None:
         self.values = values
         self.read: dict[Element, int] = {}
         self._names = names
-        self._arrays: dict[int, Any] = {RUN_NUMBER: np.array(run_number)}
+        self._arrays: dict[int, Any] = {RUN_NUMBER: {(): run_number}, LOOP_ROOM: {(): room}}
 
     def element(self, number: int, position: tuple[int, ...]) -> int:
         if number not in self._arrays:
@@ -275,11 +285,12 @@ class _StageVariant:
         read_later = self.rest.inputs if self.rest else ()
         pairs = {o: (values[o], values[i]) for o, i in stage.aliases.items() if o in results}
         safe = {o: pair for o, pair in pairs.items() if stage.aliases[o] not in read_later}
-        # If a later stage fails, other providers run the whole partition again, and an update in
-        # place must then hit the same elements. Random indices would not.
-        if self.rest and (RUN_NUMBER, ()) in traced.elements:
+        # If a later stage fails or a loop gives up, the whole partition runs again, and an update
+        # in place must then hit the same elements. Random indices would not.
+        may_repeat = bool(self.rest or traced.compilation.guards.loop_guards)
+        if may_repeat and (RUN_NUMBER, ()) in traced.elements:
             safe = {}
-        final_outputs, in_place = update_in_place(safe, outputs, repeatable=bool(self.rest))
+        final_outputs, in_place = update_in_place(safe, outputs, repeatable=may_repeat)
         self.copied_outputs = set(pairs) - in_place
         """The outputs that would overwrite an input too early, and so are copied afterwards."""
         self.results = {key: values[key].dtype for key in results}
@@ -296,6 +307,7 @@ class _StageVariant:
         self.program = stage.builder.build(graph)
         self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
+        self.follows_shapes = all(number == LOOP_ROOM for number, _ in self.elements)
         self.guards = traced.compilation.guards
         self.match = self.guards.matcher()
 

@@ -4,22 +4,28 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from mortise.compiler.compilation import Compilation
+from mortise.compiler.compilation import LOOP_ROOM, RUN_NUMBER, Compilation, current
 from mortise.compiler.dtypes import Array
-from mortise.compiler.errors import Declined, InvalidArgument
+from mortise.compiler.errors import Declined, Unsupported
 from mortise.compiler.ir.emptiness import unsafe_lengths
-from mortise.compiler.ir.shape_tensors import NeedsData, read_sizes
-from mortise.compiler.ir.tensor import Input, Tensor, from_weight, tabulate
+from mortise.compiler.ir.regions import Untrimmed
+from mortise.compiler.ir.shape_tensors import NeedsData
+from mortise.compiler.ir.tensor import Constant, Input, Tensor, from_weight, tabulate
 from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.compiler.sizes.guard_set import GuardSet, Relaxation
-from mortise.compiler.sizes.guards import describe, is_equal, is_less, pin
+from mortise.compiler.sizes.guards import is_equal, is_less, pin
+from mortise.compiler.sizes.limits import require_feasible
 from mortise.compiler.sizes.symbolic import MaybeZero, Size, all_atoms, maximum, product
+from mortise.providers.compiled.control_flow import is_region, lower_region, taken_branch
+from mortise.providers.compiled.trimming import Trim
 from mortise.providers.failures import decline
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
 from mortise.providers.run_state import raise_if_cancelled
 
 _MOST_ATTEMPTS = 4
+_PSEUDO_INPUTS = {RUN_NUMBER: "the run's number", LOOP_ROOM: "the room for iterations"}
+
 _NARROW, _MANY_ROWS = 8, 2048
 """An input with at least this many rows, each shorter than that, is compiled for their length."""
 
@@ -97,7 +103,9 @@ def _trace(tracer: Tracer, guards: GuardSet) -> Trace:
 
     def read_input(number: int, position: tuple[int, ...]) -> Size:
         if (number, position) not in elements:
-            label = f"{names[number]}{list(position) or ''}" if number >= 0 else "the run's number"
+            label = (
+                f"{names[number]}{list(position) or ''}" if number >= 0 else _PSEUDO_INPUTS[number]
+            )
             value = tracer.given.element(number, position)
             elements[number, position] = guards.add_shape_hint(value, label)
         return guards.simplified(elements[number, position])
@@ -160,7 +168,7 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
     while pending:
         raise_if_cancelled()
         node = pending.pop()
-        is_branching = (node.domain, node.op_type) == ("", "If")
+        is_branching = (node.domain, node.op_type) == ("", "If") and node.is_foreseeable
         needs = node.inputs if is_branching else node.needs
         for name in needs:
             if name in graph.constants and name not in values:
@@ -171,7 +179,9 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
         try:
             with result.compilation.for_node(computed.get(node, {})).active():
                 if is_branching:
-                    pending += reversed(node.branch(_condition(node, values[needs[0]])))
+                    pending += reversed(taken_branch(node, values[needs[0]]))
+                elif is_region(node):
+                    _lower_region(node, graph, result, computed.get(node, {}))
                 else:
                     values.update(lower(node, {name: values[name] for name in needs}).items())
         except NeedsData as need:
@@ -184,8 +194,23 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
             raise
 
 
-def _condition(node: Node, flag: Tensor) -> bool:
-    """An `If` compiles to the branch that this run takes, behind a guard."""
-    if not is_equal(flag.size, 1):
-        raise InvalidArgument(f"{node}: the condition has the shape {describe(flag.shape)}")
-    return not is_equal(read_sizes(flag)[0], 0)
+def _lower_region(node: Node, graph: Graph, result: Trace, given: Mapping[int, Tensor]) -> None:
+    values = result.values
+    needed = {name: values[name] for name in node.needs}
+    try:
+        with current().for_node({}).active():
+            trimmed = node.lower(graph, given) if isinstance(node, Trim) else None
+            found = trimmed or lower_region(node, graph, needed)
+    except NeedsData:
+        if all(isinstance(x.form, Input | Constant) for x in needed.values()):
+            raise Unsupported("a shape within it depends on data") from None
+        result.waiting.append(node)  # The next stage can read all that the node is given.
+        return
+    tensors = {name: x for name, x in found.items() if isinstance(x, Tensor)}
+    for tensor in tensors.values():
+        require_feasible(tensor.shape)
+    values.update(tensors.items())
+    if untrimmed := {name: x for name, x in found.items() if isinstance(x, Untrimmed)}:
+        trim, handed = Trim.of(node, untrimmed)
+        values.update((ComputedShape(trim, number), x) for number, x in enumerate(handed))
+        result.waiting.append(trim)

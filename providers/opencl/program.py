@@ -168,10 +168,10 @@ class OpenCLProgram:
             frame.arena_serial = arena.serial
 
 
-def _in_host_time(times: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+def _in_host_time(times: Sequence[tuple[int, int, int]]) -> list[tuple[int, ...]]:
     """The last launch has only just ended, which ties the device's clock to the host's."""
     lag = time.perf_counter_ns() - (times[-1][2] if times else 0)
-    return [(number, start + lag, end + lag) for number, start, end in times]
+    return [(number, start + lag, end + lag, 1) for number, start, end in times]
 
 
 def _alternatives(op: TunableOp, rules: Sequence[Rule]) -> Alternatives:

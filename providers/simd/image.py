@@ -12,19 +12,23 @@ from mortise.compiler.dump import DumpFolder
 from mortise.compiler.kernel.parameters import ValueTable
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
-from mortise.compiler.sizes.bounds import require_exact
+from mortise.compiler.sizes.guards import is_iterated
 from mortise.compiler.sizes.indexing import Shape
-from mortise.compiler.sizes.symbolic import Size, Symbol, total
+from mortise.compiler.sizes.symbolic import Size, Symbol, round_up, total
 from mortise.providers.compiled.profiler import LaunchSummary, summarise
 from mortise.providers.compiled.program import StageGraph
-from mortise.providers.simd.kernel import CompiledKernel, emitted, kernel_of
+from mortise.providers.simd.iterations import CompiledLaunches
+from mortise.providers.simd.kernel import CompiledKernel, emitted
+from mortise.providers.simd.kernels.jumps import NextIteration
 from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.caches import CACHE_LINE
-from mortise.providers.simd.native.dispatch import LaunchField
+from mortise.providers.simd.native.dispatch import JUMP, LaunchField
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import SimdLaunch
+
+FIRST_OPERAND = JUMP + 1
 
 _EMPTY_ASM = re.compile(r"\t(#|//)(NO_)?APP\n")
 """The marks round the empty inline assembly that keeps values in their registers."""
@@ -34,8 +38,8 @@ _EMPTY_ASM = re.compile(r"\t(#|//)(NO_)?APP\n")
 class ProgramImage:
     """It holds only plain data, symbolic integers and arrays, so it can be pickled.
 
-    Kernels find all that they need in one array of *values*, by place: first the error flag, then
-    the addresses of the inputs, the outputs and the arena's slots, then sizes and constants.
+    Kernels find all that they need in one array of *values*, by place: first the error flag and the
+    jump, then the addresses of inputs, outputs and the arena's slots, then sizes and constants.
     """
 
     kernels: list[CompiledKernel]
@@ -43,7 +47,7 @@ class ProgramImage:
     """Rows of `LaunchField`, where FUNCTION indexes `kernels` and PARAMETERS `parameter_places`."""
     parameter_places: Array
     values: list[Size]
-    """Those that are addresses are 0 here."""
+    """Those that are addresses, or that a loop computes, are 0 here."""
     constants: dict[int, Array]
     """By the place of each one's address."""
     microkernels: dict[int, tuple[bytes, ...]]
@@ -52,33 +56,40 @@ class ProgramImage:
     """Those of the stage. Sizes may also depend on `THREADS`."""
     first_arena_slot: int
     arena_slot_bytes: list[Size]
+    scratch_bytes: list[Size]
+    """What each kernel needs for each thread."""
     parallel_cost: Size
     """Roughly the cycles of the launches that threads can share."""
     output_names: Sequence[str]
     output_dtypes: list[DType]
     output_shapes: list[Shape]
     check_messages: list[str]
+    loop_checks: list[int]
+    """For each loop, the check that means a failed guard. The next one means a lack of room. The
+    message of both is the loop's name."""
     summaries: list[LaunchSummary]
 
 
 def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Target) -> ProgramImage:
     """It links nothing, so the target need not be this machine."""
-    kernels = [kernel_of(launch.kernel, target) for launch in launches]
+    compiled = CompiledLaunches(launches, target)
+    launches, kernels = compiled.launches, compiled.kernels
     numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels))}
-    require_exact(bound for kernel in numbers for bound in kernel.exact_magnitudes)
-
-    memory = plan_memory([launch.buffers for launch in launches], CACHE_LINE)
+    memory = plan_memory([(*x.buffers, *x.keeps_alive) for x in launches], CACHE_LINE)
     operands: list[layout.Buffer] = [*map(layout.InputBuffer, range(len(graph.inputs)))]
     operands += map(layout.OutputBuffer, range(len(graph.outputs)))
-    places = {buffer: place for place, buffer in enumerate(operands, 1)}
-    first_arena_slot = 1 + len(places)
+    places = {buffer: place for place, buffer in enumerate(operands, FIRST_OPERAND)}
+    first_arena_slot = FIRST_OPERAND + len(places)
     places.update((buffer, first_arena_slot + slot) for buffer, slot in memory.slot_of.items())
     table = ValueTable(first_arena_slot + len(memory.slot_bytes), places)
 
     rows = []
     parameter_places: list[int] = []
-    for launch, kernel in zip(launches, kernels, strict=True):
-        geometry = map(table.place, (kernel.units, kernel.grain, kernel.tasks * launch.is_needed))
+    loop_checks = []
+    for number, (launch, kernel) in enumerate(zip(launches, kernels, strict=True)):
+        if isinstance(launch.kernel, NextIteration):
+            loop_checks.append(len(table.check_messages) + launch.kernel.first_check)
+        geometry = map(table.place, compiled.geometry(number))
         rows.append([numbers[kernel], len(parameter_places), *geometry])
         own = table.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
         parameter_places += own
@@ -101,17 +112,23 @@ def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Targe
         kernels=list(numbers),
         launches=np.array(rows, np.int64).reshape(-1, len(LaunchField)),
         parameter_places=np.array(parameter_places, np.int32),
-        values=table.values,
+        values=[0 if is_iterated(value) else value for value in table.values],
         constants=constants,
         microkernels=microkernels,
         symbols=graph.symbols,
         first_arena_slot=first_arena_slot,
-        arena_slot_bytes=memory.slot_bytes,
-        parallel_cost=total(kernel.cost for kernel in kernels if kernel.units != 1),
+        arena_slot_bytes=[round_up(compiled.largest(n), CACHE_LINE) for n in memory.slot_bytes],
+        scratch_bytes=[round_up(compiled.largest(x.scratch_bytes), CACHE_LINE) for x in numbers],
+        parallel_cost=total(
+            compiled.largest(kernel.cost * launch.repeats)
+            for launch, kernel in zip(launches, kernels, strict=True)
+            if kernel.units != 1
+        ),
         output_names=graph.output_names,
         output_dtypes=[tensor.dtype for tensor in graph.outputs],
         output_shapes=[tensor.shape for tensor in graph.outputs],
         check_messages=table.check_messages,
+        loop_checks=loop_checks,
         summaries=summaries,
     )
 

@@ -2,22 +2,28 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from mortise.compiler.dtypes import Array, DType
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import Declined, InvalidArgument, OutOfRoom, Unsupported
 from mortise.compiler.sizes.bounds import wrapped
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.profiler import Profiler
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.run_state import current_run, raise_if_cancelled
-from mortise.providers.simd.image import ProgramImage
+from mortise.providers.simd.image import FIRST_OPERAND, ProgramImage
 from mortise.providers.simd.kernels.task import ERROR_FLAG, THREADS
 from mortise.providers.simd.native import jit
-from mortise.providers.simd.native.dispatch import RECORD_WORDS, JobAction, JobField, LaunchField
+from mortise.providers.simd.native.dispatch import (
+    RECORD_WORDS,
+    JobAction,
+    JobField,
+    LaunchField,
+    TimeField,
+)
 from mortise.providers.simd.native.memory import address_of
 from mortise.providers.simd.native.pool import ffi, shared_pool
 from mortise.providers.tensors import HOST, Tensor
@@ -73,7 +79,7 @@ class SimdProgram:
 
         changing = [place for place, size in enumerate(image.values) if not isinstance(size, int)]
         self._changing = np.array(changing, np.intp)
-        scratch = [kernel.scratch_bytes for kernel in image.kernels] + [0]
+        scratch = [*image.scratch_bytes, 0]
         sizes = [image.values[place] for place in changing]
         groups = [sizes, image.arena_slot_bytes, scratch, [image.parallel_cost]]
         self._evaluate = evaluator([THREADS, *image.symbols], [*groups, *image.output_shapes])
@@ -127,12 +133,12 @@ class SimdProgram:
             memories = list(map(ffi.from_buffer, operands))
         except (TypeError, ValueError):
             memories = list(map(_memory_of, operands))
-        frame.pointers[1 : self._first_arena_slot] = memories
+        frame.pointers[FIRST_OPERAND : self._first_arena_slot] = memories
         job, job_words = frame.job_address, frame.job_words
         events = run.events if run else None
         if events is not None:
-            starts = np.zeros(len(self._table) + 1, np.int64)
-            job_words[JobField.TIMESTAMPS] = address_of(starts)
+            times = np.zeros((len(self._table), len(TimeField)), np.int64)
+            job_words[JobField.TIMES] = address_of(times)
         try:
             pool.run(job, _START)
             while not job_words[_COMPLETE]:
@@ -142,16 +148,23 @@ class SimdProgram:
             pool.run(job, _ABANDON)  # The workers must let go of the memory before we do.
             raise
         if events is not None:
-            job_words[JobField.TIMESTAMPS] = 0
-            times = zip(count(), starts.tolist(), starts[1:].tolist())
-            events += self._profiler.events(symbols, times)
+            job_words[JobField.TIMES] = 0
+            rows = enumerate(times.tolist())
+            visited = [(n, start, start + total, visits) for n, (start, total, visits) in rows]
+            events += self._profiler.events(symbols, visited)
         failed_check = frame.words[ERROR_FLAG]
         frame.words[ERROR_FLAG] = 0
         self._workspace.release(arena, run)
         self._frames.append(frame)
         if failed_check:
-            raise InvalidArgument(self.image.check_messages[failed_check])
+            raise self._failure(failed_check)
         return outputs
+
+    def _failure(self, check: int) -> Exception:
+        message = self.image.check_messages[check]
+        if check in self.image.loop_checks:
+            return Declined(Unsupported("its iterations need different code"), message)
+        return OutOfRoom() if check - 1 in self.image.loop_checks else InvalidArgument(message)
 
 
 @cache

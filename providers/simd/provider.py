@@ -5,6 +5,7 @@ import platform
 import sys
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 from mortise.compiler.dtypes import BF16
@@ -27,6 +28,7 @@ from mortise.providers.tensors import HOST, Allocator, Block
 
 class SimdProvider(CompilingProvider):
     name = "SimdExecutionProvider"
+    capabilities = replace(CompilingProvider.capabilities, control_flow=True)
     accepted_options = (
         Option("isa", "The instruction set; by default the CPU's best.", choices=tuple(BASELINES)),
         Option(

@@ -3,7 +3,8 @@
 They only pass, cut and join tensors. Their bodies are partitioned and compiled like any graph.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from mortise.providers import Executable, Graph
 from mortise.runtime.control_flow import containers, loops, scans
@@ -31,3 +32,13 @@ def control_flow(
     """
     kind = KINDS[graph.nodes[0].op_type]
     return kind(graph, bodies, graph.outputs if returned is None else returned)
+
+
+def validate(graph: Graph, bodies: Mapping[str, Graph]) -> None:
+    """Raise what `control_flow` would, for a node that a provider is going to run."""
+    control_flow(graph, {name: (_NeverRun(), body) for name, body in bodies.items()})
+
+
+class _NeverRun(Executable):
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        raise AssertionError("a body that is only validated was run")

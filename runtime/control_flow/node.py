@@ -23,9 +23,8 @@ class Body:
         self.output_types = [graph.types[name] for name in graph.outputs]
         proto = node.attributes[name]
         self.input_shapes = [ValueType(value.type).shape for value in proto.input]
-        self._output_shapes = [ValueType(value.type).shape for value in proto.output]
         self._executable = executable
-        self._inputs, self._outputs = graph.inputs, [value.name for value in proto.output]
+        self._inputs, self._node = graph.inputs, node
         self._static_shape = node.static_shape or (lambda name: None)
 
     def bound(self, values: Values) -> Step:
@@ -48,7 +47,7 @@ class Body:
         for name, actual in zip(self._inputs, input_shapes, strict=False):
             lengths.update(zip(self._static_shape(name) or (), actual, strict=False))
         lengths.pop(None, None)
-        static = self._static_shape(self._outputs[number]) or self._output_shapes[number] or ()
+        static = self._node.body_output_shape(number)
         shape = [n if isinstance(n, int) else lengths.get(n, 0) for n in static]
         return np.empty((0, *shape), self.output_types[number].dtype)
 

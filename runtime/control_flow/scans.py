@@ -11,12 +11,12 @@ from mortise.compiler.sizes.limits import MOST_AXES
 from mortise.providers import ValueType
 from mortise.runtime.control_flow.node import ControlFlow, Step, Values
 
-_FIRST_WITHOUT_BATCH = 9
+FIRST_WITHOUT_BATCH = 9
 
 
 class Scan(ControlFlow):
     def validate(self) -> None:
-        self._is_batched = self.node.opset < _FIRST_WITHOUT_BATCH
+        self._is_batched = self.node.opset < FIRST_WITHOUT_BATCH
         types = self.input_types[self._is_batched :]
         scanned = self.node.attributes.get("num_scan_inputs")
         is_valid = isinstance(scanned, int) and 0 < scanned <= len(types)

@@ -11,8 +11,9 @@ from onnx import helper
 
 from mortise.compiler.errors import Unsupported
 from mortise.providers import Executable, Graph, Node, Provider
+from mortise.runtime.control_flow import validate
 from mortise.runtime.loading.folding import fold_constants
-from mortise.runtime.partitioning.branches import foreseeable_ifs
+from mortise.runtime.partitioning.branches import foreseeable_ifs, suits_a_region
 from mortise.runtime.partitioning.claims import Claim, claim, is_control_flow
 from mortise.runtime.partitioning.islands import hand_back_islands
 from mortise.runtime.partitioning.waves import group_in_waves
@@ -102,7 +103,7 @@ def _plan(graph: Graph, rules: _Rules) -> PartitionPlan:
     claims = {n: claim(n, graph, providers, refusals.get(n.outputs, {})) for n in graph.nodes}
     kept = [node for node in graph.nodes if claims[node].owner is None and is_control_flow(node)]
     bodies = {node: _plan_bodies(node, graph, rules) for node in kept}
-    graph = _dissolve_ifs(graph, providers, claims, bodies, refusals)
+    graph = _hand_over_control_flow(graph, providers, claims, bodies, refusals)
 
     def grouped() -> list[list[Node]]:
         return group_in_waves(graph.nodes, [claims[node].owner or node for node in graph.nodes])
@@ -126,26 +127,33 @@ def _plan_bodies(node: Node, graph: Graph, rules: _Rules) -> dict[str, Partition
     return {name: _folded_plan(body.with_constants(known), rules) for name, body in bodies}
 
 
-def _dissolve_ifs(
+def _hand_over_control_flow(
     graph: Graph,
     providers: Sequence[Provider],
     claims: dict[Node, Claim],
     bodies: dict[Node, dict[str, PartitionPlan]],
     refusals: Refusals,
 ) -> Graph:
-    """Give each foreseeable `If`, with its branches as folded, to the provider that has both."""
+    """Give each node with bodies, as they are folded, to a provider that has all of them."""
     dissolved = {}
-    for node in filter(bodies.__contains__, foreseeable_ifs(graph) if bodies else ()):
-        plans = bodies[node]
+    foreseeable = foreseeable_ifs(graph) if bodies else []
+    for node, plans in list(bodies.items()):
         owners = {piece.provider for plan in plans.values() for piece in plan.pieces}
         owner, *others = owners or providers[:1]
-        if others or owner is None or not owner.capabilities.branches:
+        if others or owner is None:
+            continue
+        is_foreseeable = node in foreseeable and owner.capabilities.branches
+        if not is_foreseeable and not (
+            owner.capabilities.control_flow and suits_a_region(node, graph)
+        ):
             continue
         if reason := refusals.get(node.outputs, {}).get(owner.name):
             claims[node].reasons[owner.name] = reason
             continue
-        whole = replace(node, subgraphs={name: plan.graph for name, plan in plans.items()})
-        names = filter(None, node.outputs)
+        folded = {name: plan.graph for name, plan in plans.items()}
+        whole = replace(node, subgraphs=folded, is_foreseeable=is_foreseeable)
+        validate(graph.part([node], []), folded)
+        names = filter(None, node.outputs if is_foreseeable else (*node.outputs, *node.needs))
         copies = [Node(helper.make_node("Identity", [y], [y]), node.opset) for y in names]
         if all(owner.query(copy, graph) is None for copy in copies):
             dissolved[node] = whole

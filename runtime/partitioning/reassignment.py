@@ -5,7 +5,7 @@ from itertools import groupby
 
 from mortise.compiler.errors import Declined, DeviceFault, InvalidArgument, MortiseError
 from mortise.providers import Node, Provider, registry
-from mortise.runtime.partitioning.claims import Claim
+from mortise.runtime.partitioning.claims import Claim, is_control_flow
 from mortise.runtime.partitioning.partitioner import (
     PartitionPlan,
     Piece,
@@ -20,7 +20,17 @@ def blamed_nodes(piece: Piece, failure: Declined) -> list[Node]:
     if isinstance(failure.error, DeviceFault):
         return nodes
     named = [node for node in nodes if failure.value in node.outputs]
+    # The runtime can take over any loop, so loops are the first to be suspected.
+    named = named or [
+        node for node in nodes if node.op_type in ("Loop", "Scan") and not node.domain
+    ]
     return named or (nodes[:1] if len(piece.graph.nodes) == 1 else [])
+
+
+def is_left_to_the_runtime(piece: Piece, failure: Declined) -> bool:
+    """Whether only control flow has to move. Its bodies then stay with their provider."""
+    blamed = blamed_nodes(piece, failure)
+    return bool(blamed) and all(node.subgraphs and is_control_flow(node) for node in blamed)
 
 
 def reason_for(error: Exception) -> str:

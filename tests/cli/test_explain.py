@@ -65,7 +65,7 @@ def test_without_a_run_the_copied_edges_still_show(command):
 
 def test_a_body_follows_its_loop_and_has_its_own_time(command):
     *_, loop, body = account(command, "loop.onnx -p simd")["partitions"]
-    assert (body["parent"], body["body"]) == (loop["number"], "body")
+    assert (body["parent"], body["body"]) == (loop["number"], "y/body")
     assert body["seconds"] > 0
 
 

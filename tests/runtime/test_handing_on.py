@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mortise
 from mortise.compiler.ir.tensor import ancestry
 from mortise.providers import lowering
-from mortise.providers.compiled import stage, trace
+from mortise.providers.compiled import control_flow, stage, trace
 from mortise.providers.simd.provider import SimdProvider
 from mortise.runtime import recovery
 from tests.harness import OPENCL, SIMD, open_session, seeded, text_model
@@ -54,6 +54,7 @@ def fail_on(monkeypatch):
             return lowering.lower(node, values)
 
         monkeypatch.setattr(trace, "lower", lower)
+        monkeypatch.setattr(control_flow, "lower", lower)
 
     return arrange
 
@@ -227,7 +228,8 @@ def test_within_control_flow(fail_on, replans, body, trips):
         expected = abs(expected) - 1
     for _ in range(2):
         assert_array_equal(session.run(None, {"x": X, "count": np.array(trips)})[0], expected)
-    assert (list(moved(session.get_placement())), len(replans)) == (["e"], 1)
+    moves = 2 if body == "loop" else 1  # A loop first goes to the runtime.
+    assert (list(moved(session.get_placement())), len(replans)) == (["e"], moves)
 
 
 def test_a_node_that_reads_a_default(fail_on):

@@ -2,12 +2,12 @@
 
 from mortise.compiler.ir.anchors import Conv, MatMul
 from mortise.compiler.ir.quantisation import Quantize
+from mortise.compiler.ir.rewriting import rewritten
 from mortise.compiler.ir.tensor import Tensor, ancestry
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.passes.quantised.products import integer_convolution, integer_product
 from mortise.compiler.passes.quantised.requantisation import Requantiser
 from mortise.compiler.passes.quantised.weights import weight_only_product
-from mortise.compiler.passes.rewriting import rewritten
 from mortise.compiler.schedule.steps import StageIR
 
 

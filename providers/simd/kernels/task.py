@@ -13,6 +13,7 @@ from mortise.compiler.kernel.parameters import BufferAddress, CheckNumber, Param
 from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.sizes.symbolic import Index, Size, Symbol, ceil_div, minimum, round_up
 from mortise.providers.simd.native.caches import CACHE_LINE
+from mortise.providers.simd.native.dispatch import JUMP
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.target import Target
 
@@ -56,6 +57,18 @@ class TaskBuilder(NativeFunction):
 
     def size(self, size: Size) -> Int:
         return size if isinstance(size, int) else self._parameter(size)
+
+    def set_size(self, size: Size, value: Int) -> None:
+        """Change the size for later launches."""
+        self._parameter(size)
+        self._values.store(self._places.load(list(self.parameters).index(size)).cast(I64), value)
+
+    def jump(self, distance: int) -> None:
+        """Skip that many of the next launches, or go back. The kernel has to be a lone task."""
+        self._values.store(JUMP, distance)
+
+    def has_failed(self) -> Value:
+        return self._values.load(ERROR_FLAG) > 0
 
     def buffer(self, slot: int, dtype: DType) -> Memory:
         if slot < 0:

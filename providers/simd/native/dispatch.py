@@ -1,13 +1,12 @@
 """The native side of the worker pool: a work-stealing scheduler for a job's launch table.
 
-A job has one *worker slot* for each thread that may take part, and the caller has slot 0. The
-tasks of each launch are divided into one contiguous share for each slot. Every thread goes through
-all launches by itself, so there is no leader to wait for:
+A job has one *worker slot* for each thread that may take part, and the caller has slot 0. Only the
+caller walks the table, so a launch may jump to another one, or change the sizes of later ones. The
+caller runs a lone task by itself. It divides any other launch into one contiguous share of tasks
+for each slot, and each thread with a share then does this:
 
-    for each launch:
-        wait until the job's count of finished tasks covers all earlier launches
-        take tasks from the front of this slot's share, then steal from the backs of the others'
-        add the number taken to the count
+    take tasks from the front of this slot's share, then steal from the backs of the others'
+    add the number taken to the job's count, for which the caller waits
 
 The same share goes to the same thread launch after launch, which keeps its rows in its cache.
 Stealing covers for a thread that is late, slow or absent.
@@ -15,7 +14,7 @@ Stealing covers for a thread that is late, slow or absent.
 The shared records are arrays of int64, and the `...Field` enumerations name their words.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
@@ -36,6 +35,10 @@ _SPINS_BETWEEN_YIELDS = 256
 _COUNT_BITS = 20
 MOST_TASKS = (1 << _COUNT_BITS) - 1
 
+JUMP = 1
+"""The place among a job's values where a lone task may leave how many launches to skip. A negative
+number goes back."""
+
 
 class PoolField(IntEnum):
     """The C functions that the pool calls, the number of its workers, and a record for each."""
@@ -55,15 +58,23 @@ class WakeFlag(IntEnum):
 
 
 class JobField(IntEnum):
-    POOL, LAUNCHES, LAUNCH_COUNT, VALUES, SLOT_COUNT, SCRATCH, SCRATCH_STRIDE, CANCELLED = range(8)
-    TIMESTAMPS = 8
-    """If not 0, the address of zeros that receive when each launch began, and the last ended."""
+    POOL, LAUNCHES, LAUNCH_COUNT, VALUES, SLOT_COUNT, SCRATCH, SCRATCH_STRIDE, IS_OVER = range(8)
+    TIMES = 8
+    """If not 0, the address of zeros that receive a row of `TimeField` for each launch."""
     FINISHED_TASKS = RECORD_WORDS
-    COMPLETE, TIMESPEC = 2 * RECORD_WORDS, 2 * RECORD_WORDS + 1
+    """By the workers."""
+    COMPLETE, LAUNCH, IS_BEGUN, BEGAN, OWED_TASKS, TIMESPEC = range(32, 38)
+    """Only the caller uses these, which let it resume in the middle of a launch."""
     FIRST_SLOT = 3 * RECORD_WORDS
 
 
+class TimeField(IntEnum):
+    FIRST_START, TOTAL, VISITS = range(3)
+
+
 class SlotField(IntEnum):
+    """QUEUE holds a launch's number, the first task that is left, and the end of the share."""
+
     QUEUE, JOB, NUMBER, WORKER, HAS_LEFT = range(5)
 
 
@@ -96,94 +107,130 @@ class _PoolFunction(NativeFunction):
                 self.call(self.pool.load(PoolField.YIELD))
 
 
-class _LaunchLoop:
-    """Emits one thread's part in a job. Only the caller has a deadline, and notes times."""
+class _Participant:
+    """Emits one thread's part in a job."""
 
-    def __init__(self, k: _PoolFunction, job: Memory, slot: Int, deadline: Value | None) -> None:
-        self.k, self.job, self.slot, self.deadline = k, job, slot, deadline
+    def __init__(self, k: _PoolFunction, job: Memory, slot: Int) -> None:
+        self.k, self.job, self.slot = k, job, slot
         self.values = k.memory(job.load(JobField.VALUES))
         self.slot_count = job.load(JobField.SLOT_COUNT)
         self.scratch = job.load(JobField.SCRATCH) + job.load(JobField.SCRATCH_STRIDE) * slot
-        self.earlier_tasks, self.stop = k.variable(0), k.variable(0)
 
-    def emit(self) -> Value:
-        """Gives whether the thread stopped early, because of the deadline or a cancellation."""
-        k, job = self.k, self.job
-        with k.loop(0, job.load(JobField.LAUNCH_COUNT)) as number:
-            launch = k.memory(job.load(JobField.LAUNCHES)).at(number * len(LaunchField))
-            fields = LaunchField.UNITS, LaunchField.GRAIN, LaunchField.TASKS
-            units, grain, tasks = (self.values.load(launch.load(field)) for field in fields)
-            # A lone task is the caller's: a worker would only drag its data to another core.
-            with k.when((tasks > 1) | k.value(self.slot).equals(0)):
-                self._await_launch(number)
-                self._run_tasks(launch, number + 1, units, grain, tasks)
-            self.earlier_tasks.value += tasks
-            k.leave_if(self.stop.value > 0)
-        if self.deadline is not None:
-            with k.when(self.stop.value.equals(0)):
-                self._await_launch(job.load(JobField.LAUNCH_COUNT))
-        return self.stop.value > 0
+    def size(self, number: Value, field: LaunchField) -> Value:
+        return self.values.load(self._launch(number).load(field))
 
-    def _check_stop(self) -> None:
-        self.stop.value = self.k.atomic_load(self.job.at(JobField.CANCELLED))
-        if self.deadline is not None:
-            now = self.k.now(self.job.at(JobField.TIMESPEC))
-            self.stop.value |= (now > self.deadline).cast(I64)
+    def _launch(self, number: Value) -> Memory:
+        return self.k.memory(self.job.load(JobField.LAUNCHES)).at(number * len(LaunchField))
 
-    def _await_launch(self, number: Value) -> None:
-        """Wait until all launches before this one have finished."""
-        k, job = self.k, self.job
-        with k.spinning():
-            k.leave_if(k.atomic_load(job.at(JobField.FINISHED_TASKS)) >= self.earlier_tasks.value)
-            self._check_stop()
-            k.leave_if(self.stop.value > 0)
-        if self.deadline is not None:
-            times = job.load(JobField.TIMESTAMPS)
-            with k.when((times > 0) & self.stop.value.equals(0)):
-                with k.when(k.memory(times).load(number).equals(0)):  # A resumed job has it.
-                    k.memory(times).store(number, k.now(job.at(JobField.TIMESPEC)))
+    def forget_scratch(self) -> None:
+        """Tells kernels that scratch holds nothing of use."""
+        self.k.memory(self.scratch).store(0, -1)
 
-    def _run_tasks(
-        self, launch: Memory, epoch: Value, units: Value, grain: Value, tasks: Value
-    ) -> None:
+    def run_task(self, number: Value, task: Int) -> None:
+        launch, grain = self._launch(number), self.size(number, LaunchField.GRAIN)
+        first = grain * task
+        last = (first + grain).minimum(self.size(number, LaunchField.UNITS))
+        function, parameters = map(launch.load, (LaunchField.FUNCTION, LaunchField.PARAMETERS))
+        self.k.call(function, self.values, parameters, first, last, self.scratch)
+
+    def run_tasks(self, has_to_stop: Callable[[], Value]) -> Value:
+        """Gives how many it ran. Their launch cannot end before that number is accounted for."""
         k = self.k
-        k.memory(self.scratch).store(0, -1)  # This tells kernels that scratch holds nothing of use.
-        taken = k.variable(0)
+        taken, stop = k.variable(0), k.variable(k.value(0) > 0)
         with k.loop(0, self.slot_count) as distance:
             owner = (distance + self.slot) % self.slot_count
+            queue, is_own = _slot(self.job, owner).at(SlotField.QUEUE), distance.equals(0)
             with k.forever():
-                k.leave_if(self.stop.value > 0)
-                task = self._take_task(owner, distance.equals(0), epoch, tasks)
-                k.leave_if(task < 0)
-                first, parameters = task * grain, launch.load(LaunchField.PARAMETERS)
-                last, function = (first + grain).minimum(units), launch.load(LaunchField.FUNCTION)
-                k.call(function, self.values, parameters, first, last, self.scratch)
-                taken.value += 1
-                self._check_stop()
-        with k.when(taken.value > 0):
-            k.atomic_add(self.job.at(JobField.FINISHED_TASKS), taken.value)
+                seen = k.atomic_load(queue)
+                number, front, end = _unpacked(seen)
+                k.leave_if(stop.value | (front >= end))
+                left = where(is_own, seen + (1 << _COUNT_BITS), seen - 1)
+                with k.when(k.compare_and_swap(queue, seen, left)):
+                    with k.when(taken.value.equals(0)):
+                        self.forget_scratch()
+                    self.run_task(number, where(is_own, front, end - 1))
+                    taken.value += 1
+                    stop.value = has_to_stop()
+        return taken.value
 
-    def _take_task(self, owner: Value, is_own: Value, epoch: Value, tasks: Value) -> Value:
-        """A task from the share of the slot `owner`, or -1 if none is left.
 
-        A slot's queue is one word: the epoch of a launch, and how many tasks are gone from the
-        front and from the back. A queue of an older epoch counts as full, so nobody resets it.
-        """
-        k, slots = self.k, self.job.load(JobField.SLOT_COUNT)
-        first, end = (((tasks * n + slots - 1) // slots) for n in (owner, owner + 1))
-        word = _slot(self.job, owner).at(SlotField.QUEUE)
-        task = k.variable(-1)
-        with k.forever():
-            k.leave_if(first.equals(end))
-            seen = k.atomic_load(word)
-            queue = seen.maximum(epoch << 2 * _COUNT_BITS)
-            front, back = (queue >> _COUNT_BITS) & MOST_TASKS, queue & MOST_TASKS
-            k.leave_if(((seen >> 2 * _COUNT_BITS) > epoch) | (first + front + back >= end))
-            step = is_own.cast(I64) * MOST_TASKS + 1  # One more from the front, or from the back.
-            with k.when(k.compare_and_swap(word, seen, queue + step)):
-                task.value = where(is_own, first + front, end - 1 - back)
-            k.leave_if(task.value >= 0)
-        return task.value
+def _unpacked(queue: Value) -> tuple[Value, Value, Value]:
+    return queue >> 2 * _COUNT_BITS, (queue >> _COUNT_BITS) & MOST_TASKS, queue & MOST_TASKS
+
+
+def _serve(k: _PoolFunction, job: Memory, slot: Value) -> None:
+    """A worker's part in a job."""
+    worker = _Participant(k, job, slot)
+
+    def is_over() -> Value:
+        return k.atomic_load(job.at(JobField.IS_OVER)) > 0
+
+    with k.forever():
+        with k.spinning():
+            _, front, end = _unpacked(k.atomic_load(_slot(job, slot).at(SlotField.QUEUE)))
+            k.leave_if((front < end) | is_over())
+        k.leave_if(is_over())
+        k.atomic_add(job.at(JobField.FINISHED_TASKS), worker.run_tasks(is_over))
+
+
+def _lead(k: _PoolFunction, job: Memory) -> None:
+    """The caller's part in a job, until the table ends or it is time to return to Python."""
+    caller, clock = _Participant(k, job, 0), job.at(JobField.TIMESPEC)
+    now = k.variable(k.now(clock))
+    deadline = now.value + _RETURN_AFTER_NS
+
+    def is_late() -> Value:
+        return k.now(clock) > deadline
+
+    def is_owed() -> Value:
+        return k.atomic_load(job.at(JobField.FINISHED_TASKS)) < job.load(JobField.OWED_TASKS)
+
+    with k.forever():
+        number = job.load(JobField.LAUNCH)
+        k.leave_if((number >= job.load(JobField.LAUNCH_COUNT)) | (now.value > deadline))
+        tasks = caller.size(number, LaunchField.TASKS)
+        with k.when(job.load(JobField.IS_BEGUN).equals(0)):
+            job.store(JobField.IS_BEGUN, 1)
+            job.store(JobField.BEGAN, now.value)
+            with k.when(tasks > 1):
+                _share_out(k, job, number, tasks)
+        with k.when(tasks.equals(1)):  # A worker would only drag its data to another core.
+            caller.forget_scratch()
+            caller.run_task(number, 0)
+        with k.when(tasks > 1):
+            taken = caller.run_tasks(is_late)
+            job.store(JobField.OWED_TASKS, job.load(JobField.OWED_TASKS) - taken)
+            with k.spinning():
+                k.leave_if(~is_owed())
+                k.leave_if(is_late())
+        k.leave_if(is_owed())
+        now.value = k.now(clock)
+        _note_time(k, job, number, now.value)
+        jump = caller.values.load(JUMP)
+        with k.when(jump.differs(0)):
+            caller.values.store(JUMP, 0)
+        job.store(JobField.LAUNCH, number + jump + 1)
+        job.store(JobField.IS_BEGUN, 0)
+
+
+def _share_out(k: _PoolFunction, job: Memory, number: Value, tasks: Value) -> None:
+    slots = job.load(JobField.SLOT_COUNT)
+    job.store(JobField.OWED_TASKS, job.load(JobField.OWED_TASKS) + tasks)
+    with k.loop(0, slots) as owner:
+        first, end = ((tasks * n + slots - 1) // slots for n in (owner, owner + 1))
+        with k.when(first < end):
+            share = (number << 2 * _COUNT_BITS) + (first << _COUNT_BITS) + end
+            k.atomic_store(_slot(job, owner).at(SlotField.QUEUE), share)
+
+
+def _note_time(k: _PoolFunction, job: Memory, number: Value, now: Value) -> None:
+    with k.when(job.load(JobField.TIMES) > 0):
+        row = k.memory(job.load(JobField.TIMES)).at(number * len(TimeField))
+        began, visits = job.load(JobField.BEGAN), row.load(TimeField.VISITS)
+        with k.when(visits.equals(0)):
+            row.store(TimeField.FIRST_START, began)
+        row.store(TimeField.TOTAL, row.load(TimeField.TOTAL) + now - began)
+        row.store(TimeField.VISITS, visits + 1)
 
 
 def _slot(job: Memory, number: Value) -> Memory:
@@ -197,13 +244,12 @@ def caller_function(target: Target) -> NativeFunction:
     k.pool = k.memory(job.load(JobField.POOL))
     with k.when(action.equals(JobAction.START)):
         _start(k, job)
-    unfinished = k.variable(k.value(0) > 0)
-    with k.when(action.equals(JobAction.ABANDON)):
-        k.atomic_store(job.at(JobField.CANCELLED), 1)
-    with k.otherwise():
-        deadline = k.now(job.at(JobField.TIMESPEC)) + _RETURN_AFTER_NS
-        unfinished.value = _LaunchLoop(k, job, 0, deadline).emit()
-    with k.when(~unfinished.value & job.load(JobField.COMPLETE).equals(0)):
+    is_abandoned = action.equals(JobAction.ABANDON)
+    with k.when(~is_abandoned):
+        _lead(k, job)
+    has_ended = is_abandoned | (job.load(JobField.LAUNCH) >= job.load(JobField.LAUNCH_COUNT))
+    with k.when(has_ended & job.load(JobField.COMPLETE).equals(0)):
+        k.atomic_store(job.at(JobField.IS_OVER), 1)
         _release_workers(k, job)
         job.store(JobField.COMPLETE, 1)
     return k
@@ -212,8 +258,8 @@ def caller_function(target: Target) -> NativeFunction:
 def _start(k: _PoolFunction, job: Memory) -> None:
     """Reset the job, and offer its slots to workers that no other job has."""
     slot_count = job.load(JobField.SLOT_COUNT)
-    for field in (JobField.CANCELLED, JobField.FINISHED_TASKS, JobField.COMPLETE):
-        job.store(field, 0)
+    for name in ("IS_OVER", "FINISHED_TASKS", "COMPLETE", "LAUNCH", "IS_BEGUN", "OWED_TASKS"):
+        job.store(JobField[name], 0)
     with k.loop(0, slot_count) as number:
         initial = {SlotField.JOB: k.address(job), SlotField.NUMBER: number}
         for word in SlotField:
@@ -262,7 +308,7 @@ def worker_function(target: Target) -> NativeFunction:
             with k.when(k.compare_and_swap(wake_flag, offer, WakeFlag.BUSY)):
                 slot = k.memory(offer)
                 job = k.memory(slot.load(SlotField.JOB))
-                _LaunchLoop(k, job, slot.load(SlotField.NUMBER), deadline=None).emit()
+                _serve(k, job, slot.load(SlotField.NUMBER))
                 k.atomic_store(wake_flag, WakeFlag.IDLE)
                 k.atomic_store(slot.at(SlotField.HAS_LEFT), 1)
         with k.otherwise(), k.when(k.compare_and_swap(wake_flag, WakeFlag.IDLE, WakeFlag.ASLEEP)):

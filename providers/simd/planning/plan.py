@@ -1,7 +1,8 @@
 """A plan under construction: the launches so far, and where their tensors lie."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer, Layout
@@ -27,6 +28,10 @@ class SimdLaunch:
     flops: Size = 0
     is_needed: Size = 1
     """It is 0 in the runs that skip the launch, and otherwise 1."""
+    repeats: Size = 1
+    """Roughly how often the loops around it run it."""
+    keeps_alive: Sequence[Buffer] = ()
+    """Buffers that it does not touch, but that no other may share memory with at this point."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,14 @@ class SimdPlan(LaunchPlan):
         kernel = describe(bind)
         names = tuple(dict.fromkeys(origins))
         self.launches.append(SimdLaunch(kernel, bind.buffers, bind.check_messages, names, flops))
+
+    @contextmanager
+    def only_if(self, flag: Size) -> Iterator[None]:
+        """The block's launches are skipped in the runs in which the flag is 0."""
+        first = len(self.launches)
+        yield
+        if flag != 1:
+            self.launches[first:] = (replace(x, is_needed=flag) for x in self.launches[first:])
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         self.layout.place(step.output, self.layout.natural_order(step) if order is None else order)

@@ -1,9 +1,10 @@
 """Runs the passes, and chooses the launches for what they give."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
+from mortise.compiler.ir.control_flow import Body, Branches, Loop, RegionResult
 from mortise.compiler.passes import run_passes
 from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
 from mortise.compiler.passes.options import PassOptions
@@ -22,43 +23,62 @@ from mortise.providers.simd.planning.convolutions import plan_convolution, plan_
 from mortise.providers.simd.planning.gemm import pack_weights, plan_gemm
 from mortise.providers.simd.planning.patches import patch_schedules
 from mortise.providers.simd.planning.plan import SimdLaunch, SimdOptions, SimdPlan
+from mortise.providers.simd.planning.regions import RegionPlanner
 
 
 def plan_launches(
     graph: StageGraph, target: Target, slabs: Slabs, options: SimdOptions
 ) -> list[SimdLaunch]:
     pack = partial(pack_weights, SimdPlan(Layout(StageIR([])), target, slabs, options))
-    pass_options = replace(_pass_options(target, options), pack_weights=pack)
-    ir = run_passes(graph.outputs, pass_options, graph.dump)
+    planner = _Planner(graph, replace(_pass_options(target, options), pack_weights=pack))
+    ir = run_passes(graph.outputs, planner.options, graph.dump)
     plan = SimdPlan(Layout(ir, graph.output_parent_shapes), target, slabs, options)
-    convolutions = [work for work in ir.steps if isinstance(work, ConvProblem)]
-    patches = patch_schedules(plan, convolutions, graph.exact_nodes)
-
-    def launch_routine(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
-        plan.launch(lambda bind: RoutineTasks(describe(bind)), origins)
-
-    for work in ir.steps:
-        first = len(plan.launches)
-        match work:
-            case Step(anchor=None):
-                plan.compute(work)
-            case Step():
-                plan_procedure(RoutinePlanner(target.lanes, 1, plan.compute, launch_routine), work)
-            case MatMulProblem():
-                plan_gemm(plan, work)
-            case ConvProblem():
-                plan_convolution(plan, work, patches.get(work.step.output))
-            case InvertedResidualProblem():
-                plan_inverted_residual(plan, work)
-            case AttentionProblem():
-                plan.layout.place(work.step.output, work.axis_order)
-                kernel = partial(FusedAttention.of, work, target)
-                plan.launch(kernel, work.step.all_origins, work.flops)
-            case _:
-                raise TypeError(f"no schedule for {type(work).__name__}")
-        if (flag := has_work(work)) != 1:
-            plan.launches[first:] = (replace(x, is_needed=flag) for x in plan.launches[first:])
+    planner.plan_steps(plan, ir)
     return plan.launches
+
+
+@dataclass(frozen=True)
+class _Planner:
+    graph: StageGraph
+    options: PassOptions
+
+    def _run_passes(self, body: Body) -> StageIR:
+        return run_passes(body.outputs, self.options, self.graph.dump.new_subfolder("body"))
+
+    def plan_steps(self, plan: SimdPlan, ir: StageIR) -> None:
+        convolutions = [work for work in ir.steps if isinstance(work, ConvProblem)]
+        patches = patch_schedules(plan, convolutions, self.graph.exact_nodes)
+        regions = RegionPlanner(plan, ir, self._run_passes, self.plan_steps)
+
+        def launch_routine(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
+            plan.launch(lambda bind: RoutineTasks(describe(bind)), origins)
+
+        routines = RoutinePlanner(plan.target.lanes, 1, plan.compute, launch_routine)
+        for work in ir.steps:
+            with plan.only_if(has_work(work)):
+                match work:
+                    case Step(anchor=None):
+                        plan.compute(work)
+                    case Step(anchor=Loop() as loop):
+                        regions.plan_loop(work, loop)
+                    case Step(anchor=Branches() as branches):
+                        regions.plan_branches(work, branches)
+                    case Step(anchor=RegionResult()):
+                        pass  # Its region has written it.
+                    case Step():
+                        plan_procedure(routines, work)
+                    case MatMulProblem():
+                        plan_gemm(plan, work)
+                    case ConvProblem():
+                        plan_convolution(plan, work, patches.get(work.step.output))
+                    case InvertedResidualProblem():
+                        plan_inverted_residual(plan, work)
+                    case AttentionProblem():
+                        plan.layout.place(work.step.output, work.axis_order)
+                        kernel = partial(FusedAttention.of, work, plan.target)
+                        plan.launch(kernel, work.step.all_origins, work.flops)
+                    case _:
+                        raise TypeError(f"no schedule for {type(work).__name__}")
 
 
 def _pass_options(target: Target, options: SimdOptions) -> PassOptions:

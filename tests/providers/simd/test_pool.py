@@ -14,11 +14,13 @@ from numpy.testing import assert_array_equal
 from mortise.compiler.dtypes import I64
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.dispatch import (
+    JUMP,
     MOST_TASKS,
     RECORD_WORDS,
     JobAction,
     JobField,
     PoolField,
+    TimeField,
     WakeFlag,
     WorkerField,
 )
@@ -68,9 +70,9 @@ class Job:
         self._records = [np.zeros((units + 1, 6), np.int64) for units, _ in launches]
         self.units = [records[:-1] for records in self._records]
         numbers = [n for units, grain in launches for n in (units, grain, -(-units // grain))]
-        self._values = np.array([0, *numbers], np.int64)
+        self._values = np.array([0, 0, *numbers], np.int64)
         rows = [
-            [probe().address, address_of(records), 3 * n + 1, 3 * n + 2, 3 * n + 3]
+            [probe().address, address_of(records), 3 * n + 2, 3 * n + 3, 3 * n + 4]
             for n, records in enumerate(self._records)
         ]
         self._table = np.array(rows, np.int64)
@@ -279,29 +281,37 @@ def test_a_long_job_returns_to_python_and_resumes_where_it_was():
 
 
 @forked
-def test_timestamps_are_those_of_the_first_visit_to_each_launch():
+def test_a_launch_that_is_resumed_counts_as_one_visit():
     shared_pool().grow(1)
-    job, times = Job(2, (2, 1), (4, 1)), np.zeros(3, np.int64)
-    job.record[JobField.TIMESTAMPS] = address_of(times)
+    job, times = Job(2, (2, 1), (4, 1)), np.zeros((2, len(TimeField)), np.int64)
+    job.record[JobField.TIMES] = address_of(times)
     job.units[0][:, HELD] = 1
     starting = in_background(job.call, JobAction.START)
     wait_until(job.units[0][:, STARTED].all)
     job.units[0][0, HELD] = 0
     assert not starting.result()
-    first, *others = times
-    assert first
-    assert not any(others)
+    between = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
     job.units[0][1, HELD] = 0
     job.run(JobAction.RESUME)
-    assert times[0] == first
-    assert times.all()
+    starts, totals, visits = times.T
+    assert starts[0] < between < starts[0] + totals[0] <= starts[1]
+    assert_array_equal(visits, 1)
+
+
+@forked
+def test_a_launch_may_skip_others():
+    shared_pool().grow(1)
+    job = Job(2, (1, 1), (9, 1), (9, 1), (9, 1))
+    job._values[JUMP] = 2
+    job.run()
+    assert [units[:, RUNS].sum() for units in job.units] == [1, 0, 0, 9]
 
 
 @forked
 def test_abandoning_waits_for_the_running_task_and_skips_the_rest():
     job = start_with_a_worker_held((20, 3))
     abandoning = in_background(job.call, JobAction.ABANDON)
-    wait_until(lambda: job.record[JobField.CANCELLED])
+    wait_until(lambda: job.record[JobField.IS_OVER])
     assert not job.record[JobField.COMPLETE]
     job.units[0][1, HELD] = 0
     assert abandoning.result()

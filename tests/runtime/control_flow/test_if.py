@@ -64,11 +64,11 @@ def test_a_condition_on_a_shape_may_change_the_rank(compilations):
 
 def test_a_condition_on_computed_data_compiles_what_follows_only_once(provider, compilations):
     session = open_session(provider, branching("", "s = ReduceSum(x) c = Greater(s, one)"))
-    assert owners(session) == [provider, "runtime", provider]
+    assert owners(session) == ([SIMD] if provider == SIMD else [provider, "runtime", provider])
     for length in range(2, 12):
         x = np.full(length, 0.2 + 1e-3, np.float32)
         assert_allclose(session.run(None, {"x": x})[0], expected(x, length >= 5), 1e-6)
-    assert len(compilations) == 4
+    assert len(compilations) == (1 if provider == SIMD else 4)
 
 
 @pytest.mark.parametrize("taken", [True, False])
