@@ -53,9 +53,11 @@ class Compilation:
     origin: str = ""
     """The nodes that new tensors are attributed to, for messages and profiles but not for code."""
     shape_reads: Iterator[int] = field(default_factory=count)
-    """Numbers the current node's calls of `read_sizes`."""
+    """Numbers the current node's calls of `read_sizes` and `kept`."""
     computed_shapes: Mapping[int, Tensor] = field(default_factory=dict)
     """By that number, the tensors that an earlier stage has computed for the current node."""
+    kept: dict[int, Tensor] = field(default_factory=dict)
+    """Likewise, those that the next stage should be given if the current node has to wait."""
     shape_values: dict[Expr, Expr] = field(default_factory=dict)
     """The elements of shape tensors that have been evaluated so far."""
     shared_maps: dict[object, Tensor] = field(default_factory=dict)
@@ -70,7 +72,7 @@ class Compilation:
             _current.reset(token)
 
     def for_node(self, computed_shapes: Mapping[int, Tensor]) -> Self:
-        return replace(self, shape_reads=count(), computed_shapes=computed_shapes)
+        return replace(self, shape_reads=count(), computed_shapes=computed_shapes, kept={})
 
 
 def current() -> Compilation:

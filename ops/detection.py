@@ -5,6 +5,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reshape
 from mortise.compiler.ir.procedures import Suppression, sort_key, true_positions
 from mortise.compiler.ir.scalar import Expr, at_least, size_value, trusted_position
+from mortise.compiler.ir.shape_tensors import kept
 from mortise.compiler.ir.tensor import Tensor, elementwise, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, unflatten
@@ -60,7 +61,7 @@ def non_max_suppression(
         full(scores.shape, True, BOOL) if floor is None else scores > as_scalar(floor, F32),
         threshold,
     )
-    chosen = Tensor((images, classes, minimum(limit, count)), I64, Suppression(operands))
+    chosen = kept(Tensor((images, classes, minimum(limit, count)), I64, Suppression(operands)))
     found = true_positions(reshape(chosen, [chosen.size]) >= 0)
 
     def element(at: Shape) -> Expr:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import load_or, narrow, reshape
-from mortise.compiler.ir.scalar import Expr, in_bounds, when
+from mortise.compiler.ir.scalar import Expr, at_least, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
@@ -58,8 +58,21 @@ def _continued(x: Tensor, befores: list[Size], afters: list[Size], mode: str) ->
     def element(at: Shape) -> Expr:
         moved = _moved(at, befores)
         folded = [_brought_inside(i, *axis, mode) for i, axis in zip(moved, axes, strict=True)]
-        # The second load alone is enough, but the first reads whole vectors.
-        return when(in_bounds(moved, x.shape), x[moved], x[folded])
+        if not axes or 0 in x.shape:
+            return x[folded]
+        # That position alone is enough, but along the last axis these read whole vectors.
+        index, (length, before, after) = moved[-1], axes[-1]
+        places = {
+            "edge": (0, length - 1),
+            "reflect": (-index, 2 * length - 2 - index),
+            "wrap": (index + length, index - length),
+        }[mode]
+        is_near = mode == "edge" or (
+            guards.is_less(before, length) and guards.is_less(after, length)
+        )
+        left, right = (x[*folded[:-1], n if is_near else folded[-1]] for n in places)
+        outside = when(at_least(index, 0), right, left)
+        return when(in_bounds([index], [length]), x[*folded[:-1], index], outside)
 
     return tabulate([sum(axis) for axis in axes], element)
 

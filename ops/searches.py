@@ -13,6 +13,7 @@ from mortise.compiler.ir.procedures import (
     true_positions,
 )
 from mortise.compiler.ir.scalar import Expr, at_least, size_value
+from mortise.compiler.ir.shape_tensors import kept
 from mortise.compiler.ir.tensor import Tensor, elementwise, from_sizes, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten, unflatten
@@ -88,7 +89,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     along = axis_of(axis or 0, data.rank)
     length, columns = data.shape[along], _rows(data, along)
     keys = tabulate(columns.shape[::-1], lambda at: sort_key(columns[at[::-1]]))
-    order = _order(keys)
+    order = kept(_order(keys))
     ranked = take(keys, order)
     previous = tabulate(keys.shape, lambda at: ranked[maximum(at[0] - 1, 0), at[1]])
     differs = reduce("or", ranked.differs(previous), [1], keep=False)

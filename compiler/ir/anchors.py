@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mortise.compiler.compilation import current
 from mortise.compiler.dtypes import F32, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import broadcast_to, load_or, narrow, reshape
 from mortise.compiler.ir.scalar import Expr
-from mortise.compiler.ir.tensor import Anchor, Tensor, broadcast_shapes, fold, settled
+from mortise.compiler.ir.tensor import Anchor, Input, Tensor, broadcast_shapes, fold, settled
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative
@@ -115,17 +116,37 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return reshape(result, (*batch, *a.shape[-2:-1], *b.shape[1:][-1:]))
 
 
+def _useful_taps(window: Window, have: Size, outputs: Size, weights: Size) -> tuple[int, Size]:
+    """If large filters meet this run's input with a single tap, guards keep it that way.
+
+    There is no guard otherwise, since the general code serves such inputs too.
+    """
+    first, count = window.useful_taps(have, outputs)
+    is_known = all(isinstance(n, int) for n in (window.length, window.before, weights))
+    if count == 1 or not is_known or current().guards.relaxation.choices:
+        return first, count
+    tap, now = window.useful_taps(guards.hint(have), guards.hint(outputs))
+    if now != 1 or guards.hint(weights) < WORTH_A_GUARD:
+        return first, count
+    current().guards.choices.append(tap)
+    guards.is_less(window.source(outputs - 1, tap - 1), 0)
+    guards.is_less(window.source(0, tap + 1), have)
+    return tap, 1
+
+
 def convolve(
     x: Tensor, weights: Tensor, windows: tuple[Window, ...], lengths: Shape, groups: int
 ) -> Tensor:
     """A convolution whose result has the spatial `lengths`."""
     if groups < 1 or not guards.is_equal(weights.shape[0] % groups, 0):
         raise guards.invalid("{} filters cannot form {} groups", weights.shape[0], groups)
+    if isinstance(weights.form, Input):  # Their number picks the tile, and hardly ever changes.
+        weights = narrow(weights, 0, 0, guards.pin(weights.shape[0]))
     channels = weights.shape[1] * groups
     guards.require_equal(x.shape[1], channels, "the channels of the input and of the filters")
-    shape = settled((x.shape[0], weights.shape[0], *lengths))
+    shape, size = settled((x.shape[0], weights.shape[0], *lengths)), weights.size
     for axis, window in enumerate(windows, 2):
-        first, count = window.useful_taps(x.shape[axis], shape[axis])
+        first, count = _useful_taps(window, x.shape[axis], shape[axis], size)
         if count != window.length:
             weights = narrow(weights, axis, first, count)
             before = window.before - first * window.dilation

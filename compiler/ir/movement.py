@@ -113,4 +113,4 @@ def reduce(combine: str, x: Tensor, axes: Sequence[int], *, keep: bool = True) -
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     powers = (x - reduce("maximum", x, axes)).call("exp")
-    return powers / reduce("add", powers, axes)
+    return powers * (1 / reduce("add", powers, axes))

@@ -189,6 +189,13 @@ def when(condition: Expr, chosen: Expr | Number, otherwise: Expr | Number) -> Ex
     return condition.apply("when", condition, chosen, otherwise)
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that all have to hold for this one to."""
+    if condition.operation != "and":
+        return [condition]
+    return [part for operand in condition.operands for part in conjuncts(operand)]
+
+
 def checked_position(value: Expr, extent: Size, message: str) -> Size:
     """A position along an axis, taken from data. Negative values count from the end."""
     value = value.cast(I64)

@@ -12,7 +12,7 @@ from mortise.compiler.ir import scalar
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative, Rewriter, SizeValue
-from mortise.compiler.ir.tensor import Concat, Input, Map, Reduce, Tensor
+from mortise.compiler.ir.tensor import Concat, Input, Map, Reduce, Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.limits import MOST_SHAPE_TENSOR_ELEMENTS
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum
@@ -56,6 +56,17 @@ def read_sizes(tensor: Tensor) -> list[Size]:
         if is_static(tensor):
             return [int(value) for value in interpret([tensor])[0].flat]
         raise NeedsData(tensor, read) from None
+
+
+def kept(tensor: Tensor) -> Tensor:
+    """For a costly tensor on the way to `read_sizes`, which the next stage is then given."""
+    compilation = current()
+    read = next(compilation.shape_reads)
+    if (given := compilation.computed_shapes.get(read)) is None:
+        return compilation.kept.setdefault(read, tensor)
+    for lengths in zip(given.shape, tensor.shape, strict=True):
+        guards.require_equal(*lengths, "the lengths in two stages")
+    return tabulate(tensor.shape, given.__getitem__)
 
 
 class _ShapeEvaluator:

@@ -6,15 +6,27 @@ for the value of an expression there.
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from mortise.compiler.dtypes import F32, FLOATS_16, I32, I64, INTEGERS, working_type
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Const, Expr, NonNegative, RangeCheck, Read, Result, SizeValue
+from mortise.compiler.ir.scalar import (
+    Const,
+    Expr,
+    NonNegative,
+    RangeCheck,
+    Read,
+    Result,
+    SizeValue,
+    conjuncts,
+    when,
+)
 from mortise.compiler.kernel import elementary, strided, vector_math
 from mortise.compiler.kernel.builder import Int, KernelBuilder, Memory, Value
 from mortise.compiler.kernel.conversions import convert, from_storage, storage_type, to_storage
@@ -108,6 +120,10 @@ class Emitter:
             strided.store(start, stride, bits.splat(self.lanes), self.mask)
         else:
             memory.store(self.size(offset), bits, self.mask)
+
+    def first_offset(self, read: Read) -> Int:
+        """Of the first lane, if the lanes are neighbours in memory."""
+        return self._first(read.offset, 1)
 
     def size(self, size: Size) -> Int:
         if isinstance(size, int) or not varies(size):
@@ -226,6 +242,14 @@ class Emitter:
 
     def _choose(self, expr: Expr) -> Value:
         k = self.k
+        test, chosen, otherwise = expr.operands
+        own = [part for part in conjuncts(test) if self.along in part.indices]
+        shared = [part for part in conjuncts(test) if part not in own]
+        if shared and own and isinstance(otherwise, Const):
+            # A branch for what all lanes share leaves a mask that many loads can use.
+            self.value(varying := reduce(operator.and_, own))
+            inner = when(varying, chosen, otherwise)
+            return self.value(when(reduce(operator.and_, shared), inner, otherwise))
         condition = self.value(expr.operands[0])
         lanes = self.lanes if self.along in expr.indices else 1
         result = k.variable(k.value(0, working_type(expr.dtype), lanes))

@@ -99,6 +99,17 @@ def _without_nan_guard(guarded: Tensor, inside: set[Tensor]) -> Tensor | None:
     return None
 
 
+def _quotient(tensor: Tensor, inside: set[Tensor]) -> tuple[Expr, ...]:
+    """The dividend and the divisor, also of a product with a reciprocal."""
+    match _operation(tensor, "multiply"):
+        case (dividend, Load(tensor=reciprocal) as factor):
+            match _operation(reciprocal, "divide"):
+                case (Const(value=1), _):
+                    inside.add(reciprocal)
+                    return dividend, definition(factor).operands[1]
+    return _operation(tensor, "divide")
+
+
 def _softmax_input(weights: Tensor, inside: set[Tensor]) -> Tensor | None:
     def row_statistic(operands: tuple[Expr, ...], combine: str) -> Tensor | None:
         """For `(x, combine(x))` along the last axis, `x`."""
@@ -115,7 +126,7 @@ def _softmax_input(weights: Tensor, inside: set[Tensor]) -> Tensor | None:
         inside.add(reduced)
         return x if reduced.shape == (*x.shape[:-1], 1) else None
 
-    powers = row_statistic(_operation(weights, "divide"), "add")
+    powers = row_statistic(_quotient(weights, inside), "add")
     exponent = _operation(powers, "exp")
     shifted = _aligned(exponent[0], weights) if exponent else None
     if powers is None or shifted is None or weights.dtype != F32:

@@ -11,9 +11,13 @@ from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.schedule.steps import StageIR
 from mortise.compiler.sizes import guards
-from mortise.compiler.sizes.symbolic import maximum, product
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.symbolic import maximum, nonnegative, product
 
 _FEW_ROWS = 2
+
+_FEW_TERMS, _FEW_COLUMNS, _MANY_ROWS = 8, 4, 64
+"""Such a constant matrix, as in a colour transform, fills no vector, but the rows do."""
 
 
 def expand_thin_products(ir: StageIR, options: PassOptions) -> StageIR:
@@ -29,7 +33,9 @@ def _is_thin(form: MatMul) -> bool:
     # A constant that is broadcast to an open batch size is not static, but its matrices are.
     first = (0,) * (right.rank - 2)
     if is_static(tabulate(right.shape[-2:], lambda at: right[*first, *at])):
-        return False
+        depth, columns = right.shape[-2:]
+        is_tiny = nonnegative(_FEW_TERMS - depth) and nonnegative(_FEW_COLUMNS - columns)
+        return is_tiny and estimate(product(left.shape[:-1])) >= _MANY_ROWS
     if 1 in right.shape[-2:]:
         return True
     moving = right[right.position].indices

@@ -29,9 +29,12 @@ _PSEUDO_INPUTS = {RUN_NUMBER: "the run's number", LOOP_ROOM: "the room for itera
 _NARROW, _MANY_ROWS = 8, 2048
 """An input with at least this many rows, each shorter than that, is compiled for their length."""
 
+_FEW_CHANNELS, _MANY_PIXELS = 4, 12_000
+"""The same for an inner axis, such as an image's colours. A KV cache has fewer for each token."""
+
 
 class ComputedShape(NamedTuple):
-    """Names the tensor that a node asked `read_sizes` for, where only a kernel can compute it."""
+    """Names a tensor that a node gave to `read_sizes` or `kept`, and gets in the next stage."""
 
     node: Node
     read: int
@@ -152,10 +155,15 @@ def _input_shapes(
 
 
 def _pin_if_narrow(shape: Sequence[Size], guards: GuardSet) -> None:
-    """Kernels take an unknown last axis to be long, and would leave most of each vector idle."""
+    """Kernels take an unknown axis to be long, and would leave most of each vector idle."""
     length, rows = shape[-1], product(shape[:-1])
     if not isinstance(length, int) and is_less(maximum(length - _NARROW, _MANY_ROWS - 1 - rows), 0):
         guards.choices.append(pin(length))
+    for length in shape[1:-1]:
+        now = guards.hint(length)
+        is_large = guards.hint(product(shape)) >= now * _MANY_PIXELS
+        if not isinstance(length, int) and 1 < now <= _FEW_CHANNELS and is_large:
+            guards.choices.append(pin(length))
 
 
 def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
@@ -176,8 +184,9 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
         if any(name not in values for name in needs):
             result.waiting.append(node)
             continue
+        compilation = result.compilation.for_node(computed.get(node, {}))
         try:
-            with result.compilation.for_node(computed.get(node, {})).active():
+            with compilation.active():
                 if is_branching:
                     pending += reversed(taken_branch(node, values[needs[0]]))
                 elif is_region(node):
@@ -185,7 +194,8 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
                 else:
                     values.update(lower(node, {name: values[name] for name in needs}).items())
         except NeedsData as need:
-            values[ComputedShape(node, need.read)] = need.tensor
+            for read, tensor in {**compilation.kept, need.read: need.tensor}.items():
+                values[ComputedShape(node, read)] = tensor
             result.waiting.append(node)
         except IndexOverflow:  # The stage retries with a lower nesting limit.
             raise

@@ -1,41 +1,31 @@
 """Fused maps and reductions: elementwise chains, copies, gathers, pools, softmaxes and norms."""
 
-import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
-import numpy as np
-
-from mortise.compiler.dtypes import F32, F64, working_type
-from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr, Read, walk
-from mortise.compiler.ir.tensor import identity_of
-from mortise.compiler.kernel.builder import Int, Memory, Value
-from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
+from mortise.compiler.ir.scalar import NonNegative, Read, find
+from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.kernel.summation import Totals
 from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.loops import LoopNest
-from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along
 from mortise.compiler.sizes.symbolic import Index, Min, Size
+from mortise.providers.simd.kernels.row_passes import RowPasses, has_branches, is_unrolled
 from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
 _BLOCK_VECTORS = 64
 """A long row is cut into units of this many vectors, so that threads can share it."""
-_GROUP = 4
-"""So many terms are combined before they join the running result, whose latency that hides."""
-_MOST_UNROLLED_COST = 400
-"""A 5x5 window fits. Unrolled, its terms share their tests for padding."""
-_LONGEST_PLAIN_SUM = 16
-"""Terms for each lane. A longer sum of float32, and every mean, is accumulated in float64."""
-_WORTH_KEEPING = 3
-"""An expression that costs more is kept in scratch from one pass over a row to the next."""
-_LONGEST_KEPT_ROW = 1 << 16
+_JAMMED = 4
+"""So many rows or vectors of a long reduction go through its loop together, and share loads."""
+
+_STRIP_ROWS = 8
+"""More rows would share a vector's masks further, but compete for the sets of L1."""
+
+_MOST_INTERLEAVED, _DEAREST_JAMMED = 8, 80
+"""An axis that lies within the lanes' stride is unrolled, if it is this short and this cheap."""
 
 
 @dataclass(frozen=True)
@@ -65,26 +55,64 @@ class VectorLoops:
 
         return min(reversed(nest.outer + nest.inner), key=cost, default=None)
 
-    @property
-    def _rows(self) -> list[Index]:
-        return [index for index in self.nest.outer if index is not self.along]
+    @cached_property
+    def _jam(self) -> tuple[Index, int] | None:
+        """An outer index, and how many of its steps are computed together."""
+        nest, along = self.nest, self.along
+        if along is None or along in nest.inner:
+            return None
+        rows = [index for index in nest.outer if index is not along]
+        offsets = [x.offset for x in nest.exprs if isinstance(x, Read) and along in x.indices]
+        is_cheap = cost_of(*nest.exprs) <= _DEAREST_JAMMED
+        if is_cheap and is_unrolled(nest):
+            for index in rows:
+                is_short = isinstance(index.extent, int) and index.extent <= _MOST_INTERLEAVED
+                strides = ((stride_along(x, index), stride_along(x, along)) for x in offsets)
+                if is_short and (1, index.extent) in strides:
+                    return index, estimate(index.extent)
+        elif is_cheap:
+            terms = find(Read, *(each.body for each in nest.reductions))
+            shared = [
+                x for x in terms if along in x.indices and not x.indices.isdisjoint(nest.inner)
+            ]
+            for index in reversed(rows):
+                if any(index not in x.indices for x in shared) and not has_branches(nest):
+                    return index, min(_JAMMED, estimate(index.extent))
+            if estimate(along.extent) >= _JAMMED * self.lanes:
+                return along, _JAMMED
+        return None
+
+    @cached_property
+    def _strip(self) -> Index | None:
+        """An outer index to loop over within each vector, so that its masks are made only once."""
+        along = self.along
+        rows = [index for index in self.nest.outer if index is not along]
+        if self._jam or not rows or along is None or self.nest.outer[-1] is not along:
+            return None
+        tests = [x for x in find(NonNegative, *self.nest.exprs) if along in x.indices]
+        is_shared = tests and all(rows[-1] not in test.indices for test in tests)
+        return rows[-1] if is_shared and is_unrolled(self.nest) else None
 
     @property
     def _block(self) -> int:
-        return self.lanes * (_GROUP if self.nest.inner else _BLOCK_VECTORS)
+        return self.lanes * (_BLOCK_VECTORS if is_unrolled(self.nest) else _JAMMED)
 
-    @property
-    def _blocks(self) -> Size:
-        along = self.along
-        return (
-            symbolic.ceil_div(along.extent, self._block)
-            if along and along in self.nest.outer
-            else 1
-        )
+    @cached_property
+    def _steps(self) -> dict[Index, int]:
+        """How far a unit reaches along each outer index. That of the lanes is the last."""
+        steps = {index: 1 for index in self.nest.outer if index is not self.along}
+        steps |= [self._jam] if self._jam else [(self._strip, _STRIP_ROWS)] if self._strip else []
+        if self.along is not None and self.along in self.nest.outer:
+            steps[self.along] = self._block
+        return steps
+
+    @cached_property
+    def _counts(self) -> list[Size]:
+        return [symbolic.ceil_div(index.extent, step) for index, step in self._steps.items()]
 
     @property
     def units(self) -> Size:
-        return symbolic.product(index.extent for index in self._rows) * self._blocks
+        return symbolic.product(self._counts)
 
     @property
     def unit_cost(self) -> Size:
@@ -94,143 +122,47 @@ class VectorLoops:
         return 10 + elements * each // (self.units * self.lanes)
 
     def emit(self, k: TaskBuilder) -> None:
-        along = self.along
-        with k.loop(k.first, k.last) as unit:
-            rest, block = split(unit, k.size(self._blocks))
-            row = Emitter(k).at(k.position(rest, self._rows))
-            if along is None or along in self.nest.inner:
-                _RowPasses(k, self.nest, along).emit(row)
+        with k.each_unit([k.size(count) for count in self._counts]) as digits:
+            firsts = {i: n * self._steps[i] for i, n in zip(self._steps, digits, strict=True)}
+            if self.along is None or self.along in self.nest.inner:
+                RowPasses(k, self.nest, self.along).emit([Emitter(k).at(firsts)])
+            else:
+                self._emit_block(k, self.along, firsts)
+
+    def _emit_block(self, k: TaskBuilder, along: Index, firsts: dict[Index, Int]) -> None:
+        first, length = firsts.pop(along), k.size(along.extent)
+        row, passes = Emitter(k).at(firsts), RowPasses(k, self.nest, None)
+        count = length if self._counts[-1] == 1 else k.min(self._block, length - first)
+        (jammed, together), strip = self._jam or (None, 1), self._strip
+        if jammed is along:
+            with k.when(k.value(count).equals(self._block)):
+                steps = range(0, self._block, k.lanes)
+                passes.emit([row.vector(along, first + step, k.lanes) for step in steps])
+            if along.extent % self._block == 0:
                 return
-            if not self.nest.reductions:
-                row.hoist(self.nest.body, [along])
-            first, length = block * self._block, k.size(along.extent)
-            passes = _RowPasses(k, self.nest, None)
-            count = length if self._blocks == 1 else k.min(self._block, length - first)
-            ragged = along.extent % self.lanes != 0
-            k.each_vector(row, along, first, count, lambda at, _: passes.emit(at), ragged=ragged)
+            count = count % self._block
+        places: list[dict[Index, Int]] = [{}]
+        if jammed is not None and jammed is not along:
+            # Steps past the end repeat the last one.
+            last = k.size(jammed.extent - 1)
+            start = 0 if jammed.extent == together else firsts[jammed]
+            places = [{jammed: k.min(start + step, last)} for step in range(together)]
+        elif not self.nest.reductions and not strip:
+            row.hoist(self.nest.body, [along])
+
+        def body(at: Emitter, _: Int) -> None:
+            if strip is None:
+                passes.emit([at.at(place) for place in places])
+                return
+            end = k.min(firsts[strip] + _STRIP_ROWS, k.size(strip.extent))
+            with k.loop(firsts[strip], end) as number:
+                passes.emit([at.at({strip: number})])
+
+        ragged, unroll = along.extent % self.lanes != 0, not (self._jam or strip)
+        k.each_vector(row, along, first, count, body, ragged=ragged, unroll=unroll)
 
 
 def split(number: Value, radix: Int) -> tuple[Value, Int]:
     """A number's leading part, and its last digit."""
     leading, digit = unravel(number, (0, radix))
     return cast(Value, leading), digit
-
-
-class _RowPasses:
-    """The work for one outer position: each reduction in turn, then the stores."""
-
-    def __init__(self, k: TaskBuilder, nest: LoopNest, along: Index | None) -> None:
-        self.k = k
-        self.nest = nest
-        self.along = along
-        self.kept: dict[Expr, Memory] = {}
-
-    def emit(self, row: Emitter) -> None:
-        nest = self.nest
-        for number, reduction in enumerate(nest.reductions):
-            keep = self._scratch_rows(number)
-            row = row.given(number, self._reduce(row, reduction, keep))
-            self.kept.update(keep)
-        if nest.target.indices.isdisjoint(nest.inner):
-            row.assign(nest.target, nest.body)
-            return
-        row.hoist(nest.body, nest.inner)
-        self._sweep(row, lambda places: places[0].assign(nest.target, nest.body))
-
-    def _scratch_rows(self, number: int) -> dict[Expr, Memory]:
-        """For the costly parts of the n-th reduction's terms that later passes need again."""
-        k, along = self.k, self.along
-        if along is None or len(self.nest.inner) > 1 or estimate(along.extent) > _LONGEST_KEPT_ROW:
-            return {}
-
-        def is_worth(part: Expr) -> bool:
-            known = sum(cost_of(kept) - 1 for kept in self.kept if kept in walk(part))
-            return part in self.kept or cost_of(part) > _WORTH_KEEPING + known
-
-        new = [part for part in self.nest.reused_parts(number, is_worth) if part not in self.kept]
-        count = symbolic.round_up(along.extent, k.lanes)
-        return {part: k.scratch(storage_type(working_type(part.dtype)), count) for part in new}
-
-    def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
-        k, (combine, body, divisor) = self.k, reduction
-        dtype = working_type(body.dtype)
-        lanes = k.lanes if self.along else row.lanes if row.along in body.indices else 1
-        terms = symbolic.product(index.extent for index in self.nest.inner)
-        is_short = symbolic.nonnegative(_LONGEST_PLAIN_SUM * (k.lanes if self.along else 1) - terms)
-        is_wide = dtype == F32 and combine in ("add", "multiply") and (divisor != 1 or not is_short)
-        sum_type = F64 if is_wide else dtype
-        start = k.value(identity_of(combine, dtype), dtype, lanes)
-        initial = k.value(identity_of(combine, dtype), sum_type, lanes)
-        total = k.variable(initial)
-        totals = Totals(k, [total], terms if dtype == F64 and combine == "add" else 0)
-        row.hoist(body, self.nest.inner)
-
-        def term(at: Emitter) -> Value:
-            value = at.value(body)
-            for part, memory in keep.items():
-                bits = to_storage(at.value(part), working_type(part.dtype))
-                memory.store(at.indices[at.along or 0], bits.splat(lanes))
-            return where(at.mask, value, start) if self.along and at.mask is not None else value
-
-        def accumulate(places: Sequence[Emitter]) -> None:
-            """A few terms are combined as a tree, which keeps the sum of equal ones exact."""
-            values = list(map(term, places))
-            if combine == "multiply":  # Their product could overflow where the whole does not.
-                values = [value.cast(sum_type) for value in values]
-            while len(values) > 1:
-                values = [
-                    a.call(combine, b) for a, b in zip(values[::2], values[1::2], strict=True)
-                ]
-            total.value = total.value.call(combine, values[0].cast(sum_type))
-            totals.count()
-
-        self._sweep(row, accumulate, _GROUP)
-        totals.finish()
-        result = total.value.reduce_lanes(combine) if self.along else total.value
-        if divisor != 1:
-            result /= k.value(k.size(divisor)).cast(sum_type)
-        return result.cast(dtype)
-
-    def _sweep(
-        self, row: Emitter, body: Callable[[Sequence[Emitter]], None], group: int = 1
-    ) -> None:
-        """Run `body` over the inner indices, on one position at a time or on `group` of them."""
-        k, along, inner = self.k, self.along, self.nest.inner
-        if along is None:
-            self._sweep_lines(row, body, group)
-            return
-
-        def with_kept(at: Emitter) -> Emitter:
-            for part, memory in self.kept.items():
-                bits = memory.load(at.indices[at.along or 0], k.lanes)
-                at.known[part] = from_storage(bits, working_type(part.dtype))
-            return at
-
-        with row.nested_loops([index for index in inner if index is not along]) as at:
-            length, stride = k.size(along.extent), group * k.lanes
-            bulk = length // stride * stride if group > 1 else 0
-            if not isinstance(bulk, int) or bulk:
-                with k.loop(0, bulk, stride) as first:
-                    steps = range(0, stride, k.lanes)
-                    body([with_kept(at.vector(along, first + n, k.lanes)) for n in steps])
-            k.each_vector(at, along, bulk, length - bulk, lambda x, _: body([with_kept(x)]))
-
-    def _sweep_lines(
-        self, row: Emitter, body: Callable[[Sequence[Emitter]], None], group: int
-    ) -> None:
-        """The same where the lanes run across the rows."""
-        k, inner = self.k, self.nest.inner
-        extents = [index.extent for index in inner if isinstance(index.extent, int)]
-        work = math.prod(extents) * cost_of(*self.nest.exprs)
-        if len(extents) == len(inner) and work <= _MOST_UNROLLED_COST:
-            for position in np.ndindex(*extents):
-                body([row.at(dict(zip(inner, position, strict=True)))])
-            return
-        with row.nested_loops(inner[:-1]) as at:
-            length = k.size(inner[-1].extent)
-            bulk = length // group * group if group > 1 else 0
-            if group > 1:
-                with k.loop(0, bulk, group) as first:
-                    body([at.at({inner[-1]: first + n}) for n in range(group)])
-            with k.loop(bulk, length) as step:
-                body([at.at({inner[-1]: step})])

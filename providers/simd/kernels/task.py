@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from mortise.compiler.dtypes import I32, I64, U8, DType
-from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
+from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS, where
 from mortise.compiler.ir.scalar import Const, Expr, walk
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
@@ -106,6 +106,19 @@ class TaskBuilder(NativeFunction):
                 0 if isinstance(n, int) and n == 1 else nest.enter_context(self.loop(0, n))
                 for n in counts
             ]
+
+    @contextmanager
+    def each_unit(self, counts: Sequence[Int]) -> Iterator[list[Int]]:
+        """The task's units as positions in a grid. Counting them on spares the divisions."""
+        starts = unravel(self.first, counts)
+        digits = {n: self.variable(x) for n, x in enumerate(starts) if not isinstance(x, int)}
+        with self.loop(self.first, self.last):
+            yield [digits[n].value if n in digits else 0 for n in range(len(counts))]
+            carry: Int = 1
+            for number, digit in reversed(digits.items()):
+                moved = digit.value + carry
+                wraps = moved.equals(counts[number])
+                digit.value, carry = where(wraps, 0, moved) if number else moved, wraps.cast(I64)
 
     def position(self, unit: Value, indices: Sequence[Index]) -> dict[Size, Int]:
         """The row-major position that a unit's number stands for, outermost index first."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mortise.compiler.dtypes import working_type
+from mortise.compiler.dtypes import BOOL, working_type
 from mortise.compiler.ir.scalar import Read
 from mortise.compiler.kernel.builder import Int
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
@@ -16,6 +16,9 @@ from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 from mortise.providers.simd.kernels.transpose import transposed
+
+_DEAREST_UNROLLED = 3
+"""A dearer map would be too much code if each row of a square had its own copy."""
 
 _SQUARES = 4
 """Along each side of a unit: lines that are fetched in pairs get used while they are in L1."""
@@ -75,7 +78,25 @@ class BlockTranspose:
             reading, writing = span(self.read_along), span(self.written_along)
             at = Emitter(k).at(dict(reversed(position.items())))
             with k.loop(*reading) as read, k.loop(*writing) as written:
-                self._square(k, at, read, written)
+                starts = {self.read_along: read, self.written_along: written}
+                ragged = [index for index in starts if index.extent % k.lanes != 0]
+                is_whole = k.value(cost_of(self.nest.body) <= _DEAREST_UNROLLED, BOOL)
+                for index in ragged:
+                    is_whole &= starts[index] + k.lanes <= k.size(index.extent)
+                if cost_of(self.nest.body) <= _DEAREST_UNROLLED:
+                    with k.when(is_whole):
+                        self._whole_square(k, at, read, written)
+                if ragged or cost_of(self.nest.body) > _DEAREST_UNROLLED:
+                    with k.when(~is_whole):
+                        self._square(k, at, read, written)
+
+    def _whole_square(self, k: TaskBuilder, at: Emitter, read: Int, written: Int) -> None:
+        """It stays in registers."""
+        across, down, lanes = self.read_along, self.written_along, self.lanes
+        rows = [at.at({down: written + n}).vector(across, read, lanes) for n in range(lanes)]
+        columns = transposed([row.value(self.nest.body).splat(lanes) for row in rows])
+        for n, column in enumerate(columns):
+            at.at({across: read + n}).vector(down, written, lanes).store(self.nest.target, column)
 
     def _square(self, k: TaskBuilder, at: Emitter, read: Int, written: Int) -> None:
         lanes, dtype = self.lanes, working_type(self.nest.body.dtype)

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from mortise.compiler.dtypes import F32, I8
 from mortise.compiler.ir.scalar import Load
+from mortise.compiler.ir.tensor import Form, Tensor
 from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
 from mortise.compiler.problems.convolution import ConvProblem, DepthwiseLoops
 from mortise.compiler.problems.k_groups import WORD
 from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import unflatten
 from mortise.compiler.sizes.symbolic import ceil_div, nonnegative, product, total
 from mortise.providers.simd.kernels.depthwise import DepthwiseConv
@@ -18,10 +20,22 @@ from mortise.providers.simd.planning.gemm import can_read_in_place, plan_gemm, s
 from mortise.providers.simd.planning.packing import pack_panels
 from mortise.providers.simd.planning.patches import LONGEST_DEPTHWISE_WINDOW, PatchSchedule
 from mortise.providers.simd.planning.plan import SimdPlan
+from mortise.providers.simd.planning.planar import plan_planar
 
 
 def plan_convolution(plan: SimdPlan, conv: ConvProblem, patches: PatchSchedule | None) -> None:
-    plan.layout.place(conv.step.output, conv.axis_order)
+    output = conv.step.output
+    view = plan.layout.place(output, conv.axis_order)
+    saves_products = patches and patches.saves_products and conv.widths[0] != 1
+    if plan.options.optimise and not saves_products and plan_planar(plan, conv):
+        return
+    if view.strides[1] != 1 and output.shape[1] != 1:
+        # Transposing afterwards costs less than storing each channel on its own.
+        stored = Tensor(output.shape, output.dtype, Form())
+        conv = replace(conv, steps=(replace(conv.step, output=stored),))
+        plan_convolution(plan, conv, patches and replace(patches, conv=conv))
+        plan.compute(Step(output, stored[output.position]))
+        return
     # The kernel for bytes keeps a vector for each four lines of each column that a window spans.
     vectors = ceil_div(product(conv.tap_shape[:-1]), WORD) * conv.windows[-1].reach
     fits = conv.dtype == F32 or nonnegative(LONGEST_DEPTHWISE_WINDOW - vectors)

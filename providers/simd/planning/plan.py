@@ -10,7 +10,7 @@ from mortise.compiler.schedule.loops import loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
 from mortise.compiler.schedule.plan import LaunchPlan
 from mortise.compiler.schedule.steps import Step
-from mortise.compiler.schedule.tables import with_tables
+from mortise.compiler.schedule.tables import with_channels_last, with_tables
 from mortise.compiler.sizes.symbolic import Size
 from mortise.providers.simd.kernels.loops import VectorLoops
 from mortise.providers.simd.kernels.task import SimdKernel
@@ -67,6 +67,7 @@ class SimdPlan(LaunchPlan):
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         self.layout.place(step.output, self.layout.natural_order(step) if order is None else order)
         bind = Binding(self.layout)
+        step = with_channels_last(step, self.layout, self.stored)
         whole = loop_nest(with_tables(step, self.stored), bind)
         origins, lanes = tuple(dict.fromkeys(step.origins)), self.target.lanes
         for nest in split_reductions(whole, bind):
