@@ -29,7 +29,7 @@ def unsafe_lengths(results: Iterable[Tensor]) -> set[Size]:
 
 
 def _is_zero_with(tensor: Tensor, length: Size) -> bool:
-    if nonnegative(length - 1) or length in tensor.shape:
+    if length == 0 or nonnegative(length - 1) or length in tensor.shape:
         return True
     if 0 in map(Rewriter({length: 0}).size, tensor.shape):
         return True

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import BOOL, I32, I64
-from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.compiler.errors import InvalidArgument, TooLarge, Unsupported
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.control_flow import iterations_of
 from mortise.compiler.ir.movement import narrow, reshape, transpose
@@ -36,7 +36,10 @@ def is_region(node: Node) -> bool:
 def lower_region(node: Node, graph: Graph, values: Values) -> dict[str, Tensor | Untrimmed]:
     """The node's outputs by name. `graph` has to come from `with_inner_values`."""
     with attributed_to(str(node)):
-        results = _LOWERINGS[node.op_type](node, graph, values)
+        try:
+            results = _LOWERINGS[node.op_type](node, graph, values)
+        except TooLarge as error:  # The body that it comes from may never run.
+            raise Unsupported(str(error)) from error
     return {name: x for name, x in zip(node.outputs, results, strict=False) if name}
 
 

@@ -103,7 +103,9 @@ class Stage(Executable):
             self._specialised = dict([*newest, (key, stage)])
         return stage._run(inputs, targets)
 
-    def _run(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
+    def _run(
+        self, inputs: Sequence[Any], targets: Sequence[Tensor | None], *, needs_room: bool = False
+    ) -> Sequence[Any]:
         values = list(inputs)
         for number, x in enumerate(values):
             if type(x) is not Tensor and not ((flags := x.flags).c_contiguous and flags.aligned):
@@ -125,7 +127,11 @@ class Stage(Executable):
             return self._run_in_parts(variant, symbols, values, targets)
         except OutOfRoom:
             self._room, self._last = self._room * _ROOM_GROWTH, None
-        return self._run(values, targets)
+        except MemoryError:  # The room may date from a longer loop over smaller tensors.
+            room, self._room, self._last = self._room, _FIRST_ROOM, None
+            if room == _FIRST_ROOM or needs_room or self.aliases:
+                raise
+        return self._run(values, targets, needs_room=True)
 
     def _run_in_parts(
         self,

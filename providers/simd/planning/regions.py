@@ -88,8 +88,9 @@ class RegionPlanner:
         load, own = operand.body, operand.output
         if isinstance(load, Load) and (load.sizes, load.tensor.shape) == (own.position, own.shape):
             return self.plan.layout.place(load.tensor)
-        tensor = Tensor(own.shape, own.dtype, Form())
-        return self.plan.layout.place(self.plan.compute(replace(operand, output=tensor)))
+        view = self.plan.layout.place(Tensor(own.shape, own.dtype, Form()))
+        _store(self.plan, operand, view)
+        return view
 
     def _results(self, step: Step, kinds: Sequence[tuple[Shape, DType]]) -> list[View]:
         """Where each result lies, whether or not anything reads it."""

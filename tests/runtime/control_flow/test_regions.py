@@ -231,3 +231,38 @@ def test_threads_share_the_launches_of_a_body():
     one, several = (open_session(SIMD, model, threads=n).run(None, feeds)[0] for n in (1, 3))
     assert one.tobytes() == several.tobytes()
     assert_allclose(one, oracle(Case(model, feeds))[0], 1e-3, 1e-5)
+
+
+def test_a_stack_of_empty_tensors():
+    model = loop("b = Neg(a)  s = Sin(a)  more = Less(i, three)", results="y, all", outputs="b, s")
+    check_runs(model, (3, 5), (1, 1), (7, 3), (2, 0))
+
+
+def on_large_data(then):
+    """An `If` whose first branch, which sets `t`, is not taken for seeded inputs."""
+    text = f"""(int64 trips, float[n, 8] x) => (y, z) {{
+        wave = Cos(x)  sum = ReduceSum<keepdims = 0>(x)  flag = Less(big, sum)
+        y, z = If(flag) <then_branch = p () => (t, u) {{ {then}  u = Neg(w) }},
+                        else_branch = q () => (e, f) {{ e = Identity(x)  f = Abs(w) }}> }}"""
+    return text_model(text, **CONSTANTS)
+
+
+def test_a_branch_captures_an_empty_tensor():
+    check_runs(on_large_data("t = Identity(wave)"), (0, 0), (0, 3), (0, 0))
+
+
+def test_a_branch_that_is_not_taken_may_be_too_large():
+    then = """shape = Constant<value_ints = [1000000, 1000000]>()  all = Expand(sum, shape)
+        top = ReduceMax(all)  t = Add(x, top)"""
+    check_runs(on_large_data(then), (0, 3), native=False)
+
+
+def test_room_for_a_long_loop_is_given_up_for_larger_tensors():
+    body = "b = Add(a, half)  top = ReduceMax<keepdims = 0>(b)  more = Less(top, big)  s = Neg(b)"
+    session = open_session(SIMD, loop(body, results="y, all", outputs="b, s"))
+    for rows, start, trips in (1, -1e5, 201_000), (100_000, 499, 2):
+        x = np.full((rows, 8), start, np.float32)
+        y, stack = session.run(None, {"trips": np.array(2**62), "x": x})
+        assert stack.shape == (trips, rows, 8)
+        assert (y == 500).all()
+    assert is_native(session)
