@@ -115,7 +115,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     def floored(x: Expr, y: Expr) -> Expr:
         rest = x % y
-        rest = where(rest.differs(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+        rest = where((rest < 0) ^ (y < 0), where(rest.differs(0), rest + y, rest), rest)
         if x.dtype in FLOATS:  # A zero takes the divisor's sign too.
             return where(rest.equals(0), where(y < 0, -abs(rest), abs(rest)), rest)
         return rest

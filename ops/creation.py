@@ -46,7 +46,7 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         raise InvalidArgument("its delta cannot be 0")
     direction = 1 if guards.is_less(0, stride) else -1
     distance = (end - begin) * direction
-    count = ceil_div(distance, stride * direction) if guards.is_less(0, distance) else 0
+    count = 0 if guards.is_less(distance, 0) else ceil_div(distance, stride * direction)
     return tabulate([count], lambda at: size_value(begin + at[0] * stride).cast(dtype))
 
 

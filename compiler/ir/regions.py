@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mortise.compiler.compilation import LOOP_ROOM, RUN_NUMBER, current
 from mortise.compiler.dtypes import BOOL, I64
 from mortise.compiler.errors import Unsupported
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.control_flow import (
     Body,
     Branches,
@@ -21,7 +22,7 @@ from mortise.compiler.ir.control_flow import (
 from mortise.compiler.ir.emptiness import unsafe_lengths
 from mortise.compiler.ir.interpreter import interpret, is_static
 from mortise.compiler.ir.movement import concatenate, reshape
-from mortise.compiler.ir.scalar import size_value
+from mortise.compiler.ir.scalar import Rewriter, size_value
 from mortise.compiler.ir.shape_tensors import NeedsData
 from mortise.compiler.ir.tensor import (
     Anchor,
@@ -39,6 +40,10 @@ from mortise.compiler.sizes.symbolic import Size, iterations_in, maximum, minimu
 
 _STREAMS_PER_RUN = 1_000_003
 """Each iteration draws random numbers as a run of its own would."""
+
+
+class _Unsteady(Unsupported):
+    """One body cannot serve all iterations."""
 
 
 class Iterated(NamedTuple):
@@ -88,20 +93,67 @@ def repeat(
 
     A state may grow or shrink, by the same lengths in each iteration. A stack is such a state.
     """
-    traced = _Trace(iterate, initial, [(0,) * x.rank for x in initial])
-    if any(map(any, growths := traced.growths())):
-        traced = _Trace(iterate, initial, growths)
-    traced.require_steady()
+    try:
+        return _looped(_steady_trace(iterate, initial, most), initial, limit, most, name)
+    except _Unsteady:
+        if most is None or most == 0 or guards.is_iterated(most):
+            raise
+    # The first iteration is often the odd one, as when it broadcasts a sum that began as 0.
+    with _body():
+        states, slices, goes_on = iterate(0, initial)
+    heads = [reshape(x, (1, *x.shape)) for x in slices]
+    if not guards.is_less(1, most):
+        return Looped(full((), 1, I64), states, heads)
+    limit, most = where(goes_on, limit - 1, 0), most - 1 if _is_true(goes_on) else None
+    traced = _steady_trace(lambda n, given: iterate(n + 1, given), states, most)
+    rest = _looped(traced, states, limit, most, name)
+    stacks = []
+    for head, tail in zip(heads, rest.stacks, strict=True):
+        if isinstance(tail, Untrimmed):
+            raise Unsupported("its first iteration differs, and only data can end it")
+        stacks.append(concatenate([head, tail], 0))
+    return Looped(rest.iterations + 1, rest.states, stacks)
+
+
+def _steady_trace(iterate: Iterate, initial: Sequence[Tensor], most: Size | None) -> "_Trace":
+    """One whose guards are likely to hold in all iterations. The loop itself makes sure."""
+    for clamps in (False, True):
+        traced = _Trace(iterate, initial, [(0,) * x.rank for x in initial], clamps)
+        if any(map(any, growths := traced.measure_growths())):
+            traced = _Trace(iterate, initial, growths, clamps)
+        traced.guard_shapes()
+        known, iteration = current().guards, traced.iteration
+        if "==" in known.failing_at(iteration, 1):
+            break
+        if most is None or most == 0 or not _is_true(traced.results.goes_on):
+            return traced
+        # As ordinary guards, these let a run that would fail them compile another variant.
+        probes = minimum(most - 1, 1), most - 1
+        if not any(known.failing_at(iteration, max(guards.hint(n), 0)) for n in probes):
+            for probe in () if guards.is_iterated(most) else probes:
+                for size, relation in list(known.loop_guards[iteration]):
+                    known.record(Rewriter({iteration: probe}).size(size), relation)
+            return traced
+    raise _Unsteady("its iterations need different code")
+
+
+def _is_true(flag: Tensor) -> bool:
+    return is_static(flag) and bool(interpret([flag])[0])
+
+
+def _looped(
+    traced: "_Trace", initial: Sequence[Tensor], limit: Tensor, most: Size | None, name: str
+) -> Looped:
     iteration, (nexts, slices, goes_on) = traced.iteration, traced.results
     firsts = [*initial, *(full((0, *x.shape), 0, x.dtype) for x in slices)]
-    growths += [(1,) + (0,) * x.rank for x in slices]
+    growths = [*traced.growths, *((1,) + (0,) * x.rank for x in slices)]
     if most == 0:
         return Looped(full((), 0, I64), initial, firsts[len(initial) :])
     stacks = [Tensor((iteration, *x.shape), x.dtype, State(())) for x in slices]
     for stack, x in zip(stacks, slices, strict=True):
         nexts = [*nexts, concatenate([stack, reshape(x, (1, *x.shape))], 0)]
 
-    never_stops = is_static(goes_on) and bool(interpret([goes_on])[0])
+    never_stops = _is_true(goes_on)
     trips = most if never_stops else None
     room = current().read_input(LOOP_ROOM, ()) if trips is None else trips
     room = room if most is None else minimum(room, most)
@@ -133,10 +185,12 @@ def repeat(
 class _Trace:
     """A loop's body, lowered for states that grow by the given lengths."""
 
-    def __init__(self, iterate: Iterate, initial: Sequence[Tensor], growths: list[Shape]) -> None:
+    def __init__(
+        self, iterate: Iterate, initial: Sequence[Tensor], growths: list[Shape], clamps: bool
+    ) -> None:
         outer = current()
-        self.iteration = iteration = outer.guards.add_iteration()
-        self._growths = growths
+        self.iteration = iteration = outer.guards.add_iteration(clamps=clamps)
+        self.growths = growths
 
         def read_input(number: int, position: tuple[int, ...]) -> Size:
             found = outer.read_input(number, position)
@@ -149,30 +203,25 @@ class _Trace:
             ]
             self.results = iterate(iteration, self.states)
 
-    def growths(self) -> list[Shape]:
+    def measure_growths(self) -> list[Shape]:
         found = []
         for old, new in zip(self.states, self.results.states, strict=True):
             if old.rank != new.rank:
-                raise Unsupported("a carried value changes its rank")
+                raise _Unsteady("a carried value changes its rank")
             changes = (b - a for a, b in zip(old.shape, new.shape, strict=True))
             found.append(tuple(n if guards.hint(n) else 0 for n in changes))
         if any(self.iteration in iterations_in(n) for growth in found for n in growth):
-            raise Unsupported("a carried value grows unevenly")
+            raise _Unsteady("a carried value grows unevenly")
         return found
 
-    def require_steady(self) -> None:
-        """Guard the shapes, and give up now on a guard that cannot outlast the first iteration."""
+    def guard_shapes(self) -> None:
         nexts, slices, _ = self.results
-        for old, new, growth in zip(self.states, nexts, self._growths, strict=True):
+        for old, new, growth in zip(self.states, nexts, self.growths, strict=True):
             lengths = zip(old.shape, new.shape, growth, strict=True)
             if old.rank != new.rank or not all(guards.is_equal(a + n, b) for a, b, n in lengths):
-                raise Unsupported("a carried value grows unevenly")
+                raise _Unsteady("a carried value grows unevenly")
         if any(self.iteration in iterations_in(n) for x in slices for n in x.shape):
             raise Unsupported("the shape of a stacked value depends on the iteration")
-        known = current().guards
-        for size, relation in known.loop_guards[self.iteration]:
-            if relation == "==" and known.hint_at(size, self.iteration, 1):
-                raise Unsupported("its iterations need different code")
 
 
 @contextmanager

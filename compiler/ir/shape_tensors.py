@@ -80,6 +80,8 @@ class _ShapeEvaluator:
     def _visit(self, expr: Expr) -> Expr:
         if isinstance(expr, Const | SizeValue):
             return expr
+        if any(isinstance(x, NonNegative) for x in expr.operands):
+            return self.resolve(expr)  # Simplifying a comparison has only just made that test.
         if expr not in self._known:
             if self._depth > _DEEPEST:
                 raise _Unknown

@@ -4,6 +4,7 @@ Code is compiled during a real run. That run's input dimensions, and any input e
 a shape, are its *shape hints*. Each hint gets a symbol, and each assumption about them is a guard.
 """
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from mortise.compiler.sizes.symbolic import (
 )
 
 _DEFINES = "="
+_RELATIONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, ">=": operator.ge}
+_SIGNS, _LARGEST_MARGIN = {"<": -1, ">=": 1}, 2**62
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class GuardSet:
         """The outcomes of the guards that `Relaxation.choices` would do without."""
         self.loop_guards: dict[Iteration, dict[tuple[Size, str], None]] = {}
         """The guards that depend on an iteration. The innermost loop checks them as it runs."""
+        self.clamping: set[Iteration] = set()
         self._pinned: list[int] = []
         self._conditions: dict[tuple[SymInt, str], None] = {}
         self._solved: dict[Atom, Size] = {}
@@ -69,10 +73,15 @@ class GuardSet:
         self._hints[symbol] = abs(value)
         return symbol if value >= 0 else -symbol
 
-    def add_iteration(self) -> Iteration:
-        """The symbol of a new loop. Its body is compiled with the hints of the first iteration."""
+    def add_iteration(self, *, clamps: bool) -> Iteration:
+        """The symbol of a new loop. Its body is compiled with the hints of the first iteration.
+
+        With `clamps`, sizes that depend on it are clamped by arithmetic and not by guards.
+        """
         symbol = Iteration(len(self.loop_guards))
         self.loop_guards[symbol], self._hints[symbol] = {}, 0
+        if clamps:
+            self.clamping.add(symbol)
         return symbol
 
     def name(self, size: SymInt) -> Size:
@@ -107,18 +116,30 @@ class GuardSet:
     def hint(self, size: Size) -> int:
         return int(evaluate(size, self._hints.__getitem__, self._hints))
 
-    def hint_at(self, size: Size, iteration: Iteration, number: int) -> int:
-        return int(evaluate(size, lambda atom: number if atom is iteration else self._hints[atom]))
+    def failing_at(self, iteration: Iteration, number: int) -> list[str]:
+        """The relations of the loop's guards that this run would fail in that iteration."""
+        hints = {**self._hints, iteration: number}
+        return [
+            relation
+            for size, relation in self.loop_guards[iteration]
+            if not _RELATIONS[relation](evaluate(size, hints.__getitem__), 0)
+        ]
 
     def record(self, size: Size, relation: str) -> None:
         """Note that `size <relation> 0` holds now and has to hold in later runs."""
         size = self.simplified(size)
         if self.loop_guards and (iterations := symbolic.iterations_in(size)):
-            self.loop_guards[iterations[0]][size, relation] = None
+            self.loop_guards[iterations[0]][self._fitted(size, relation), relation] = None
         elif isinstance(size, SymInt):
             self._conditions[size, relation] = None
             if relation == "==":
                 self._solve(size)
+
+    def _fitted(self, size: Size, relation: str) -> Size:
+        """A guard no weaker than this one, which a loop can compute without overflow."""
+        constant, sign = dict(symbolic.terms_of(size)).get((), 0), _SIGNS.get(relation, 0)
+        is_huge = min(constant * sign, self.hint(size) * sign) > _LARGEST_MARGIN
+        return size - constant + sign * _LARGEST_MARGIN if is_huge else size
 
     def _solve(self, zero: SymInt) -> None:
         symbols = [atom for atom in zero.atoms if isinstance(atom, Symbol)]

@@ -66,7 +66,8 @@ def is_less(a: Size, b: Size) -> bool:
 def clamp(size: Size, low: Size, high: Size) -> Size:
     """The size limited to a range. Unless they are relaxed, guards decide it."""
     guards = current().guards
-    if guards.relaxation.choices and not is_iterated(size):
+    iterations = {x for n in (size, low, high) if is_iterated(n) for x in iterations_in(n)}
+    if iterations & guards.clamping if iterations else guards.relaxation.choices:
         return maximum(minimum(size, high), low)
     size = high if (is_above := is_less(high, size)) else size
     guards.choices += is_above, (is_below := is_less(size, low))

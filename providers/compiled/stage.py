@@ -80,7 +80,7 @@ class Stage(Executable):
         self.variants: list[_StageVariant] = []
         self._run_numbers, self._room = count(1), _FIRST_ROOM
         self._history, self._counts = GuardHistory(), self.builder.counts
-        self._last: tuple[object, _StageVariant, tuple[int, ...]] | None = None
+        self._last: tuple[object, _StageVariant, tuple[int, ...], _Read] | None = None
         self._no_targets = [None] * len(self.outputs)
         self._specialised: dict[object, Stage] = {}
         self._declined: list[tuple[_Seen, Declined]] = []
@@ -113,17 +113,22 @@ class Stage(Executable):
                 record_copy(self.inputs[number], x.nbytes, "kernels need row-major, aligned memory")
         shapes = [value.shape for value in values]
         last = self._last
-        if last is not None and last[0] == shapes:
-            _, variant, symbols = last
+        if last is not None and last[0] == shapes and (not last[3] or _repeats(values, last[3])):
+            _, variant, symbols, _ = last
         else:
             given = _RunInputs(self.inputs, values, next(self._run_numbers), self._room)
             variant, symbols = self._find(given, shapes) or self._compile(given, shapes)
-            if variant.follows_shapes:
-                self._last = shapes, variant, symbols
+            if (RUN_NUMBER, ()) not in variant.elements:
+                read = [(*at, given.read[at]) for at in variant.elements if at[0] != LOOP_ROOM]
+                self._last = shapes, variant, symbols, read
         self._counts.runs += 1
         try:
             if variant.rest is None and not variant.copied_outputs:
                 return variant.program.run(symbols, values, targets)
+            if variant.rest and targets is self._no_targets and self.builder.context is HOST:
+                values += variant.program.run(symbols, values, variant.no_targets)
+                values += variant.rest.run([values[number] for number in variant.handed_on])
+                return [values[number] for number in variant.returned]
             return self._run_in_parts(variant, symbols, values, targets)
         except OutOfRoom:
             self._room, self._last = self._room * _ROOM_GROWTH, None
@@ -131,7 +136,7 @@ class Stage(Executable):
             room, self._room, self._last = self._room, _FIRST_ROOM, None
             if room == _FIRST_ROOM or needs_room or self.aliases:
                 raise
-        return self._run(values, targets, needs_room=True)
+        return self._run(values[: len(inputs)], targets, needs_room=True)
 
     def _run_in_parts(
         self,
@@ -239,6 +244,17 @@ class Stage(Executable):
             return _StageVariant(self, traced)
 
 
+_Read = list[tuple[int, tuple[int, ...], int]]
+"""The input elements that decided a run's shapes: an input's number, a position and a value."""
+
+
+def _repeats(values: Sequence[Any], read: _Read) -> bool:
+    for number, position, value in read:
+        if type(x := values[number]) is Tensor or x.item(position) != value:
+            return False
+    return True
+
+
 def _without_traceback(failure: Declined) -> Declined:
     """The traceback would keep a run's tensors alive."""
     return Declined(copy.copy(failure.error), failure.value)
@@ -299,6 +315,11 @@ class _StageVariant:
         final_outputs, in_place = update_in_place(safe, outputs, repeatable=may_repeat)
         self.copied_outputs = set(pairs) - in_place
         """The outputs that would overwrite an input too early, and so are copied afterwards."""
+        if self.rest:
+            places = {key: n for n, key in enumerate((*stage.inputs, *results, *self.rest.outputs))}
+            self.handed_on = [places[key] for key in self.rest.inputs]
+            self.returned = [places[key] for key in stage.outputs]
+            self.no_targets = [None] * len(results)
         self.results = {key: values[key].dtype for key in results}
         graph = StageGraph(
             symbols=traced.compilation.guards.symbols,
@@ -313,7 +334,6 @@ class _StageVariant:
         self.program = stage.builder.build(graph)
         self.ranks = [tensor.rank for tensor in traced.inputs]
         self.elements = list(traced.elements)
-        self.follows_shapes = all(number == LOOP_ROOM for number, _ in self.elements)
         self.guards = traced.compilation.guards
         self.match = self.guards.matcher()
 

@@ -81,6 +81,11 @@ WHOLE_STATES = {
                       else_branch = q () => (e) { e = Neg(a) }>""",
     "nested, and reading the outer state": """b = Loop(three, c, x)
         <body = inner (int64 j, bool d, u) => (bool d, v) { m = Mul(u, half)  v = Sub(m, a) }>""",
+    "window that is clamped at the end": """far = Add(at, two)  rows = Slice(x, at, far)
+        m = ReduceSum(rows, zero)  b = Add(a, m)""",
+    "window that is clamped in front": """back = Sub(at, two)  near = Max(back, zero)
+        far = Add(at, one)  rows = Slice(x, near, far)  m = ReduceMax(rows, zero)  b = Add(a, m)""",
+    "row by remainder": "k = Mod(at, two)  far = Add(k, one)  r = Slice(x, k, far)  b = Add(a, r)",
     "nested": """b = Loop(i, c, a) <body = inner (int64 j, bool d, u) => (bool d, v) {
         sum = Add(i, j)  f = Cast<to = 1>(sum)  m = Mul(u, half)  v = Add(m, f) }>""",
 }
@@ -140,6 +145,14 @@ def test_a_state_that_begins_empty(axis):
     before = f"axis = Constant<value_ints = [{axis}]>()  none = Slice(x, zero, zero, axis)"
     body = f"f = Cast<to = 1>(i)  piece = Add(x, f)  b = Concat<axis = {axis}>(a, piece)"
     check_runs(loop(body, state="none", before=before), (4, 2), (0, 2), (33, 5))
+
+
+@pytest.mark.parametrize("first", ["half", "row"])
+def test_a_state_that_the_first_iteration_broadcasts(first):
+    text = f"""(int64 trips, float[n, 8] x) => (y, all) {{ row = Slice(x, zero, one)
+        y, all = Loop(trips, , {first}) <body = step (int64 i, bool c, a) => (c, b, s) {{
+            m = Mul(a, half)  b = Add(m, x)  s = Neg(b) }}> }}"""
+    check_runs(text_model(text, **CONSTANTS), (5, 3), (1, 3), (2, 4))
 
 
 def test_a_state_that_shrinks():
@@ -205,11 +218,11 @@ def test_a_failed_check_ends_an_endless_loop():
 @pytest.mark.parametrize(
     "body",
     [
-        "far = Add(at, two)  rows = Slice(x, at, far)  m = ReduceSum(rows, zero)  b = Add(a, m)",
+        "back = Sub(one, at)  r = Slice(x, back, end)  m = ReduceSum(r, zero)  b = Add(a, m)",
         "b = Concat<axis = 0>(a, a)",
         "p = Greater(a, half)  q = NonZero(p)  s = Size(q)  f = Cast<to = 1>(s)  b = Sub(a, f)",
     ],
-    ids=["a slice that is clamped at the end", "doubling", "a size from data"],
+    ids=["a start that turns negative", "doubling", "a size from data"],
 )
 def test_the_runtime_takes_a_loop_whose_iterations_differ(body):
     session = check_runs(loop(body), (4, 4), (3, 5), native=False)
