@@ -86,13 +86,30 @@ class Suppression(Procedure):
     is_interpreted = False
 
 
-class TreeSums(Procedure):
-    """`[rows, targets]`: the values of the leaves that each row reaches, added in the trees' order.
+@dataclass(eq=False)
+class TreeEnsemble(Procedure):
+    """`[rows, targets]`: the values of the leaves that each row reaches, in the trees' order.
 
-    The operands are the rows `[rows, columns]`; each tree's root and first target `[groups,
-    members, 2]`; each node's column and two children `[nodes, 3]`; its threshold; and the
-    leaves' values for neighbouring targets `[leaves, width]`. The leaves are the last nodes, and
-    are their own children. A row goes to the first child if its value is at most the threshold.
+    The operands are the rows `[rows, columns]`; each tree's root, first target and the end of its
+    branches `[groups, members, 3]`; each node's column and two children `[nodes, 3]`; its
+    threshold; and the leaves' values for neighbouring targets `[leaves, width]`. A branch comes
+    before its children. The leaves are the last nodes, and are their own children. A row goes to
+    the first child if its value is at most the threshold.
+    """
+
+    combine: str
+    """How the values are joined, as for a reduction."""
+    branches: int
+    """How many lie between a tree's root and its end, summed over the trees."""
+
+    is_interpreted = False
+
+
+class PairwiseCoupling(Procedure):
+    """`[classes, rows]`: each row's p that adds up to 1 and makes `p @ Q @ p` nearly least.
+
+    The operand is the symmetric Q `[classes, classes, rows]`. As in libsvm, the elements of an
+    even p are improved in turn, until all of `Q @ p` is within `0.005 / classes` of `p @ Q @ p`.
     """
 
     is_interpreted = False

@@ -7,13 +7,15 @@ from mortise.compiler.ir.fourier import Fourier
 from mortise.compiler.ir.linear_attention import LinearAttention
 from mortise.compiler.ir.procedures import (
     Determinant,
+    PairwiseCoupling,
     PrefixScan,
     Scatter,
     Sort,
     Suppression,
-    TreeSums,
+    TreeEnsemble,
 )
 from mortise.compiler.ir.recurrence import Recurrence
+from mortise.compiler.routines.coupling import plan_coupling
 from mortise.compiler.routines.determinant import plan_determinant
 from mortise.compiler.routines.fourier import plan_fourier
 from mortise.compiler.routines.linear_attention import plan_linear_attention
@@ -23,7 +25,7 @@ from mortise.compiler.routines.scan import plan_scan
 from mortise.compiler.routines.scatter import plan_scatter
 from mortise.compiler.routines.sort import plan_sort
 from mortise.compiler.routines.suppression import plan_suppression
-from mortise.compiler.routines.trees import plan_tree_sums
+from mortise.compiler.routines.trees import plan_trees
 from mortise.compiler.routines.work_group import WorkGroup
 from mortise.compiler.schedule.steps import Step
 
@@ -33,12 +35,13 @@ _PLANNERS: dict[type, Callable[[RoutinePlanner, Step, Any], None]] = {
     Determinant: plan_determinant,
     Fourier: plan_fourier,
     LinearAttention: plan_linear_attention,
+    PairwiseCoupling: plan_coupling,
     Recurrence: plan_recurrence,
     PrefixScan: plan_scan,
     Scatter: plan_scatter,
     Sort: plan_sort,
     Suppression: plan_suppression,
-    TreeSums: plan_tree_sums,
+    TreeEnsemble: plan_trees,
 }
 
 

@@ -1,5 +1,5 @@
 """The numeric operators of the domain ai.onnx.ml, which exports of classical models contain."""
 
-from mortise.ops.ml import features, models
+from mortise.ops.ml import encoders, features, linear, svm, trees
 
-__all__ = ["features", "models"]
+__all__ = ["encoders", "features", "linear", "svm", "trees"]
