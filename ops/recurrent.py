@@ -43,15 +43,16 @@ _ACTIVATIONS = {
     "softplus": _Activation(softplus_of),
 }
 
+DIRECTIONS = "forward", "reverse", "bidirectional"
 _recurrent = partial(
     op,
     dtypes=FLOATS | {I32},
-    choices={"direction": ("forward", "reverse", "bidirectional"), "layout": (0, 1)},
+    choices={"direction": DIRECTIONS, "layout": (0, 1)},
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Attributes:
+class RecurrentAttributes:
     activations: Sequence[str] = ()
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
@@ -71,7 +72,7 @@ class _Attributes:
 
 
 @dataclass
-class _Layer:
+class Layer:
     """What the three operators share. Their inputs are as in layout 0 once it is made."""
 
     x: Tensor
@@ -80,7 +81,7 @@ class _Layer:
     biases: Tensor | None
     lengths: Tensor | None
     gates: int
-    given: _Attributes
+    given: RecurrentAttributes
 
     def __post_init__(self) -> None:
         self.clip, self.layout, units = self.given.clip, self.given.layout, self.given.hidden_size
@@ -130,11 +131,15 @@ class _Layer:
             return constant(0, self.dtype)
         return self._term(lambda at: vectors[at[0], number * self.units + at[3]].cast(self.dtype))
 
+    def project(self, matrix: Tensor) -> Tensor:
+        """X times all cells' W side by side."""
+        return matmul(widened(self.x), widened(matrix))
+
     def inputs(self, *, biased: int) -> list[Expr]:
         """Each gate's part from X, with W's bias, and for the first `biased` gates R's too."""
         rows = self.gates * self.units
-        matrix = reshape(widened(self.weights), (self.cells * rows, self.x.shape[2]))
-        products = matmul(widened(self.x), swap_last_axes(matrix))
+        matrix = reshape(self.weights, (self.cells * rows, self.x.shape[2]))
+        products = self.project(swap_last_axes(matrix))
 
         def element(gate: int, at: Shape) -> Expr:
             cell, step, sequence, unit = at
@@ -207,9 +212,9 @@ def rnn(
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    given: _Attributes,
+    given: RecurrentAttributes,
 ) -> list[Tensor]:
-    layer = _Layer(X, W, R, B, sequence_lens, 1, given)
+    layer = Layer(X, W, R, B, sequence_lens, 1, given)
     (f,) = layer.activations("Tanh")
     hidden = layer.state(initial_h, "initial_h")
     (from_input,), (from_hidden,) = layer.inputs(biased=1), layer.multiply(hidden, range(1))
@@ -225,10 +230,10 @@ def gru(
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    given: _Attributes,
+    given: RecurrentAttributes,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer(X, W, R, B, sequence_lens, 3, given)
+    layer = Layer(X, W, R, B, sequence_lens, 3, given)
     f, g = layer.activations("Sigmoid", "Tanh")
     hidden = layer.state(initial_h, "initial_h")
     inputs = layer.inputs(biased=2 if linear_before_reset else 3)
@@ -255,10 +260,20 @@ def lstm(
     initial_c: Tensor | None = None,
     P: Tensor | None = None,
     *,
-    given: _Attributes,
+    given: RecurrentAttributes,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer(X, W, R, B, sequence_lens, 4, given)
+    layer = Layer(X, W, R, B, sequence_lens, 4, given)
+    return lstm_outputs(layer, initial_h, initial_c, P, input_forget)
+
+
+def lstm_outputs(
+    layer: Layer,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    P: Tensor | None,
+    input_forget: int,
+) -> list[Tensor]:
     if P is not None:
         require_shape(P, (layer.cells, 3 * layer.units), "P")
     f, g, h = layer.activations("Sigmoid", "Tanh", "Tanh")

@@ -34,6 +34,15 @@ class Recurrence(Procedure):
     is_interpreted = False
 
 
+class QuantisedRecurrence(Recurrence):
+    """Has one phase, whose matrices are int8. Three more operands `[cells, count * units]` give
+    each of their rows a zero point, the sum of its bytes, and a scale.
+
+    Each sequence's state is quantised to uint8 by its own range before it is multiplied, as
+    `DynamicQuantizeLinear` would.
+    """
+
+
 class Cell:
     """Builds a `Recurrence` of independent cells, each with its own matrices.
 
@@ -45,6 +54,7 @@ class Cell:
         self._states: dict[Result, Tensor] = {}
         self._terms: dict[Result, Tensor] = {}
         self._matrices: list[Tensor] = []
+        self._quantisation: Sequence[Tensor] = ()
         self._phases: list[Phase] = []
         self._variables = 0
 
@@ -67,9 +77,10 @@ class Cell:
         self._terms[variable] = values
         return variable
 
-    def multiply(self, state: Expr, matrices: Tensor) -> Sequence[Expr]:
+    def multiply(self, state: Expr, matrices: Tensor, *quantisation: Tensor) -> Sequence[Expr]:
         """Start a phase with the state's products with `[cells, count, units, units]`, in which
-        the last axis is the one summed over."""
+        the last axis is the one summed over. `QuantisedRecurrence` describes the rest."""
+        self._quantisation = quantisation
         assert isinstance(matrices.shape[1], int)
         products = tuple(self._variable(state.dtype) for _ in range(matrices.shape[1]))
         self._matrices.append(matrices)
@@ -87,8 +98,9 @@ class Cell:
         firsts = list(self._states.values())
         if 0 in self._shape:
             return tabulate(self._shape, lambda at: firsts[0][at[0], *at[2:]]), firsts
-        operands = (*firsts, *self._terms.values(), *self._matrices)
-        form = Recurrence(operands, tuple(self._states), tuple(self._terms), tuple(self._phases))
+        operands = (*firsts, *self._terms.values(), *self._matrices, *self._quantisation)
+        kind = QuantisedRecurrence if self._quantisation else Recurrence
+        form = kind(operands, tuple(self._states), tuple(self._terms), tuple(self._phases))
         both = Tensor(settled((cells, batch, steps + len(firsts), units)), firsts[0].dtype, form)
 
         def last(number: int) -> Tensor:

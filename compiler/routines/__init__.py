@@ -14,12 +14,13 @@ from mortise.compiler.ir.procedures import (
     Suppression,
     TreeEnsemble,
 )
-from mortise.compiler.ir.recurrence import Recurrence
+from mortise.compiler.ir.recurrence import QuantisedRecurrence, Recurrence
 from mortise.compiler.routines.coupling import plan_coupling
 from mortise.compiler.routines.determinant import plan_determinant
 from mortise.compiler.routines.fourier import plan_fourier
 from mortise.compiler.routines.linear_attention import plan_linear_attention
 from mortise.compiler.routines.planner import Routine, RoutinePlanner
+from mortise.compiler.routines.quantised_recurrence import plan_quantised_recurrence
 from mortise.compiler.routines.recurrence import plan_recurrence
 from mortise.compiler.routines.scan import plan_scan
 from mortise.compiler.routines.scatter import plan_scatter
@@ -36,6 +37,7 @@ _PLANNERS: dict[type, Callable[[RoutinePlanner, Step, Any], None]] = {
     Fourier: plan_fourier,
     LinearAttention: plan_linear_attention,
     PairwiseCoupling: plan_coupling,
+    QuantisedRecurrence: plan_quantised_recurrence,
     Recurrence: plan_recurrence,
     PrefixScan: plan_scan,
     Scatter: plan_scatter,

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Const, Load, children
 from mortise.compiler.ir.tensor import Form, Tensor, from_weight
 from mortise.compiler.kernel.builder import Value
+from mortise.compiler.routines.byte_dot import ByteDot, WideningDot
 from mortise.compiler.routines.work_group import Access, WorkGroup
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.layout import Binding
@@ -45,6 +46,7 @@ class RoutinePlanner:
     """Launches a step that has no anchor, with its output's axes in the given order."""
     launch_routine: Callable[[Callable[[Binding], Routine], Sequence[str]], None]
     """Launches a routine, with the origins to report for it."""
+    byte_dot: ByteDot = field(default_factory=WideningDot)
 
     def launch(
         self, step: Step, describe: Callable[[Callable[[Step | Tensor], Access]], Routine]

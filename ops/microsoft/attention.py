@@ -1,9 +1,10 @@
-"""Attention with its projection, MultiHeadAttention, and RotaryEmbedding."""
+"""Attention with its projection, plain or quantised, MultiHeadAttention, and RotaryEmbedding."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from mortise.compiler.compilation import attributed_to
-from mortise.compiler.dtypes import I32, I64
+from mortise.compiler.dtypes import F16, F32, I8, I32, I64, U8
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
@@ -26,6 +27,8 @@ from mortise.ops.checks import (
 from mortise.ops.foreign import foreign_op
 from mortise.ops.gathers import rows_of
 from mortise.ops.microsoft.activations import biased
+from mortise.ops.quantisation import zero_for
+from mortise.ops.quantised_products import matmul_integer, product_scale
 from mortise.ops.rotary import rotated
 
 FLAG = (0, 1)
@@ -86,11 +89,20 @@ def _attended(
     return heads.join_heads(heads.attend(qkv, scale or None, mask))
 
 
-@foreign_op(
-    "Attention",
-    (0, 0),
-    choices={"do_rotary": (0,), "past_present_share_buffer": (0,), "unidirectional": FLAG},
-)
+@dataclass(frozen=True, kw_only=True)
+class _SelfAttention:
+    num_heads: int
+    do_rotary: int = 0
+    mask_filter_value: float = PADDING_PENALTY
+    past_present_share_buffer: int = 0
+    scale: float = 0.0
+    unidirectional: int = 0
+
+
+_SELF_ATTENTION = {"do_rotary": (0,), "past_present_share_buffer": (0,), "unidirectional": FLAG}
+
+
+@foreign_op("Attention", (0, 0), choices=_SELF_ATTENTION)
 def projected_attention(
     x: Tensor,
     weights: Tensor,
@@ -99,23 +111,57 @@ def projected_attention(
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = PADDING_PENALTY,
-    past_present_share_buffer: int = 0,
+    given: _SelfAttention,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
     output_count: int,
 ) -> list[Tensor]:
     require_rank(x, "the input", 3, 3)
     require_rank(weights, "the weights", 2, 2)
-    widths: Sequence[Size] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    require_count(len(widths), 3, "hidden sizes")
     projected = biased(matmul(widened(x), widened(weights)), bias).cast(x.dtype)
+    return _self_attention(
+        projected, qkv_hidden_sizes, mask_index, past, attention_bias, given, output_count
+    )
+
+
+@foreign_op("QAttention", (2, 2), choices=_SELF_ATTENTION, dtypes=(U8, I8, I32, F16, F32))
+def quantised_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    input_scale: Tensor,
+    weight_scale: Tensor,
+    mask_index: Tensor | None = None,
+    input_zero_point: Tensor | None = None,
+    weight_zero_point: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    given: _SelfAttention,
+    output_count: int,
+) -> list[Tensor]:
+    """Only the projection is quantised."""
+    require_rank(x, "the input", 3, 3)
+    require_rank(weights, "the weights", 2, 2)
+    zero = scalar_of(zero_for(x, input_zero_point))
+    sums = matmul_integer(x, weights, zero, weight_zero_point)
+    unit = product_scale(x, scalar_of(input_scale), weights, weight_scale)
+    projected = biased(sums.cast(F32) * unit, bias).cast(bias.dtype)
+    return _self_attention(projected, (), mask_index, past, None, given, output_count)
+
+
+def _self_attention(
+    projected: Tensor,
+    widths: Sequence[Size],
+    padding: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    given: _SelfAttention,
+    output_count: int,
+) -> list[Tensor]:
+    widths = widths or [projected.shape[2] // 3] * 3
+    require_count(len(widths), 3, "hidden sizes")
     parts = pieces_of(projected, widths, "the projection")
-    q, k, v = (heads.split_heads(part, num_heads, "the projection") for part in parts)
+    q, k, v = (heads.split_heads(part, given.num_heads, "the projection") for part in parts)
     seen: Size = 0
     if past is not None:
         require_rank(past, "the past", 5, 5)
@@ -123,11 +169,12 @@ def projected_attention(
         seen = past.shape[3]
         k = cached(reshape(narrow(past, 0, 0, 1), past.shape[1:]), k, "K")
         v = cached(reshape(narrow(past, 0, 1, 1), past.shape[1:]), v, "V")
-    offset = seen if unidirectional else None
-    y = _attended((q, k, v), scale, mask_index, mask_filter_value, attention_bias, offset)
+    offset = seen if given.unidirectional else None
+    y = _attended((q, k, v), given.scale, padding, given.mask_filter_value, bias, offset)
+    y = y.cast(projected.dtype)
     if output_count == 1:
-        return [y.cast(x.dtype)]
-    return [y.cast(x.dtype), concatenate([reshape(half, (1, *half.shape)) for half in (k, v)], 0)]
+        return [y]
+    return [y, concatenate([reshape(half, (1, *half.shape)) for half in (k, v)], 0)]
 
 
 def _unpacked(x: Tensor, count: int, what: str) -> list[Tensor]:

@@ -139,4 +139,4 @@ def tree_ensemble(
 ) -> Tensor:
     require_rank(x, "the input", 2, 2)
     scores = _aggregated(x, forest, aggregate_function, None)
-    return TRANSFORMS[post_transform](scores).cast(x.dtype)
+    return transformed(scores, post_transform).cast(x.dtype)

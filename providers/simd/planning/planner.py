@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from mortise.compiler.dtypes import U8
 from mortise.compiler.passes import run_passes
 from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
 from mortise.compiler.passes.options import PassOptions
@@ -16,6 +17,7 @@ from mortise.compiler.schedule.steps import Step, has_work
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.simd.kernels.attention import FusedAttention
 from mortise.providers.simd.kernels.routines import RoutineTasks
+from mortise.providers.simd.microkernels.instructions import best_instruction
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.convolutions import plan_convolution, plan_inverted_residual
@@ -35,13 +37,15 @@ def plan_launches(
     def launch_routine(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
         plan.launch(lambda bind: RoutineTasks(describe(bind)), origins)
 
+    byte_dot = best_instruction(target, U8)
+    routines = RoutinePlanner(target.lanes, 1, plan.compute, launch_routine, byte_dot)
     for work in ir.steps:
         first = len(plan.launches)
         match work:
             case Step(anchor=None):
                 plan.compute(work)
             case Step():
-                plan_procedure(RoutinePlanner(target.lanes, 1, plan.compute, launch_routine), work)
+                plan_procedure(routines, work)
             case MatMulProblem():
                 plan_gemm(plan, work)
             case ConvProblem():
