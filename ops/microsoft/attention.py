@@ -142,6 +142,9 @@ def quantised_attention(
     """Only the projection is quantised."""
     require_rank(x, "the input", 3, 3)
     require_rank(weights, "the weights", 2, 2)
+    for name, values in (("weight_scale", weight_scale), ("weight_zero_point", weight_zero_point)):
+        if values is not None:
+            require_rank(values, name, 0, 1)
     zero = scalar_of(zero_for(x, input_zero_point))
     sums = matmul_integer(x, weights, zero, weight_zero_point)
     unit = product_scale(x, scalar_of(input_scale), weights, weight_scale)
@@ -169,6 +172,10 @@ def _self_attention(
         seen = past.shape[3]
         k = cached(reshape(narrow(past, 0, 0, 1), past.shape[1:]), k, "K")
         v = cached(reshape(narrow(past, 0, 1, 1), past.shape[1:]), v, "V")
+    if padding is not None and padding.rank == 2 and guards.is_equal(padding.shape[1], 1):
+        # One penalty for all keys changes nothing but the rounding, so onnxruntime drops it.
+        broadcast_one_way(padding, (q.shape[0], 1), "the mask")
+        padding = None
     offset = seen if given.unidirectional else None
     y = _attended((q, k, v), given.scale, padding, given.mask_filter_value, bias, offset)
     y = y.cast(projected.dtype)

@@ -33,7 +33,7 @@ def precision_of(x: Tensor) -> DType:
 
 
 def _per_feature(values: Sequence[float], x: Tensor, what: str) -> Tensor:
-    require_rank(x, "the input", 1, 2)
+    require_rank(x, "the input", 1, None if len(values) == 1 else 2)
     if len(values) != 1 and not guards.is_equal(len(values), x.shape[-1]):
         raise guards.invalid("it has {} {} for the shape {}", len(values), what, x.shape)
     return from_array(np.array(values, x.dtype))
@@ -60,8 +60,8 @@ def imputer(
     if not values or (imputed_value_floats and imputed_value_int64s):
         name = "imputed_value_floats" if is_float else "imputed_value_int64s"
         raise InvalidArgument(f"for {x.dtype} it needs {name}, and no other imputed values")
-    require_rank(x, "the input", 1, 2)
-    if not guards.is_equal(len(values), x.shape[-1]):
+    require_rank(x, "the input", 1)
+    if not guards.is_equal(len(values), x.shape[min(x.rank - 1, 1)]):
         values = values[:1]  # As in onnxruntime.
     wide = x if is_float else x.cast(I64)
     missing = replaced_value_float if is_float else replaced_value_int64

@@ -53,6 +53,10 @@ def _with_labels(attributes: Attributes) -> Attributes:
         scores == labels or (scores == 1 and is_plain_binary),
         "it needs an intercept for each class, or one for two classes and no transform",
     )
+    require(
+        len(attributes.get("coefficients", ())) % scores == 0,
+        "its classes' coefficients differ in number",
+    )
     return attributes
 
 

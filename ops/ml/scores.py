@@ -29,10 +29,10 @@ def _softmax_zero(scores: Tensor) -> Tensor:
 def _probit(p: Tensor) -> Tensor:
     """onnxruntime and `onnx.reference` both use this approximation, which has three digits.
 
-    Its root is taken in the form that does not cancel near one half.
+    The logarithm and the root are taken in forms that do not cancel near one half.
     """
     x = 2 * p - 1
-    log = ((1 - x) * (1 + x)).call("log")
+    log = where(abs(x) < 0.5, (-x * x).call("log1p"), ((1 - x) * (1 + x)).call("log"))
     middle, rest = 2 / (math.pi * _WINITZKI) + log / 2, -log / _WINITZKI
     root = (middle * middle + rest).call("sqrt")
     size = (2 * where(middle > 0, rest / (root + middle), root - middle)).call("sqrt")

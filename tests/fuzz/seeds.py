@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.harness import Case, node_case, seeded, text_model
+from tests.harness.classical import ml_case, numbered_ensemble, svm_attributes
 
 VECTOR, MATRIX, CUBE, IMAGE = seeded(5), seeded(3, 5), seeded(2, 3, 4), seeded(1, 4, 5, 6)
 CHANNELS, ONE, HALF = seeded(4), np.float32(1), np.float32(0.5)
@@ -139,6 +140,28 @@ def _quantised():
     yield node_case("QLinearConv", image, step, ZERO, filters, step, ZERO, ONE, ZERO)
 
 
+def _classical():
+    trees = numbered_ensemble(np.random.default_rng(0), np.float32, 2, 4, 5, 2)
+    yield ml_case("TreeEnsemble", MATRIX, version=5, **trees)
+    yield ml_case("SVMRegressor", MATRIX, **svm_attributes(5, [2]))
+    yield ml_case("SVMClassifier", MATRIX, **svm_attributes(5, [1, 2, 1], probabilities=True))
+    yield ml_case("OneHotEncoder", np.int64([[1], [4]]), cats_int64s=[4, 2])
+    yield ml_case("LabelEncoder", [1, 4], version=2, keys_int64s=[4, 2], values_floats=[1.0, 2])
+    yield ml_case("FeatureVectorizer", MATRIX, MATRIX, inputdimensions=[4, 6])
+
+
+def _dynamically_quantised():
+    w, r, projection = (
+        seeded(*shape, dtype=np.int8) // 4 for shape in ((1, 4, 8), (1, 2, 8), (5, 6))
+    )
+    step, domain = np.float32([0.01]), {"domain": "com.microsoft"}
+    optional = [None] * 5 + [step, np.int8([0])] * 2
+    yield node_case("DynamicQuantizeLSTM", CUBE[:, :1], w, r, *optional, hidden_size=2, **domain)
+    yield node_case(
+        "QAttention", BYTES[None], projection, seeded(6), step, step, num_heads=2, **domain
+    )
+
+
 _GRAPHS = (
     """{ s = Shape(x) n = Gather(s, zero) l = Unsqueeze(n, first) t = Concat<axis = 0>(rest, l)
          r = Reshape(x, t) y = MatMul(r, x) }""",
@@ -164,4 +187,5 @@ def _graphs():
 
 def seed_cases():
     families = _elementwise, _shapes, _indexing, _sums, _images, _signals, _quantised, _graphs
+    families += _classical, _dynamically_quantised
     return [case for family in families for case in family()]

@@ -12,7 +12,7 @@ import onnxruntime
 
 import mortise
 from models.benchmark.page import machine
-from models.benchmark.sweep import elementwise, images, movement, products
+from models.benchmark.sweep import classical, elementwise, images, movement, products
 from models.benchmark.sweep.cases import Case
 from models.benchmark.tables import Cell, Table
 from models.benchmark.track import Track
@@ -24,6 +24,7 @@ FAMILIES: list[Callable[[], Iterator[Case]]] = [
     *(movement.copies, movement.lookups, movement.searches),
     *(images.convolutions, images.pools, images.resampling),
     *(products.matrices, products.attention, products.sequences),
+    *(classical.encoders, classical.machines, classical.quantised_layers),
 ]
 ALLOWED_RATIO, ALLOWED_SECONDS = 1.2, 5e-6
 """A case is too slow if it takes longer than this multiple of onnxruntime's time plus this."""

@@ -45,6 +45,35 @@ def test_attention_takes_every_form_of_mask():
     )
 
 
+def test_a_mask_with_one_value_for_all_keys_changes_nothing():
+    check(SIMD, projected(np.int32([[0], [1]]), mask_filter_value=-3e38), *oracle(projected()))
+
+
+def test_attention_with_a_quantised_projection(provider):
+    random, width = np.random.default_rng(0), 3 * HIDDEN
+    x = random.integers(0, 256, Q.shape, np.uint8)
+    weights, step = random.integers(-60, 60, (HIDDEN, width), np.int8), np.float32(0.01)
+    scales, zeros = np.float32(random.uniform(0.001, 0.005, width)), weights[0] // 4
+    quantised = partial(microsoft, "QAttention", x, num_heads=HEADS, constants=[1, 2, 4, 7])
+    past = seeded(2, BATCH, HEADS, 2, FEATURES)
+    check_each(
+        provider,
+        quantised(weights, seeded(width), step, scales, PADDING, np.uint8(120), zeros),
+        quantised(
+            np.uint8(weights + 60),
+            seeded(width),
+            step,
+            scales[0],
+            None,
+            np.uint8(99),
+            np.uint8(60),
+            past,
+            unidirectional=1,
+            outputs=2,
+        ),
+    )
+
+
 def test_a_square_mask_for_the_longest_sequence_is_cut_to_size():
     square = np.tril(np.ones((BATCH, 1, 9, 9), np.int32))
     check(SIMD, projected(square), *oracle(projected(unidirectional=1)))

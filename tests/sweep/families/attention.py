@@ -109,6 +109,27 @@ def projected_attention(draw):
     draw.outputs(1 + (has_past or (columns == features and draw.chance(0.3))))
 
 
+@recipe("QAttention", domain=MICROSOFT)
+def quantised_attention(draw):
+    batch, tokens, heads = _sizes(draw)
+    depth, features = draw.length(empty=False), draw.length(empty=False)
+    has_past, past, width = draw.chance(0.4), draw.length(), 3 * heads * features
+    draw.attribute("num_heads", [heads])
+    draw.input("input", (batch, tokens, depth), low=0, high=255)
+    draw.input("weight", (depth, width), low=-60, high=60)
+    draw.input("bias", [width])
+    draw.input("input_scale", (), low=0.002, high=0.01)
+    draw.input("input_zero_point", (), low=0, high=255)
+    for name, low, high in (("weight_scale", 0.001, 0.005), ("weight_zero_point", -30, 30)):
+        draw.input(name, draw.pick([(), (width,)]), low=low, high=high)
+    draw.input("past", (2, batch, heads, past, features), present=has_past)
+    forms = "ends", "ranges", "sequences", "keys", "keys", "pairs"
+    _padding(draw, "mask_index", batch, tokens, tokens + past * has_past, forms)
+    for name in ("do_rotary", "past_present_share_buffer"):
+        draw.attribute(name, [0, 0, 1], present=draw.chance(0.1))
+    draw.outputs(1 + (has_past or draw.chance(0.3)))
+
+
 @recipe("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(draw):
     batch, queries, heads = _sizes(draw)
@@ -310,7 +331,7 @@ known(
 )
 known(
     "A query that sees only padding",
-    ["Attention", "MultiHeadAttention"],
+    ["Attention", "QAttention", "MultiHeadAttention"],
     VALUES,
     _sees_only_padding,
     "adding -10,000 rounds every score to a multiple of 1/1024, which magnifies its last bit",

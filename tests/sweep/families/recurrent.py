@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM."""
+"""RNN, GRU and LSTM, and the quantised LSTM."""
 
 import numpy as np
 
@@ -23,10 +23,20 @@ def _activations(draw, count):
         draw.attribute(attribute, [values] if values else [])
 
 
+def _quantised_weights(draw, name, cells, rows, depth, most):
+    """The bytes stay small enough for onnxruntime's products not to saturate."""
+    middle = draw.between(60, 67) if draw.dtype(name) == np.uint8 else 0
+    shape = draw.pick([(cells,), (cells, rows)])
+    draw.input(name, (cells, depth, rows), low=middle - 60, high=middle + 60)
+    draw.input(f"{name}_scale", shape, low=most / 120, high=most / 60)
+    draw.input(f"{name}_zero_point", value=np.full(shape, middle))
+
+
+@recipe("DynamicQuantizeLSTM", domain="com.microsoft")
 @recipe(*_CELLS)
 def recurrent(draw):
     draw.dtype("X", [np.float32] if draw.chance(0.8) else None)
-    gates, functions = _CELLS[draw.op_type]
+    gates, functions = _CELLS[draw.op_type.removeprefix("DynamicQuantize")]
     direction = draw.attribute("direction", ["forward", "reverse", "bidirectional"])
     cells = 1 + (direction == "bidirectional")
     steps, batch, features = min(draw.length(), 7), draw.length(), draw.length()
@@ -37,8 +47,11 @@ def recurrent(draw):
     is_batch_first = draw.attribute("layout", [0] * 9 + [1])
     draw.input("X", (batch, steps, features) if is_batch_first else (steps, batch, features))
     small = {"low": -0.3, "high": 0.3}
-    draw.input("W", (cells, gates * units, features), **small)
-    draw.input("R", (cells, gates * units, units), low=-0.5 / units, high=0.5 / units)
+    for name, depth, most in (("W", features, 0.3), ("R", units, 0.5 / units)):
+        if draw.op_type in _CELLS:
+            draw.input(name, (cells, gates * units, depth), low=-most, high=most)
+        else:
+            _quantised_weights(draw, name, cells, gates * units, depth, most)
     draw.input("B", (cells, 2 * gates * units), **small)
     draw.input("P", (cells, 3 * units), **small)
     draw.input("sequence_lens", (batch,), low=0, high=steps)
@@ -49,10 +62,28 @@ def recurrent(draw):
 
 
 lacks(list(_CELLS), r'Batchwise recurrent|does not support double|GetAttr\("hidden_size"')
+lacks(["DynamicQuantizeLSTM"], r'GetAttr\("hidden_size"', domain="com.microsoft")
+known(
+    "The state of a batch in `DynamicQuantizeLSTM`",
+    ["DynamicQuantizeLSTM"],
+    VALUES,
+    lambda case: case.inputs["X"].shape[1] > 1,
+    "onnxruntime quantises the states of each thread's sequences by their common range",
+    domain="com.microsoft",
+    within=0.01,
+)
 known(
     "a recurrent layer with no steps",
-    list(_CELLS),
+    [*_CELLS, "com.microsoft.DynamicQuantizeLSTM"],
     VALUES,
     lambda case: len(case.inputs["X"]) == 0,
     "onnxruntime leaves the last states unset",
+)
+known(
+    "An empty sum of bytes",
+    ["DynamicQuantizeLSTM"],
+    VALUES,
+    lambda case: case.inputs["W"].size == 0,
+    "onnxruntime leaves the product with X unwritten",
+    domain="com.microsoft",
 )
