@@ -12,7 +12,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from inspect import Parameter, signature
-from typing import Any, TypeVar
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 from mortise.compiler.dtypes import STORABLE, DType
 from mortise.compiler.ir.tensor import Tensor
@@ -23,6 +25,8 @@ Check = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 _OUTPUT_COUNT = "output_count"
+
+_PLAIN_TYPES: dict[object, type] = {int: Integral, float: Real, str: str, NoneType: NoneType}
 
 _FLAGS = dict.fromkeys(
     (
@@ -35,6 +39,16 @@ _FLAGS = dict.fromkeys(
     (0, 1),
 )
 """ONNX gives other values no meaning, and runtimes read a 2 as yes here and as no there."""
+
+
+def _is_of_type(value: object, annotation: Any) -> bool:
+    """For numbers, text and lists of them. No schema checks the attributes of foreign operators."""
+    if get_origin(annotation) is UnionType:
+        return any(_is_of_type(value, choice) for choice in get_args(annotation))
+    if get_origin(annotation) is Sequence:
+        (kind,) = get_args(annotation)
+        return isinstance(value, list | tuple) and all(_is_of_type(x, kind) for x in value[:1])
+    return isinstance(value, _PLAIN_TYPES.get(annotation, object))
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,8 @@ class Lowering:
         for name, value in attributes.items():
             if name not in self._parameters or name == _OUTPUT_COUNT:
                 return f"the attribute {name!r} is not supported"
+            if not _is_of_type(value, self._parameters[name].annotation):
+                return f"the attribute {name!r} has the wrong type"
             allowed = self.choices.get(name, _FLAGS.get(name))
             if allowed is not None and value not in allowed:
                 return f"{name}={value!r} is not supported"

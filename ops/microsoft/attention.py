@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import F16, F32, I8, I32, I64, U8
+from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
 from mortise.compiler.ir.procedures import arange
+from mortise.compiler.ir.quantisation import BYTES
 from mortise.compiler.ir.tensor import Tensor, full, shared
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
@@ -142,6 +144,13 @@ def quantised_attention(
     """Only the projection is quantised."""
     require_rank(x, "the input", 3, 3)
     require_rank(weights, "the weights", 2, 2)
+    if x.dtype not in BYTES or weights.dtype not in BYTES:
+        raise InvalidArgument("its input and its weights have to be bytes")
+    if mask_index is not None and mask_index.dtype != I32:
+        raise InvalidArgument(f"its mask is {mask_index.dtype}, not int32")
+    reals = {y.dtype for y in (bias, input_scale, weight_scale, past) if y is not None}
+    if reals not in ({F16}, {F32}):
+        raise InvalidArgument("its bias, scales and past have to be floats of one type")
     for name, values in (("weight_scale", weight_scale), ("weight_zero_point", weight_zero_point)):
         if values is not None:
             require_rank(values, name, 0, 1)

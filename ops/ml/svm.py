@@ -74,15 +74,25 @@ class _Machine(NamedTuple):
     vectors: list[Weight]
     """For each class, `[features, count]`."""
     coefficients: list[Weight]
-    """For each class, `[count, sums]`. A linear machine has only one matrix, of its weights."""
+    """For each class, `[count, other classes]`. A linear machine has none, only its weights."""
 
-    def sums(self, x: Tensor) -> Tensor:
-        """Those of all classes, side by side."""
+    def margins(self, x: Tensor) -> Tensor:
+        """Without rho. A classifier has one for each pair of classes."""
         rows = as_rows(x)
         parts = [self.kernel.between(rows, vectors) for vectors in self.vectors]
-        if self.coefficients:
-            parts = list(map(matmul, parts, map(from_weight, self.coefficients)))
-        return concatenate(parts, 1)
+        if not self.coefficients:
+            return parts[0]
+        sums = concatenate(list(map(matmul, parts, map(from_weight, self.coefficients))), 1)
+        if len(parts) == 1:
+            return sums
+        own, other = (take(sums, from_array(places), 1) for places in _halves(len(parts)))
+        return own + other
+
+
+def _halves(classes: int) -> tuple[Array, Array]:
+    """Each class has a sum for each other class. These are the two that make each pair's margin."""
+    first, second = np.array(np.triu_indices(classes, 1), I64)
+    return first * (classes - 1) + second - 1, second * (classes - 1) + first
 
 
 def _matrix(given: dict[str, Any], name: str, rows: int, columns: int | None = None) -> Array:
@@ -106,9 +116,11 @@ def _pop_machine(given: dict[str, Any], counts: Sequence[int], sums: int) -> _Ma
     starts = list(accumulate(counts))[:-1]
     classes = list(zip(np.split(vectors, starts), np.split(coefficients.T, starts), strict=True))
     if name == "LINEAR":
-        with np.errstate(all="ignore"):
-            weights = np.hstack([x.T.astype(F64) @ factors for x, factors in classes]).astype(F32)
-        return _Machine(_LINEAR, [Weight(weights)], [])
+        with np.errstate(all="ignore"):  # The two halves nearly cancel, so they meet in float64.
+            weights = np.hstack([x.T.astype(F64) @ factors for x, factors in classes])
+            if len(classes) > 1:
+                weights = weights[:, np.stack(_halves(len(classes)))].sum(1)
+            return _Machine(_LINEAR, [Weight(weights.astype(F32, order="C"))], [])
     return _Machine(
         _Kernel(name, *(parameters or (0, 0, 0))),
         [Weight(x.T.copy()) for x, _ in classes],
@@ -132,7 +144,7 @@ def svm_regressor(
     one_class: int = 0,
     post_transform: str = "NONE",
 ) -> Tensor:
-    y = machine.sums(x) + rho[0]
+    y = machine.margins(x) + rho[0]
     return where(y > 0, full((), 1, F32), -1) if one_class else y
 
 
@@ -208,18 +220,14 @@ def svm_classifier(
     post_transform: str = "NONE",
 ) -> list[Tensor]:
     """Each pair of classes has a margin, which is a vote for the first if it is positive."""
-    sums, classes = machine.sums(x), len(classlabels_ints)
+    margins, classes = machine.margins(x), len(classlabels_ints)
     if not is_pairwise:
-        scores = standings = sums + rho[0]
+        scores = standings = margins + rho[0]
     else:
-        # A class has a sum for each of the other classes.
-        first, second = np.triu_indices(classes, 1)
-        places = first * (classes - 1) + second - 1, second * (classes - 1) + first
-        own, other = (take(sums, from_array(place.astype(I64)), 1) for place in places)
-        scores = own + other + floats(rho)
+        scores = margins + floats(rho)
         wins = (scores > 0).cast(F32)
         votes = _duels(wins, classes, 1 - wins)
-        shape = sums.shape[0], classes
+        shape = scores.shape[0], classes
         standings = fold("add", shape, [classes], lambda at, rival: votes[at[1], *rival, at[0]])
         if prob_a:
             chances = sigmoid(-(scores * floats(prob_a) + floats(prob_b)))

@@ -75,7 +75,8 @@ def _require_allowed_types(node: Node, schema: onnx.defs.OpSchema, graph: Graph)
     for attribute in node.proto.attribute:
         allowed: Any = schema.attributes.get(attribute.name)
         if allowed is not None and attribute.type != int(allowed.type):
-            raise ValueError(f"its attribute {attribute.name} has to be {allowed.type.name}")
+            problem = f"its attribute {attribute.name} has to be {allowed.type.name}"
+            raise InvalidGraph(f"{node} is not valid: {problem}")
     if len(node.inputs) < schema.min_input or any(node.inputs[schema.max_input :]):
         names = ", ".join(formal.name for formal in schema.inputs)
         raise ValueError(f"it has {len(node.inputs)} inputs, and takes: {names}")

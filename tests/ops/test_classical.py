@@ -304,6 +304,7 @@ def svm_case(**changes):
         (svm_case(rho=[1.0]), "need 3 values"),
         (svm_case(prob_a=[1.0] * 3), "differ in length"),
         (svm_case(kernel_params=[1.0]), "gamma, coef0 and degree"),
+        (svm_case(rho=1.0), "rho has to be FLOATS"),
         (svm_case(kernel_type="CUBIC"), "no kernel 'CUBIC'"),
         (numbered_case(seeded(2, 4), tree_roots=[900]), "root does not exist"),
         (numbered_case(seeded(2, 4), nodes_truenodeids=[900] * 90), "node that does not exist"),

@@ -3,7 +3,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.harness import SIMD, check, node_case, oracle, seeded
+import mortise
+from tests.harness import SIMD, check, node_case, open_session, oracle, seeded
 from tests.ops.checking import check_each, refused
 
 microsoft = partial(node_case, domain="com.microsoft")
@@ -72,6 +73,11 @@ def test_attention_with_a_quantised_projection(provider):
             outputs=2,
         ),
     )
+
+
+def test_an_attribute_of_the_wrong_type_is_named():
+    with pytest.raises(mortise.MortiseError, match="'qkv_hidden_sizes' has the wrong type"):
+        open_session(SIMD, projected(qkv_hidden_sizes=24).model)
 
 
 def test_a_square_mask_for_the_longest_sequence_is_cut_to_size():

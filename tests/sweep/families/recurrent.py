@@ -55,8 +55,11 @@ def recurrent(draw):
     draw.input("B", (cells, 2 * gates * units), **small)
     draw.input("P", (cells, 3 * units), **small)
     draw.input("sequence_lens", (batch,), low=0, high=steps)
+    # The error of quantising a state grows with its range, which is that of tanh in real models.
+    bounds = {} if draw.op_type in _CELLS else {"low": -1, "high": 1}
     for state in ("initial_h", "initial_c"):
-        draw.input(state, (batch, cells, units) if is_batch_first else (cells, batch, units))
+        shape = (batch, cells, units) if is_batch_first else (cells, batch, units)
+        draw.input(state, shape, **bounds)
     flags = [draw.chance(0.8) for _ in draw.schema.outputs]
     draw.outputs(flags if any(flags) else 1)
 
