@@ -9,7 +9,7 @@ import numpy as np
 from mortise.compiler.dtypes import F32, F64, I64, Array
 from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import concatenate, swap_last_axes
+from mortise.compiler.ir.movement import concatenate, reduce, swap_last_axes
 from mortise.compiler.ir.procedures import PairwiseCoupling, take
 from mortise.compiler.ir.scalar import Expr, size_value
 from mortise.compiler.ir.tensor import Tensor, fold, from_array, from_weight, full, tabulate
@@ -82,11 +82,19 @@ class _Machine(NamedTuple):
         parts = [self.kernel.between(rows, vectors) for vectors in self.vectors]
         if not self.coefficients:
             return parts[0]
-        sums = concatenate(list(map(matmul, parts, map(from_weight, self.coefficients))), 1)
+        sums = concatenate(list(map(_weighted, parts, self.coefficients)), 1)
         if len(parts) == 1:
             return sums
         own, other = (take(sums, from_array(places), 1) for places in _halves(len(parts)))
         return own + other
+
+
+def _weighted(kernels: Tensor, coefficients: Weight) -> Tensor:
+    """A single column would leave most of a product's tile idle, so it is a sum along the rows."""
+    factors = from_weight(coefficients)
+    if factors.shape[1] > 1:
+        return matmul(kernels, factors)
+    return reduce("add", kernels * swap_last_axes(factors), [1])
 
 
 def _halves(classes: int) -> tuple[Array, Array]:

@@ -40,11 +40,12 @@ def machines() -> Iterator[Case]:
 
 def quantised_layers() -> Iterator[Case]:
     scale, zero = np.float32(0.001).reshape(1), np.zeros(1, np.int8)
-    for steps, batch, units in ((50, 1, 128), (1, 1, 384), (20, 16, 128)):
+    # Only for a batch of one does onnxruntime's result not depend on its number of threads.
+    for steps, units in ((20, 128), (1, 384)):
         yield from case(
             f"y = com.microsoft.DynamicQuantizeLSTM<hidden_size={units}>"
             '(x, w, w, "", "", "", "", "", s, z, s, z)',
-            x=normal(steps, batch, units),
+            x=normal(steps, 1, units),
             w=constant(uniform(-60, 60, 1, units, 4 * units, dtype=np.int8)),
             s=scale,
             z=zero,
