@@ -8,18 +8,15 @@ import numpy as np
 from mortise.compiler.dtypes import F32, F64, I16, I32, I64, Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import reduce, reshape
-from mortise.compiler.ir.procedures import arange
-from mortise.compiler.ir.scalar import Expr, constant, trusted_position
-from mortise.compiler.ir.tensor import Tensor, elementwise, from_array
+from mortise.compiler.ir.movement import reshape
+from mortise.compiler.ir.tensor import Tensor, from_array
 from mortise.ops.checks import checked_values
 from mortise.ops.ml.features import ml_op
+from mortise.ops.ml.hashing import look_up
 from mortise.ops.ml.scores import require
 from mortise.ops.table import Attributes, op
 
 _NUMBERS = F32, F64, I16, I32, I64
-_DENSE_SPAN = 1 << 14
-"""Whole keys that lie this close together index a table directly, which spares the search."""
 
 
 @ml_op("OneHotEncoder", (F32,))
@@ -27,19 +24,14 @@ def one_hot_encoder(x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) ->
     """Floats are cut to integers. As in onnxruntime, a repeated category counts only at its end."""
     if not cats_int64s:
         raise InvalidArgument("it has no categories")
-    column = reshape(x, (*x.shape, 1))
-    hits = column.cast(I64).equals(from_array(np.array(cats_int64s, I64)))
-    if x.dtype.kind == "f":
-        hits = hits & ~column.is_nan()
-    last = {category: place for place, category in enumerate(cats_int64s)}
-    if len(last) < len(cats_int64s):
-        places = from_array(np.array([last[category] for category in cats_int64s], I64))
-        hits = hits & places.equals(arange(len(cats_int64s)))
-    y = hits.cast(F32)
-    if zeros:
-        return y
-    problem = "a value is none of its categories, and zeros is 0"
-    return y * checked_values(reduce("add", y, [x.rank]), lambda n: n.equals(0), problem)
+    count = len(cats_int64s)
+    keys, numbers = np.array(cats_int64s, I64), np.arange(count, dtype=I32)
+    places = look_up(x.cast(I64), keys[::-1], numbers[::-1], -1)
+    places = where(x.is_nan(), -1, places) if x.dtype.kind == "f" else places
+    if not zeros:
+        problem = "a value is none of its categories, and zeros is 0"
+        places = checked_values(places, lambda place: place < 0, problem)
+    return reshape(places, (*x.shape, 1)).equals(from_array(numbers)).cast(F32)
 
 
 def _pop_list(given: dict[str, Any], name: str) -> Array:
@@ -59,44 +51,19 @@ def _mapping(attributes: Attributes) -> Attributes:
     default = given.pop("default_tensor", usual)
     is_fitting = default.size == 1 and default.dtype == values.dtype
     require(is_fitting, f"its default is not one {values.dtype}")
-    # This keeps the first of equal keys, as onnxruntime does, and sorts NaN last.
-    keys, firsts = np.unique(keys, return_index=True)
-    return {**given, "keys": keys, "values": values[firsts], "default": default.item()}
-
-
-def _element(table: Array, position: Expr) -> Expr:
-    return from_array(table)[trusted_position(position, len(table)),]
-
-
-def _indexed(x: Expr, keys: Array, values: Array, default: float) -> Expr:
-    first, last = keys[0].item(), keys[-1].item()
-    table = np.full(int(last - first) + 1, default, values.dtype)
-    table[keys.astype(I64) - int(first)] = values
-    inside = where((x >= first) & (x <= last), x, first).cast(I32)
-    found = _element(table, inside - int(first))
-    return where(inside.cast(x.dtype).equals(x), found, default)
-
-
-def _searched(x: Expr, keys: Array, values: Array, default: float) -> Expr:
-    position, count = constant(0, I32), len(keys)
-    while half := count // 2:
-        position = where(_element(keys, position + half) <= x, position + half, position)
-        count -= half
-    return where(_element(keys, position).equals(x), _element(values, position), default)
-
-
-@op("LabelEncoder", domain="ai.onnx.ml", since=2, dtypes=_NUMBERS, prepare=_mapping)
-def label_encoder(x: Tensor, *, keys: Array, values: Array, default: float) -> Tensor:
-    """Before opset 2 its keys or its values are strings. NaN equals no key."""
-    if x.dtype != keys.dtype:
-        raise InvalidArgument(f"its keys are {keys.dtype}, but its input is {x.dtype}")
-    wide = keys.astype(F64)
-    is_whole = (abs(wide) < 1 << 24).all() and (wide == wide.round()).all()
-    look_up = _indexed if is_whole and wide[-1] - wide[0] < _DENSE_SPAN else _searched
-    return elementwise(lambda value: look_up(value, keys, values, default), x)
+    return {**given, "keys": keys, "values": values, "default": default.item()}
 
 
 @op("LabelEncoder", domain="ai.onnx.ml", since=4, dtypes=_NUMBERS, prepare=_mapping)
-def label_encoder_with_nan(x: Tensor, *, keys: Array, values: Array, default: float) -> Tensor:
-    y = label_encoder(x, keys=keys, values=values, default=default)
-    return where(x.is_nan(), values[-1].item(), y) if np.isnan(keys[-1]) else y
+def label_encoder(x: Tensor, *, keys: Array, values: Array, default: float) -> Tensor:
+    """As in onnxruntime, the first of equal keys counts."""
+    if x.dtype != keys.dtype:
+        raise InvalidArgument(f"its keys are {keys.dtype}, but its input is {x.dtype}")
+    return look_up(x, keys, values, default)
+
+
+@op("LabelEncoder", domain="ai.onnx.ml", since=2, dtypes=_NUMBERS, prepare=_mapping)
+def label_encoder_without_nan(x: Tensor, *, keys: Array, values: Array, default: float) -> Tensor:
+    """Before opset 2, its keys or its values are strings."""
+    values = np.where(np.isnan(keys), default, values)
+    return label_encoder(x, keys=keys, values=values, default=default)

@@ -92,7 +92,7 @@ class _Machine(NamedTuple):
 def _weighted(kernels: Tensor, coefficients: Weight) -> Tensor:
     """A single column would leave most of a product's tile idle, so it is a sum along the rows."""
     factors = from_weight(coefficients)
-    if factors.shape[1] > 1:
+    if coefficients.shape[1] > 1:
         return matmul(kernels, factors)
     return reduce("add", kernels * swap_last_axes(factors), [1])
 
