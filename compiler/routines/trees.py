@@ -31,7 +31,7 @@ _LEVELS_PER_TEST = 2
 """A walk that has reached its leaf stays there, so it does no harm to go on."""
 _VECTORS_PER_SWEEP = 4
 """They share the loads of a branch, and fit the registers of every CPU."""
-_WALK_CYCLES = 5
+_WALK_CYCLES = 3
 """For one row, per level of a balanced tree of the same size. Real trees are deeper than that."""
 _SWEEP_CYCLES = 1.25
 """For one branch and a vector of rows."""

@@ -193,7 +193,7 @@ def _searches(owner: Array, outcomes: Array, roots: Array) -> tuple[Array, Array
 
 
 def _in_order(roots: Array, links: Array, leaves: int) -> tuple[Array, Array, Array, Array, bool]:
-    """Sorts the branches by tree and depth, drops those out of reach, and appends the leaves.
+    """Sorts the branches by tree, parents first, drops those out of reach, and adds the leaves.
 
     Gives the old numbers of the branches, the new roots and links, each node's tree (the last
     that reaches it, or -1), and whether trees share nodes.
@@ -209,6 +209,8 @@ def _in_order(roots: Array, links: Array, leaves: int) -> tuple[Array, Array, Ar
         np.maximum.at(tree, links[level].ravel(), tree[level].repeat(2))
         level = np.unique(links[level])
         depth[level] = reached
+    # Exporters' depth-first order keeps a large tree's paths in fewer cache lines, so it stays.
+    depth *= (links < np.arange(count)[:, None]).any()
     order = np.lexsort((depth[:count], tree[:count]))[np.count_nonzero(tree[:count] < 0) :]
     is_own = (tree[roots] == np.arange(len(roots))).all()
     is_shared = not (is_own and (tree[links[order]] == tree[order, None]).all())
