@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from mortise.compiler.dtypes import U8
 from mortise.compiler.ir.control_flow import Body, Branches, Loop, RegionResult
 from mortise.compiler.passes import run_passes
 from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
@@ -17,6 +18,7 @@ from mortise.compiler.schedule.steps import StageIR, Step, has_work
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.simd.kernels.attention import FusedAttention
 from mortise.providers.simd.kernels.routines import RoutineTasks
+from mortise.providers.simd.microkernels.instructions import best_instruction
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.convolutions import plan_convolution, plan_inverted_residual
@@ -53,7 +55,9 @@ class _Planner:
         def launch_routine(describe: Callable[[Binding], Routine], origins: Sequence[str]) -> None:
             plan.launch(lambda bind: RoutineTasks(describe(bind)), origins)
 
-        routines = RoutinePlanner(plan.target.lanes, 1, plan.compute, launch_routine)
+        routines = RoutinePlanner(
+            plan.target.lanes, 1, plan.compute, launch_routine, best_instruction(plan.target, U8)
+        )
         for work in ir.steps:
             with plan.only_if(has_work(work)):
                 match work:

@@ -3,7 +3,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.harness import SIMD, check, node_case, oracle, seeded
+import mortise
+from tests.harness import SIMD, check, node_case, open_session, oracle, seeded
 from tests.ops.checking import check_each, refused
 
 microsoft = partial(node_case, domain="com.microsoft")
@@ -43,6 +44,40 @@ def test_attention_takes_every_form_of_mask():
         projected(None, None, seeded(1, HEADS, TOKENS, TOKENS)),
         projected(width=54, qkv_hidden_sizes=[12, 12, 30]),
     )
+
+
+def test_a_mask_with_one_value_for_all_keys_changes_nothing():
+    check(SIMD, projected(np.int32([[0], [1]]), mask_filter_value=-3e38), *oracle(projected()))
+
+
+def test_attention_with_a_quantised_projection(provider):
+    random, width = np.random.default_rng(0), 3 * HIDDEN
+    x = random.integers(0, 256, Q.shape, np.uint8)
+    weights, step = random.integers(-60, 60, (HIDDEN, width), np.int8), np.float32(0.01)
+    scales, zeros = np.float32(random.uniform(0.001, 0.005, width)), weights[0] // 4
+    quantised = partial(microsoft, "QAttention", x, num_heads=HEADS, constants=[1, 2, 4, 7])
+    past = seeded(2, BATCH, HEADS, 2, FEATURES)
+    check_each(
+        provider,
+        quantised(weights, seeded(width), step, scales, PADDING, np.uint8(120), zeros),
+        quantised(
+            np.uint8(weights + 60),
+            seeded(width),
+            step,
+            scales[0],
+            None,
+            np.uint8(99),
+            np.uint8(60),
+            past,
+            unidirectional=1,
+            outputs=2,
+        ),
+    )
+
+
+def test_an_attribute_of_the_wrong_type_is_named():
+    with pytest.raises(mortise.MortiseError, match="'qkv_hidden_sizes' has the wrong type"):
+        open_session(SIMD, projected(qkv_hidden_sizes=24).model)
 
 
 def test_a_square_mask_for_the_longest_sequence_is_cut_to_size():
