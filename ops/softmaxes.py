@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from mortise.compiler.dtypes import I32
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce, replaced, reshape, softmax
 from mortise.compiler.ir.scalar import size_value
@@ -16,8 +17,8 @@ def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = x - reduce("maximum", x, axes)
     # A maximum's term is 1, beside which the others would be rounded away: count those apart.
     powers = elementwise(lambda v: where(v.equals(0), 0, v.call("exp")), shifted)
-    maxima = reduce("add", elementwise(lambda v: v.equals(0).cast(v.dtype), shifted), axes)
-    return shifted - (reduce("add", powers, axes) + (maxima - 1)).call("log1p")
+    maxima = reduce("add", elementwise(lambda v: v.equals(0).cast(I32), shifted), axes)
+    return shifted - (reduce("add", powers, axes) + (maxima - 1).cast(x.dtype)).call("log1p")
 
 
 def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -8,15 +8,18 @@ unroll. A value has 1 or more lanes; single lanes and Python numbers are splatte
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS, DType, Number, representable
 from mortise.compiler.ir.arithmetic import Arithmetic, operand_type, result_type
 from mortise.compiler.sizes.bounds import Integers
 from mortise.compiler.sizes.symbolic import Size
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(eq=False)
@@ -246,6 +249,20 @@ class KernelBuilder:
             yield
         finally:
             self._block = outer
+
+    def interleaved(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """`work` for each item, with their instructions taking turns. None may depend on another.
+
+        A core looks only so far ahead, and would otherwise wait on one long chain at a time.
+        """
+        blocks: list[list[Instruction]] = []
+        results = []
+        for item in items:
+            blocks.append([])
+            with self._inside(blocks[-1]):
+                results.append(work(item))
+        self._block += (x for turn in itertools.zip_longest(*blocks) for x in turn if x is not None)
+        return results
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:

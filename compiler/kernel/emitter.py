@@ -121,10 +121,6 @@ class Emitter:
         else:
             memory.store(self.size(offset), bits, self.mask)
 
-    def first_offset(self, read: Read) -> Int:
-        """Of the first lane, if the lanes are neighbours in memory."""
-        return self._first(read.offset, 1)
-
     def size(self, size: Size) -> Int:
         if isinstance(size, int) or not varies(size):
             return self.k.size(size)

@@ -1,7 +1,7 @@
 """Running sums and products. A group cuts a line into stretches, and first totals each."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from mortise.compiler.ir.arithmetic import where
@@ -20,6 +20,10 @@ _ENOUGH_LINES = 4096
 """So many lines keep a device busy without groups, which read everything twice."""
 
 
+_VECTORS = 4
+"""Side by side in a scan down a matrix. One alone would take a single cache line from each row."""
+
+
 def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
     shape, axis = step.output.shape, form.axis
     lines = product(replaced(shape, axis))
@@ -28,13 +32,17 @@ def plan_scan(planner: RoutinePlanner, step: Step, form: PrefixScan) -> None:
     totals = temporary(replaced(shape, axis, planner.group_size), step.output.dtype)
 
     along = max(later, default=None)
+    lanes = planner.lanes
+    if along is not None and lanes > 1 and estimate(shape[along]) >= 2 * _VECTORS * lanes:
+        lanes *= _VECTORS
     routine = partial(
         _RunningTotals,
         axis=axis,
         along=along,
         combine=form.combine,
-        items=product(grid_of(replaced(shape, axis, 1), planner.lanes, along)),
-        item_cost=4 * shape[axis],
+        lanes=lanes,
+        items=product(grid_of(replaced(shape, axis, 1), lanes, along)),
+        item_cost=4 * shape[axis] * (lanes // planner.lanes),
         cooperative=shared,
     )
     source, target = step.operands[0], step.output
@@ -49,8 +57,10 @@ class _RunningTotals(Routine):
     axis: int
     along: int | None
     combine: str
+    lanes: int
 
     def emit(self, group: WorkGroup, item: Value) -> None:
+        group = replace(group, lanes=self.lanes)
         k, shape, dtype = group.k, self.source.shape, self.target.element.dtype
         line = locate(group, item, replaced(shape, self.axis, 1), self.along)
         identity = identity_of("maximum" if self.combine == "log_add" else self.combine, dtype)

@@ -77,7 +77,7 @@ class _Updates(Routine):
         if self.may_mask and group.lanes > 1 and k.has_masked_access(place.dtype):
             # Data decides which updates are dropped, so a branch would often be mispredicted.
             first = where(is_kept, place, 0).cast(k.index_type)
-            span = Span(first, group.lanes, k.first_lanes(is_kept.cast(k.index_type), group.lanes))
+            span = Span(first, 2, k.first_lanes(is_kept.cast(k.index_type), 2))
             self.target.store(k, [span], self.updates.load(k, *at))
             return
         with k.when(is_kept):

@@ -12,11 +12,15 @@ from mortise.compiler.schedule.layout import Binding, typical_stride
 from mortise.compiler.schedule.steps import Reduction, Step
 from mortise.compiler.sizes.indexing import only_indices, stride_along
 from mortise.compiler.sizes.symbolic import (
+    Atom,
     Index,
+    Lookup,
     Quotient,
     Remainder,
     Size,
+    Symbol,
     all_atoms,
+    replace_atoms,
     split_multiples,
     varies,
 )
@@ -81,7 +85,8 @@ class LoopNest:
 
     def _merged(self) -> LoopNest | None:
         """One loop for two neighbours that every offset walks as one."""
-        sizes = list(self._sizes())
+        # A position from data moves as the sizes of its own expression do, which are here too.
+        sizes = [replace_atoms(size, _opaque) for size in self._sizes()]
         for high, low in (*pairwise(self.outer), *pairwise(self.inner)):
             strides = [(stride_along(size, high), stride_along(size, low)) for size in sizes]
             if all(fine is not None and coarse == fine * low.extent for coarse, fine in strides):
@@ -106,6 +111,10 @@ class LoopNest:
             nest = merged
         numbered = {old: Index(n, old.extent) for n, old in enumerate(nest.outer + nest.inner)}
         return nest._replaced({**numbered}, {old: (new,) for old, new in numbered.items()})  # type: ignore[dict-item]
+
+
+def _opaque(atom: Atom) -> Size:
+    return Symbol(0) if isinstance(atom, Lookup) else atom
 
 
 def first_stride(offsets: Sequence[Size], index: Index) -> float:

@@ -12,7 +12,7 @@ import onnxruntime
 
 import mortise
 from models.benchmark.page import machine
-from models.benchmark.sweep import classical, elementwise, images, movement, products
+from models.benchmark.sweep import classical, control_flow, elementwise, images, movement, products
 from models.benchmark.sweep.cases import Case
 from models.benchmark.tables import Cell, Table
 from models.benchmark.track import Track
@@ -24,12 +24,14 @@ FAMILIES: list[Callable[[], Iterator[Case]]] = [
     *(movement.copies, movement.lookups, movement.searches),
     *(images.convolutions, images.pools, images.resampling),
     *(products.matrices, products.attention, products.sequences),
+    *(control_flow.loops, control_flow.branches),
     *(classical.encoders, classical.machines, classical.quantised_layers),
 ]
 ALLOWED_RATIO, ALLOWED_SECONDS = 1.2, 5e-6
 """A case is too slow if it takes longer than this multiple of onnxruntime's time plus this."""
 _MOST_ROWS = 25
-_TURN_SECONDS, _PAUSE_SECONDS = 0.004, 0.002
+_TURN_SECONDS, _PAUSE_SECONDS = 0.004, 0.05
+"""onnxruntime's idle workers spin for tens of milliseconds, and would take a core from ours."""
 
 
 def all_cases() -> list[Case]:
@@ -41,7 +43,8 @@ def sweep(track: Track) -> Table:
     table = Table(
         f"Single operators on {threads} thread{'s' * (threads > 1)}",
         "The median run of single operators and small patterns, each with symbolic and with static "
-        "sizes. Both runtimes are in one process, and take turns of 4 ms. The table has the cases "
+        "sizes. Both runtimes are in one process, and take turns of 4 ms, with a pause in which the "
+        "other's workers fall asleep. The table has the cases "
         f"in which Mortise does worst. They were measured on {machine()}",
     )
     cases = [case for case in all_cases() if re.search(track.pattern, case.name)]

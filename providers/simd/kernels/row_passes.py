@@ -1,14 +1,16 @@
 """A loop nest's work for one outer position: its reductions, and then its stores."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import reduce
 
 import numpy as np
 
-from mortise.compiler.dtypes import F32, F64, working_type
+from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, working_type
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.scalar import Expr, Read, Result, Rewriter, conjuncts, constant, find, walk
+from mortise.compiler.ir.scalar import Expr, Result, conjuncts, constant, find, walk
 from mortise.compiler.ir.tensor import identity_of
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
@@ -18,8 +20,7 @@ from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.schedule.steps import Reduction
 from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.indexing import stride_along
-from mortise.compiler.sizes.symbolic import Index, Size, has_lookups
+from mortise.compiler.sizes.symbolic import Index, Size
 from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
 _GROUP = 4
@@ -107,18 +108,6 @@ class RowPasses:
         count = symbolic.round_up(along.extent, k.lanes)
         return {part: k.scratch(storage_type(working_type(part.dtype)), count) for part in new}
 
-    def _needed_soon(self) -> list[Read]:
-        """The row's results and the next row's inputs, to fetch during the last reduction."""
-        nest, along = self.nest, self.along
-        if along not in nest.target.indices or not nest.outer or len(nest.reductions) < 2:
-            return []
-        following = Rewriter({nest.outer[-1]: nest.outer[-1] + 1})
-        inputs = [x for x in find(Read, nest.reductions[0].body) if nest.outer[-1] in x.indices]
-        reads = [nest.target, *map(following.read, inputs)]
-        return [
-            x for x in reads if not has_lookups(x.offset) and stride_along(x.offset, along) == 1
-        ]
-
     def _reduce(
         self, rows: Sequence[Emitter], numbers: range, keep: dict[Expr, Memory]
     ) -> list[Emitter]:
@@ -132,8 +121,6 @@ class RowPasses:
             for reduction in reductions:
                 row.hoist(reduction.body, self.nest.inner)
 
-        ahead = self._needed_soon() if numbers.stop == len(self.nest.reductions) else []
-
         def accumulate(places: Sequence[Sequence[Emitter]]) -> None:
             for own, group in zip(sums, places, strict=True):
                 for running in own:
@@ -144,10 +131,6 @@ class RowPasses:
                         memory.store(at.indices[at.along or 0], bits.splat(k.lanes))
             if totals:
                 totals.count()
-            for at in places[0] if len(places[0]) == _GROUP else ():
-                for read in ahead:
-                    memory = k.buffer(read.slot, storage_type(read.dtype))
-                    k.prefetch(memory.at(at.first_offset(read)), level=2)
 
         tests = _preconditions(reductions[0]) if len(reductions) == 1 else []
         self._sweep(rows, accumulate, _GROUP, [x for x in tests if rows[0].along not in x.indices])
@@ -246,6 +229,15 @@ class _Running:
             k.value(identity_of(combine, dtype), F64 if is_wide else dtype, lanes)
         )
         self.needs_totals = dtype == F64 and combine == "add"
+        # A maximum that keeps NaN takes three instructions, so NaNs are noted on the side.
+        is_extreme = dtype in FLOATS and combine in ("maximum", "minimum")
+        self.has_nan = k.variable(k.value(False, BOOL, lanes)) if is_extreme else None
+
+    def _combined(self, a: Value, b: Value) -> Value:
+        combine = self.reduction.combine
+        if self.has_nan is None:
+            return a.call(combine, b)
+        return where(b > a if combine == "maximum" else b < a, b, a)
 
     def add(self, places: Sequence[Emitter]) -> None:
         """A few terms are combined as a tree, which keeps the sum of equal ones exact."""
@@ -255,19 +247,27 @@ class _Running:
                 a, b = (at.value(x).splat(self.total.lanes) for x in body.operands)
                 self.total.value = a.multiply_add(b, self.total.value)
             return
-        values = [at.value(body) for at in places]
+        values = self.k.interleaved(lambda at: at.value(body), places)
         if self.along and (mask := places[0].mask) is not None:
             values = [where(mask, value, self.neutral) for value in values]
+        if self.has_nan is not None:
+            self.has_nan.value |= reduce(operator.or_, (value.is_nan() for value in values))
         # A product could overflow where the whole does not, and a sum of three be rounded.
         if combine == "multiply" or len(values) == 3:
             values = [value.cast(self.total.dtype) for value in values]
         while len(values) > 1:
-            values = [*values[2:], values[0].call(combine, values[1])]
-        self.total.value = self.total.value.call(combine, values[0].cast(self.total.dtype))
+            values = [*values[2:], self._combined(values[0], values[1])]
+        self.total.value = self._combined(self.total.value, values[0].cast(self.total.dtype))
 
     def result(self) -> Value:
-        combine, _, divisor = self.reduction
-        result = self.total.value.reduce_lanes(combine) if self.along else self.total.value
+        result, divisor = self.total.value, self.reduction.divisor
+        while self.along and (half := result.lanes // 2):
+            result = self._combined(
+                result.shuffle(range(half)), result.shuffle(range(half, 2 * half))
+            )
+        if self.has_nan is not None:
+            has_nan = self.has_nan.value
+            result = where(has_nan.reduce_lanes("or") if self.along else has_nan, math.nan, result)
         if divisor != 1:
             result /= self.k.value(self.k.size(divisor)).cast(self.total.dtype)
         return result.cast(self.dtype)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mortise.compiler.dtypes import BOOL, working_type
+from mortise.compiler.dtypes import working_type
 from mortise.compiler.ir.scalar import Read
-from mortise.compiler.kernel.builder import Int
+from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type, to_storage
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along
-from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, minimum, nonnegative, product
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 from mortise.providers.simd.kernels.transpose import transposed
@@ -78,17 +78,21 @@ class BlockTranspose:
             reading, writing = span(self.read_along), span(self.written_along)
             at = Emitter(k).at(dict(reversed(position.items())))
             with k.loop(*reading) as read, k.loop(*writing) as written:
-                starts = {self.read_along: read, self.written_along: written}
-                ragged = [index for index in starts if index.extent % k.lanes != 0]
-                is_whole = k.value(cost_of(self.nest.body) <= _DEAREST_UNROLLED, BOOL)
-                for index in ragged:
-                    is_whole &= starts[index] + k.lanes <= k.size(index.extent)
-                if cost_of(self.nest.body) <= _DEAREST_UNROLLED:
-                    with k.when(is_whole):
-                        self._whole_square(k, at, read, written)
-                if ragged or cost_of(self.nest.body) > _DEAREST_UNROLLED:
-                    with k.when(~is_whole):
-                        self._square(k, at, read, written)
+                self._either_square(k, at, read, written)
+
+    def _either_square(self, k: TaskBuilder, at: Emitter, read: Value, written: Value) -> None:
+        if cost_of(self.nest.body) > _DEAREST_UNROLLED:
+            self._square(k, at, read, written)
+            return
+        # A ragged last square is moved back, and repeats some of its neighbour's elements.
+        spares = [index.extent - k.lanes for index in (self.read_along, self.written_along)]
+        least = minimum(*spares)
+        if not nonnegative(-least - 1):
+            with k.when(k.value(k.size(least)) >= 0):
+                self._whole_square(k, at, *map(k.min, (read, written), map(k.size, spares)))
+        if not nonnegative(least):
+            with k.when(k.value(k.size(least)) < 0):
+                self._square(k, at, read, written)
 
     def _whole_square(self, k: TaskBuilder, at: Emitter, read: Int, written: Int) -> None:
         """It stays in registers."""
