@@ -72,9 +72,9 @@ class Case:
 
     @property
     def name(self) -> str:
-        calls = re.findall(r"= (?:[\w.]+\.)?(\w+)(<[^=>]+=[^>]*>)?", self.nodes)
+        calls = re.findall(r"= (?:[\w.]+\.)?([A-Z]\w*)(<[^=>(]+=[^>(]*>)?", self.nodes)
         operators = " ".join(name + attributes[:60] for name, attributes in calls)
-        parts = (str(x if isinstance(x, Operand) else x.tolist()) for x in self.operands.values())
+        parts = map(_described, self.operands.values())
         sizes = "static" if self.is_static else "symbolic"
         return f"{operators[:80]}: {', '.join(part for part in parts if len(part) < 40)}; {sizes}"
 
@@ -96,6 +96,12 @@ class Case:
         shape = array.shape if self.is_static else [None] * array.ndim
         element = helper.np_dtype_to_tensor_dtype(array.dtype)
         return helper.make_tensor_value_info(name, element, shape)
+
+
+def _described(x: Operand | Array) -> str:
+    if isinstance(x, Operand):
+        return str(x)
+    return f"{x:.3g}" if x.ndim == 0 and x.dtype.kind == "f" else str(x.tolist())
 
 
 def case(nodes: str, opset: int = 23, /, **operands: Any) -> Iterator[Case]:

@@ -11,8 +11,10 @@ _CELL = "p = MatMul(h, w) q = Add(p, row) g = Tanh(q)"
 
 def _loop(body: str, outputs: str = "y", results: str = "b") -> str:
     """Over `a`, which begins as `x`. The body's `at` is the iteration, as a vector."""
-    return f"""{outputs} = Loop(trips, go, x) <body = step (int64 i, bool c, a) => (bool d, {results})
-        {{ at = Unsqueeze(i, zero) {body} {"" if " d =" in body else "d = Identity(c)"} }}>"""
+    body += "" if " d =" in body else " d = Identity(c)"
+    return f"""{outputs} = Loop(trips, go, x)
+        <body = step (int64 i, bool c, a) => (bool d, {results})
+            {{ at = Unsqueeze(i, zero) {body} }}>"""
 
 
 def loops() -> Iterator[Case]:

@@ -17,7 +17,7 @@ from models.benchmark.sweep.cases import Case
 from models.benchmark.tables import Cell, Table
 from models.benchmark.track import Track
 from mortise.cli.shared.display import progress
-from mortise.cli.shared.timing import timed
+from mortise.cli.shared.timing import PAUSE_SECONDS, timed
 
 FAMILIES: list[Callable[[], Iterator[Case]]] = [
     *(elementwise.functions, elementwise.arithmetic, elementwise.reductions, elementwise.norms),
@@ -30,8 +30,7 @@ FAMILIES: list[Callable[[], Iterator[Case]]] = [
 ALLOWED_RATIO, ALLOWED_SECONDS = 1.2, 5e-6
 """A case is too slow if it takes longer than this multiple of onnxruntime's time plus this."""
 _MOST_ROWS = 25
-_TURN_SECONDS, _PAUSE_SECONDS = 0.004, 0.05
-"""onnxruntime's idle workers spin for tens of milliseconds, and would take a core from ours."""
+_TURN_SECONDS = 0.004
 
 
 def all_cases() -> list[Case]:
@@ -43,9 +42,9 @@ def sweep(track: Track) -> Table:
     table = Table(
         f"Single operators on {threads} thread{'s' * (threads > 1)}",
         "The median run of single operators and small patterns, each with symbolic and with static "
-        "sizes. Both runtimes are in one process, and take turns of 4 ms, with a pause in which the "
-        "other's workers fall asleep. The table has the cases "
-        f"in which Mortise does worst. They were measured on {machine()}",
+        "sizes. Both runtimes are in one process, and take turns of 4 ms, with a pause in which "
+        "the other's workers stop spinning. The table has the cases in which Mortise does worst. "
+        f"They were measured on {machine()}",
     )
     cases = [case for case in all_cases() if re.search(track.pattern, case.name)]
     times: dict[str, list[float]] = {}
@@ -94,7 +93,7 @@ def time_case(case: Case, track: Track) -> list[float]:
     times: list[list[float]] = [[], []]
     for _ in range(max(track.turns // 4, 2)):
         for run, found in zip(runs, times, strict=True):
-            time.sleep(_PAUSE_SECONDS * (ours.threads > 1))
+            time.sleep(PAUSE_SECONDS * (ours.threads > 1))
             run()  # This wakes the workers, and warms the caches.
             end = time.perf_counter() + _TURN_SECONDS
             found.append(timed(run))
