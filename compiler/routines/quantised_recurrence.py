@@ -18,14 +18,14 @@ from typing import NamedTuple
 from mortise.compiler.dtypes import F32, I32
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.quantisation import ROUNDER
-from mortise.compiler.ir.recurrence import Phase, QuantisedRecurrence
-from mortise.compiler.ir.scalar import Expr, Result, in_bounds, when
+from mortise.compiler.ir.recurrence import QuantisedRecurrence
+from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.kernel.builder import Int, Value
-from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.routines.byte_dot import ByteDot
-from mortise.compiler.routines.planner import Routine, RoutinePlanner, temporary
-from mortise.compiler.routines.work_group import Access, Span, WorkGroup, unravel
+from mortise.compiler.routines.planner import RoutinePlanner, temporary
+from mortise.compiler.routines.recurrence import CellSequence, PhaseMemory, Place, packed_tiles
+from mortise.compiler.routines.work_group import Access, Span, WorkGroup
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape, unflatten
 from mortise.compiler.sizes.symbolic import Size, ceil_div, minimum
@@ -58,10 +58,9 @@ def plan_quantised_recurrence(
         return _QuantisedSequence(
             firsts=named[: len(form.states)],
             terms=named[len(form.states) :],
-            phase=form.phases[0],
-            matrices=_Matrices(of(tiles), *map(of, per_column)),
+            phases=(PhaseMemory(form.phases[0], of(tiles), of(sums)),),
+            per_column=tuple(map(of, per_column)),
             words=of(words),
-            sums=of(sums),
             target=of(step.output),
             dot=planner.byte_dot,
             rows=rows,
@@ -77,24 +76,16 @@ def _tiles(planner: RoutinePlanner, matrices: Step, width: int) -> Step:
     """The matrices side by side, as words `[cells, tiles, depth, width]`, padded with zeros."""
     cells, count, units, _ = matrices.output.shape
     shape = cells, ceil_div(count * units, width), ceil_div(units, 4), width
-    # A thread reads one tile after another, and a group's work-items read theirs together.
-    order = (0, 1, 2, 3) if planner.group_size == 1 else (0, 2, 1, 3)
-
-    def ordered(values: Shape) -> Shape:
-        return tuple(values[axis] for axis in order)
 
     def byte(at: Shape, number: int) -> Expr:
-        cell, tile, word, lane = ordered(at)
+        cell, tile, word, lane = at
         column, unit = tile * width + lane, number * shape[2] + word
         value = matrices.at((cell, *unflatten(column, (count, units)), unit))
         inside = in_bounds((column, unit), (count * units, units))
         return (when(inside, value, 0).cast(I32) & 0xFF) << 8 * number
 
-    words = matrices.rearranged(
-        ordered(shape), lambda at: reduce(or_, (byte(at, n) for n in range(4)))
-    )
-    packed = planner.packed(words)
-    return words.rearranged(shape, lambda at: packed[ordered(at)])
+    words = matrices.rearranged(shape, lambda at: reduce(or_, (byte(at, n) for n in range(4))))
+    return packed_tiles(planner, words)
 
 
 def _padded(planner: RoutinePlanner, values: Step, length: Size) -> Tensor:
@@ -103,13 +94,6 @@ def _padded(planner: RoutinePlanner, values: Step, length: Size) -> Tensor:
         (cells, length), lambda at: values.at((at[0], minimum(at[1], count - 1)))
     )
     return planner.packed(padded)
-
-
-class _Matrices(NamedTuple):
-    tiles: Access
-    zeros: Access
-    totals: Access
-    scales: Access
 
 
 class _Quantised(NamedTuple):
@@ -123,52 +107,27 @@ class _Quantised(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _QuantisedSequence(Routine):
-    firsts: tuple[tuple[Result, Access], ...]
-    terms: tuple[tuple[Result, Access], ...]
-    phase: Phase
-    matrices: _Matrices
+class _QuantisedSequence(CellSequence):
+    per_column: tuple[Access, ...]
+    """The matrices' zero points, totals and scales."""
     words: Access
-    sums: Access
-    target: Access
-    """Its last rows are also where the states live between steps."""
     dot: ByteDot
-    rows: int
-    vectors: int
 
-    @property
-    def _steps(self) -> Size:
-        return self.target.shape[2] - len(self.firsts)
-
-    def emit(self, group: WorkGroup, item: Value) -> None:
-        k = group.k
-        cells, batch, _, units = map(k.size, self.target.shape)
-        cell, block = unravel(item, (cells, k.size(ceil_div(self.target.shape[1], self.rows))))
-        first, steps = block * self.rows, k.size(self._steps)
-        count = 1 if self.rows == 1 else k.min(batch - first, self.rows)
-        with group.distribute_spans(count, units) as (row, span):
-            for number, (_, state) in enumerate(self.firsts):
-                at = cell, first + row
-                self.target.store(k, (*at, steps + number, span), state.load(k, *at, span))
-        group.barrier()
-        with k.loop(0, steps) as step:
-            if self.rows == 1:
-                self._multiply(group, cell, [first], step)
-            else:
-                with k.when(k.value(count).equals(1)):
-                    self._multiply(group, cell, [first], step)
-                with k.otherwise():  # Past the batch's end, the last row is repeated.
-                    rows = [first + k.min(n, count - 1) for n in range(self.rows)]
-                    self._multiply(group, cell, rows, step)
-            group.barrier()
-            with group.distribute_spans(count, units) as (row, span):
-                self._update(group, (cell, first + row), step, span)
-            group.barrier()
+    def multiply(self, group: WorkGroup, part: PhaseMemory, place: Place, step: Value) -> None:
+        k, (cell, first, count) = group.k, place
+        if self.rows == 1:
+            self._multiply_rows(group, cell, [first], step)
+            return
+        with k.when(k.value(count).equals(1)):
+            self._multiply_rows(group, cell, [first], step)
+        with k.otherwise():  # Past the batch's end, the last row is repeated.
+            rows = [first + k.min(n, count - 1) for n in range(self.rows)]
+            self._multiply_rows(group, cell, rows, step)
 
     def _quantise(self, group: WorkGroup, cell: Int, row: Int) -> _Quantised:
         """Every member of a group does all of this, so that they need not share the range."""
         k, lanes, alone = group.k, group.lanes, WorkGroup(group.k, group.lanes)
-        line = cell, row, k.size(self._steps + self.phase.source)
+        line = cell, row, k.size(self._steps + self.phases[0].phase.source)
         units, depth = k.size(self.target.shape[3]), k.size(self.words.shape[2])
         least, most = (k.variable(k.value(0, F32, lanes)) for _ in range(2))
         with alone.distribute_spans(1, units) as (_, span):
@@ -193,43 +152,29 @@ class _QuantisedSequence(Routine):
                 self.words.store(k, (cell, row, span), word)
         return _Quantised(row, scale, zero, total.value.reduce_lanes("add"))
 
-    def _multiply(self, group: WorkGroup, cell: Int, rows: list[Int], step: Value) -> None:
-        k, lanes, dot, matrices = group.k, group.lanes, self.dot, self.matrices
+    def _multiply_rows(self, group: WorkGroup, cell: Int, rows: list[Int], step: Value) -> None:
+        k, lanes, dot, (part,) = group.k, group.lanes, self.dot, self.phases
         states = [self._quantise(group, cell, row) for row in rows]
         group.barrier()
-        tiles, depth = map(k.size, matrices.tiles.shape[1:3])
+        tiles, depth = map(k.size, part.tiles.shape[1:3])
         spans = [Span(vector * lanes, lanes) for vector in range(self.vectors)]
         with group.distribute(tiles) as number:
             # Back and forth: where the matrices outgrow a cache, the part read last is still there.
             tile = where((step & 1).equals(0), number, tiles - 1 - number)
             sums = [[k.variable(k.value(0, I32, lanes)) for _ in spans] for _ in rows]
             with k.loop(0, depth) as word:
-                bs = [dot.prepare_b(matrices.tiles.load(k, cell, tile, word, x)) for x in spans]
+                bs = [dot.prepare_b(part.tiles.load(k, cell, tile, word, x)) for x in spans]
                 for row, own in zip(rows, sums, strict=True):
                     a = dot.prepare_a(self.words.load(k, cell, row, word).splat(lanes))
                     for b, running in zip(bs, own, strict=True):
                         running.value = dot.accumulate(running.value, a, b)
             for span, column in zip(spans, zip(*sums, strict=True), strict=True):
                 place = span.moved(tile * (self.vectors * lanes))
-                zero, total, scale = (x.load(k, cell, place) for x in matrices[1:])
+                zero, total, scale = (x.load(k, cell, place) for x in self.per_column)
                 for state, running in zip(states, column, strict=True):
                     exact = running.value + (dot.a_bias - state.zero) * total - zero * state.total
                     real = exact.cast(F32) * (state.scale * scale)
-                    self.sums.store(k, (cell, state.row, place), real)
-
-    def _update(self, group: WorkGroup, line: tuple[Int, Int], step: Value, span: Span) -> None:
-        k = group.k
-        steps, units = k.size(self._steps), k.size(self.target.shape[3])
-        known = {name.number: x.load(k, line[0], step, line[1], span) for name, x in self.terms}
-        for number, (name, _) in enumerate(self.firsts):
-            known[name.number] = self.target.load(k, *line, steps + number, span)
-        for number, name in enumerate(self.phase.products):
-            known[name.number] = self.sums.load(k, *line, span.moved(units * number))
-        emitter = Emitter(k, results=known)
-        for number, formula in self.phase.updates:
-            self.target.store(k, (*line, steps + number, span), emitter.value(formula))
-            if number == 0:
-                self.target.store(k, (*line, step, span), emitter.value(formula))
+                    part.sums.store(k, (cell, state.row, place), real)
 
 
 def _nearest(steps: Value) -> Value:

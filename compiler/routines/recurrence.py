@@ -42,11 +42,11 @@ def plan_recurrence(planner: RoutinePlanner, step: Step, form: Recurrence) -> No
     loads = total(matrix.output.shape[1] for matrix in tiles) * units * vectors
     each_step = loads + (loads + 100 * ceil_div(units, planner.lanes)) * minimum(batch, rows)
 
-    def describe(of: Callable[[Step | Tensor], Access]) -> _CellSequence:
-        return _CellSequence(
+    def describe(of: Callable[[Step | Tensor], Access]) -> CellSequence:
+        return CellSequence(
             firsts=tuple(zip(form.states, map(of, firsts), strict=True)),
             terms=tuple(zip(form.terms, map(of, terms), strict=True)),
-            phases=tuple(map(_PhaseMemory, form.phases, map(of, tiles), map(of, sums))),
+            phases=tuple(map(PhaseMemory, form.phases, map(of, tiles), map(of, sums))),
             target=of(step.output),
             rows=rows,
             vectors=vectors,
@@ -61,42 +61,46 @@ def _tiles(planner: RoutinePlanner, matrices: Step, width: int) -> Step:
     """The matrices side by side, as `[cells, tiles, depth, width]`, padded with zeros."""
     cells, count, units, depth = matrices.output.shape
     shape = (cells, ceil_div(count * units, width), depth, width)
-    # A thread reads one tile after another, and a group's work-items read theirs together.
-    order = (0, 1, 2, 3) if planner.group_size == 1 else (0, 2, 1, 3)
+
+    def element(at: Shape) -> Expr:
+        column = at[1] * width + at[3]
+        value = matrices.at((at[0], *unflatten(column, (count, units)), at[2]))
+        return when(at_least(count * units - 1, column), value, 0)
+
+    return packed_tiles(planner, matrices.rearranged(shape, element))
+
+
+def packed_tiles(planner: RoutinePlanner, tiles: Step) -> Step:
+    """A thread reads one tile after another, and a group's work-items read theirs together."""
+    order, shape = (0, 1, 2, 3) if planner.group_size == 1 else (0, 2, 1, 3), tiles.output.shape
 
     def ordered(values: Shape) -> Shape:
         return tuple(values[axis] for axis in order)
 
-    def element(at: Shape) -> Expr:
-        cell, tile, row, lane = ordered(at)
-        column = tile * width + lane
-        value = matrices.at((cell, *unflatten(column, (count, units)), row))
-        return when(at_least(count * units - 1, column), value, 0)
-
-    packed = planner.packed(matrices.rearranged(ordered(shape), element))
-    return matrices.rearranged(shape, lambda at: packed[ordered(at)])
+    packed = planner.packed(tiles.rearranged(ordered(shape), lambda at: tiles.at(ordered(at))))
+    return tiles.rearranged(shape, lambda at: packed[ordered(at)])
 
 
 _Named = tuple[Result, Access]
 
 
-class _PhaseMemory(NamedTuple):
+class PhaseMemory(NamedTuple):
     phase: Phase
     tiles: Access
     sums: Access
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     cell: Int
     first_row: Int
     rows: Int
 
 
 @dataclass(frozen=True)
-class _CellSequence(Routine):
+class CellSequence(Routine):
     firsts: tuple[_Named, ...]
     terms: tuple[_Named, ...]
-    phases: tuple[_PhaseMemory, ...]
+    phases: tuple[PhaseMemory, ...]
     target: Access
     """Its last rows are also where the states live between steps."""
     rows: int
@@ -111,7 +115,7 @@ class _CellSequence(Routine):
         cells, batch, _, units = (k.size(length) for length in self.target.shape)
         cell, block = unravel(item, (cells, k.size(ceil_div(self.target.shape[1], self.rows))))
         rows = 1 if self.rows == 1 else k.min(batch - block * self.rows, self.rows)
-        place, steps = _Place(cell, block * self.rows, rows), k.size(self._steps)
+        place, steps = Place(cell, block * self.rows, rows), k.size(self._steps)
         with group.distribute_spans(rows, units) as (row, span):
             for number, (_, first) in enumerate(self.firsts):
                 at = (cell, place.first_row + row)
@@ -119,13 +123,14 @@ class _CellSequence(Routine):
         group.barrier()
         with k.loop(0, steps) as step:
             for part in self.phases:
-                self._multiply(group, part, place, step)
+                self.multiply(group, part, place, step)
                 group.barrier()
                 with group.distribute_spans(rows, units) as (row, span):
                     self._update(group, part, (cell, place.first_row + row), step, span)
                 group.barrier()
 
-    def _multiply(self, group: WorkGroup, part: _PhaseMemory, place: _Place, step: Value) -> None:
+    def multiply(self, group: WorkGroup, part: PhaseMemory, place: Place, step: Value) -> None:
+        """Fill the phase's sums."""
         k = group.k
         tiles = k.size(part.tiles.shape[1])
         with group.distribute(tiles) as number:
@@ -140,7 +145,7 @@ class _CellSequence(Routine):
                 self._multiply_tile(group, part, place, tile, self.rows)
 
     def _multiply_tile(
-        self, group: WorkGroup, part: _PhaseMemory, place: _Place, tile: Value, height: int
+        self, group: WorkGroup, part: PhaseMemory, place: Place, tile: Value, height: int
     ) -> None:
         k, lanes = group.k, group.lanes
         # Past the batch's end the last row is repeated, which stores the same sums again.
@@ -163,7 +168,7 @@ class _CellSequence(Routine):
                 part.sums.store(k, at, running.value)
 
     def _update(
-        self, group: WorkGroup, part: _PhaseMemory, line: tuple[Int, Int], step: Value, span: Span
+        self, group: WorkGroup, part: PhaseMemory, line: tuple[Int, Int], step: Value, span: Span
     ) -> None:
         k, phase = group.k, part.phase
         steps, units = k.size(self._steps), k.size(self.target.shape[3])
