@@ -1,5 +1,7 @@
 """Pools."""
 
+import functools
+import operator
 from collections.abc import Mapping
 
 from mortise.compiler.ir.anchors import Window, window_sources
@@ -101,8 +103,10 @@ def average_pool(x: Tensor, *, window: PoolAttributes, count_include_pad: int = 
 
     def element(at: Shape) -> Expr:
         axes = zip(sliding.windows, at[2:], counted, strict=True)
-        count = product(_taps_between(window, index, *bounds) for window, index, bounds in axes)
-        return (sums[at] / size_value(count).cast(sums.dtype)).cast(x.dtype)
+        counts = (_taps_between(window, index, *bounds) for window, index, bounds in axes)
+        # Each factor follows one index, so a loop over another does not compute it again.
+        factors = (size_value(count).cast(sums.dtype) for count in counts)
+        return (sums[at] / functools.reduce(operator.mul, factors)).cast(x.dtype)
 
     return tabulate(sums.shape, element)
 

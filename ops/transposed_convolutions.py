@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mortise.compiler.dtypes import BOOL, working_type
 from mortise.compiler.errors import InvalidArgument
-from mortise.compiler.ir.anchors import Window, convolve
+from mortise.compiler.ir.anchors import WORTH_A_GUARD, Window, convolve
 from mortise.compiler.ir.interpreter import precomputed
 from mortise.compiler.ir.movement import concatenate
 from mortise.compiler.ir.scalar import Expr, at_least, constant, in_bounds, when
@@ -119,6 +119,8 @@ def conv_transpose(
                 f"an input of {guards.describe(x.shape)} cannot give {guards.hint(length)} "
                 f"elements along axis {axis + 2}; check output_shape and pads"
             )
+        if kernel[axis] != 1 and dilations[axis] == 1 and _is_single(have, weights):
+            stride = guards.pin(kernel[axis])  # Each tap is then a phase, and meets no padding.
         axes.append(_phases(Window(kernel[axis], stride, dilations[axis], before), length))
         lengths.append(length)
     shape = settled((x.shape[0], weights.shape[1] * group, *lengths))
@@ -127,6 +129,12 @@ def conv_transpose(
     if 0 in shape:
         return full(shape, 0, x.dtype)
     return _transposed(x, weights, bias, group, axes, shape)
+
+
+def _is_single(length: Size, weights: Tensor) -> bool:
+    """There is no guard for longer inputs, whose code serves a single element too."""
+    is_large = guards.hint(weights.size) >= WORTH_A_GUARD
+    return is_large and guards.hint(length) == 1 and guards.is_equal(length, 1)
 
 
 def _transposed(

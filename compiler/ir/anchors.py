@@ -9,7 +9,15 @@ from mortise.compiler.dtypes import F32, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.movement import broadcast_to, load_or, narrow, reshape
 from mortise.compiler.ir.scalar import Expr
-from mortise.compiler.ir.tensor import Anchor, Input, Tensor, broadcast_shapes, fold, settled
+from mortise.compiler.ir.tensor import (
+    Anchor,
+    Input,
+    Tensor,
+    broadcast_shapes,
+    fold,
+    settled,
+    tabulate,
+)
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, maximum, minimum, nonnegative
@@ -109,6 +117,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     rows, (depth, columns) = left.shape[-2], right.shape[-2:]
     _pin_if_single(columns, rows * depth)
     _pin_if_single(depth, rows * columns)
+    if working_type(a.dtype) != F32:  # Plain loops take several rows at a time.
+        _pin_if_single(rows, depth * columns)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     operands = tuple(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
     shape = *batch, left.shape[-2], right.shape[-1]
@@ -140,8 +150,8 @@ def convolve(
     """A convolution whose result has the spatial `lengths`."""
     if groups < 1 or not guards.is_equal(weights.shape[0] % groups, 0):
         raise guards.invalid("{} filters cannot form {} groups", weights.shape[0], groups)
-    if isinstance(weights.form, Input):  # Their number picks the tile, and hardly ever changes.
-        weights = narrow(weights, 0, 0, guards.pin(weights.shape[0]))
+    if isinstance(weights.form, Input):  # Their shape picks the kernel, and hardly ever changes.
+        weights = tabulate(map(guards.pin, weights.shape), weights.__getitem__)
     channels = weights.shape[1] * groups
     guards.require_equal(x.shape[1], channels, "the channels of the input and of the filters")
     shape, size = settled((x.shape[0], weights.shape[0], *lengths)), weights.size

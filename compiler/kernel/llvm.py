@@ -321,7 +321,8 @@ class _LlvmPrinter:
 
     def _call(self, i: Instruction, address: Value, *arguments: Any) -> str:
         function = self.temporary(self._from_address(i, address))
-        return f"call void {function}({', '.join(map(_typed, arguments))})"
+        kind = "void" if i.result is None else "i32"
+        return f"call {kind} {function}({', '.join(map(_typed, arguments))})"
 
     # Control
 

@@ -4,10 +4,13 @@ A tile pays because it uses each element many times. With a row or two, packing 
 that is not constant costs more than the arithmetic, and a single term or column fills no tile.
 """
 
+from typing import cast
+
 from mortise.compiler.ir.anchors import WORTH_A_GUARD, MatMul
 from mortise.compiler.ir.interpreter import is_static
+from mortise.compiler.ir.quantised_anchors import QuantisedMatMul
 from mortise.compiler.ir.rewriting import rewritten
-from mortise.compiler.ir.tensor import Tensor, tabulate
+from mortise.compiler.ir.tensor import Anchor, Tensor, tabulate
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.schedule.steps import StageIR
 from mortise.compiler.sizes import guards
@@ -23,12 +26,13 @@ _FEW_TERMS, _FEW_COLUMNS, _MANY_ROWS = 8, 4, 64
 def expand_thin_products(ir: StageIR, options: PassOptions) -> StageIR:
     def rule(tensor: Tensor) -> Tensor | None:
         form = tensor.form
-        return form.expand(tensor.shape) if isinstance(form, MatMul) and _is_thin(form) else None
+        is_thin = isinstance(form, MatMul | QuantisedMatMul) and _is_thin(form)
+        return cast(Anchor, form).expand(tensor.shape) if is_thin else None
 
     return StageIR(rewritten(ir.outputs, rule))
 
 
-def _is_thin(form: MatMul) -> bool:
+def _is_thin(form: Anchor) -> bool:
     left, right = form.operands
     # A constant that is broadcast to an open batch size is not static, but its matrices are.
     first = (0,) * (right.rank - 2)

@@ -105,7 +105,16 @@ class _RadixSelect(_Sort):
     def _limit(self, group: WorkGroup, line: Value, wanted: Value) -> Value:
         """A key that all the wanted ones, and not many more, are at most."""
         k, dtype, count = group.k, self.keys.element.dtype, group.k.size(self.keys.shape[1])
-        low, high = (k.variable(k.value(x, dtype)) for x in (lowest(dtype), highest(dtype)))
+        ends = [k.variable(k.value(x, dtype, group.lanes)) for x in (highest(dtype), lowest(dtype))]
+        with k.loop(0, count // group.lanes * group.lanes, group.lanes) as first:
+            keys = self.keys.load(k, line, Span(first, group.lanes), 0)
+            ends[0].value, ends[1].value = ends[0].value.minimum(keys), ends[1].value.maximum(keys)
+        # The search stays within the keys' range. If it never finds enough, all keys are kept.
+        low, top = (
+            k.variable(ends[0].value.reduce_lanes("minimum")),
+            ends[1].value.reduce_lanes("maximum"),
+        )
+        high, limit = k.variable(top), k.variable(k.value(highest(dtype), dtype))
         within = k.variable(count)
         with k.forever():
             k.leave_if((within.value <= wanted + (wanted >> 2)) | (low.value >= high.value))
@@ -120,7 +129,8 @@ class _RadixSelect(_Sort):
             within.value = where(is_enough, found, within.value)
             low.value = where(is_enough, low.value, middle + 1)
             high.value = where(is_enough, middle, high.value)
-        return high.value
+            limit.value = where(is_enough, middle, limit.value)
+        return limit.value
 
 
 @dataclass(frozen=True)

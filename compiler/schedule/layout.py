@@ -94,6 +94,12 @@ class Layout:
             self._views[tensor] = self._new_view(tensor, order)
         return self._views[tensor]
 
+    def view_of(self, tensor: Tensor) -> View | None:
+        """None if the tensor's order in memory is still open."""
+        piece = self._pieces.get(tensor)
+        is_settled = tensor in self._views or (piece and self.view_of(piece.whole))
+        return self.place(tensor) if is_settled else None
+
     def hold(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None = None) -> None:
         """Place a tensor in a given buffer."""
         self.lay(tensor, View(buffer, dense_strides(tensor.shape, order)))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
-from mortise.compiler.ir.scalar import Expr, Read, Result, Rewriter, walk
+from mortise.compiler.ir.scalar import Expr, NonNegative, Read, Result, Rewriter, at_least, walk
 from mortise.compiler.schedule.layout import Binding, typical_stride
 from mortise.compiler.schedule.steps import Reduction, Step
+from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import only_indices, stride_along
 from mortise.compiler.sizes.symbolic import (
     Atom,
@@ -24,6 +25,9 @@ from mortise.compiler.sizes.symbolic import (
     split_multiples,
     varies,
 )
+
+_FEW_CHANNELS = 12
+"""So few fill no vector, and are worth merging with the pixels even across padding."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,14 @@ class LoopNest:
     def _replaced(
         self, values: Mapping[Size, Size], loops: Mapping[Index, tuple[Index, ...]]
     ) -> LoopNest:
-        rewrite = Rewriter(values)
         outer = tuple(new for index in self.outer for new in loops.get(index, (index,)))
         inner = tuple(new for index in self.inner for new in loops.get(index, (index,)))
+        return replace(self._rewritten(Rewriter(values)), outer=outer, inner=inner)
+
+    def _rewritten(self, rewrite: Rewriter) -> LoopNest:
         reductions = tuple(each._replace(body=rewrite(each.body)) for each in self.reductions)
-        return LoopNest(outer, inner, reductions, rewrite(self.body), rewrite.read(self.target))
+        body, target = rewrite(self.body), rewrite.read(self.target)
+        return replace(self, reductions=reductions, body=body, target=target)
 
     def _unused_number(self) -> int:
         return 1 + max(int(index.operands[0]) for index in self.outer + self.inner)
@@ -85,13 +92,16 @@ class LoopNest:
 
     def _merged(self) -> LoopNest | None:
         """One loop for two neighbours that every offset walks as one."""
-        # A position from data moves as the sizes of its own expression do, which are here too.
-        sizes = [replace_atoms(size, _opaque) for size in self._sizes()]
         for high, low in (*pairwise(self.outer), *pairwise(self.inner)):
+            nest = self
+            if estimate(low.extent) <= _FEW_CHANNELS:
+                nest = self._rewritten(Rewriter(visit=partial(_in_finer_steps, high, low)))
+            # A position from data moves as the sizes of its own expression do, which are here too.
+            sizes = [replace_atoms(size, _opaque) for size in nest._sizes()]
             strides = [(stride_along(size, high), stride_along(size, low)) for size in sizes]
             if all(fine is not None and coarse == fine * low.extent for coarse, fine in strides):
                 both = Index(self._unused_number(), high.extent * low.extent)
-                return self._replaced({high: 0, low: both}, {high: (), low: (both,)})
+                return nest._replaced({high: 0, low: both}, {high: (), low: (both,)})
         return None
 
     def _sorted(self) -> LoopNest:
@@ -111,6 +121,16 @@ class LoopNest:
             nest = merged
         numbered = {old: Index(n, old.extent) for n, old in enumerate(nest.outer + nest.inner)}
         return nest._replaced({**numbered}, {old: (new,) for old, new in numbered.items()})  # type: ignore[dict-item]
+
+
+def _in_finer_steps(high: Index, low: Index, expr: Expr) -> Expr:
+    """A test for padding along `high` as one that counts the steps of both indices."""
+    if not isinstance(expr, NonNegative) or low in expr.indices:
+        return expr
+    sign = stride_along(size := expr.sizes[0], high)
+    if sign not in (1, -1):
+        return expr
+    return at_least(size * low.extent + (low if sign == 1 else low.extent - 1 - low), 0)
 
 
 def _opaque(atom: Atom) -> Size:

@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mortise.compiler.ir.control_flow import RegionResult
-from mortise.compiler.ir.movement import replaced, reshape
+from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.procedures import Scatter
 from mortise.compiler.ir.scalar import Load
 from mortise.compiler.ir.tensor import Form, Input, Tensor
+from mortise.compiler.schedule.reshapes import plain_load, reshaped_source
 from mortise.compiler.schedule.steps import Problem, StageIR, Step
 
 _Work = Step | Problem
@@ -68,32 +69,18 @@ def _link(ir: StageIR, tensor: Tensor, is_dense: bool) -> _Link | None:
     makers = {work.output: work for work in ir.steps if isinstance(work, Step)}
     if step := makers.get(tensor):
         is_scatter = isinstance(step.anchor, Scatter)
-        source = _reshaped_source(step.operands[0] if is_scatter else step, is_dense)
+        source = reshaped_source(step.operands[0] if is_scatter else step, is_dense)
         return None if source is None else _Link(tensor, source, [] if is_scatter else [step])
     copies: dict[Tensor, list[Step]] = {}
     for piece in _pieces(ir, tensor):
         _, axis, start = ir.pieces[piece]
-        load = _plain_load(makers[piece]) if piece in makers else None
+        load = plain_load(makers[piece]) if piece in makers else None
         if load is not None and load.tensor.rank == tensor.rank:
             fits = replaced(load.tensor.shape, axis) == replaced(tensor.shape, axis)
             place = replaced(piece.position, axis, piece.position[axis] + start)
             if fits and load.tensor[place] is load:
                 copies.setdefault(load.tensor, []).append(makers[piece])
     return next((_Link(tensor, *found) for found in copies.items()), None)
-
-
-def _plain_load(step: Step) -> Load | None:
-    return step.body if isinstance(step.body, Load) and not step.anchor else None
-
-
-def _reshaped_source(step: Step, is_dense: bool) -> Tensor | None:
-    """The tensor whose elements the step copies in their row-major order."""
-    load, result = _plain_load(step), step.output
-    if load is None or load.tensor.size != result.size:
-        return None
-    if load.tensor.shape != result.shape and not is_dense:
-        return None
-    return load.tensor if reshape(load.tensor, result.shape)[result.position] is load else None
 
 
 def _linked(ir: StageIR, chain: Sequence[_Link]) -> StageIR | None:

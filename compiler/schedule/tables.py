@@ -7,6 +7,7 @@ from mortise.compiler.ir.scalar import Expr, Load, Rewriter, children, substitut
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule.layout import Layout
 from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import only_indices
 from mortise.compiler.sizes.symbolic import (
@@ -60,11 +61,13 @@ def with_channels_last(
         free = set(only_indices(step.output.position)) - sampled
         axes = [n for n, index in enumerate(expr.sizes) if index in free]
         axis = max(axes, key=lambda n: estimate(source.shape[n]), default=None)
-        if axis is None or estimate(source.shape[axis]) < _FEWEST_CHANNELS:
+        if axis is None:
             return expr
         if layout.place(source).strides[axis] == 1 or visits < _LEAST_VISITS * estimate(
             source.size
         ):
+            return expr
+        if guards.is_less(source.shape[axis], _FEWEST_CHANNELS):
             return expr
         if source not in copies:
             order = [*(n for n in range(source.rank) if n != axis), axis]

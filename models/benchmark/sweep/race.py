@@ -31,6 +31,8 @@ ALLOWED_RATIO, ALLOWED_SECONDS = 1.2, 5e-6
 """A case is too slow if it takes longer than this multiple of onnxruntime's time plus this."""
 _MOST_ROWS = 25
 _TURN_SECONDS = 0.004
+_SETTLING_SECONDS = 0.04
+"""The system may take this long to give a woken worker a core of its own."""
 
 
 def all_cases() -> list[Case]:
@@ -94,7 +96,10 @@ def time_case(case: Case, track: Track) -> list[float]:
     for _ in range(max(track.turns // 4, 2)):
         for run, found in zip(runs, times, strict=True):
             time.sleep(PAUSE_SECONDS * (ours.threads > 1))
-            run()  # This wakes the workers, and warms the caches.
+            settled = time.perf_counter() + _SETTLING_SECONDS * (ours.threads > 1)
+            run()
+            while time.perf_counter() < settled:
+                run()
             end = time.perf_counter() + _TURN_SECONDS
             found.append(timed(run))
             while time.perf_counter() < end:

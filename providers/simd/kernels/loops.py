@@ -1,10 +1,12 @@
 """Fused maps and reductions: elementwise chains, copies, gathers, pools, softmaxes and norms."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import operator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from typing import cast
 
-from mortise.compiler.ir.scalar import NonNegative, Read, find
+from mortise.compiler.dtypes import BOOL, F32
+from mortise.compiler.ir.scalar import NonNegative, Read, Rewriter, constant, find
 from mortise.compiler.kernel.builder import Int, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.routines.work_group import unravel
@@ -12,7 +14,7 @@ from mortise.compiler.schedule.loops import LoopNest
 from mortise.compiler.sizes import symbolic
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along
-from mortise.compiler.sizes.symbolic import Index, Min, Size
+from mortise.compiler.sizes.symbolic import Index, Min, Size, has_lookups
 from mortise.providers.simd.kernels.row_passes import RowPasses, has_branches, is_unrolled
 from mortise.providers.simd.kernels.task import TaskBuilder, cost_of
 
@@ -76,7 +78,13 @@ class VectorLoops:
                 x for x in terms if along in x.indices and not x.indices.isdisjoint(nest.inner)
             ]
             for index in reversed(rows):
-                if any(index not in x.indices for x in shared) and not has_branches(nest):
+                # A float32 product with an open number of rows is here only if it has one or two.
+                is_tall = symbolic.nonnegative(index.extent - 2) or nest.body.dtype != F32
+                if (
+                    is_tall
+                    and any(index not in x.indices for x in shared)
+                    and not has_branches(nest)
+                ):
                     return index, min(_JAMMED, estimate(index.extent))
             if estimate(along.extent) >= _JAMMED * self.lanes:
                 return along, _JAMMED
@@ -126,12 +134,42 @@ class VectorLoops:
             firsts = {i: n * self._steps[i] for i, n in zip(self._steps, digits, strict=True)}
             if self.along is None or self.along in self.nest.inner:
                 RowPasses(k, self.nest, self.along).emit([Emitter(k).at(firsts)])
+            elif tests := self._edge_tests:
+                self._emit_either_block(k, self.along, firsts, tests)
             else:
-                self._emit_block(k, self.along, firsts)
+                self._emit_block(k, self.along, firsts, self.nest)
 
-    def _emit_block(self, k: TaskBuilder, along: Index, firsts: dict[Index, Int]) -> None:
+    @cached_property
+    def _edge_tests(self) -> list[NonNegative]:
+        """The tests for padding at the ends of a row that may be several blocks long."""
+        nest, along = self.nest, self.along
+        tests = find(NonNegative, *nest.exprs)
+        if along is None or nest.inner or self._jam:
+            return []
+        if symbolic.nonnegative(2 * self._block - along.extent):
+            return []
+        return [
+            x
+            for x in tests
+            if stride_along(x.sizes[0], along) in (1, -1) and not has_lookups(x.sizes[0])
+        ]
+
+    def _emit_either_block(
+        self, k: TaskBuilder, along: Index, firsts: dict[Index, Int], tests: list[NonNegative]
+    ) -> None:
+        """A block in which all the tests hold gets code without them."""
+        ends = (Emitter(k).at({**firsts, along: firsts[along] + n}) for n in (0, self._block - 1))
+        plain = Rewriter(visit=lambda x: constant(True, BOOL) if x in tests else x)
+        with k.when(reduce(operator.and_, (at.value(x) for at in ends for x in tests))):
+            self._emit_block(k, along, dict(firsts), replace(self.nest, body=plain(self.nest.body)))
+        with k.otherwise():
+            self._emit_block(k, along, firsts, self.nest)
+
+    def _emit_block(
+        self, k: TaskBuilder, along: Index, firsts: dict[Index, Int], nest: LoopNest
+    ) -> None:
         first, length = firsts.pop(along), k.size(along.extent)
-        row, passes = Emitter(k).at(firsts), RowPasses(k, self.nest, None)
+        row, passes = Emitter(k).at(firsts), RowPasses(k, nest, None)
         count = length if self._counts[-1] == 1 else k.min(self._block, length - first)
         (jammed, together), strip = self._jam or (None, 1), self._strip
         if jammed is along:
@@ -147,8 +185,8 @@ class VectorLoops:
             last = k.size(jammed.extent - 1)
             start = 0 if jammed.extent == together else firsts[jammed]
             places = [{jammed: k.min(start + step, last)} for step in range(together)]
-        elif not self.nest.reductions and not strip:
-            row.hoist(self.nest.body, [along])
+        elif not nest.reductions and not strip:
+            row.hoist(nest.body, [along])
 
         def body(at: Emitter, _: Int) -> None:
             if strip is None:

@@ -148,14 +148,15 @@ class TaskBuilder(NativeFunction):
         first: Int,
         count: Int,
         body: Callable[[Emitter, Int], None],
+        lanes: int = 0,
     ) -> None:
-        """`each_vector` for a count from 1 to the lanes."""
-        with self.when(self.value(count).equals(self.lanes)):
-            body(emitter.vector(index, first, self.lanes), 0)
-        if not isinstance(count, int) or count < self.lanes:
+        """`each_vector` for a count from 1 to the lanes, which by default are the target's."""
+        lanes = lanes or self.lanes
+        with self.when(self.value(count).equals(lanes)):
+            body(emitter.vector(index, first, lanes), 0)
+        if not isinstance(count, int) or count < lanes:
             with self.otherwise():
-                mask = self.first_lanes(count, self.lanes)
-                body(emitter.vector(index, first, self.lanes, mask), 0)
+                body(emitter.vector(index, first, lanes, self.first_lanes(count, lanes)), 0)
 
     def each_vector(
         self,

@@ -34,8 +34,9 @@ class BlockTranspose:
     @classmethod
     def of(cls, nest: LoopNest, lanes: int) -> BlockTranspose | None:
         """None if the nest is no such map, or too narrow to fill a good part of a square."""
-        if nest.inner or len(nest.outer) < 2 or working_type(nest.body.dtype).itemsize > 4:
+        if nest.inner or len(nest.outer) < 2:
             return None
+        lanes //= 2 if working_type(nest.body.dtype).itemsize > 4 else 1
         written = nest.outer[-1]
         reads = [e.sizes[0] for e in nest.exprs if isinstance(e, Read) and e is not nest.target]
 
@@ -73,7 +74,7 @@ class BlockTranspose:
 
             def span(index: Index) -> tuple[Int, Int, int]:
                 first = position.pop(index) * (self.lanes * _SQUARES)
-                return first, k.min(first + self.lanes * _SQUARES, k.size(index.extent)), k.lanes
+                return first, k.min(first + self.lanes * _SQUARES, k.size(index.extent)), self.lanes
 
             reading, writing = span(self.read_along), span(self.written_along)
             at = Emitter(k).at(dict(reversed(position.items())))
@@ -85,7 +86,7 @@ class BlockTranspose:
             self._square(k, at, read, written)
             return
         # A ragged last square is moved back, and repeats some of its neighbour's elements.
-        spares = [index.extent - k.lanes for index in (self.read_along, self.written_along)]
+        spares = [index.extent - self.lanes for index in (self.read_along, self.written_along)]
         least = minimum(*spares)
         if not nonnegative(-least - 1):
             with k.when(k.value(k.size(least)) >= 0):
@@ -118,7 +119,7 @@ class BlockTranspose:
                 square.store(row * lanes, bits.splat(lanes))
 
             line = at.at({self.written_along: written + row})
-            k.one_vector(line, self.read_along, read, width, fill)
+            k.one_vector(line, self.read_along, read, width, fill, lanes)
         rows = [square.load(n * lanes, lanes) for n in range(lanes)]
         for n, column in enumerate(transposed(rows)):
             square.store(n * lanes, column)
@@ -129,4 +130,4 @@ class BlockTranspose:
                 vector.store(self.nest.target, from_storage(bits, dtype))
 
             line = at.at({self.read_along: read + column})
-            k.one_vector(line, self.written_along, written, height, store)
+            k.one_vector(line, self.written_along, written, height, store, lanes)

@@ -43,12 +43,21 @@ number goes back."""
 class PoolField(IntEnum):
     """The C functions that the pool calls, the number of its workers, and a record for each."""
 
-    CLOCK, CLOCK_ID, YIELD, SLEEP, WAKE, WORKER_COUNT = range(6)
+    CLOCK, CLOCK_ID, YIELD, SLEEP, WAKE = range(5)
+    CURRENT_CPU, GET_AFFINITY, SET_AFFINITY = range(5, 8)
+    """0 where the system has none of these."""
+    WORKER_COUNT = 8
     FIRST_WORKER = RECORD_WORDS
 
 
 class WorkerField(IntEnum):
     WAKE_FLAG, LOCK, TIMESPEC = range(3)
+    WAKER_CPU = 4
+    """The CPU of the thread that woke it last."""
+    CPU_SET = RECORD_WORDS
+
+
+WORKER_WORDS = 2 * RECORD_WORDS
 
 
 class WakeFlag(IntEnum):
@@ -94,6 +103,13 @@ class _PoolFunction(NativeFunction):
     def now(self, timespec: Memory) -> Value:
         self.call(self.pool.load(PoolField.CLOCK), self.pool.load(PoolField.CLOCK_ID), timespec)
         return timespec.load(0) * 1_000_000_000 + timespec.load(1)
+
+    def current_cpu(self) -> Value:
+        """-1 if the system cannot tell."""
+        cpu, function = self.variable(-1), self.pool.load(PoolField.CURRENT_CPU)
+        with self.when(function.differs(0)):
+            cpu.value = self.call_for_int(function)
+        return cpu.value
 
     @contextmanager
     def spinning(self) -> Iterator[None]:
@@ -267,7 +283,7 @@ def _start(k: _PoolFunction, job: Memory) -> None:
     filled = k.variable(1)
     with k.loop(0, k.atomic_load(k.pool.at(PoolField.WORKER_COUNT))) as number:
         k.leave_if(filled.value >= slot_count)
-        worker = k.pool.at(number * RECORD_WORDS + PoolField.FIRST_WORKER)
+        worker = k.pool.at(number * WORKER_WORDS + PoolField.FIRST_WORKER)
         wake_flag, slot = worker.at(WorkerField.WAKE_FLAG), _slot(job, filled.value)
         with k.forever():  # It tries again if the worker falls asleep just now.
             state = k.atomic_load(wake_flag)
@@ -277,6 +293,7 @@ def _start(k: _PoolFunction, job: Memory) -> None:
                 slot.store(SlotField.WORKER, k.address(worker))
                 filled.value += 1
                 with k.when(state.equals(WakeFlag.ASLEEP)):
+                    worker.store(WorkerField.WAKER_CPU, k.current_cpu())
                     k.call(k.pool.load(PoolField.WAKE), worker.load(WorkerField.LOCK))
             k.leave_if(offered)
 
@@ -313,4 +330,20 @@ def worker_function(target: Target) -> NativeFunction:
                 k.atomic_store(slot.at(SlotField.HAS_LEFT), 1)
         with k.otherwise(), k.when(k.compare_and_swap(wake_flag, WakeFlag.IDLE, WakeFlag.ASLEEP)):
             k.call(k.pool.load(PoolField.SLEEP), worker.load(WorkerField.LOCK), 1)
+            _leave_the_wakers_cpu(k, worker)
     return k
+
+
+def _leave_the_wakers_cpu(k: _PoolFunction, worker: Memory) -> None:
+    """Linux often wakes a thread beside its waker, and takes tens of milliseconds to part them."""
+    cpu, cpus = k.current_cpu(), worker.at(WorkerField.CPU_SET)
+
+    def affinity(function: PoolField) -> Value:
+        return k.call_for_int(k.pool.load(function), 0, 8 * RECORD_WORDS, cpus)
+
+    with k.when((cpu >= 0) & cpu.equals(worker.load(WorkerField.WAKER_CPU))):
+        with k.when(affinity(PoolField.GET_AFFINITY).equals(0)):  # It fails beyond 1,024 CPUs.
+            allowed = cpus.load(cpu >> 6)
+            for word in (allowed & ~(k.value(1) << (cpu & 63)), allowed):
+                cpus.store(cpu >> 6, word)
+                affinity(PoolField.SET_AFFINITY)

@@ -44,6 +44,11 @@ class NativeFunction(KernelBuilder):
         operands = (x if isinstance(x, Memory) else self.value(x) for x in arguments)
         self.do("call", address, *operands)
 
+    def call_for_int(self, address: Value, *arguments: Int | Memory) -> Value:
+        """For a C function that returns an `int`."""
+        operands = (x if isinstance(x, Memory) else self.value(x) for x in arguments)
+        return self.compute("call", I32, 1, address, *operands).cast(I64)
+
     def prefetch(self, memory: Memory, level: int) -> None:
         self.do("prefetch", memory, detail=level)
 

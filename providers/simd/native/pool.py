@@ -2,15 +2,24 @@
 
 import ctypes
 import os
+import sys
 import threading
 import time
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import cffi
 
 from mortise.compiler.dtypes import I64, Array
 from mortise.providers.simd.native import dispatch, jit
-from mortise.providers.simd.native.dispatch import RECORD_WORDS, JobField, PoolField, WorkerField
+from mortise.providers.simd.native.dispatch import (
+    RECORD_WORDS,
+    WORKER_WORDS,
+    JobField,
+    PoolField,
+    WorkerField,
+)
 from mortise.providers.simd.native.memory import address_of, allocate
 from mortise.providers.simd.native.target import choose_target
 
@@ -22,16 +31,21 @@ _TWO_WORDS = ffi.typeof("void(*)(int64_t, int64_t)")
 
 class WorkerPool:
     def __init__(self) -> None:
-        words = PoolField.FIRST_WORKER + RECORD_WORDS * MOST_THREADS
+        words = PoolField.FIRST_WORKER + WORKER_WORDS * MOST_THREADS
         self._record = allocate(8 * words).view(I64)
         libc, python = ctypes.CDLL(None), ctypes.pythonapi
         # CPython's own locks are portable semaphores, and work without the GIL.
-        for field, function in {
+        functions = {
             PoolField.CLOCK: libc.clock_gettime,
             PoolField.YIELD: libc.sched_yield,
             PoolField.SLEEP: python.PyThread_acquire_lock,
             PoolField.WAKE: python.PyThread_release_lock,
-        }.items():
+        }
+        if _may_set_affinity():
+            functions[PoolField.CURRENT_CPU] = libc.sched_getcpu
+            functions[PoolField.GET_AFFINITY] = libc.sched_getaffinity
+            functions[PoolField.SET_AFFINITY] = libc.sched_setaffinity
+        for field, function in functions.items():
             self._record[field] = ctypes.cast(function, ctypes.c_void_p).value
         self._record[PoolField.CLOCK_ID] = time.CLOCK_MONOTONIC
         self._caller = jit.load(dispatch.caller_function(choose_target(None)))
@@ -60,7 +74,7 @@ class WorkerPool:
         acquire = ffi.cast(_TWO_WORDS, int(self._record[PoolField.SLEEP]))
         with self._growing:
             while self.workers < workers:
-                worker = self._record[PoolField.FIRST_WORKER + RECORD_WORDS * self.workers :]
+                worker = self._record[PoolField.FIRST_WORKER + WORKER_WORDS * self.workers :]
                 worker[WorkerField.LOCK] = lock = new_lock()
                 acquire(lock, 1)
                 name = f"mortise-worker-{self.workers + 1}"
@@ -70,6 +84,15 @@ class WorkerPool:
     def _serve(self, worker: Array) -> None:
         # This frame keeps `self`, and so the code, alive even while the interpreter shuts down.
         ffi.cast(_TWO_WORDS, self._worker.address)(address_of(self._record), address_of(worker))
+
+
+def _may_set_affinity() -> bool:
+    """Hardened services have a filter that ends the process for this system call."""
+    with suppress(OSError):
+        return sys.platform == "linux" and "Seccomp:\t0" in Path("/proc/self/status").read_text(
+            "latin-1"
+        )
+    return False
 
 
 @cache

@@ -25,11 +25,10 @@ from mortise.providers.simd.planning.planar import plan_planar
 
 def plan_convolution(plan: SimdPlan, conv: ConvProblem, patches: PatchSchedule | None) -> None:
     output = conv.step.output
-    view = plan.layout.place(output, conv.axis_order)
     saves_products = patches and patches.saves_products and conv.widths[0] != 1
     if plan.options.optimise and not saves_products and plan_planar(plan, conv):
         return
-    if view.strides[1] != 1 and output.shape[1] != 1:
+    if plan.layout.place(output, conv.axis_order).strides[1] != 1 and output.shape[1] != 1:
         # Transposing afterwards costs less than storing each channel on its own.
         stored = Tensor(output.shape, output.dtype, Form())
         conv = replace(conv, steps=(replace(conv.step, output=stored),))

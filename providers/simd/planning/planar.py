@@ -1,4 +1,4 @@
-"""Convolutions whose result has to lie channels-first, as a model's output does.
+"""Convolutions whose result has few channels, or has to lie channels-first as an output does.
 
 The usual kernels have channels in their lanes, and would pay for a transposition on each side. If
 the input lies channels-first too, the lanes can be pixels instead.
@@ -9,19 +9,22 @@ from dataclasses import dataclass
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import window_sources
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
-from mortise.compiler.problems.convolution import ConvProblem
+from mortise.compiler.problems.convolution import FEW_CHANNELS, ConvProblem
 from mortise.compiler.problems.gemm import GemmProblem
 from mortise.compiler.schedule.layout import typical_stride
 from mortise.compiler.schedule.steps import Reduction, Step
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape, loop_indices, only_indices, unflatten
-from mortise.compiler.sizes.symbolic import Index, Size, product
+from mortise.compiler.sizes.symbolic import Index, Size, nonnegative, product
 from mortise.providers.simd.planning.gemm import plan_gemm
 from mortise.providers.simd.planning.plan import SimdPlan
 
 _SHORTEST_ROW = 24
 """In pixels. Shorter rows would leave too many lanes idle."""
+
+_MOST_DEPTHWISE_TAPS = 32
+"""With more, the depthwise kernel's reuse of its loads outweighs two transpositions."""
 
 _MOST_UNFOLDED = 2
 """The unfolded input may be this many times the size of the input and the result together."""
@@ -29,15 +32,20 @@ _MOST_UNFOLDED = 2
 
 def plan_planar(plan: SimdPlan, conv: ConvProblem) -> bool:
     """Launches the convolution with pixels in the lanes, and gives True, if that is faster."""
-    output, filters = conv.step.output, conv.widths[0]
-    terms = conv.depth * product(conv.tap_shape)
-    if conv.dtype != F32 or terms == 1 or plan.layout.place(output).strides[-1] != 1:
+    output, filters, taps = conv.step.output, conv.widths[0], product(conv.tap_shape)
+    if conv.dtype != F32 or conv.depth * taps == 1:
         return False
-    is_small = estimate(terms) <= _MOST_UNFOLDED * estimate(filters + conv.depth)
-    if not (filters == 1 or is_small) or not _reads_rows(plan, conv):
+    if filters == 1:
+        is_cheap = conv.groups == 1 or nonnegative(_MOST_DEPTHWISE_TAPS - taps)
+    else:
+        is_cheap = estimate(conv.depth * taps) <= _MOST_UNFOLDED * estimate(filters + conv.depth)
+    view = plan.layout.view_of(output)
+    is_planar = view.strides[-1] == 1 if view else nonnegative(FEW_CHANNELS - output.shape[1])
+    if not (is_cheap and is_planar and _reads_rows(plan, conv)):
         return False
     if guards.is_less(output.shape[-1], _SHORTEST_ROW):
         return False
+    plan.layout.place(output)
     if filters == 1:
         plan.compute(_as_reduction(conv))
     else:

@@ -14,6 +14,7 @@ from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.problems.gemm import MatMulProblem
 from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
 from mortise.compiler.schedule.layout import Binding, Layout
+from mortise.compiler.schedule.reshapes import without_final_reshapes
 from mortise.compiler.schedule.steps import StageIR, Step, has_work
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.simd.kernels.attention import FusedAttention
@@ -35,7 +36,7 @@ def plan_launches(
     planner = _Planner(graph, replace(_pass_options(target, options), pack_weights=pack))
     ir = run_passes(graph.outputs, planner.options, graph.dump)
     plan = SimdPlan(Layout(ir, graph.output_parent_shapes), target, slabs, options)
-    planner.plan_steps(plan, ir)
+    planner.plan_steps(plan, without_final_reshapes(ir, plan.layout))
     return plan.launches
 
 

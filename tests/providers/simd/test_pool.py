@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.dispatch import (
     JUMP,
     MOST_TASKS,
-    RECORD_WORDS,
+    WORKER_WORDS,
     JobAction,
     JobField,
     PoolField,
@@ -128,7 +129,7 @@ def in_background(function, *arguments):
 def wake_flags():
     pool = shared_pool()
     first = PoolField.FIRST_WORKER + WorkerField.WAKE_FLAG
-    return pool._record[first::RECORD_WORDS][: pool.workers].tolist()
+    return pool._record[first::WORKER_WORDS][: pool.workers].tolist()
 
 
 def assert_all_slots_take_part(slots):
@@ -226,6 +227,20 @@ def test_idle_workers_fall_asleep_and_the_next_job_wakes_them():
     for _ in range(3):
         wait_until(lambda: wake_flags() == [WakeFlag.ASLEEP] * 2)
         assert_all_slots_take_part(3)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="the system has no affinities")
+@pytest.mark.parametrize("most_cpus", [1, 2])
+@forked
+def test_waking_leaves_a_worker_the_cpus_that_it_had(most_cpus):
+    cpus = set(sorted(os.sched_getaffinity(0))[:most_cpus])
+    os.sched_setaffinity(0, cpus)
+    shared_pool().grow(1)
+    (worker,) = (x for x in threading.enumerate() if x.name.startswith("mortise-worker"))
+    for _ in range(20):
+        wait_until(lambda: wake_flags() == [WakeFlag.ASLEEP])
+        assert_all_slots_take_part(2)
+        assert os.sched_getaffinity(worker.native_id) == cpus
 
 
 @forked
