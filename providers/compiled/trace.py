@@ -26,7 +26,7 @@ from mortise.providers.run_state import raise_if_cancelled
 _MOST_ATTEMPTS = 4
 _PSEUDO_INPUTS = {RUN_NUMBER: "the run's number", LOOP_ROOM: "the room for iterations"}
 
-_NARROW, _MANY_ROWS = 8, 1024
+_NARROW, _MANY_ROWS = 8, 2048
 """An input with at least this many rows, each shorter than that, is compiled for their length."""
 
 _FEW_CHANNELS, _MANY_PIXELS = 4, 12_000

@@ -105,3 +105,45 @@ def test_a_sort_is_not_repeated_in_the_stage_that_knows_its_count(
     open_session(SIMD, case.model).run(None, feeds)
     texts = [path.read_text() for path in sorted(tmp_path.glob("*/passes/0-lowered.txt"))]
     assert [text.count("= Sort") + text.count("= Suppression") for text in texts] == [1, 0]
+
+
+@either_way
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+@pytest.mark.parametrize(("shape", "pads"), [((2, 5000, 1), (1500, 7)), ((9, 400, 3), (5, 1100))])
+def test_padding_of_long_rows_and_of_pixels(simd, is_static, mode, shape, pads):
+    x, given = seeded(*shape), {"pads": [1, pads[0], 0, 0, pads[1], 0]}
+    wanted = np.pad(x, [(1, 0), pads, (0, 0)], mode)
+    check(simd, case_of(f'y = Pad<mode = "{mode}">(x, pads)', is_static, given, x=x), wanted)
+
+
+@either_way
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(16, 16), (17, 70), (65, 7), (5, 31)])
+def test_transposes_with_ragged_squares(simd, is_static, dtype, shape):
+    x = seeded(*shape).astype(dtype)
+    check(simd, case_of("y = Transpose(x)", is_static, x=x), x.T, rtol=0, atol=0)
+
+
+def test_a_final_reshape_is_not_a_copy():
+    x, w = seeded(6, 20), seeded(20, 30)
+    case = case_of("p = MatMul(x, w)  y = Reshape(p, to)", False, {"w": w, "to": [-1, 5, 6]}, x=x)
+    check(SIMD, case, (x @ w).reshape(6, 5, 6))
+    assert kernels(case) == ["Gemm"]
+
+
+@pytest.mark.parametrize("attributes", ["group = 1", "strides = [2, 6], output_padding = [1, 5]"])
+def test_a_transposed_convolution_of_one_pixel_and_then_of_more(attributes):
+    weights, pixel = {"w": seeded(40, 30, 4, 4)}, seeded(2, 40, 1, 1)
+    model = case_of(f"y = ConvTranspose<{attributes}>(x, w)", False, weights, x=pixel).model
+    session = open_session(SIMD, model)
+    for x in (pixel, seeded(1, 40, 1, 3), seeded(1, 40, 2, 2)):
+        wanted = oracle(Case(model, {"x": x}))[0]
+        assert_allclose(session.run(None, {"x": x})[0], wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("distinct", [3, 10_000])
+def test_the_largest_of_keys_in_a_narrow_range(simd, distinct):
+    x = np.random.default_rng(0).integers(0, distinct, 1003)
+    x[-1] = distinct  # It lies past the last whole vector.
+    case = case_of("y, places = TopK(x, k)", False, {"k": [500]}, x=x)
+    check(simd, case, np.sort(x)[::-1][:500])
