@@ -27,6 +27,7 @@ PARTS: dict[str, Callable[[Track], Table]] = {
     "one-thread": speed.one_thread,
     "int8": speed.int8,
     "bf16": speed.bf16,
+    "trees": speed.trees,
     "decoding": decoding.decoding,
     "shapes": shapes.ever_new,
     "warm-up": shapes.warm_up,

@@ -102,7 +102,7 @@ class Workload:
     fp32_twin: str | None = None
     """For a model that quantises as it runs, which amplifies last-bit differences: it is judged
     by its distance from this model, beside onnxruntime's distance, in place of `tolerance`."""
-    group: Literal["fp32", "int8", "decoder", "other"] = "fp32"
+    group: Literal["fp32", "int8", "decoder", "trees", "other"] = "fp32"
     """The part of the benchmark that races it; `other` is raced only when it is named. A decoder's
     feeds are a prompt and an empty `past_key_values.*`, and its outputs logits and `present.*`."""
 
@@ -144,7 +144,7 @@ WORKLOADS = {
     "mixture-of-experts-3": Workload("mixture-of-experts", lambda: inputs.words(3), group="other"),
     **{
         f"{name}-{rows}": Workload(
-            name, partial(inputs.normal, "X", rows, trees.FEATURES), group="other"
+            name, partial(inputs.normal, "X", rows, trees.FEATURES), group="trees"
         )
         for name in ("forest", "boosted-trees")
         for rows in (1, 1000)

@@ -31,6 +31,17 @@ def one_thread(track: Track) -> Table:
     return _race(track, table, ours, peers, map(Subject.of_workload, names), track.turns // 2)
 
 
+def trees(track: Track) -> Table:
+    table = Table(
+        "Tree ensembles",
+        f"The median run, on {track.ours.threads} threads. The number in a name is the batch size. "
+        "The forest has 100 trees of 500 leaves, and the boosted ensemble 300 trees of 64. "
+        "OpenVINO cannot open these models.",
+    )
+    subjects = map(Subject.of_workload, track.workloads("trees"))
+    return _race(track, table, track.ours, track.peers()[:1], subjects)
+
+
 def int8(track: Track) -> Table:
     table = Table(
         "Speed in int8",
