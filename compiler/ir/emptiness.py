@@ -2,13 +2,14 @@
 
 Operators are lowered for tensors that have elements. That code is also right for an empty tensor
 if all that is computed from it is empty too, because the steps for those are simply skipped. A
-concatenation and the updates of a scatter are exceptions, in which an empty tensor adds nothing.
+concatenation and the updates of a scatter are exceptions, in which an empty tensor adds nothing,
+and so are the true positions of an empty vector, of which there are none.
 """
 
 from collections.abc import Iterable
 
 from mortise.compiler.compilation import current
-from mortise.compiler.ir.procedures import Scatter
+from mortise.compiler.ir.procedures import Scatter, TruePositions
 from mortise.compiler.ir.scalar import Rewriter
 from mortise.compiler.ir.tensor import Concat, Reduce, Tensor, ancestry
 from mortise.compiler.sizes.guards import is_iterated
@@ -20,7 +21,7 @@ def unsafe_lengths(results: Iterable[Tensor]) -> set[Size]:
     found: set[Size] = set()
     for tensor in ancestry(results):
         form = tensor.form
-        sources = () if isinstance(form, Concat | Scatter) else form.sources()
+        sources = () if isinstance(form, Concat | Scatter | TruePositions) else form.sources()
         lengths = [length for source in sources for length in source.shape]
         found.update(length for length in lengths if not _is_zero_with(tensor, length))
         if isinstance(form, Reduce):

@@ -57,6 +57,13 @@ class Scatter(Procedure):
         return result
 
 
+class TruePositions(Procedure):
+    """Where a vector of bool is true. The result's length is the number of those places."""
+
+    def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
+        return np.flatnonzero(operands[0]).astype(I64)
+
+
 class Sort(Procedure):
     """For integer keys `[lines, count, digits]`, the numbers of each line's smallest, in order.
 
@@ -162,10 +169,8 @@ def arange(length: Size) -> Tensor:
 
 def true_positions(flags: Tensor) -> Tensor:
     """Where a vector of bool is true. How many those are depends on data, which ends a stage."""
-    ones = flags.cast(I64)
-    (count,) = read_sizes(reduce("add", ones, [0]))
-    places = where(flags, scan("add", ones, 0) - 1, -1)
-    return scatter(full([count], 0, I64), places, arange(flags.size), 0, distinct=True)
+    shape = settled(read_sizes(reduce("add", flags.cast(I64), [0])))
+    return full(shape, 0, I64) if 0 in shape else Tensor(shape, I64, TruePositions((flags,)))
 
 
 def take(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:

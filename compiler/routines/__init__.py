@@ -13,8 +13,10 @@ from mortise.compiler.ir.procedures import (
     Sort,
     Suppression,
     TreeEnsemble,
+    TruePositions,
 )
 from mortise.compiler.ir.recurrence import QuantisedRecurrence, Recurrence
+from mortise.compiler.routines.compaction import plan_true_positions
 from mortise.compiler.routines.coupling import plan_coupling
 from mortise.compiler.routines.determinant import plan_determinant
 from mortise.compiler.routines.fourier import plan_fourier
@@ -42,6 +44,7 @@ _PLANNERS: dict[type, Callable[[RoutinePlanner, Step, Any], None]] = {
     PrefixScan: plan_scan,
     Scatter: plan_scatter,
     Sort: plan_sort,
+    TruePositions: plan_true_positions,
     Suppression: plan_suppression,
     TreeEnsemble: plan_trees,
 }

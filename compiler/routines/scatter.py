@@ -3,20 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
-from mortise.compiler.dtypes import I64
-from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import replaced
 from mortise.compiler.ir.procedures import Scatter
 from mortise.compiler.kernel.builder import Value
 from mortise.compiler.routines.planner import Routine, RoutinePlanner
-from mortise.compiler.routines.work_group import (
-    Access,
-    Coordinate,
-    Span,
-    WorkGroup,
-    grid_of,
-    locate,
-)
+from mortise.compiler.routines.work_group import Access, Coordinate, WorkGroup, grid_of, locate
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import product
@@ -56,11 +47,6 @@ class _Updates(Routine):
     independent: Shape
     """The grid of updates that cannot collide."""
 
-    @property
-    def may_mask(self) -> bool:
-        is_plain = self.combine is None and self.independent == self.updates.shape
-        return is_plain and len(self.independent) == 1 and self.target.element.dtype == I64
-
     def emit(self, group: WorkGroup, item: Value) -> None:
         at = locate(group, item, self.independent, self.along)
         if self.independent == self.updates.shape:
@@ -73,14 +59,7 @@ class _Updates(Routine):
         k, axis = group.k, self.axis
         place = self.places.load(k, *at)
         length = k.value(k.size(self.target.shape[axis])).cast(place.dtype)
-        is_kept = (place >= 0) & (place < length)
-        if self.may_mask and group.lanes > 1 and k.has_masked_access(place.dtype):
-            # Data decides which updates are dropped, so a branch would often be mispredicted.
-            first = where(is_kept, place, 0).cast(k.index_type)
-            span = Span(first, 2, k.first_lanes(is_kept.cast(k.index_type), 2))
-            self.target.store(k, [span], self.updates.load(k, *at))
-            return
-        with k.when(is_kept):
+        with k.when((place >= 0) & (place < length)):
             goal = [*at[:axis], place.cast(k.index_type), *at[axis + 1 :]]
             value = self.updates.load(k, *at)
             if self.combine is not None:
