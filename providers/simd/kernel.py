@@ -38,7 +38,10 @@ class CompiledKernel:
         even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)
         fewest_units = ceil_div(self.units, dispatch.MOST_TASKS)
         shortest = maximum(ceil_div(_SHORTEST_TASK, cost), fewest_units)
-        self.grain = maximum(even, shortest)
+        tasks = ceil_div(self.units, maximum(even, shortest))
+        # A few tasks have to divide evenly among the threads that they suffice for.
+        tasks = maximum(tasks // THREADS * THREADS, minimum(tasks, THREADS))
+        self.grain = maximum(ceil_div(self.units, maximum(tasks, 1)), 1)
         self.tasks = ceil_div(self.units, self.grain)
 
 

@@ -30,7 +30,7 @@ from mortise.providers.tensors import HOST, Tensor
 from mortise.providers.tensors.bound import block_of, fit
 from mortise.providers.tensors.host import bytes_of
 
-_WORTH_WAKING = 60_000
+_WORTH_WAKING = 45_000
 """A run of fewer cycles than this stays on the calling thread."""
 
 _START, _RESUME, _ABANDON = map(int, JobAction)

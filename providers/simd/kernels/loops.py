@@ -23,6 +23,9 @@ _BLOCK_VECTORS = 64
 _JAMMED = 4
 """So many rows or vectors of a long reduction go through its loop together, and share loads."""
 
+_BYTES_PER_CYCLE = 32
+"""What a core moves to or from its outer caches."""
+
 _STRIP_ROWS = 8
 """More rows would share a vector's masks further, but compete for the sets of L1."""
 
@@ -127,6 +130,14 @@ class VectorLoops:
         nest = self.nest
         elements = symbolic.product(index.extent for index in nest.outer + nest.inner)
         each = cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
+        for read in find(Read, *nest.exprs):
+            if self.along in read.indices:
+                is_regular = stride_along(read.offset, self.along) == 1
+                each += (
+                    self.lanes * read.dtype.itemsize // _BYTES_PER_CYCLE
+                    if is_regular
+                    else self.lanes
+                )
         return 10 + elements * each // (self.units * self.lanes)
 
     def emit(self, k: TaskBuilder) -> None:
