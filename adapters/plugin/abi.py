@@ -95,6 +95,7 @@ _FUNCTIONS = {
     "Graph_GetOperatorSets": (337, "Status(*)(void *, void *, void *, size_t)"),
     "Graph_GetNumNodes": (344, _GET),
     "Graph_GetNodes": (345, _FILL),
+    "Graph_GetParentNode": (346, _GET),
     "Node_GetName": (349, _GET),
     "Node_GetOperatorType": (350, _GET),
     "Node_GetDomain": (351, _GET),

@@ -6,7 +6,7 @@ from typing import Any
 
 from mortise.adapters.options import DISABLE_FALLBACK
 from mortise.adapters.plugin import abi
-from mortise.adapters.plugin.abi import Pointer, api, check, ffi, forever, get, text
+from mortise.adapters.plugin.abi import Pointer, api, check, ffi, forever, get, get_text, text
 from mortise.adapters.plugin.fused import FusedNode
 from mortise.adapters.plugin.graphs import GraphReader
 from mortise.compiler.errors import InvalidArgument
@@ -18,6 +18,9 @@ from mortise.runtime.partitioning.waves import group_in_waves
 _THREADS = "intra_op_num_threads"
 """An option of every provider here, since a plugin is not told the session's own."""
 _INFO = 1
+
+_WORTH_A_CALL = 4 << 20
+"""Bytes of weights in a loop's body. Reading them takes longer than a call into Python."""
 
 _alive: dict[Pointer, Any] = forever({})
 """By the address of its structure, each object that onnxruntime has not released yet."""
@@ -49,6 +52,11 @@ def _config_entries(session_options: Pointer) -> dict[str, str]:
     return found
 
 
+def _is_a_loops_body(graph: Pointer) -> bool:
+    parent = get("Graph_GetParentNode", "void *", graph)
+    return bool(parent) and get_text("Node_GetOperatorType", parent) in ("Loop", "Scan")
+
+
 class _Ep:
     def __init__(self, provider: Provider, logger: Pointer, *, may_fall_back: bool) -> None:
         self.name = ffi.new("char[]", provider.name.encode())
@@ -59,6 +67,11 @@ class _Ep:
         reader = GraphReader(source)
         graph = reader.graph
         reasons = {n: reader.withheld.get(n) or ask(self._provider, n, graph) for n in graph.nodes}
+        weights = sum(weight.nbytes for weight in graph.constants.values())
+        if _is_a_loops_body(source) and weights < _WORTH_A_CALL:
+            reasons = dict.fromkeys(
+                reasons, "a call in each iteration would cost more than it saves"
+            )
         fusion = ffi.new("FusionOptions *", [abi.STRUCT_VERSION, True])
         # onnxruntime ignores a group if a path between its members leads through another node.
         for wave in group_in_waves(graph.nodes, [reason is None for reason in reasons.values()]):

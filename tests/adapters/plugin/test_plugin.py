@@ -88,22 +88,25 @@ def test_onnxruntime_keeps_the_rest_and_its_log_says_why(stock, capfd):
     assert "MurmurHash3 'h': there is no kernel" in log
 
 
-def test_bodies_run_on_our_kernels_under_onnxruntimes_control_flow(stock):
+@pytest.mark.parametrize("rows", [4, 1 << 20])
+def test_only_a_heavy_loops_body_runs_on_our_kernels(stock, rows):
     model = text_model(
         """(int64 trips, float[2] x) => (float[2] y) {
             h = Abs(x)
             r = Loop(trips, , x) <body = go (int64 i, bool c, float[2] a) => (bool c, float[2] b) {
                 s = Mul(a, h)
-                b = Add(s, k)
+                row = Gather(k, i)
+                b = Add(s, row)
             }>
             y = Sub(r, h)
         }""",
-        k=np.float32([1, 2]),
+        k=np.tile(np.float32([1, 2]), (rows, 1)),
     )
     feeds = {"trips": np.array(3), "x": np.float32([2, -3])}
     (y,), _, operators = run_and_watch(stock(SIMD, model, fallback=True), feeds)
     assert_array_equal(y, [21, -58])
-    assert {"Abs", "Add", "Sub"} <= operators
+    assert {"Abs", "Sub"} <= operators
+    assert ("Add" in operators) == (rows > 4)
 
 
 def test_every_kind_of_attribute_and_packed_weights(stock):
