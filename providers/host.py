@@ -53,12 +53,17 @@ def _mprotect() -> Any:
 
 
 def _quotas(root: Path) -> list[int]:
-    groups = root / "sys/fs/cgroup"
-    limits = [[_text(groups / f"cpu/cpu.cfs_{part}_us") for part in ("quota", "period")]]
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        if line.startswith("0::/"):
-            own = Path(line.removeprefix("0::/"))
-            limits += [_text(groups / folder / "cpu.max").split() for folder in (own, *own.parents)]
+    """In cores, those of the process's control group and of all above it, in either version."""
+    groups, limits = root / "sys/fs/cgroup", []
+    entries = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").splitlines()]
+    for _, controllers, path in entries or [["", "cpu", ""]]:
+        own = Path(path.lstrip("/"))
+        for folder in (own, *own.parents):
+            if not controllers:
+                limits.append(_text(groups / folder / "cpu.max").split())
+            elif "cpu" in controllers.split(","):
+                for place in (groups / "cpu" / folder, groups / controllers / folder):
+                    limits.append([_text(place / f"cpu.cfs_{x}_us") for x in ("quota", "period")])
     given = [limit for limit in limits if len(limit) == 2 and all(map(str.isdigit, limit))]
     return [math.ceil(int(quota) / int(period)) for quota, period in given]
 
