@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any, ClassVar
 
 from mortise.adapters.binding import IOBinding
+from mortise.adapters.examples import Example, feeds_like
 from mortise.adapters.metadata import ModelMetadata, NodeArg
 from mortise.adapters.opening import ProviderOptions, Providers
 from mortise.adapters.options import DISABLE_FALLBACK, RunOptions, SessionOptions
@@ -88,6 +89,25 @@ class InferenceSession(RoutedSession):
         future = _background(os.getpid()).submit(contextvars.copy_context().run, call)
         future.add_done_callback(report)
         return future
+
+    def warm_up(self, *examples: Example) -> None:
+        """Compile now, so that no request has to wait for it. The model runs once for each example.
+
+        An example gives arrays or shapes for inputs, and lengths for named dimensions. All else is
+        made up, at sizes whose code serves as many others as it can.
+        """
+        for example in examples or [{}]:
+            feeds = feeds_like(example, InferenceSession.get_inputs(self))
+            try:
+                self._run_anywhere("run", None, feeds, None)
+            except InvalidArgument as error:
+                made = {
+                    name: list(x.shape) for name, x in feeds.items() if x is not example.get(name)
+                }
+                if not made:
+                    raise
+                advice = f"warm_up made up {made}, so give it arrays or sizes that suit the model"
+                raise InvalidArgument(f"{error}; {advice}") from None
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from mortise.adapters.examples import made_up
 from mortise.adapters.metadata import NodeArg
 from mortise.adapters.session import InferenceSession
 from mortise.cli.shared.display import printable, say, working
 from mortise.cli.shared.options import assignments
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers import ValueType
 
 Feeds = Mapping[str, Array]
 
@@ -50,7 +50,7 @@ def gather_feeds(
     sizes = _sizes_in(feeds, declared) | _sizes_given(dimensions, missing)
     random = np.random.default_rng(0)
     for argument in missing:
-        array = feeds[argument.name] = _generate(argument, _shape(argument, sizes), random)
+        array = feeds[argument.name] = made_up(argument, _shape(argument, sizes), random)
         shape = "x".join(map(str, array.shape)) or "scalar"
         free = ", ".join(str(n or "?") for n in argument.shape if not isinstance(n, int))
         note = f" (--dim sets its free dimensions: {free})" if free else ""
@@ -111,21 +111,6 @@ def _shape(argument: NodeArg, sizes: Mapping[str, list[int]]) -> list[int]:
     if argument.name in sizes and argument.name not in argument.shape:
         return sizes[argument.name]
     return [n if isinstance(n, int) else sizes.get(n or "", [1])[0] for n in argument.shape]
-
-
-def _generate(argument: NodeArg, shape: Sequence[int], random: np.random.Generator) -> Array:
-    dtype = ValueType.parse(argument.type).dtype
-    if dtype is None or dtype.hasobject:
-        raise InvalidArgument(
-            f"input {argument.name!r} is a {argument.type}, and only numbers can be generated"
-        )
-    try:
-        if "float" in dtype.name:
-            return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype, copy=False)
-        # Integer inputs are indices, masks or lengths, and 1 is valid as nearly any of them.
-        return np.ones(shape, dtype)
-    except ValueError as error:
-        raise InvalidArgument(f"input {argument.name!r} cannot be {list(shape)}: {error}") from None
 
 
 def first_run(session: InferenceSession, feeds: Feeds) -> list[Any]:

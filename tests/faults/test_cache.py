@@ -2,6 +2,7 @@
 
 import os
 import stat
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -72,23 +73,62 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_cache_is_private(folder):
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it has to give files to other users")
+
+
+@pytest.mark.parametrize(("user", "modes"), [(1000, [0o700, 0o600]), (0, [0o755, 0o644])])
+def test_only_a_cache_that_root_fills_can_be_read_by_others(folder, monkeypatch, user, modes):
+    monkeypatch.setattr(os, "geteuid", lambda: user)
     umask = os.umask(0)
     try:
         cache.fetch("a", lambda: b"code")
     finally:
         os.umask(umask)
-    paths = [folder / "kernels", *(folder / "kernels").iterdir()]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o600, 0o600]
+    paths = [folder / "kernels", *entries(folder)]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == modes
 
 
-def test_an_entry_that_another_user_could_have_written_is_not_used(folder, monkeypatch):
+def test_an_entry_that_others_could_have_written_is_not_used(folder, caplog):
     cache.fetch("a", lambda: b"first")
     entries(folder)[0].chmod(0o666)
     assert cache.fetch("a", lambda: b"second") == b"second"
     assert cache.fetch("a", lambda: b"third") == b"second"
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert cache.fetch("a", lambda: b"fourth") == b"fourth"
+    (message,) = caplog.messages
+    assert f"{folder / 'kernels'} are not used: other users can write to one" in message
+
+
+@needs_root
+def test_another_users_entry_is_not_used(folder, caplog):
+    cache.fetch("a", lambda: b"first")
+    os.chown(entries(folder)[0], 1000, 1000)
+    assert cache.fetch("a", lambda: b"second") == b"second"
+    assert "belongs to the user 1000" in caplog.text
+
+
+@needs_root
+@pytest.mark.parametrize(("mode", "expected"), [(None, b"root's"), (0o777, b"own")])
+def test_roots_cache_serves_other_users_unless_they_can_change_it(monkeypatch, mode, expected):
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        monkeypatch.setenv("MORTISE_CACHE_DIR", name)
+        cache.fetch("a", lambda: b"root's")
+        if mode:
+            cache.folder().chmod(mode)
+        os.seteuid(65534)
+        try:
+            found = [cache.fetch(key, lambda: b"own") for key in "ab"]
+        finally:
+            os.seteuid(0)
+    assert found == [expected, b"own"]
+
+
+@pytest.mark.parametrize(("limit", "kept"), [("0", 0), ("plenty", 1)])
+def test_a_limit_of_zero_keeps_nothing_and_a_wrong_one_is_reported(
+    folder, monkeypatch, caplog, limit, kept
+):
+    monkeypatch.setenv("MORTISE_CACHE_MB", limit)
+    assert cache.fetch("a", lambda: b"code") == b"code"
+    assert (len(entries(folder)), caplog.text.count("MORTISE_CACHE_MB is 'plenty'")) == (kept, kept)
 
 
 def test_an_entry_is_not_used_under_another_key_nor_waited_for(folder):
@@ -100,7 +140,7 @@ def test_an_entry_is_not_used_under_another_key_nor_waited_for(folder):
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 1 << 20)
+    monkeypatch.setenv("MORTISE_CACHE_MB", "1")
     cache.fetch("favourite", lambda: b"original")
     for number in range(200):
         cache.fetch(str(number), lambda n=number: bytes(n % 7 * 30_000))

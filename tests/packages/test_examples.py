@@ -1,8 +1,12 @@
+import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -81,3 +85,40 @@ def test_an_installed_provider_is_found_placed_and_put_through_the_suite(model, 
     suite = ("conformance", "-p", "NumpyExecutionProvider", "-k", "test_tanh", "-j", "1")
     python("-m", "mortise", *suite, "--table", table, PYTHONPATH=path)
     assert "| Tanh | 2 | 2 |" in table.read_text()
+
+
+@pytest.mark.parametrize("preload", [[], ["--preload"]])
+def test_the_embedding_server_is_warm_before_its_first_request(tmp_path, preload):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "oak": 1, "ash": 2, "elm": 3}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    graph = "(int64[batch, length] input_ids) => (y) { y = Gather(w, input_ids) }"
+    onnx.save(text_model(graph, w=W), tmp_path / "model.onnx")
+
+    def ask(method, path, body=None):
+        with closing(HTTPConnection(*listener.getsockname(), timeout=120)) as connection:
+            connection.request(method, path, body)
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = [*preload, "--bind", f"fd://{listener.fileno()}", "--pythonpath", EXAMPLES]
+        server = subprocess.Popen(
+            [sys.executable, "-m", "gunicorn", *options, "serve_embeddings:create()"],
+            env=os.environ | {"MODEL_DIR": str(tmp_path), "HOME": str(tmp_path)},
+            pass_fds=[listener.fileno()],
+        )
+        try:
+            _, before = ask("GET", "/ready")
+            status, vectors = ask("POST", "/embed", json.dumps(["oak ash elm", "elm"]))
+            refusals = [ask("POST", "/embed", x)[0] for x in ("[", "[1]", "[]", '["\\ud800"]')]
+            _, after = ask("GET", "/ready")
+        finally:
+            server.terminate()
+            server.wait(120)
+    sums = np.stack([W[1:4].sum(0), W[3]])
+    assert (status, refusals) == (200, [400] * 4)
+    assert_allclose(vectors, sums / np.linalg.norm(sums, axis=1, keepdims=True), 1e-5)
+    assert after["compilations"] == before["compilations"] > 0

@@ -1,0 +1,94 @@
+"""Made-up inputs for a model, from the shapes that it declares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mortise.adapters.metadata import NodeArg
+from mortise.compiler.dtypes import Array
+from mortise.compiler.errors import InvalidArgument
+from mortise.providers.value_type import ValueType
+
+Example = Mapping[str, Any]
+"""For an input, an array or a shape. For the name of a free dimension, its length."""
+
+_BATCH, _FIRST_LENGTH, _LENGTH_STEP = 2, 64, 32
+"""Code that is compiled for lengths of 1, or for equal ones, may not serve others. Multiples of 32
+suit the strides of most networks."""
+
+
+def feeds_like(example: Example, declared: Sequence[NodeArg]) -> dict[str, Any]:
+    """The example's arrays, and made-up ones for the other inputs."""
+    shapes, lengths = _sizes_in(example, declared)
+    leading = {x.shape[0] or 0 for x in declared if len(x.shape) > 1}
+
+    def length_of(key: str | int) -> int:
+        if key not in lengths and len(terms := _terms(key)) > 1:
+            return sum(int(x) if str(x).isdecimal() else length_of(x) for x in terms)
+        usual = _FIRST_LENGTH + _LENGTH_STEP * len(lengths.keys() - leading)
+        return lengths.setdefault(key, _BATCH if key in leading else usual)
+
+    feeds, random = {}, np.random.default_rng(0)
+    for argument in declared:
+        shape, given = shapes.get(argument.name), example.get(argument.name)
+        if shape is None:  # Dimensions without a name are taken to be alike on the same axis.
+            axes = enumerate(argument.shape)
+            shape = [n if isinstance(n, int) else length_of(n or axis) for axis, n in axes]
+        is_given = isinstance(given, np.ndarray)
+        feeds[argument.name] = given if is_given else made_up(argument, shape, random)
+    return feeds
+
+
+def _terms(key: str | int) -> list[str | int]:
+    """Exporters name a dimension such as `past + length` after the two that it is the sum of."""
+    return [*(part.strip() for part in key.split("+"))] if isinstance(key, str) else [key]
+
+
+def _sizes_in(
+    example: Example, declared: Sequence[NodeArg]
+) -> tuple[dict[str, Sequence[int]], dict[Any, int]]:
+    """The shapes of the inputs that the example gives, and the lengths of dimensions."""
+    if not isinstance(example, Mapping):
+        raise InvalidArgument(f"an example is a dict by name, not {example!r}")
+    inputs = {argument.name: argument for argument in declared}
+    named = [n for x in declared for n in x.shape if isinstance(n, str)]
+    dimensions = list(dict.fromkeys([*named, *(part for n in named for part in _terms(n))]))
+    shapes: dict[str, Sequence[int]] = {}
+    lengths: dict[Any, int] = {}
+    for name, value in example.items():
+        if name in dimensions and _is_length(value):
+            lengths[name] = int(value)
+        elif name in inputs and isinstance(value, np.ndarray):
+            shapes[name] = value.shape
+        elif name in inputs and isinstance(value, list | tuple) and all(map(_is_length, value)):
+            shapes[name] = value
+        else:
+            raise InvalidArgument(
+                f"the example cannot have {name!r}: {value!r}; give an array or a shape for any of "
+                f"{list(inputs)}, or a length for any of {dimensions}"
+            )
+    for name, shape in shapes.items():
+        for axis, (n, length) in enumerate(zip(inputs[name].shape, shape, strict=False)):
+            if not isinstance(n, int):
+                lengths.setdefault(n or axis, length)
+    return shapes, lengths
+
+
+def _is_length(value: object) -> bool:
+    return isinstance(value, int | np.integer) and int(value) >= 0
+
+
+def made_up(argument: NodeArg, shape: Sequence[int], random: np.random.Generator) -> Array:
+    dtype = ValueType.parse(argument.type).dtype
+    if dtype is None or dtype.hasobject:
+        raise InvalidArgument(
+            f"input {argument.name!r} is a {argument.type}, and only numbers can be generated"
+        )
+    try:
+        if "float" in dtype.name:
+            return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype, copy=False)
+        # Integer inputs are indices, masks or lengths, and 1 is valid as nearly any of them.
+        return np.ones(shape, dtype)
+    except ValueError as error:
+        raise InvalidArgument(f"input {argument.name!r} cannot be {list(shape)}: {error}") from None
