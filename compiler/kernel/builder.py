@@ -188,7 +188,7 @@ class KernelBuilder:
         raise NotImplementedError
 
     def has_scale(self, lanes: int) -> bool:
-        """Whether there is `scale(x, n)`: x times two to the power of a whole float n."""
+        """Whether there is `scale(x, n, keep)`: x times two to a whole float n, or else 0."""
         return False
 
     def has_masked_access(self, dtype: DType) -> bool:

@@ -214,9 +214,10 @@ class _LlvmPrinter:
         half = self.temporary(f"fptrunc {_typed(x)} to {kind}")
         return f"bitcast {kind} {half} to {_vector('i16', x.lanes)}"
 
-    def _scale(self, i: Instruction, x: Value, power: Value) -> str:
-        name = "llvm.x86.avx512.mask.scalef.ps.512"
-        return self.call(_type(x), name, _typed(x), _typed(power), _typed(x), "i16 -1", "i32 4")
+    def _scale(self, i: Instruction, x: Value, power: Value, keep: Value) -> str:
+        name, zeros = "llvm.x86.avx512.mask.scalef.ps.512", f"{_type(x)} zeroinitializer"
+        mask = self.temporary(f"bitcast {_typed(keep)} to i16")
+        return self.call(_type(x), name, _typed(x), _typed(power), zeros, f"i16 {mask}", "i32 4")
 
     def _hold(self, i: Instruction, *values: Value) -> str:
         constraints = ",".join([i.detail] * len(values) + ["~{memory}"])

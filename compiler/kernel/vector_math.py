@@ -41,21 +41,23 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value, *, subnormals: bool = True) -> Value:
     # Masked scores are common, and Intel's cores take a hundred cycles for each underflow.
     vanishes = x < (-104.0 if subnormals else -87.3)
-    return where(vanishes, 0, _exp(where(vanishes, 0, x.minimum(89.0))))
-
-
-def _exp(x: Value) -> Value:
-    shifted = x.multiply_add(1 / math.log(2), ROUNDER)
-    power = shifted - ROUNDER
-    rest = power.multiply_add(-_LN2_LOW, power.multiply_add(-_LN2_HIGH, x))
-    fraction = polynomial(rest, _EXP)
     if x.kernel.has_scale(x.lanes):
-        return fraction.call("scale", power)
+        fraction, shifted = _reduced_exp(x.minimum(89.0))
+        return x.kernel.compute("scale", x.dtype, x.lanes, fraction, shifted - ROUNDER, ~vanishes)
+    fraction, shifted = _reduced_exp(where(vanishes, 0, x.minimum(89.0)))
     # In two factors, because 2 to the whole power may itself be subnormal or infinite.
     whole = shifted.bitcast(I32) - 0x4B400000
     for part in (whole >> 1, whole - (whole >> 1)):
         fraction = fraction * ((part + 127) << 23).bitcast(F32)
-    return fraction
+    return where(vanishes, 0, fraction)
+
+
+def _reduced_exp(x: Value) -> tuple[Value, Value]:
+    """exp(x) over a power of two, and that power's exponent plus `ROUNDER`."""
+    shifted = x.multiply_add(1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
+    rest = power.multiply_add(-_LN2_LOW, power.multiply_add(-_LN2_HIGH, x))
+    return polynomial(rest, _EXP), shifted
 
 
 def log(x: Value) -> Value:
