@@ -114,7 +114,8 @@ class RowPasses:
         """The rows with the results of these reductions."""
         k, reductions = self.k, [self.nest.reductions[number] for number in numbers]
         terms = symbolic.product(index.extent for index in self.nest.inner)
-        sums = [[_Running(k, x, terms, row, self.along) for x in reductions] for row in rows]
+        is_last = numbers.stop == len(self.nest.reductions)
+        sums = [[_Running(k, x, terms, r, self.along, is_last) for x in reductions] for r in rows]
         floats = [x.total for own in sums for x in own if x.needs_totals]
         totals = Totals(k, floats, terms) if floats else None
         for row in rows:
@@ -216,7 +217,13 @@ class _Running:
     """One reduction's result so far, for one row or a vector of rows."""
 
     def __init__(
-        self, k: TaskBuilder, reduction: Reduction, terms: Size, row: Emitter, along: Index | None
+        self,
+        k: TaskBuilder,
+        reduction: Reduction,
+        terms: Size,
+        row: Emitter,
+        along: Index | None,
+        is_last_pass: bool,
     ) -> None:
         self.k, self.reduction, self.along = k, reduction, along
         combine, body, divisor = reduction
@@ -224,6 +231,9 @@ class _Running:
         lanes = k.lanes if along else row.lanes if row.along in body.indices else 1
         is_short = symbolic.nonnegative(_LONGEST_PLAIN_SUM * (k.lanes if along else 1) - terms)
         is_wide = dtype == F32 and combine in ("add", "multiply") and (divisor != 1 or not is_short)
+        # A product of a few terms could overflow where the whole does not. A mean that a later
+        # pass subtracts needs its last bit, if the data is nearly constant.
+        self.widens_terms = combine == "multiply" or (divisor != 1 and not is_last_pass)
         self.neutral = k.value(identity_of(combine, dtype), dtype, lanes)
         self.total = k.variable(
             k.value(identity_of(combine, dtype), F64 if is_wide else dtype, lanes)
@@ -241,7 +251,7 @@ class _Running:
 
     def add(self, places: Sequence[Emitter]) -> None:
         """A few terms are combined as a tree, which keeps the sum of equal ones exact."""
-        combine, body, _ = self.reduction
+        body = self.reduction.body
         if self.needs_totals and body.operation == "multiply" and not self.along:
             for at in places:
                 a, b = (at.value(x).splat(self.total.lanes) for x in body.operands)
@@ -252,8 +262,7 @@ class _Running:
             values = [where(mask, value, self.neutral) for value in values]
         if self.has_nan is not None:
             self.has_nan.value |= reduce(operator.or_, (value.is_nan() for value in values))
-        # A product could overflow where the whole does not, and a sum of three be rounded.
-        if combine == "multiply" or len(values) == 3:
+        if self.widens_terms or len(values) == 3:  # A sum of three equal terms would be rounded.
             values = [value.cast(self.total.dtype) for value in values]
         while len(values) > 1:
             values = [*values[2:], self._combined(values[0], values[1])]
