@@ -49,7 +49,7 @@ test-packages: $(VENV)/.packages
 ON_ARM := tests/providers/simd/emulate_arm.sh $(BIN)/python -q
 test-arm: $(VENV)/.dev build/tree
 	$(ON_ARM) tests/providers/simd/test_pool.py -k 'not forked_during_a_job'
-	$(ON_ARM) tests/providers/simd $(foreach name,assembly image pool,--ignore tests/providers/simd/test_$(name).py)
+	$(ON_ARM) tests/providers/simd $(foreach name,assembly pool,--ignore tests/providers/simd/test_$(name).py)
 
 lint: $(VENV)/.dev build/tree
 	$(BIN)/ruff check

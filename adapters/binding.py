@@ -11,7 +11,7 @@ import numpy as np
 from mortise.adapters.options import RunOptions
 from mortise.adapters.routing import RoutedSession
 from mortise.adapters.values import ElementType, OrtValue, device_of, is_stock_device, tensor_at
-from mortise.compiler.dtypes import Array
+from mortise.compiler.arrays import Array
 from mortise.compiler.errors import Fail, InvalidArgument, Unsupported
 from mortise.providers import Tensor, registry, stock
 from mortise.providers.tensors import HOST
@@ -62,6 +62,7 @@ class IOBinding:
     def __init__(self, session: RoutedSession) -> None:
         self._session: RoutedSession = getattr(session, "_mortise", None) or session
         """After `install`, onnxruntime's class holds our session."""
+        self._session._finish_compiling()
         self._stock: Any = None
         """onnxruntime's binding, which takes over all that was bound when it is needed."""
         self._inputs: dict[str, _BoundValue] = {}

@@ -1,10 +1,12 @@
 """Whatever Mortise does not implement is left to a real onnxruntime session."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,9 +16,11 @@ from mortise.adapters.stock_options import ONNXRUNTIME_ENTRIES
 from mortise.adapters.values import OrtValue
 from mortise.compiler.errors import MortiseError, catchable_as
 from mortise.providers import Tensor, registry
-from mortise.runtime.loading.model import Metadata
-from mortise.runtime.partitioning.placement import Partition, PlacedNode, Placement
+from mortise.runtime.loading.metadata import Metadata
 from mortise.runtime.selection import Request
+
+if TYPE_CHECKING:
+    from mortise.runtime.partitioning.placement import Placement
 
 
 def first_choice(requests: Sequence[Request]) -> str | None:
@@ -79,6 +83,8 @@ class Delegate:
         return Metadata(*(getattr(theirs, field.name) for field in fields(Metadata)))
 
     def placement(self, reason: str) -> Placement:
+        from mortise.runtime.partitioning.placement import Partition, PlacedNode, Placement
+
         session = self.session()
         whole = PlacedNode(self._title, "whole model", "", {"Mortise": reason})
         inputs = tuple(argument.name for argument in session.get_inputs())

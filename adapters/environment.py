@@ -1,11 +1,19 @@
 """onnxruntime's functions that concern the whole process."""
 
-import logging
+from __future__ import annotations
+
 import sys
+from typing import TYPE_CHECKING
 
 from mortise.adapters.options import SessionOptions
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import registry
+
+if TYPE_CHECKING:
+    import logging
+else:
+    logging = LazyModule("logging")
 
 WITHOUT_KERNELS = "AzureExecutionProvider"
 """onnxruntime lists it first among those available, and callers pass that list on."""

@@ -1,6 +1,6 @@
 """Made-up inputs for a model, from the shapes that it declares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,24 @@ Example = Mapping[str, Any]
 _BATCH, _FIRST_LENGTH, _LENGTH_STEP = 2, 64, 32
 """Code that is compiled for lengths of 1, or for equal ones, may not serve others. Multiples of 32
 suit the strides of most networks."""
+
+
+def run_examples(
+    run: Callable[[dict[str, Any]], object],
+    declared: Sequence[NodeArg],
+    examples: Sequence[Example],
+) -> None:
+    """Without any example, it makes one up."""
+    for example in examples or [{}]:
+        feeds = feeds_like(example, declared)
+        try:
+            run(feeds)
+        except InvalidArgument as error:
+            made = {name: list(x.shape) for name, x in feeds.items() if x is not example.get(name)}
+            if not made:
+                raise
+            advice = f"{made} was made up, so give arrays or sizes that suit the model"
+            raise InvalidArgument(f"{error}; {advice}") from None
 
 
 def feeds_like(example: Example, declared: Sequence[NodeArg]) -> dict[str, Any]:

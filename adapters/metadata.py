@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from mortise.adapters.shapes import Shape
-from mortise.runtime.loading.model import Metadata
+from mortise.runtime.loading.metadata import Metadata
 
 ModelMetadata = Metadata
 

@@ -1,32 +1,37 @@
 """From the arguments of onnxruntime's `InferenceSession` to a session of ours, or of its own."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from mortise.adapters import seeds
 from mortise.adapters.environment import is_informative, log
 from mortise.adapters.options import (
-    DATA_FOLDER,
     DISABLE_FALLBACK,
     PROTECTED_CONTENT,
     SessionOptions,
 )
 from mortise.adapters.shapes import OutputShapes
 from mortise.adapters.stock_options import hides_changes, to_stock
+from mortise.adapters.store import Store
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers import Settings, ValueType, Weight, registry, stock
+from mortise.compiler.lazy import LazyModule
+from mortise.providers import Provider, Settings, registry, stock
 from mortise.providers.host import usable_cores
-from mortise.runtime.loading.model import Model, load
 from mortise.runtime.loading.source import NeedsOnnxruntime, Source
-from mortise.runtime.loading.tensors import ExternalData
 from mortise.runtime.selection import Request, create_providers, with_defaults
 from mortise.runtime.session import Session
 
+if TYPE_CHECKING:
+    from mortise.adapters import loading
+else:
+    loading = LazyModule("mortise.adapters.loading")
+
 Providers = Sequence[str | Request]
 ProviderOptions = Sequence[Mapping[str, object]]
+Opened = tuple[Session, OutputShapes]
 
 
 def requests_of(providers: Providers | None, options: ProviderOptions | None) -> list[Request]:
@@ -78,14 +83,58 @@ def stock_opener(
     return opener
 
 
-def open_session(
-    source: Source,
-    options: SessionOptions,
-    requests: Sequence[Request],
-    opaque_options: Any = None,
-    seeded: bool = False,
-) -> tuple[Session, OutputShapes]:
-    """`opaque_options` are onnxruntime's, of which `options` may be only a part."""
+class Opener:
+    """Opens our runtime: from a stored session if one serves, and else from the model."""
+
+    def __init__(
+        self,
+        source: Source,
+        options: SessionOptions,
+        providers: Sequence[Provider],
+        opaque_options: Any = None,
+        seeded: bool = False,
+    ) -> None:
+        """`opaque_options` are onnxruntime's, of which `options` may be only a part."""
+        self._source, self._options, self._providers = source, options, providers
+        self._opaque_options, self._seeded = opaque_options, seeded
+        self._may_fall_back = options._entries.get(DISABLE_FALLBACK) != "1"
+        # As with onnxruntime, the caller may reuse this memory once the session is open.
+        for supplied in (options._external_values, options._external_files):
+            supplied.update({name: array.copy() for name, array in supplied.items()})
+        self.store = Store(source, options, providers, is_opaque=opaque_options is not None)
+
+    def restored(self) -> Opened | None:
+        opened: Opened | None = self.store.restore(seeded=self._seeded)
+        if opened is not None:
+            opened[0].may_hand_on = self._may_fall_back
+            self._announce(opened[0])
+        return opened
+
+    def loaded(self) -> Opened:
+        options, opaque = self._options, self._opaque_options
+        model = loading.load_with_options(self._source, options)
+        unseeded = seeds.unseeded_nodes(model.graph)
+        if opaque is not None and self._may_fall_back and hides_changes(opaque, model):
+            raise NeedsOnnxruntime(
+                "its SessionOptions change the model in a way that Mortise cannot read back; "
+                "make them after mortise.install()"
+            )
+        self.store.note_loaded(model.data_files, needs_seeds=bool(unseeded))
+        if unseeded and self._seeded:
+            seeds.follow_onnxruntime(unseeded)
+            self.store.give_up("its random operators follow onnxruntime's seed")
+        loading.apply_overrides(model, options)
+        shapes = OutputShapes(model, options._libraries)
+        session = Session(model, self._providers, may_fall_back=self._may_fall_back)
+        self._announce(session)
+        return session, shapes
+
+    def _announce(self, session: Session) -> None:
+        if is_informative(self._options.log_severity_level):
+            log(self._options.logid, f"placement:\n{session.placement()}")
+
+
+def providers_for(options: SessionOptions, requests: Sequence[Request]) -> list[Provider]:
     if options.intra_op_num_threads < 0:
         raise InvalidArgument(f"intra_op_num_threads is {options.intra_op_num_threads}")
     settings = Settings(
@@ -97,57 +146,4 @@ def open_session(
     may_fall_back = options._entries.get(DISABLE_FALLBACK) != "1"
     protected = options._entries.get(PROTECTED_CONTENT) == "1"
     listed = with_defaults(requests)
-    providers = create_providers(listed, settings, may_fall_back=may_fall_back, protected=protected)
-    # As with onnxruntime, the caller may reuse this memory once the session is open.
-    for supplied in (options._external_values, options._external_files):
-        supplied.update({name: array.copy() for name, array in supplied.items()})
-    folder = options._entries.get(DATA_FOLDER, "")
-    model = load(source, ExternalData(folder, options._external_values, options._external_files))
-    if opaque_options is not None and may_fall_back and hides_changes(opaque_options, model):
-        raise NeedsOnnxruntime(
-            "its SessionOptions change the model in a way that Mortise cannot read back; "
-            "make them after mortise.install()"
-        )
-    if seeded:
-        seeds.follow_onnxruntime(model.graph)
-    _fix_lengths(model, options)
-    _replace_constants(model, options)
-    shapes = OutputShapes(model, options._libraries)
-    session = Session(model, providers, may_fall_back=may_fall_back)
-    if is_informative(options.log_severity_level):
-        log(options.logid, f"placement:\n{session.placement()}")
-    return session, shapes
-
-
-def _fix_lengths(model: Model, options: SessionOptions) -> None:
-    if not options._lengths_by_name and not options._lengths_by_denotation:
-        return
-    by_name = dict(options._lengths_by_name)
-    for declared in (model.inputs, model.outputs):
-        for name, known in declared.items():
-            proto = onnx.TypeProto()
-            proto.CopyFrom(known.proto)
-            for axis in proto.tensor_type.shape.dim:
-                length = options._lengths_by_denotation.get(axis.denotation.lower())
-                length = by_name.get(axis.dim_param, length)
-                if length is None:
-                    continue
-                if length < 0 or (axis.dim_value > 0 and axis.dim_value != length):
-                    raise InvalidArgument(f"an axis of {name!r} cannot be overridden to {length}")
-                if axis.dim_param:
-                    by_name[axis.dim_param] = length
-                axis.dim_value = length
-            declared[name] = ValueType(proto)
-
-
-def _replace_constants(model: Model, options: SessionOptions) -> None:
-    """As in onnxruntime, one set of options may serve models that lack some of the names."""
-    for constants in (model.graph.constants, model.defaults):
-        for name in constants.keys() & options._initializers.keys():
-            old, new = constants[name], options._initializers[name]
-            if (old.dtype, old.shape) != (new.dtype, new.shape):
-                raise InvalidArgument(
-                    f"the initializer {name!r} is {old.dtype} {list(old.shape)}, but "
-                    f"{new.dtype} {list(new.shape)} was added for it"
-                )
-            constants[name] = Weight(new.view())
+    return create_providers(listed, settings, may_fall_back=may_fall_back, protected=protected)

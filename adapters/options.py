@@ -15,7 +15,18 @@ if TYPE_CHECKING:
 
 DISABLE_FALLBACK = "session.disable_cpu_ep_fallback"
 PROTECTED_CONTENT = "session.protected_content"
+COMPILED_MODEL = "session.compiled_model"
+REQUIRE_COMPILED_MODEL = "session.require_compiled_model"
+COMPILE_IN_BACKGROUND = "session.compile_in_background"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+OUR_ENTRIES = (
+    DISABLE_FALLBACK,
+    PROTECTED_CONTENT,
+    COMPILED_MODEL,
+    REQUIRE_COMPILED_MODEL,
+    COMPILE_IN_BACKGROUND,
+    DATA_FOLDER,
+)
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 """A method's name, its arguments and its keywords."""

@@ -1,13 +1,19 @@
 """Where a session's model came from, so that it can be loaded again, here or elsewhere."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
-
-import onnx
-from onnx import external_data_helper
+from typing import TYPE_CHECKING
 
 from mortise.compiler.errors import Fail
+from mortise.compiler.lazy import LazyModule
 from mortise.runtime.loading.source import Source, is_ort_format
+
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = LazyModule("onnx")
 
 
 class Origin:
@@ -39,8 +45,8 @@ def _whole(path: Path) -> bytes | Path:
         if is_ort_format(file.read(8)):
             return path.read_bytes()
     model = onnx.load(path, "protobuf", load_external_data=False)
-    tensors = filter(external_data_helper.uses_external_data, model.graph.initializer)
-    files = {external_data_helper.ExternalDataInfo(tensor).location for tensor in tensors}
+    tensors = filter(onnx.external_data_helper.uses_external_data, model.graph.initializer)
+    files = {onnx.external_data_helper.ExternalDataInfo(tensor).location for tensor in tensors}
     nbytes = sum((path.parent / name).stat().st_size for name in (path.name, *files))
     if nbytes >= onnx.checker.MAXIMUM_PROTOBUF:
         return path

@@ -1,6 +1,7 @@
 """A session's profile, in onnxruntime's form of the Chrome trace."""
 
-import json
+from __future__ import annotations
+
 import os
 import threading
 import time
@@ -8,10 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mortise.compiler.errors import Fail
+from mortise.compiler.lazy import LazyModule
 from mortise.providers.run_state import AmendedRun, Event, current_run
+
+if TYPE_CHECKING:
+    import json
+else:
+    json = LazyModule("json")
 
 _MOST_EVENTS = 1_000_000
 """A server that is left profiling must not fill its memory."""

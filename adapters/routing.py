@@ -1,15 +1,18 @@
 """Decides whether our runtime or a real onnxruntime session takes a model, and each of its runs."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from mortise.adapters import delegation, opening, seeds
 from mortise.adapters.delegation import Delegate
 from mortise.adapters.opening import ProviderOptions, Providers
 from mortise.adapters.options import (
+    COMPILE_IN_BACKGROUND,
     DISABLE_FALLBACK,
     PROTECTED_CONTENT,
     RunOptions,
@@ -19,15 +22,22 @@ from mortise.adapters.options import (
 from mortise.adapters.origin import Origin
 from mortise.adapters.profiling import Profile
 from mortise.adapters.stock_options import has_adapters, is_opaque, own_options
+from mortise.adapters.store import Store
 from mortise.adapters.values import OrtValue
 from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.providers import raise_if_cancelled, registry, stock
 from mortise.providers.run_state import AmendedRun
 from mortise.runtime.loading.source import NeedsOnnxruntime, Source
 from mortise.runtime.selection import Request, warn_caller
+from mortise.runtime.stored.saver import Saver
+
+if TYPE_CHECKING:
+    from mortise.adapters.background import Background
 
 T = TypeVar("T")
 Feeds = Mapping[str, Any]
+
+_COMPILING = "Mortise is compiling it in the background"
 
 on_open: list[Callable[[Any], object]] = []
 on_first_run: list[Callable[[Any], object]] = []
@@ -75,6 +85,8 @@ class RoutedSession:
             opening.stock_opener, self._sess_options, providers, options, self._keywords
         )
         whole = Delegate(title, self._sess_options, opener(lambda: source, self._stock_options))
+        spare = Delegate(title, self._sess_options, opener(self._origin.source, spare=True))
+        self._background: Background | None = None
         try:
             reason = self._open_ours(source, opening.requests_of(providers, options), whole)
         except NeedsOnnxruntime as need:
@@ -86,21 +98,26 @@ class RoutedSession:
             self._try_stock(error, whole.session, needed=is_opaque(self._stock_options))
             reason = f"Mortise cannot open it: {error}"
         if reason is None:
-            spare = opener(self._origin.source, spare=True)
-            self._delegate = Delegate(title, self._sess_options, spare)
-            self._runtime.may_hand_on &= self._enable_fallback
-            self._providers = [provider.name for provider in self._runtime.providers]
+            self._use_ours(spare)
         else:
             self._require_unprotected(reason)
-            self._providers = whole.because(reason).get_providers()
-            self._delegate, self._profile = whole, None
+            stock_session = whole.session() if self._background else whole.because(reason)
+            self._providers = stock_session.get_providers()
+            self._delegate, self._profile, self._spare = whole, None, spare
             vars(self).pop("_runtime", None)
+            self._saver: Saver | None = None
+            self._found_in: str | None = None
         self._reason = reason
         """Why onnxruntime runs the whole model; None if our runtime does."""
         self._requested = providers, options
         self._has_run = self._is_plain = False
         for observer in on_open:
             observer(self)
+
+    def _use_ours(self, spare: Delegate) -> None:
+        self._runtime.may_hand_on &= self._enable_fallback
+        self._providers = [provider.name for provider in self._runtime.providers]
+        self._delegate = spare
 
     def _open_ours(self, source: Source, requests: list[Request], whole: Delegate) -> str | None:
         """Open our runtime, or say why onnxruntime has to have the model."""
@@ -121,10 +138,60 @@ class RoutedSession:
         opaque = self._stock_options if is_opaque(self._stock_options) else None
         profile = self._profile
         with profile.span("session_initialization") if profile else contextlib.nullcontext():
-            self._runtime, self._shapes = opening.open_session(
-                source, options, self._in_order(requests), opaque, self._is_seeded()
-            )
+            providers = opening.providers_for(options, self._in_order(requests))
+            opener = opening.Opener(source, options, providers, opaque, self._is_seeded())
+            opened = opener.restored()
+            if opened is None and self._may_start_on(whole):
+                self._begin_background(opener)
+                return _COMPILING
+            self._take(opened or opener.loaded(), opener.store)
         return None
+
+    def _take(self, opened: opening.Opened, store: Store) -> None:
+        self._runtime, self._shapes = opened
+        self._found_in, recipe = store.found_in, store.recipe
+        self._saver = Saver(self, recipe, *opened) if recipe and store.uses_cache else None
+
+    def _may_start_on(self, whole: Delegate) -> bool:
+        """Whether onnxruntime is to answer, and can, until the model has been compiled."""
+        default = os.environ.get("MORTISE_COMPILE_IN_BACKGROUND")
+        asked = self._sess_options._entries.get(COMPILE_IN_BACKGROUND, default)
+        if asked == "1" and self._may_fall_back and self._profile is None:
+            with contextlib.suppress(Exception):  # Mortise may run what onnxruntime cannot.
+                return whole.session() is not None
+        return False
+
+    def _begin_background(self, opener: opening.Opener) -> None:
+        from mortise.adapters.background import Background
+
+        def load(origin: Origin = self._origin) -> opening.Opened:
+            origin.source()  # It raises if the file is no longer the one that onnxruntime runs.
+            return opener.loaded()
+
+        self._background, self._store = Background(load, self._switch), opener.store
+
+    def _switch(self, background: Background, outcome: opening.Opened | Exception) -> None:
+        if background is not self._background:  # The session has been opened again.
+            return
+        if isinstance(outcome, Exception):
+            self._reason = f"Mortise cannot run it: {outcome}"
+        elif registry.FALLBACKS[1] in outcome[0].first_providers:
+            self._reason = (
+                f"Mortise would run some of its nodes on the slow {registry.FALLBACKS[1]}"
+            )
+        else:
+            self._take(outcome, self._store)
+            self._reason = None  # Before the delegate goes, since other threads may be running.
+            self._use_ours(self._spare)
+            self._note_run()
+        self._background = None
+        if self._reason is not None:
+            self._delegate.because(self._reason)
+
+    def _finish_compiling(self) -> None:
+        """For what has to stay with one runtime, such as an `IOBinding`."""
+        if background := self._background:
+            background.work()
 
     def _in_order(self, requests: list[Request]) -> list[Request]:
         return requests
@@ -167,6 +234,11 @@ class RoutedSession:
     def _run_anywhere(
         self, method: str, names: Sequence[str] | None, feeds: Feeds, options: RunOptions | None
     ) -> list[Any]:
+        delegate = self._delegate
+        if (background := self._background) and self._reason == _COMPILING:
+            outputs = self._run_stock(delegate.session(), method, names, feeds, options)
+            background.offer(feeds)
+            return outputs
         if reason := self._reason_for_run(options):
             return self._run_stock(self._stock_session(reason), method, names, feeds, options)
         try:
@@ -237,5 +309,7 @@ class RoutedSession:
         """From now on, a run without options or a profile goes straight to our runtime."""
         is_first, self._has_run = not self._has_run, True
         self._is_plain = self._profile is None and self._reason is None
+        if is_first and self._saver:
+            self._saver.start(is_stored=self._found_in is not None)
         for observer in on_first_run if is_first else ():
             observer(self)

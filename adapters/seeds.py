@@ -1,10 +1,16 @@
 """onnxruntime's `set_seed`, for the random operators that have no seed of their own."""
 
-import random
+from __future__ import annotations
 
-from onnx import helper
+from typing import TYPE_CHECKING
 
-from mortise.providers import Graph, stock
+from mortise.compiler.lazy import LazyModule
+from mortise.providers import Graph, Node, stock
+
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = LazyModule("onnx")
 
 _SEED_TYPES = {
     **dict.fromkeys(("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"), float),
@@ -26,9 +32,8 @@ def set_seed(seed: int) -> None:
     was_set = True
 
 
-def follow_onnxruntime(graph: Graph) -> None:
-    """Give each node that lacks a seed one that depends on onnxruntime's, and on its place."""
-    nodes = [
+def unseeded_nodes(graph: Graph) -> list[Node]:
+    return [
         node
         for node in graph.all_nodes()
         if node.op_type in _SEED_TYPES
@@ -36,12 +41,17 @@ def follow_onnxruntime(graph: Graph) -> None:
         and (node.op_type != "Dropout" or node.opset >= _FIRST_SEEDED_DROPOUT)
         and not any(attribute.name == "seed" for attribute in node.proto.attribute)
     ]
-    if not nodes:
-        return
+
+
+def follow_onnxruntime(nodes: list[Node]) -> None:
+    """Give each node a seed that depends on onnxruntime's, and on its place."""
+
+    import random
+
     # The seed cannot be read, and may have been set through any name. A first draw stands for it.
-    draw = helper.make_node("RandomUniform", [], ["y"], shape=[4])
+    draw = onnx.helper.make_node("RandomUniform", [], ["y"], shape=[4])
     (numbers,) = stock.open_on_cpu(stock.small_model([draw], [], ["y"])).run(None, {})
     seeds = random.Random(numbers.tobytes())
     for node in nodes:
         seed = _SEED_TYPES[node.op_type](seeds.randrange(_EXACT_IN_FLOAT32))
-        node.proto.attribute.append(helper.make_attribute("seed", seed))
+        node.proto.attribute.append(onnx.helper.make_attribute("seed", seed))

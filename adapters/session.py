@@ -1,14 +1,14 @@
 """onnxruntime's `InferenceSession`, over our runtime or else over a real onnxruntime session."""
 
+from __future__ import annotations
+
 import contextvars
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mortise.adapters.binding import IOBinding
-from mortise.adapters.examples import Example, feeds_like
 from mortise.adapters.metadata import ModelMetadata, NodeArg
 from mortise.adapters.opening import ProviderOptions, Providers
 from mortise.adapters.options import DISABLE_FALLBACK, RunOptions, SessionOptions
@@ -17,18 +17,36 @@ from mortise.adapters.shapes import declared_shape
 from mortise.adapters.stock_options import is_opaque
 from mortise.adapters.values import OrtValue, is_stock_device
 from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import ValueType, stock
 from mortise.providers.run_state import AmendedRun
 from mortise.runtime.feeds import check_names
-from mortise.runtime.partitioning.placement import Placement
 
-_NOT_PICKLED = ("_runtime", "_shapes", "_delegate", "_profile", "_stock_options")
+if TYPE_CHECKING:
+    from concurrent import futures
+
+    from mortise.adapters.examples import Example
+    from mortise.runtime.partitioning.placement import Placement
+else:
+    futures = LazyModule("concurrent.futures")
+
+_NOT_PICKLED = (
+    "_runtime",
+    "_saver",
+    "_background",
+    "_store",
+    "_spare",
+    "_shapes",
+    "_delegate",
+    "_profile",
+    "_stock_options",
+)
 
 
 class _NativeSession:
     """For onnxruntime's own `IOBinding`, and programs that reach in. Subclasses may set it."""
 
-    def __get__(self, session: "InferenceSession | None", kind: type) -> Any:
+    def __get__(self, session: InferenceSession | None, kind: type) -> Any:
         if session is None:
             return self
         return session._stock_session("the program uses onnxruntime's native session")._sess
@@ -69,7 +87,7 @@ class InferenceSession(RoutedSession):
         callback: Callable[[list[Any], Any, str], object] | None = None,
         user_data: Any = None,
         run_options: RunOptions | None = None,
-    ) -> Future[list[Any]]:
+    ) -> futures.Future[list[Any]]:
         """Run on another thread, which calls `callback(outputs, user_data, error)`.
 
         `error` is empty after a success. The future has the same outputs, or the exception.
@@ -79,7 +97,7 @@ class InferenceSession(RoutedSession):
             check_names(input_feed, runtime.inputs, runtime.inputs | runtime.overridable)
         feeds = dict(input_feed)
 
-        def report(done: Future[list[Any]]) -> None:
+        def report(done: futures.Future[list[Any]]) -> None:
             if callback is not None and not done.cancelled():
                 error = done.exception()
                 problem = "" if error is None else f"{type(error).__name__}: {error}"
@@ -96,18 +114,10 @@ class InferenceSession(RoutedSession):
         An example gives arrays or shapes for inputs, and lengths for named dimensions. All else is
         made up, at sizes whose code serves as many others as it can.
         """
-        for example in examples or [{}]:
-            feeds = feeds_like(example, InferenceSession.get_inputs(self))
-            try:
-                self._run_anywhere("run", None, feeds, None)
-            except InvalidArgument as error:
-                made = {
-                    name: list(x.shape) for name, x in feeds.items() if x is not example.get(name)
-                }
-                if not made:
-                    raise
-                advice = f"warm_up made up {made}, so give it arrays or sizes that suit the model"
-                raise InvalidArgument(f"{error}; {advice}") from None
+        from mortise.adapters.examples import run_examples
+
+        run = partial(self._run_anywhere, "run", None, options=None)
+        run_examples(run, InferenceSession.get_inputs(self), examples)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -128,6 +138,7 @@ class InferenceSession(RoutedSession):
 
         It runs the model once, since sizes may depend on data.
         """
+        self._finish_compiling()
         needs: dict[str, int] = {}
         with AmendedRun(memory_needs=needs):
             if isinstance(input_feed, IOBinding):
@@ -161,6 +172,10 @@ class InferenceSession(RoutedSession):
         compilations = sum(x.compilations for x in counts)
         hits = max(sum(x.runs for x in counts) - compilations, 0)
         return {"compilations": compilations, "cache_hits": hits}
+
+    def get_compiled_model_path(self) -> str | None:
+        """The file that the session was mapped from, perhaps in the cache; None if there is none."""
+        return self._found_in
 
     def get_inputs(self) -> list[NodeArg]:
         if self._reason is not None:
@@ -297,6 +312,6 @@ class InferenceSession(RoutedSession):
 
 
 @cache
-def _background(process: int) -> ThreadPoolExecutor:
+def _background(process: int) -> futures.ThreadPoolExecutor:
     """One for each process, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(thread_name_prefix="mortise-run")
+    return futures.ThreadPoolExecutor(thread_name_prefix="mortise-run")

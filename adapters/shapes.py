@@ -1,14 +1,22 @@
 """The shapes of a model's outputs, as onnxruntime infers them. Running a model needs none."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-import onnx
-from onnx import helper
-
+from mortise.compiler.deferred import deferring
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import Graph, ValueType, stock
-from mortise.runtime.loading.model import Model
+
+if TYPE_CHECKING:
+    import onnx
+
+    from mortise.runtime.loading.model import Model
+else:
+    onnx = LazyModule("onnx")
 
 Shape = list[int | str | None]
 
@@ -22,6 +30,7 @@ def declared_shape(known: ValueType) -> Shape:
     return list(held.shape or ())
 
 
+@deferring("_large", "_graph", "_declared", "_inputs")
 class OutputShapes:
     """Made before a session takes the model apart, and cheap until a shape is asked for."""
 
@@ -55,7 +64,7 @@ class OutputShapes:
         model = replace(self._graph, inputs=list(inputs), types=types).to_onnx()
         made = {name for node in self._graph.nodes for name in node.outputs} - self._outputs.keys()
         declared = {name: known.proto for name, known in self._declared.items() if name in made}
-        model.graph.value_info.extend(map(helper.make_value_info, declared, declared.values()))
+        model.graph.value_info.extend(map(onnx.helper.make_value_info, declared, declared.values()))
         for output in model.graph.output:
             if not types[output.name].is_known:
                 output.ClearField("type")

@@ -1,26 +1,32 @@
 """Turns our options into onnxruntime's, and onnxruntime's into ours."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import fields
 from enum import Enum
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
 
 from mortise.adapters.options import (
-    DATA_FOLDER,
-    DISABLE_FALLBACK,
-    PROTECTED_CONTENT,
+    OUR_ENTRIES,
     RunOptions,
     SessionOptions,
 )
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import stock
-from mortise.runtime.loading.model import Model
+
+if TYPE_CHECKING:
+    import onnx
+
+    from mortise.runtime.loading.model import Model
+else:
+    onnx = LazyModule("onnx")
 
 ONNXRUNTIME_ENTRIES = (
     "ep.context_enable",
@@ -54,7 +60,7 @@ def own_options(given: Any) -> SessionOptions:
             value = getattr(given, name)
             setattr(options, name, type(default)(getattr(value, "value", value)))
     if twin is None:
-        for key in (DATA_FOLDER, DISABLE_FALLBACK, PROTECTED_CONTENT, *ONNXRUNTIME_ENTRIES):
+        for key in (*OUR_ENTRIES, *ONNXRUNTIME_ENTRIES):
             with contextlib.suppress(RuntimeError):
                 options.add_session_config_entry(key, given.get_session_config_entry(key))
     return options
@@ -72,8 +78,8 @@ def hides_changes(opaque: Any, model: Model) -> bool:
     """
     names = [*model.graph.constants, *model.defaults] or [" "]
     required = {name: known for name, known in model.inputs.items() if name not in names}
-    inputs = [helper.make_value_info(name, known.proto) for name, known in required.items()]
-    empty = [helper.make_tensor(name, TensorProto.FLOAT, [0], []) for name in names]
+    inputs = [onnx.helper.make_value_info(name, known.proto) for name, known in required.items()]
+    empty = [onnx.helper.make_tensor(name, onnx.TensorProto.FLOAT, [0], []) for name in names]
     try:
         with _unprofiled(opaque):
             probe = stock.open_on_cpu(stock.small_model([], inputs, names, empty), opaque)
@@ -114,7 +120,7 @@ def has_adapters(options: Any) -> bool:
 
 @cache
 def _model_without_inputs() -> Any:
-    constant = numpy_helper.from_array(np.zeros(0, np.float32), "y")
+    constant = onnx.numpy_helper.from_array(np.zeros(0, np.float32), "y")
     return stock.open_on_cpu(stock.small_model([], [], ["y"], [constant]))
 
 

@@ -5,22 +5,27 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import DTypeLike
-from onnx import helper
 
-from mortise.compiler.dtypes import Array, DType
+from mortise.compiler.arrays import Array, DType
 from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import Tensor, ValueType, stock
 from mortise.providers.tensors import HOST, NotShareable, dlpack
 from mortise.providers.tensors.bound import extent_of
 from mortise.providers.tensors.devices import DeviceLike
 from mortise.runtime.feeds import Wrapped
 
-ElementType = DTypeLike | int
+if TYPE_CHECKING:
+    import onnx
+    from numpy.typing import DTypeLike
+else:
+    onnx = LazyModule("onnx")
+
+ElementType: TypeAlias = "DTypeLike | int"
 
 _NATIVE_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 _STOCK_DEVICES = ("cann", "cuda", "dml", "gpu", "npu", "webgpu")
@@ -33,9 +38,9 @@ def dtype_of(element_type: ElementType) -> DType:
     """From NumPy's type, or ONNX's code."""
     if not isinstance(element_type, int):
         return np.dtype(element_type)
-    if element_type not in helper.get_all_tensor_dtypes():
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
         raise InvalidArgument(f"ONNX has no element type {element_type}")
-    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
     if _is_packed(element_type):
         raise Unsupported(f"packed {dtype} cannot be bound; use an array of ml_dtypes.{dtype}")
     return dtype
@@ -46,9 +51,9 @@ def is_stock_device(device_type: DeviceLike) -> bool:
 
 
 def _is_packed(element_type: ElementType) -> bool:
-    if not isinstance(element_type, int) or element_type not in helper.get_all_tensor_dtypes():
+    if not isinstance(element_type, int) or element_type not in onnx.helper.get_all_tensor_dtypes():
         return False
-    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
     return not dtype.hasobject and not stock.is_shareable(dtype)
 
 

@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "adapters.binding": "IOBinding",
+    "adapters.compiled_models": "compile_model",
     "adapters.environment": """
         disable_telemetry_events enable_telemetry_events get_all_providers get_available_providers
         get_device set_default_logger_severity set_default_logger_verbosity""",
@@ -36,6 +37,7 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 
 if TYPE_CHECKING:
     from mortise.adapters.binding import IOBinding as IOBinding
+    from mortise.adapters.compiled_models import compile_model as compile_model
     from mortise.adapters.environment import disable_telemetry_events as disable_telemetry_events
     from mortise.adapters.environment import enable_telemetry_events as enable_telemetry_events
     from mortise.adapters.environment import get_all_providers as get_all_providers

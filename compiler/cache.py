@@ -1,23 +1,39 @@
-"""The disk cache of compiled code. It is disposable: any trouble with it only costs time."""
+"""The disk cache of code and sessions. It is disposable: any trouble with it only costs time."""
+
+from __future__ import annotations
 
 import contextlib
 import errno
 import functools
-import hashlib
-import logging
 import os
 import stat
-import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
-import platformdirs
+import xxhash
 
-_DEFAULT_MEGABYTES = 512
+from mortise.compiler.lazy import LazyModule
 
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+if TYPE_CHECKING:
+    import hashlib
+    import logging
+    import shutil
+    import tempfile
+
+    import platformdirs
+else:
+    hashlib, logging, platformdirs = map(LazyModule, ("hashlib", "logging", "platformdirs"))
+    shutil, tempfile = map(LazyModule, ("shutil", "tempfile"))
+
+_SHARE_OF_DISK, _LEAST_DEFAULT, _MOST_DEFAULT = 10, 512 << 20, 32 << 30
+"""By default it may take a tenth of its file system, within these bounds."""
+_CHECKSUM_BYTES = 16
 _BLOCK_BYTES = 4096
 _ROOT = 0
+_ABANDONED_AFTER_S = 3600
+
 _HEADROOM = 8
 """A trim frees 1/_HEADROOM of the limit. It reads the whole folder, so it should be rare."""
 
@@ -28,11 +44,14 @@ def folder() -> Path:
 
 
 def most_bytes() -> int:
-    given = os.environ.get("MORTISE_CACHE_MB") or str(_DEFAULT_MEGABYTES)
-    if given.strip().isdecimal():
+    """Call this once the folder exists."""
+    given = os.environ.get("MORTISE_CACHE_MB")
+    if given and given.strip().isdecimal():
         return int(given) << 20
-    _tell(logging.WARNING, f"MORTISE_CACHE_MB is {given!r}, which is no whole number of megabytes")
-    return _DEFAULT_MEGABYTES << 20
+    if given:
+        tell("warning", f"MORTISE_CACHE_MB is {given!r}, which is no whole number of megabytes")
+    share = shutil.disk_usage(folder()).total // _SHARE_OF_DISK
+    return min(max(share, _LEAST_DEFAULT), _MOST_DEFAULT)
 
 
 def key_of(*parts: str) -> str:
@@ -42,36 +61,95 @@ def key_of(*parts: str) -> str:
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """The cached bytes, or else those from `build`, which are stored for the next time."""
-    path = folder() / f"{key}.bin"
+    content = read(key)
+    if content is None:
+        write(key, content := build())
+    return content
+
+
+def read(key: str) -> bytes | None:
+    with reading(key) as file:
+        if file is None:
+            return None
+        checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+        if checksum == _checksum(key, content):
+            return content
+        tell("info", f"an entry in {folder()} is damaged, and is compiled again")
+    return None
+
+
+def write(key: str, content: bytes) -> None:
     try:
-        stored = _read_trusted(path)
-    except (FileNotFoundError, NotADirectoryError):
-        pass
+        with writing(key, _CHECKSUM_BYTES + len(content)) as file:
+            file.write(_checksum(key, content) + content)
     except OSError as error:
-        _tell(logging.WARNING, f"entries in {path.parent} are not used: {error.strerror}")
-    else:
-        checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        if checksum == _checksum(key, code):
+        tell("info", f"new code is not kept in {folder()}: {error.strerror}")
+
+
+@contextlib.contextmanager
+def reading(key: str) -> Iterator[BinaryIO | None]:
+    """The entry, if there is one that can be trusted. An `OSError` only ends the block."""
+    path = folder() / f"{key}.bin"
+    with contextlib.suppress(OSError), contextlib.ExitStack() as files:
+        file: BinaryIO | None = None
+        try:
+            opened = files.enter_context(open(path, "rb", opener=_open_plainly))
+            _require_trusted_entry(opened, path)
+            file = opened
             with contextlib.suppress(OSError):
                 os.utime(path)  # What is in use outlives a trim.
-            return code
-        _tell(logging.INFO, f"an entry in {path.parent} is damaged, and is compiled again")
-    code = build()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            tell("warning", f"entries in {path.parent} are not used: {error.strerror}")
+        yield file
+
+
+@contextlib.contextmanager
+def writing(key: str, nbytes: int, *, is_secret: bool = False) -> Iterator[BinaryIO]:
+    """For an entry of about that size. Raises `OSError` if it cannot be kept."""
+    place = folder()
+    # Root fills a named folder for others, as when an image is built.
+    is_shared = os.geteuid() == _ROOT and bool(os.environ.get("MORTISE_CACHE_DIR"))
+    place.mkdir(mode=0o755 if is_shared else 0o700, parents=True, exist_ok=True)
+    if nbytes > (limit := most_bytes()):
+        raise OSError(errno.EFBIG, f"it would exceed MORTISE_CACHE_MB, which is {limit >> 20}")
+    _make_room(place, nbytes, limit)
+    if 2 * nbytes > shutil.disk_usage(place).free:
+        raise OSError(errno.ENOSPC, "it would take more than half of the disk's free space")
+    with replacing(place / f"{key}.bin", 0o644 if is_shared and not is_secret else 0o600) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
+    """A file that takes the path's place once it is whole. A mapping of the old one stays valid."""
+    handle, unfinished = tempfile.mkstemp(".part", dir=path.parent)
     try:
-        _store(path, _checksum(key, code) + code)
-    except OSError as error:
-        _tell(logging.INFO, f"new code is not kept in {path.parent}: {error.strerror}")
-    return code
+        with open(handle, "wb") as file:
+            os.fchmod(handle, mode)
+            yield file
+        os.replace(unfinished, path)
+    finally:
+        Path(unfinished).unlink(missing_ok=True)
+
+
+def remove_abandoned() -> None:
+    """Delete what writers have left behind when they were killed."""
+    for path in folder().glob("*.part"):
+        with contextlib.suppress(OSError):
+            if path.lstat().st_mtime < time.time() - _ABANDONED_AFTER_S:
+                path.unlink()
 
 
 @functools.cache
-def _tell(level: int, message: str) -> None:
+def tell(level: Literal["info", "warning"], message: str) -> None:
     """Each message is logged once. A program that turns warnings into errors must not fail."""
-    logging.getLogger("mortise").log(level, "[mortise] %s", message)
+    getattr(logging.getLogger("mortise"), level)("[mortise] %s", message)
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def _checksum(key: str, content: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(key.encode() + content)
 
 
 def _open_plainly(path: str, flags: int) -> int:
@@ -79,16 +157,14 @@ def _open_plainly(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
-def _read_trusted(path: Path) -> bytes:
+def _require_trusted_entry(file: BinaryIO, path: Path) -> None:
     """An entry is run as code, so nobody but this user or root may have been able to write it."""
-    with open(path, "rb", opener=_open_plainly) as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode):
-            raise PermissionError(errno.EPERM, "one is not a plain file")
-        _require_trusted(status, "one")
-        if status.st_uid != os.geteuid():  # Others could move any of root's files into the folder.
-            _require_trusted(path.parent.stat(), "the folder")
-        return file.read()
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        raise PermissionError(errno.EPERM, "one is not a plain file")
+    _require_trusted(status, "one")
+    if status.st_uid != os.geteuid():  # Others could move any of root's files into the folder.
+        _require_trusted(path.parent.stat(), "the folder")
 
 
 def _require_trusted(status: os.stat_result, what: str) -> None:
@@ -98,32 +174,13 @@ def _require_trusted(status: os.stat_result, what: str) -> None:
         raise PermissionError(errno.EPERM, f"other users can write to {what}")
 
 
-def _store(path: Path, content: bytes) -> None:
-    if len(content) > most_bytes():
-        return
-    # Root fills a named folder for others, as when an image is built.
-    is_shared = os.geteuid() == _ROOT and bool(os.environ.get("MORTISE_CACHE_DIR"))
-    path.parent.mkdir(mode=0o755 if is_shared else 0o700, parents=True, exist_ok=True)
-    _make_room(path.parent, len(content))
-    # Renamed into place, so that another process never reads half an entry.
-    handle, unfinished = tempfile.mkstemp(".bin", dir=path.parent)
-    try:
-        with open(handle, "wb") as file:
-            file.write(content)
-            if is_shared:
-                os.fchmod(handle, 0o644)
-        os.replace(unfinished, path)
-    finally:
-        Path(unfinished).unlink(missing_ok=True)
-
-
 def _blocks(nbytes: int) -> int:
     return -(-nbytes // _BLOCK_BYTES)
 
 
-def _make_room(place: Path, nbytes: int) -> None:
+def _make_room(place: Path, nbytes: int, limit_bytes: int) -> None:
     """All processes add to one tally, a byte for each block written since the last trim."""
-    limit = _blocks(most_bytes())
+    limit = _blocks(limit_bytes)
     headroom = limit // _HEADROOM
     with open(place / "tally", "ab", buffering=0, opener=_open_plainly) as tally:
         if tally.tell() + _blocks(nbytes) > headroom:

@@ -24,12 +24,6 @@ if TYPE_CHECKING:  # The IR is built on this module, which only stores its objec
 NESTING_LIMIT = 6
 """The window partitions and pixel shuffles of real models take up to 4, with symbolic sizes."""
 
-RUN_NUMBER = -1
-"""The number of a scalar pseudo-input that counts a partition's runs from 1, for random numbers."""
-
-LOOP_ROOM = -2
-"""Another one: for how many iterations a loop gets memory, if only its data can end it."""
-
 _current: ContextVar[Compilation] = ContextVar("compilation")
 
 

@@ -1,22 +1,22 @@
 """Element types. They are NumPy's, with ml_dtypes for those that NumPy lacks."""
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-DType: TypeAlias = np.dtype[Any]
-Array: TypeAlias = NDArray[Any]
+from mortise.compiler.arrays import I64 as I64
+from mortise.compiler.arrays import U8 as U8
+from mortise.compiler.arrays import Array as Array
+from mortise.compiler.arrays import DType as DType
+
 Number: TypeAlias = bool | int | float
 
 BOOL: DType = np.dtype(np.bool_)
 I8: DType = np.dtype(np.int8)
 I16: DType = np.dtype(np.int16)
 I32: DType = np.dtype(np.int32)
-I64: DType = np.dtype(np.int64)
-U8: DType = np.dtype(np.uint8)
 U16: DType = np.dtype(np.uint16)
 U32: DType = np.dtype(np.uint32)
 U64: DType = np.dtype(np.uint64)

@@ -5,11 +5,19 @@ program that names those classes has imported it. So once it is loaded, each new
 instance of a subclass that has both bases, much as `OSError(2, ...)` is a `FileNotFoundError`.
 """
 
+from __future__ import annotations
+
 import copyreg
-import pkgutil
 import sys
 from functools import cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+from mortise.compiler.lazy import LazyModule
+
+if TYPE_CHECKING:
+    import pkgutil
+else:
+    pkgutil = LazyModule("pkgutil")
 
 ONNXRUNTIME_NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
@@ -121,3 +129,7 @@ def _original(kind: Any) -> Any:
 
 class OutOfRoom(Exception):
     """A loop needs memory for more iterations. Its stage then runs again, with more."""
+
+
+class IncompleteProgram(Exception):
+    """A stored program lacks the kernels for this run, and has done nothing. It is built again."""

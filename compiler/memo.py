@@ -4,6 +4,8 @@ A model's layers repeat, and so does nearly all of the compiler's algebra.
 """
 
 import gc
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -13,6 +15,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_ENTRIES = 1 << 15
 _memos: list[Any] = []
+
+# Compiling holds the GIL anyway, so this lock costs no parallelism. It protects the shared caches.
+compiling = threading.RLock()
+os.register_at_fork(
+    before=compiling.acquire,
+    after_in_parent=compiling.release,
+    after_in_child=compiling._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 def memoised(function: F) -> F:

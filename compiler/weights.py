@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mortise.compiler.dtypes import Array
+from mortise.compiler.arrays import Array
 
 if TYPE_CHECKING:
     from mortise.compiler.ir.scalar import Expr

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mortise.compiler.compilation import RUN_NUMBER, current
+from mortise.compiler.compilation import current
 from mortise.compiler.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType, working_type
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir import scalar
@@ -16,6 +16,7 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce
 from mortise.compiler.ir.scalar import Expr, Load, size_value
 from mortise.compiler.ir.tensor import Tensor, fold, from_array, full, settled, tabulate
+from mortise.compiler.pseudo_inputs import RANDOM_KEY, RUN_NUMBER
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
 from mortise.compiler.sizes.symbolic import Size
 from mortise.ops.arguments import as_scalar, dtype_of, scalar_of, widened
@@ -40,7 +41,9 @@ def _generator(shape: Sequence[Size], seed: float | None) -> Draw:
     # Indexing would make the key part of the code, and so of every kernel's name in the cache.
     key = Load(from_array(np.frombuffer(chosen, U64).reshape(()).copy()))
     run_number = current().read_input(RUN_NUMBER, ())
-    stream = _scrambled(_scrambled(key) + size_value(run_number).cast(U64) * _STEP)
+    session_key = current().read_input(RANDOM_KEY, ()) if seed is None else 0
+    start = _scrambled(size_value(session_key).cast(U64) ^ key)
+    stream = _scrambled(start + size_value(run_number).cast(U64) * _STEP)
     strides = dense_strides(settled(shape))
     return lambda at: _scrambled(stream + size_value(flatten(at, strides)).cast(U64) * _STEP)
 

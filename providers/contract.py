@@ -1,18 +1,21 @@
 """What an execution provider has to offer. Only `name`, `query` and `compile` are required."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
-
-from numpy.typing import DTypeLike
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.graph import Graph, Node
 from mortise.providers.host import usable_cores
 from mortise.providers.tensors import HOST, Allocator, Context, Tensor
 from mortise.providers.value_type import ValueType
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,12 @@ class CompileCounts:
     runs: int = 0
     """Of a stage. All but the compilations were served by code that the session already had."""
     has_warned: bool = False
+    on_compilation: Callable[[], object] | None = None
+
+    def note_compilation(self) -> None:
+        self.compilations += 1
+        if self.on_compilation:
+            self.on_compilation()
 
 
 class Provider(ABC):

@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
-from onnx import helper, numpy_helper
-
+from mortise.compiler.deferred import deferring, state_of
+from mortise.compiler.lazy import LazyModule
 from mortise.compiler.weights import Weight
 from mortise.providers.value_type import Dimension, ValueType
+
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = LazyModule("onnx")
 
 StaticShape = tuple[Dimension, ...]
 
 
+@deferring("proto", "subgraphs", "static_shape")
 @dataclass(eq=False)
 class Node:
     proto: onnx.NodeProto
@@ -37,6 +42,14 @@ class Node:
         self.outputs: tuple[str, ...] = tuple(self.proto.output)
         self.name: str = self.proto.name or next(filter(None, self.outputs), "")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self, without=("attributes",))
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """Tells it from the graph's other nodes, and is equal for a copy. It begins with `str`."""
+        return str(self), *self.outputs
+
     @cached_property
     def needs(self) -> tuple[str, ...]:
         """Every value that the node reads, its subgraphs included, once."""
@@ -45,7 +58,7 @@ class Node:
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """As Python values: text is `str`, and tensors are arrays."""
-        return {a.name: _plain(helper.get_attribute_value(a)) for a in self.proto.attribute}
+        return {a.name: _plain(onnx.helper.get_attribute_value(a)) for a in self.proto.attribute}
 
     @property
     def schema(self) -> onnx.defs.OpSchema | None:
@@ -67,7 +80,7 @@ class Node:
         """For an `If`: the nodes that can take its place, in a graph `with_inner_values`."""
         body = self.subgraphs["then_branch" if condition else "else_branch"]
         pairs = zip(body.outputs, self.outputs, strict=True)
-        protos = (helper.make_node("Identity", [x], [y], self.name) for x, y in pairs if y)
+        protos = (onnx.helper.make_node("Identity", [x], [y], self.name) for x, y in pairs if y)
         copies = [Node(proto, self.opset) for proto in protos]
         return [*body.nodes, *copies]
 
@@ -96,7 +109,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
+        return onnx.numpy_helper.to_array(value)
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
@@ -154,21 +167,21 @@ class Graph:
             opsets[node.domain] = max(opsets.get(node.domain, 1), version)
         if any(map(_differs_at_oldest_opset, self.all_nodes())):
             opsets[""] = max(node.opset for node in self.all_nodes() if not node.domain)
-        imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+        imports = [onnx.helper.make_opsetid(*pair) for pair in opsets.items()]
 
         def declare(name: str) -> onnx.ValueInfoProto:
             known = self.types.get(name)
             return onnx.ValueInfoProto(name=name, type=known.proto if known else None)
 
-        graph = helper.make_graph(
+        graph = onnx.helper.make_graph(
             [node.proto for node in self.nodes],
             "partition",
             [declare(name) for name in self.inputs],
             [declare(name) for name in self.outputs],
-            [numpy_helper.from_array(w.array(), name) for name, w in self.constants.items()],
+            [onnx.numpy_helper.from_array(w.array(), name) for name, w in self.constants.items()],
         )
-        ir_version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4)
-        return helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
+        ir_version = max(onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True), 4)
+        return onnx.helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
 
 
 _OLDEST_OPSET = 7

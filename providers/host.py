@@ -5,9 +5,25 @@ import ctypes
 import math
 import mmap
 import os
+import sys
 from functools import cache
 from pathlib import Path
-from typing import Any
+
+_GPU_FILES = (
+    "accel",
+    "dri",
+    "dxg",
+    "galcore",
+    "kfd",
+    "kgsl",
+    "mali",
+    "nvgpu",
+    "nvhost",
+    "nvidia",
+    "pvr",
+)
+_OPENCL_REDIRECTS = ("OCL_ICD_FILENAMES", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH")
+"""They may name a remote or simulated device."""
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -27,6 +43,15 @@ def level2_bytes() -> int:
     return int(size) * 1024 if size.isdigit() else 0
 
 
+def may_have_a_gpu(root: Path = Path("/")) -> bool:
+    """False only on Linux without a GPU's device file. Asking OpenCL takes as long as a start."""
+    if sys.platform != "linux" or any(map(os.environ.get, _OPENCL_REDIRECTS)):
+        return True
+    with contextlib.suppress(OSError):
+        return any(name.startswith(_GPU_FILES) for name in os.listdir(root / "dev"))
+    return True
+
+
 def executable_memory_refusal() -> str | None:
     """Why this thread cannot run code that it has generated; None if it can.
 
@@ -36,9 +61,15 @@ def executable_memory_refusal() -> str | None:
     if os.name != "posix":
         return None
     with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as page:
-        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
-        if _mprotect()(address, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC) == 0:
-            return None
+        return make_executable(page)
+
+
+def make_executable(pages: mmap.mmap) -> str | None:
+    """Trade the right to write to the pages for that to run them, or say why that is refused."""
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
+    rights = mmap.PROT_READ | mmap.PROT_EXEC
+    if c_library().mprotect(address, ctypes.c_size_t(len(pages)), rights) == 0:
+        return None
     return (
         f"the system forbids executable memory (mprotect: {os.strerror(ctypes.get_errno())}); "
         "look for systemd's MemoryDenyWriteExecute, or a seccomp or SELinux policy"
@@ -46,10 +77,8 @@ def executable_memory_refusal() -> str | None:
 
 
 @cache
-def _mprotect() -> Any:
-    function = ctypes.CDLL(None, use_errno=True).mprotect
-    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return function
+def c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def _quotas(root: Path) -> list[int]:

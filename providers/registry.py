@@ -4,13 +4,13 @@ A package announces its `Provider` subclass in the entry-point group `mortise.pr
 the provider's name. Nothing is imported until it is asked for.
 """
 
-import pkgutil
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.metadata import entry_points
+from importlib import import_module
 
 from mortise.compiler.errors import Fail, InvalidArgument
 from mortise.providers.contract import Provider
+from mortise.providers.host import may_have_a_gpu
 
 __all__ = ["add", "available", "contains", "find", "names", "remove"]
 
@@ -26,10 +26,17 @@ _BUILT_IN = {
 }
 
 
+def _built_in(name: str) -> object:
+    module, _, attribute = _BUILT_IN[name].partition(":")
+    return getattr(import_module(module), attribute)
+
+
 @cache
 def _loaders() -> dict[str, Callable[[], object]]:
+    from importlib.metadata import entry_points
+
     installed = {point.name: point.load for point in entry_points(group="mortise.providers")}
-    built_in = {name: partial(pkgutil.resolve_name, path) for name, path in _BUILT_IN.items()}
+    built_in = {name: partial(_built_in, name) for name in _BUILT_IN}
     return {**built_in, **installed, **built_in}  # Ours come first, and cannot be replaced.
 
 
@@ -39,14 +46,14 @@ def names() -> list[str]:
 
 
 def contains(name: str) -> bool:
-    return name in _loaders()
+    return name in _BUILT_IN or name in _loaders()  # Finding the others takes long.
 
 
 def find(name: str) -> type[Provider]:
     if not contains(name):
         raise InvalidArgument(f"there is no provider {name!r}; known: {', '.join(names())}")
     try:
-        provider = _loaders()[name]()
+        provider = _built_in(name) if name in _BUILT_IN else _loaders()[name]()
     except Exception as error:
         raise Fail(f"{name} is installed, but importing it failed: {error}") from error
     if not (isinstance(provider, type) and issubclass(provider, Provider)):
@@ -76,7 +83,7 @@ def defaults() -> list[str]:
 def _opencl_outranks_simd() -> bool:
     """Asked first, because whether OpenCL works on a CPU can take a trial build to find out."""
     try:
-        return find(OPENCL).priority() >= find(SIMD).priority()
+        return may_have_a_gpu() and find(OPENCL).priority() >= find(SIMD).priority()
     except Fail:
         return False
 

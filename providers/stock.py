@@ -1,17 +1,23 @@
 """Real (stock) onnxruntime sessions and values. Few programs need any, so it is imported late."""
 
+from __future__ import annotations
+
 import ctypes
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
-from mortise.compiler.dtypes import Array, DType
+from mortise.compiler.arrays import Array, DType
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.lazy import LazyModule
 from mortise.providers.value_type import ValueType
+
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = LazyModule("onnx")
 
 CPU = "CPUExecutionProvider"
 
@@ -38,8 +44,9 @@ def quiet_options(threads: int = 1) -> Any:
     return options
 
 
-def open_on_cpu(model: onnx.ModelProto, options: Any = None) -> Any:
-    source, options = model.SerializeToString(), options or quiet_options()
+def open_on_cpu(model: onnx.ModelProto | bytes, options: Any = None) -> Any:
+    source = model if isinstance(model, bytes) else model.SerializeToString()
+    options = options or quiet_options()
     try:
         return open_session(source, options, [CPU], enable_fallback=False)
     except Exception as error:
@@ -58,8 +65,10 @@ def small_model(
 ) -> onnx.ModelProto:
     """A model for probing onnxruntime about things that its Python API does not expose."""
     declared = [onnx.ValueInfoProto(name=name) for name in outputs]
-    graph = helper.make_graph(nodes, "probe", inputs, declared, constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    graph = onnx.helper.make_graph(nodes, "probe", inputs, declared, constants)
+    return onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10
+    )
 
 
 def message_of(error: Exception) -> str:
@@ -93,12 +102,12 @@ def to_value(content: Array | list[Array], *, copy: bool = False) -> Any:
         return _computed(content)
     if not copy and content.dtype.kind in "biuf" and content.dtype.isbuiltin == 1:
         return OrtValue.ortvalue_from_numpy(content)
-    code = helper.np_dtype_to_tensor_dtype(content.dtype)
+    code = onnx.helper.np_dtype_to_tensor_dtype(content.dtype)
     if not copy and is_shareable(content.dtype):
         bits = content.view(f"u{content.itemsize}")
         return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, code)
     value = OrtValue.ortvalue_from_shape_and_type(list(content.shape), code)
-    packed = numpy_helper.from_array(content).raw_data
+    packed = onnx.numpy_helper.from_array(content).raw_data
     ctypes.memmove(value.data_ptr(), packed, len(packed))
     return value
 
@@ -106,9 +115,9 @@ def to_value(content: Array | list[Array], *, copy: bool = False) -> Any:
 def _computed(content: Array | list[Array]) -> Any:
     """onnxruntime makes values of strings and sequences only as the outputs of a run."""
     arrays = content if isinstance(content, list) else [content]
-    constants = [numpy_helper.from_array(array, f"x{n}") for n, array in enumerate(arrays)]
+    constants = [onnx.numpy_helper.from_array(array, f"x{n}") for n, array in enumerate(arrays)]
     op_type = "SequenceConstruct" if isinstance(content, list) else "Identity"
-    node = helper.make_node(op_type if arrays else "SequenceEmpty", [], ["y"])
+    node = onnx.helper.make_node(op_type if arrays else "SequenceEmpty", [], ["y"])
     node.input.extend(tensor.name for tensor in constants)
     return open_on_cpu(small_model([node], [], ["y"], constants)).run_with_ort_values(None, {})[0]
 
@@ -121,12 +130,12 @@ def from_value(value: Any) -> Any:
         raise InvalidArgument("the OrtValue is sparse, and Mortise's providers take dense tensors")
     if not value.is_tensor():
         # Only a run turns a sequence or a map into Python's values.
-        declared = helper.make_value_info("x", ValueType.parse(value.data_type()).proto)
+        declared = onnx.helper.make_value_info("x", ValueType.parse(value.data_type()).proto)
         return open_on_cpu(small_model([], [declared], ["x"])).run(None, {"x": value})[0]
     if value.device_name() != "cpu":
         raise InvalidArgument(f"the OrtValue lies on onnxruntime's device {value.device_name()!r}")
     code, shape = value.element_type(), value.shape()
-    dtype = helper.tensor_dtype_to_np_dtype(code)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
     if dtype.hasobject:
         return value.numpy()
     if 0 in shape:
@@ -136,4 +145,4 @@ def from_value(value: Any) -> Any:
         memory.owner = value  # Unlike `value.numpy()`, this also keeps a borrowed array alive.
         return np.frombuffer(memory, dtype).reshape(shape)
     proto = onnx.TensorProto(dims=shape, data_type=code, raw_data=bytes(memory))
-    return numpy_helper.to_array(proto)
+    return onnx.numpy_helper.to_array(proto)

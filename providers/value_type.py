@@ -4,26 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
-import onnx
-from onnx import TensorProto, helper
+from mortise.compiler.arrays import DType
+from mortise.compiler.deferred import deferring, state_of
+from mortise.compiler.lazy import LazyModule
 
-from mortise.compiler.dtypes import DType
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = LazyModule("onnx")
 
 Dimension = int | str | None
 
 
+@deferring("proto")
 class ValueType:
     """A tensor, sequence, map or optional, with its element type."""
 
     def __init__(self, proto: onnx.TypeProto) -> None:
         self.proto = proto
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With all that a run asks of it, so that the run needs no protobuf."""
+        known = ("kind", "element", "dtype", "shape", "_text")
+        return state_of(self) | {name: getattr(self, name) for name in known}
+
     @staticmethod
     @cache
     def tensor(dtype: DType, shape: Sequence[Dimension] | None = None) -> ValueType:
-        code = TensorProto.STRING if dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(dtype)
-        return ValueType(helper.make_tensor_type_proto(code, shape))
+        code = (
+            onnx.TensorProto.STRING
+            if dtype.kind in "OU"
+            else onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        )
+        return ValueType(onnx.helper.make_tensor_type_proto(code, shape))
 
     @staticmethod
     def parse(text: str) -> ValueType:
@@ -32,15 +47,15 @@ class ValueType:
         if kind == "map":
             key, _, value = inner.partition(",")
             element = ValueType.parse(value.strip()).proto
-            return ValueType(helper.make_map_type_proto(_code(key), element))
+            return ValueType(onnx.helper.make_map_type_proto(_code(key), element))
         if kind in ("seq", "optional"):
             make = (
-                helper.make_sequence_type_proto
+                onnx.helper.make_sequence_type_proto
                 if kind == "seq"
-                else helper.make_optional_type_proto
+                else onnx.helper.make_optional_type_proto
             )
             return ValueType(make(ValueType.parse(inner).proto))
-        return ValueType(helper.make_tensor_type_proto(_code(inner or kind), None))
+        return ValueType(onnx.helper.make_tensor_type_proto(_code(inner or kind), None))
 
     @cached_property
     def kind(self) -> str:
@@ -61,8 +76,8 @@ class ValueType:
         """A tensor's element type; None for any other kind of value."""
         code = self.proto.tensor_type.elem_type
         return (
-            helper.tensor_dtype_to_np_dtype(code)
-            if code in helper.get_all_tensor_dtypes()
+            onnx.helper.tensor_dtype_to_np_dtype(code)
+            if code in onnx.helper.get_all_tensor_dtypes()
             else None
         )
 
@@ -85,8 +100,12 @@ class ValueType:
     def with_shape(self, shape: Sequence[Dimension]) -> ValueType:
         """For a tensor, or an optional one."""
         if self.element:
-            return ValueType(helper.make_optional_type_proto(self.element.with_shape(shape).proto))
-        return ValueType(helper.make_tensor_type_proto(self.proto.tensor_type.elem_type, shape))
+            return ValueType(
+                onnx.helper.make_optional_type_proto(self.element.with_shape(shape).proto)
+            )
+        return ValueType(
+            onnx.helper.make_tensor_type_proto(self.proto.tensor_type.elem_type, shape)
+        )
 
     def without_shape(self) -> ValueType:
         return ValueType.parse(str(self)) if self.is_known else self
@@ -106,9 +125,14 @@ class ValueType:
 
 
 def _name(code: int) -> str:
-    known = code in TensorProto.DataType.values()
-    return TensorProto.DataType.Name(code).lower() if known else f"type {code}"
+    known = code in onnx.TensorProto.DataType.values()
+    return onnx.TensorProto.DataType.Name(code).lower() if known else f"type {code}"
 
 
 def _code(name: str) -> int:
-    return TensorProto.DataType.Value(name.upper())
+    return onnx.TensorProto.DataType.Value(name.upper())
+
+
+def held_type(known: ValueType) -> str:
+    """Equal for types that can stand in for each other, as a value can for an optional."""
+    return str(known.element if known.kind == "optional" else known)

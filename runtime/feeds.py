@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.dtypes import Array, DType
+from mortise.compiler.arrays import Array, DType
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import Tensor, ValueType, stock
 from mortise.providers.run_state import record_copy

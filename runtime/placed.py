@@ -1,18 +1,28 @@
 """A graph with its plan and its pipelines, which are compiled again whenever nodes move."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mortise.compiler.deferred import deferring
 from mortise.compiler.errors import DeviceFault
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import Provider, Tensor, Weight
-from mortise.runtime.execution import Pipeline, compile_plan, compile_steps
 from mortise.runtime.overlaps import overlapping_inputs
-from mortise.runtime.partitioning.partitioner import PartitionPlan
+from mortise.runtime.pipeline import Pipeline
 from mortise.runtime.recovery import Recovery
+
+if TYPE_CHECKING:
+    from mortise.runtime import execution
+    from mortise.runtime.partitioning.partitioner import PartitionPlan
+else:
+    execution = LazyModule("mortise.runtime.execution")
 
 _MOST_OVERRIDE_SETS = 8
 
 
+@deferring("plan", "_defaults")
 class PlacedGraph:
     def __init__(
         self,
@@ -23,12 +33,18 @@ class PlacedGraph:
         may_hand_on: bool,
     ) -> None:
         self.plan, self._defaults = plan, defaults
-        self.recovery = Recovery(providers, compile_steps, self._compile)
+        self.recovery = Recovery(providers)
+        self.recovery.on_move(self._compile)
+        self._output_count = len(plan.graph.outputs)
         self.recovery.is_enabled = may_hand_on
         self._compile()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.recovery.on_move(self._compile)
+
     def _compile(self) -> None:
-        pipeline = compile_plan(self.plan, self._defaults, self.recovery)
+        pipeline = execution.compile_plan(self.plan, self._defaults, self.recovery)
         self._with_overrides: dict[tuple[str, ...], Pipeline] = {}
         self.pipeline = pipeline
         """For the inputs that have no default."""
@@ -48,7 +64,7 @@ class PlacedGraph:
             try:
                 pipeline = usual if names is None else self._overriding(names)
                 if targets or Tensor in map(type, values):
-                    places = targets or [None] * len(self.plan.graph.outputs)
+                    places = targets or [None] * self._output_count
                     return pipeline.run_bound(values, places)
                 return pipeline.run(values)
             except DeviceFault:
@@ -60,7 +76,7 @@ class PlacedGraph:
         pipeline = known.get(names)
         if pipeline is None:
             defaults = {name: w for name, w in self._defaults.items() if name not in names}
-            pipeline = known[names] = compile_plan(self.plan, defaults, self.recovery)
+            pipeline = known[names] = execution.compile_plan(self.plan, defaults, self.recovery)
             for oldest in list(known)[:-_MOST_OVERRIDE_SETS]:
                 known.pop(oldest, None)
         return pipeline

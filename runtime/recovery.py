@@ -12,22 +12,22 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
 from mortise.compiler.errors import Declined, DeviceFault, MortiseError, ProviderWarning
-from mortise.providers import Executable, Node, Provider, Tensor, Weight, raise_if_cancelled
+from mortise.compiler.lazy import LazyModule
+from mortise.providers import Executable, Node, Provider, Tensor, raise_if_cancelled
 from mortise.runtime.edges import settle
-from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
-from mortise.runtime.partitioning.reassignment import (
-    blamed_nodes,
-    claims_in,
-    is_left_to_the_runtime,
-    joined,
-    reason_for,
-    reassign,
-)
 from mortise.runtime.steps import PipelineStep
+
+if TYPE_CHECKING:
+    from mortise.runtime import execution
+    from mortise.runtime.partitioning import reassignment
+    from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
+else:
+    execution = LazyModule("mortise.runtime.execution")
+    reassignment = LazyModule("mortise.runtime.partitioning.reassignment")
 
 _MOST_SUCCESSORS = 8
 """For each step. They are kept so that a stream of bad inputs compiles nothing."""
@@ -37,25 +37,25 @@ os.register_at_fork(after_in_child=_moving._at_fork_reinit)  # type: ignore[attr
 
 
 class Recovery:
-    def __init__(
-        self,
-        providers: Sequence[Provider],
-        compile_steps: Callable[
-            [PartitionPlan, Mapping[str, Weight], list[str], Recovery], list[PipelineStep]
-        ],
-        on_move: Callable[[], None],
-    ) -> None:
-        """`on_move` is the method that compiles a changed plan."""
+    def __init__(self, providers: Sequence[Provider]) -> None:
         self.is_enabled = True
-        self._providers, self._compile_steps = providers, compile_steps
-        self._on_move = WeakMethod(on_move)  # A session is freed with its last user.
+        self.moves, self.has_met_a_fault = 0, False
+        """A fault is a failure that neither the model nor its inputs account for."""
+        self._providers = providers
+
+    def on_move(self, method: Callable[[], None]) -> None:
+        """Name the method that compiles a changed plan."""
+        self._on_move = WeakMethod(method)  # A session is freed with its last user.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recovery, (self._providers,)
 
     def replace(self, plan: PartitionPlan, piece: Piece, failure: Declined) -> list[Piece]:
         """Move nodes of a piece that failed while the plan was being compiled."""
         with _moving:
             successor = self._reassigned(plan, piece, failure)
             plan.replace(piece, successor.pieces, successor.claims)
-        _warn_of([failure])
+        self._note_move([failure])
         return successor.pieces
 
     def abandon(self, step: PipelineStep, fault: DeviceFault) -> None:
@@ -119,8 +119,10 @@ class Recovery:
         return known
 
     def _reassigned(self, plan: PartitionPlan, piece: Piece, failure: Declined) -> PartitionPlan:
-        may_move = self.is_enabled or is_left_to_the_runtime(piece, failure)
-        successor = reassign(plan, piece, failure, self._providers) if may_move else None
+        may_move = self.is_enabled or reassignment.is_left_to_the_runtime(piece, failure)
+        successor = (
+            reassignment.reassign(plan, piece, failure, self._providers) if may_move else None
+        )
         if successor is None:
             raise failure.error from failure.error.__cause__
         return successor
@@ -130,7 +132,7 @@ class Recovery:
         with _moving:
             if not self.is_enabled or key not in step.successors:
                 plan = self._reassigned(step.plan, step.piece, failure)
-                steps = self._compile_steps(plan, step.defaults, step.outputs, self)
+                steps = execution.compile_steps(plan, step.defaults, step.outputs, self)
                 kept = list(step.successors.items())[1 - _MOST_SUCCESSORS :]
                 step.successors = dict([*kept, (key, steps)])
             return step.successors[key]
@@ -146,18 +148,27 @@ class Recovery:
             step.executable = _Failed(failures[0][1])
             if step.piece not in step.plan.pieces:
                 return
-            claims = {n: c for s in successors for n, c in claims_in(s.plan, [s.piece])}
+            claims = {
+                n: c for s in successors for n, c in reassignment.claims_in(s.plan, [s.piece])
+            }
             by_outputs = {node.outputs: claim for node, claim in claims.items()}
             for failed, failure in failures:  # The successors may date from other inputs' failure.
                 assert failed.provider is not None
-                for node in blamed_nodes(failed.piece, failure):
+                for node in reassignment.blamed_nodes(failed.piece, failure):
                     if claim := by_outputs.get(node.outputs):
-                        claim.reasons[failed.provider.name] = reason_for(failure.error)
-            pieces = joined([successor.piece for successor in successors], step.piece)
+                        claim.reasons[failed.provider.name] = reassignment.reason_for(failure.error)
+            pieces = reassignment.joined([successor.piece for successor in successors], step.piece)
             step.plan.replace(step.piece, pieces, claims)
             if on_move := self._on_move():
                 on_move()
-        _warn_of([failure for _, failure in failures])
+        self._note_move([failure for _, failure in failures])
+
+    def _note_move(self, failures: Sequence[Declined]) -> None:
+        self.moves += 1
+        for error in (failure.error for failure in failures):
+            if isinstance(error, DeviceFault) or not isinstance(error, MortiseError):
+                self.has_met_a_fault = True
+        _warn_of(failures)
 
 
 class _Unanswered:
@@ -168,8 +179,8 @@ class _Unanswered:
         self._node: Node | None = None
 
     def note(self, step: PipelineStep, failure: Declined) -> None:
-        blamed = blamed_nodes(step.piece, failure)
-        if is_left_to_the_runtime(step.piece, failure):
+        blamed = reassignment.blamed_nodes(step.piece, failure)
+        if reassignment.is_left_to_the_runtime(step.piece, failure):
             return  # Whatever is wrong with the inputs will be found there.
         if blamed and self._error is None and not isinstance(failure.error, DeviceFault):
             self._error, self._node = failure.error, blamed[0]

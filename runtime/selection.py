@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -20,6 +19,8 @@ _ABSENT_FROM_ITS_LIST = {
 
 def warn_caller(message: str) -> None:
     """The warning points at the first line outside Mortise and onnxruntime."""
+    import traceback
+
     level = 1
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if not frame.f_globals.get("__name__", "").startswith(("mortise.", "onnxruntime.capi.")):

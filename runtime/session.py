@@ -1,27 +1,41 @@
 """A model, placed on its providers and ready to run."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mortise.compiler.deferred import state_of
 from mortise.compiler.errors import DeviceFault, InvalidArgument
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import Provider, Tensor, registry
 from mortise.runtime.feeds import InputCheck, check_names, check_target
-from mortise.runtime.loading.model import Model
-from mortise.runtime.loading.static_shapes import note_static_shapes
-from mortise.runtime.loading.types import TypeInference
-from mortise.runtime.partitioning.partitioner import partition
-from mortise.runtime.partitioning.placement import Placement, placement_of
+from mortise.runtime.loading.metadata import Metadata
 from mortise.runtime.placed import PlacedGraph
+from mortise.runtime.recovery import Recovery
+
+if TYPE_CHECKING:
+    from mortise.runtime.loading import static_shapes, types
+    from mortise.runtime.loading.model import Model
+    from mortise.runtime.partitioning import partitioner, placement
+    from mortise.runtime.partitioning.placement import Placement
+else:
+    static_shapes = LazyModule("mortise.runtime.loading.static_shapes")
+    types = LazyModule("mortise.runtime.loading.types")
+    partitioner = LazyModule("mortise.runtime.partitioning.partitioner")
+    placement = LazyModule("mortise.runtime.partitioning.placement")
 
 
 class Session:
     def __init__(self, model: Model, providers: Sequence[Provider], *, may_fall_back: bool) -> None:
-        note_static_shapes(model)
-        TypeInference(model.opsets, providers).run(model.graph, model.inputs)
+        static_shapes.note_static_shapes(model)
+        types.TypeInference(model.opsets, providers).run(model.graph, model.inputs)
         self.providers = providers
-        self.metadata = model.metadata
+        self._metadata = model.metadata
         self.inputs = {n: t for n, t in model.inputs.items() if n not in model.defaults}
         self.overridable = {n: t for n, t in model.inputs.items() if n in model.defaults}
         self.outputs = {
@@ -34,8 +48,22 @@ class Session:
         self._required = [(name, self._checks[name]) for name in self.inputs]
         self.output_names = model.graph.outputs
         self._numbers = {name: number for number, name in enumerate(model.graph.outputs)}
-        plan = partition(model.graph, providers, may_fall_back=may_fall_back)
+        plan = partitioner.partition(model.graph, providers, may_fall_back=may_fall_back)
         self._placed = PlacedGraph(plan, providers, model.defaults, may_hand_on=may_fall_back)
+        self.first_providers = plan.provider_names()
+        """The names of those that had nodes when the model was loaded."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self, without=("metadata",))
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        """A copy, since what the caller does to it must not be stored."""
+        return copy.deepcopy(self._metadata)
+
+    @property
+    def recovery(self) -> Recovery:
+        return self._placed.recovery
 
     @property
     def may_hand_on(self) -> bool:
@@ -51,7 +79,7 @@ class Session:
         only_fallbacks = self.providers[0].name in registry.FALLBACKS
         if only_fallbacks and (reason := registry.unavailable_reason(registry.SIMD)):
             absent[registry.SIMD] = f"it cannot run here: {reason}"
-        return placement_of(self._placed.plan, absent)
+        return placement.placement_of(self._placed.plan, absent)
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """The shortest way, for arrays that are just what the model wants."""

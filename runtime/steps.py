@@ -6,24 +6,28 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mortise.compiler.dtypes import DType
+from mortise.compiler.arrays import DType
+from mortise.compiler.deferred import deferring, state_of
 from mortise.compiler.errors import Declined, DeviceFault, Unsupported
-from mortise.providers import Executable, Tensor, Weight
+from mortise.providers import Executable, Provider, Tensor, Weight
 from mortise.providers.run_state import Event, RunState, current_run, record_copy
 from mortise.runtime.edges import deliver, home_of
-from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
+
+if TYPE_CHECKING:
+    from mortise.runtime.partitioning.partitioner import PartitionPlan, Piece
 
 FAILURES = (Declined, DeviceFault, Unsupported)
 """What a provider raises when another one may do better."""
 
 
-def as_declined(error: Exception, piece: Piece) -> Exception:
+def as_declined(error: Exception, provider: Provider | None) -> Exception:
     """What comes out of control flow has been dealt with by its bodies, and stays as it is."""
-    return error if piece.provider is None or isinstance(error, Declined) else Declined(error)
+    return error if provider is None or isinstance(error, Declined) else Declined(error)
 
 
+@deferring("plan", "piece", "defaults")
 class PipelineStep:
     def __init__(
         self,
@@ -47,6 +51,9 @@ class PipelineStep:
         self.resident: dict[str, DType] = {}
         """The outputs that are left in handles, so that a device can use them where they lie."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self) | {"successors": {}}
+
     def run(
         self, values: Mapping[str, Any], targets: Mapping[str, Tensor], *, handles: bool
     ) -> Sequence[Any]:
@@ -63,7 +70,7 @@ class PipelineStep:
                 return self.executable.run_bound(inputs, places)
             return self.executable.run(inputs)
         except FAILURES as error:
-            raise as_declined(error, self.piece) from error.__cause__
+            raise as_declined(error, self.provider) from error.__cause__
 
     def run_instead_of(self, failed: PipelineStep, given: Mapping[str, Any]) -> Sequence[Any]:
         """Unlike the failed step, it may take constants and defaults as inputs."""

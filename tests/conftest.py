@@ -8,6 +8,7 @@ from tests.harness import OUR_PROVIDERS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["MORTISE_VERIFY"] = "1"
+os.environ["MORTISE_CACHE_SESSIONS"] = "0"  # Tests watch the compiler, so it has to run.
 
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=3000, deadline=None, database=None)

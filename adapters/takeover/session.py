@@ -65,7 +65,7 @@ class TakeoverSession(session.InferenceSession):
         if reason := super()._open_ours(source, requests, whole):
             return reason
         asked_for = _REFERENCE in dict(with_defaults([*self._ahead, *requests]))
-        if asked_for or _REFERENCE not in self._runtime.placement().node_counts():
+        if asked_for or _REFERENCE not in self._runtime.first_providers:
             return None
         try:
             whole.session()
@@ -88,6 +88,7 @@ class TakeoverSession(session.InferenceSession):
             self._delegate.because(self._reason)
 
     def io_binding(self) -> Any:
+        self._finish_compiling()
         return IOBinding(self) if self._reason is None else self._delegate.session().io_binding()
 
     def get_modelmeta(self) -> Any:

@@ -4,13 +4,14 @@ import json
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import typer
 
 from mortise.compiler.errors import MortiseError
+from mortise.compiler.progress import hidden
 
 Item = TypeVar("Item")
 
@@ -28,12 +29,14 @@ def show_json(value: object) -> None:
     typer.echo(json.dumps(value, indent=2))
 
 
-def working(text: str) -> AbstractContextManager[object]:
-    """Show a spinner on stderr, if that is a terminal."""
+@contextmanager
+def working(text: str) -> Iterator[None]:
+    """Show a spinner on stderr, if that is a terminal, in place of the compiler's progress."""
     from rich.console import Console
     from rich.text import Text
 
-    return Console(stderr=True).status(Text(printable(text)))
+    with hidden(), Console(stderr=True).status(Text(printable(text))):
+        yield
 
 
 def progress(items: Iterable[Item], title: str, count: int) -> Iterable[Item]:

@@ -43,9 +43,7 @@ def gather_feeds(
 ) -> dict[str, Array]:
     """Read the inputs of `--input`, generate the others, and describe those on stderr."""
     declared = session.get_inputs()
-    feeds: dict[str, Array] = {}
-    for entry in files or ():
-        feeds |= _read(entry, declared)
+    feeds = read_all(files, declared)
     missing = [argument for argument in declared if argument.name not in feeds]
     sizes = _sizes_in(feeds, declared) | _sizes_given(dimensions, missing)
     random = np.random.default_rng(0)
@@ -56,6 +54,10 @@ def gather_feeds(
         note = f" (--dim sets its free dimensions: {free})" if free else ""
         say(printable(f"Generated input {argument.name!r}: {array.dtype} {shape}{note}"), err=True)
     return feeds
+
+
+def read_all(files: Sequence[str] | None, declared: Sequence[NodeArg]) -> dict[str, Array]:
+    return {name: x for entry in files or () for name, x in _read(entry, declared).items()}
 
 
 def _read(entry: str, declared: Sequence[NodeArg]) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from mortise.compiler.compilation import LOOP_ROOM, RUN_NUMBER, current
+from mortise.compiler.compilation import current
 from mortise.compiler.dtypes import BOOL, I64
 from mortise.compiler.errors import Unsupported
 from mortise.compiler.ir.arithmetic import where
@@ -34,6 +34,7 @@ from mortise.compiler.ir.tensor import (
     settled,
     tabulate,
 )
+from mortise.compiler.pseudo_inputs import LOOP_ROOM, RUN_NUMBER
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, iterations_in, maximum, minimum

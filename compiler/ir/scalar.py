@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -76,6 +77,13 @@ class Expr(Arithmetic):
             expr.order = hash((zlib.crc32(name.encode()), *map(symbolic.order_of, parts)))
             expr = _interned.setdefault(key, expr)
         return cast(Self, expr)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling has to intern it. A subclass's own attributes are those not set for all."""
+        common = {"dtype", *Expr.__annotations__}
+        fields = {name: value for name, value in vars(self).items() if name not in common}
+        parts = self.operation, self.dtype, self.operands, self.sizes
+        return partial(self.interned, **fields), parts
 
     def apply(self, operation: str, *operands: Any, dtype: DType | None = None) -> Expr:
         common = arithmetic.operand_type(operation, operands)

@@ -98,8 +98,12 @@ def _release_to_an_equal(table: Weight, matrices: Sequence[Weight]) -> _Tie | No
     # The matrix must never be tied itself, or two weights could restore each other.
     if tie is None or tie.matrix.derived("tie", lambda: None):
         return None
-    table.release(lambda: np.ascontiguousarray(tie.as_table(shape)))
+    table.release(partial(_copy_as_table, tie, shape))
     return tie
+
+
+def _copy_as_table(tie: _Tie, shape: tuple[int, ...]) -> Array:
+    return np.ascontiguousarray(tie.as_table(shape))
 
 
 def _same_bits(a: Array, b: Array) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mortise.compiler.sizes.generated import GeneratedFunction
 from mortise.compiler.sizes.symbolic import (
     Atom,
     Index,
@@ -92,10 +93,7 @@ class PythonFunction:
 
     def finish(self, parameters: str, result: str) -> Callable[..., Any]:
         body = "\n    ".join([*self.lines, f"return {result}"])
-        scope: dict[str, Any] = {}
-        exec(f"def sizes({parameters}):\n    {body}", scope)  # Holds only integers and our names.
-        function: Callable[..., Any] = scope.pop("sizes")
-        return function
+        return GeneratedFunction(f"def sizes({parameters}):\n    {body}")
 
 
 def evaluator(

@@ -8,61 +8,46 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mortise.compiler.compilation import LOOP_ROOM, NESTING_LIMIT, RUN_NUMBER
-from mortise.compiler.dtypes import Array
-from mortise.compiler.dump import DumpFolder
-from mortise.compiler.errors import (
-    Declined,
-    InvalidArgument,
-    MortiseError,
-    OutOfRoom,
-    ProviderWarning,
-    Unsupported,
-)
-from mortise.compiler.memo import memo_scope
-from mortise.compiler.sizes.bounds import IndexOverflow
-from mortise.providers.compiled.exactness import exact_nodes
-from mortise.providers.compiled.in_place import update_in_place
-from mortise.providers.compiled.program import Builder, StageGraph
-from mortise.providers.compiled.recompiling import GuardHistory
-from mortise.providers.compiled.trace import ComputedShape, Element, ParentShapes, Trace, Tracer
+from mortise.compiler.arrays import Array
+from mortise.compiler.deferred import deferring, state_of
+from mortise.compiler.errors import Declined, IncompleteProgram, MortiseError, OutOfRoom
+from mortise.compiler.lazy import LazyModule
+from mortise.compiler.memo import compiling
+from mortise.compiler.pseudo_inputs import LOOP_ROOM, RANDOM_KEY, RUN_NUMBER
+from mortise.providers.compiled.variant import ParentShapes, RunInputs, Seen, Variant
 from mortise.providers.contract import Executable
-from mortise.providers.failures import decline, declining
 from mortise.providers.graph import Graph, Node
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors import HOST, Tensor
-from mortise.providers.tensors.bound import copy_into, on_host, parent_shape_of, temporary_like
+from mortise.providers.tensors.bound import copy_into, parent_shape_of, temporary_like
+
+if TYPE_CHECKING:
+    from mortise.providers.compiled import compiling as compiler
+    from mortise.providers.compiled.program import Builder
+    from mortise.providers.compiled.recompiling import GuardHistory
+else:
+    compiler = LazyModule("mortise.providers.compiled.compiling")
 
 MOST_VARIANTS = 32
 """Each stage keeps this many, and drops the least recently used one."""
 
-_SUSPICIOUS_VARIANTS = 12
-"""Ordinary models stay well below this many variants of one stage."""
 _FIRST_ROOM, _ROOM_GROWTH = 16, 4
 """A run whose loop outgrows its memory starts again, so this wastes at most about one run."""
 
-MOST_STAGES = 200
-"""Each stage lowers all remaining nodes again, and calls the next one recursively."""
+_KEY_BITS = 30
+"""A larger key would make OpenCL use 64-bit indices."""
 
-# Compiling holds the GIL anyway, so this lock costs no parallelism. It protects the shared caches.
-compiling = threading.RLock()
-os.register_at_fork(
-    before=compiling.acquire,
-    after_in_parent=compiling.release,
-    after_in_child=compiling._at_fork_reinit,  # type: ignore[attr-defined]
-)
+_TRANSIENT = ("_run_numbers", "_room", "_key", "_counts", "_last", "_declined", "_no_targets")
 
 
+@deferring("graph", "nodes", "history")
 @dataclass(eq=False)
 class Stage(Executable):
     builder: Builder
@@ -77,13 +62,24 @@ class Stage(Executable):
     """How many stages come before this one."""
 
     def __post_init__(self) -> None:
-        self.variants: list[_StageVariant] = []
-        self._run_numbers, self._room = count(1), _FIRST_ROOM
-        self._history, self._counts = GuardHistory(), self.builder.counts
-        self._last: tuple[object, _StageVariant, tuple[int, ...], _Read] | None = None
-        self._no_targets = [None] * len(self.outputs)
+        self.variants: list[Variant] = []
+        self.history: GuardHistory | None = None
         self._specialised: dict[object, Stage] = {}
-        self._declined: list[tuple[_Seen, Declined]] = []
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._run_numbers, self._room, self._counts = count(1), _FIRST_ROOM, self.builder.counts
+        self._key = int.from_bytes(os.urandom(4)) % (1 << _KEY_BITS) + 1
+        self._last: tuple[object, Variant, tuple[int, ...], _Read] | None = None
+        self._no_targets = [None] * len(self.outputs)
+        self._declined: list[tuple[Seen, Declined]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self, without=_TRANSIENT)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return self._run(inputs, self._no_targets)
@@ -116,10 +112,15 @@ class Stage(Executable):
         if last is not None and last[0] == shapes and (not last[3] or _repeats(values, last[3])):
             _, variant, symbols, _ = last
         else:
-            given = _RunInputs(self.inputs, values, next(self._run_numbers), self._room)
+            pseudo = {
+                RUN_NUMBER: next(self._run_numbers),
+                LOOP_ROOM: self._room,
+                RANDOM_KEY: self._key,
+            }
+            given = RunInputs(self.inputs, values, pseudo)
             variant, symbols = self._find(given, shapes) or self._compile(given, shapes)
             if (RUN_NUMBER, ()) not in variant.elements:
-                read = [(*at, given.read[at]) for at in variant.elements if at[0] != LOOP_ROOM]
+                read = [(*at, given.read[at]) for at in variant.elements if at[0] >= 0]
                 self._last = shapes, variant, symbols, read
         self._counts.runs += 1
         try:
@@ -132,6 +133,8 @@ class Stage(Executable):
             return self._run_in_parts(variant, symbols, values, targets)
         except OutOfRoom:
             self._room, self._last = self._room * _ROOM_GROWTH, None
+        except IncompleteProgram:
+            self.variants, self._last = [x for x in self.variants if x is not variant], None
         except MemoryError:  # The room may date from a longer loop over smaller tensors.
             room, self._room, self._last = self._room, _FIRST_ROOM, None
             if room == _FIRST_ROOM or needs_room or self.aliases:
@@ -140,7 +143,7 @@ class Stage(Executable):
 
     def _run_in_parts(
         self,
-        variant: _StageVariant,
+        variant: Variant,
         symbols: tuple[int, ...],
         values: list[Any],
         targets: Sequence[Tensor | None],
@@ -170,8 +173,8 @@ class Stage(Executable):
         return [known[key] for key in self.outputs]
 
     def _find(
-        self, given: _RunInputs, shapes: list[tuple[int, ...]]
-    ) -> tuple[_StageVariant, tuple[int, ...]] | None:
+        self, given: RunInputs, shapes: list[tuple[int, ...]]
+    ) -> tuple[Variant, tuple[int, ...]] | None:
         ranks, lengths = list(map(len, shapes)), list(chain.from_iterable(shapes))
         variants = self.variants
         for variant in variants:
@@ -189,19 +192,19 @@ class Stage(Executable):
         return None
 
     def _compile(
-        self, given: _RunInputs, shapes: list[tuple[int, ...]]
-    ) -> tuple[_StageVariant, tuple[int, ...]]:
+        self, given: RunInputs, shapes: list[tuple[int, ...]]
+    ) -> tuple[Variant, tuple[int, ...]]:
         for seen, failure in self._declined:
             if given.match(seen):
                 raise _without_traceback(failure)
         try:
-            with compiling, memo_scope(), declining():
+            with compiling:
                 found = self._find(given, shapes)  # Another thread may just have compiled it.
                 if found is None:
                     older = self.variants[: MOST_VARIANTS - 1]
-                    self.variants = [self._new_variant(given), *older]
-                    self._counts.compilations += 1
-                    self._warn_if_recompiling(given, shapes)
+                    self.variants = [compiler.new_variant(self, given), *older]
+                    self._counts.note_compilation()
+                    compiler.warn_if_recompiling(self, given)
                     found = self._find(given, shapes)
                 assert found is not None, "a variant failed its own guards"
                 return found
@@ -210,38 +213,6 @@ class Stage(Executable):
                 entry = (shapes, given.read), _without_traceback(failure)
                 self._declined = [entry, *self._declined[: MOST_VARIANTS - 1]]
             raise
-
-    def _warn_if_recompiling(self, given: _RunInputs, shapes: list[tuple[int, ...]]) -> None:
-        if len(self.variants) < _SUSPICIOUS_VARIANTS or self._counts.has_warned:
-            return
-        self._counts.has_warned, previous = True, self.variants[1]
-        guard = "other ranks of the inputs"
-        with suppress(IndexError):
-            hints = [*chain(*shapes), *(given.element(*place) for place in previous.elements)]
-            is_alike = previous.ranks == list(map(len, shapes))
-            guard = (is_alike and previous.guards.failed_guard(hints)) or guard
-        warnings.warn(
-            f"{self.nodes[0]} and the nodes after it have been compiled {len(self.variants)} "
-            f"times; the last compilation did not serve this run, because it assumed {guard}",
-            ProviderWarning,
-            stacklevel=2,
-        )
-
-    def _new_variant(self, given: _RunInputs) -> _StageVariant:
-        with suppress(IndexOverflow):
-            return self._trace_and_build(given, NESTING_LIMIT)
-        # If every view that divides is stored, indices stay within the sizes of the tensors.
-        return self._trace_and_build(given, nesting_limit=0)
-
-    def _trace_and_build(self, given: _RunInputs, nesting_limit: int) -> _StageVariant:
-        tracer = Tracer(
-            self.graph, self.nodes, self.inputs, given, self.parent_shapes, nesting_limit
-        )
-        traced = tracer.usual()
-        if relaxation := self._history.relaxation_for(traced):
-            traced = tracer.relaxed(relaxation) or traced
-        with traced.compilation.active():
-            return _StageVariant(self, traced)
 
 
 _Read = list[tuple[int, tuple[int, ...], int]]
@@ -258,104 +229,3 @@ def _repeats(values: Sequence[Any], read: _Read) -> bool:
 def _without_traceback(failure: Declined) -> Declined:
     """The traceback would keep a run's tensors alive."""
     return Declined(copy.copy(failure.error), failure.value)
-
-
-_Seen = tuple[list[tuple[int, ...]], dict[Element, int]]
-"""All that lowering knew of a run's inputs: their shapes, and some of their elements."""
-
-
-class _RunInputs:
-    """A run's inputs, of which some elements may decide shapes."""
-
-    def __init__(
-        self, names: Sequence[Hashable], values: Sequence[Any], run_number: int, room: int
-    ) -> None:
-        self.values = values
-        self.read: dict[Element, int] = {}
-        self._names = names
-        self._arrays: dict[int, Any] = {RUN_NUMBER: {(): run_number}, LOOP_ROOM: {(): room}}
-
-    def element(self, number: int, position: tuple[int, ...]) -> int:
-        if number not in self._arrays:
-            value = self.values[number]
-            if isinstance(value, Tensor):
-                value = on_host(value, self._names[number], "its values decide a shape")
-            self._arrays[number] = value
-        found = self.read[number, position] = int(self._arrays[number][position])
-        return found
-
-    def match(self, seen: _Seen) -> bool:
-        shapes, elements = seen
-        is_alike = shapes == [value.shape for value in self.values]
-        return is_alike and all(self.element(*at) == element for at, element in elements.items())
-
-
-class _StageVariant:
-    """The stage's program for all inputs that pass one set of guards."""
-
-    def __init__(self, stage: Stage, traced: Trace) -> None:
-        values = traced.values
-        self.rest = _next_stage(stage, traced) if traced.waiting else None
-        results = list(stage.outputs)
-        if self.rest:
-            wanted = dict.fromkeys([*filter(values.__contains__, results), *self.rest.inputs])
-            results = [key for key in wanted if key not in stage.inputs]
-        outputs = [values[key] for key in results]
-        for key, output in zip(results, outputs, strict=True):
-            if key in stage.parent_shapes and len(stage.parent_shapes[key]) != output.rank:
-                raise InvalidArgument(f"output {key!r} has {output.rank} axes, unlike its target")
-        read_later = self.rest.inputs if self.rest else ()
-        pairs = {o: (values[o], values[i]) for o, i in stage.aliases.items() if o in results}
-        safe = {o: pair for o, pair in pairs.items() if stage.aliases[o] not in read_later}
-        # If a later stage fails or a loop gives up, the whole partition runs again, and an update
-        # in place must then hit the same elements. Random indices would not.
-        may_repeat = bool(self.rest or traced.compilation.guards.loop_guards)
-        if may_repeat and (RUN_NUMBER, ()) in traced.elements:
-            safe = {}
-        final_outputs, in_place = update_in_place(safe, outputs, repeatable=may_repeat)
-        self.copied_outputs = set(pairs) - in_place
-        """The outputs that would overwrite an input too early, and so are copied afterwards."""
-        if self.rest:
-            places = {key: n for n, key in enumerate((*stage.inputs, *results, *self.rest.outputs))}
-            self.handed_on = [places[key] for key in self.rest.inputs]
-            self.returned = [places[key] for key in stage.outputs]
-            self.no_targets = [None] * len(results)
-        self.results = {key: values[key].dtype for key in results}
-        graph = StageGraph(
-            symbols=traced.compilation.guards.symbols,
-            inputs=traced.inputs,
-            outputs=final_outputs,
-            input_names=list(map(str, stage.inputs)),
-            output_names=list(map(str, results)),
-            output_parent_shapes=[stage.parent_shapes.get(key) for key in results],
-            exact_nodes=exact_nodes(stage.graph),
-            dump=DumpFolder.from_environment().new_subfolder("stage"),
-        )
-        self.program = stage.builder.build(graph)
-        self.ranks = [tensor.rank for tensor in traced.inputs]
-        self.elements = list(traced.elements)
-        self.guards = traced.compilation.guards
-        self.match = self.guards.matcher()
-
-
-def _next_stage(stage: Stage, traced: Trace) -> Stage:
-    """The stage for the nodes that had to wait for data."""
-    if stage.depth >= MOST_STAGES:
-        problem = (
-            f"{traced.waiting[0]} follows more than {MOST_STAGES} sizes in a row that "
-            "depend on data; put the repeated part in a Loop"
-        )
-        decline(Unsupported(problem), traced.waiting[0])
-    values, waiting = traced.values, set(traced.waiting)
-    needs: list[Hashable] = [name for node in traced.waiting for name in node.needs]
-    needs += [key for key in values if isinstance(key, ComputedShape) and key.node in waiting]
-    inputs = [k for k in dict.fromkeys(needs) if k in values and k not in stage.graph.constants]
-    outputs = [name for name in stage.outputs if name not in values]
-    return replace(
-        stage,
-        nodes=traced.waiting,
-        inputs=inputs,
-        outputs=outputs,
-        aliases={o: i for o, i in stage.aliases.items() if o in outputs and i in inputs},
-        depth=stage.depth + 1,
-    )

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
 
-from mortise.compiler.compilation import LOOP_ROOM, RUN_NUMBER, Compilation, current
+from mortise.compiler import progress, pseudo_inputs
+from mortise.compiler.compilation import Compilation, current
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import Declined, Unsupported
 from mortise.compiler.ir.emptiness import unsafe_lengths
@@ -18,36 +18,19 @@ from mortise.compiler.sizes.limits import require_feasible
 from mortise.compiler.sizes.symbolic import MaybeZero, Size, all_atoms, maximum, product
 from mortise.providers.compiled.control_flow import is_region, lower_region, taken_branch
 from mortise.providers.compiled.trimming import Trim
+from mortise.providers.compiled.variant import ComputedShape, Element, ParentShapes, RunInputs
 from mortise.providers.failures import decline
 from mortise.providers.graph import Graph, Node
 from mortise.providers.lowering import lower
 from mortise.providers.run_state import raise_if_cancelled
 
 _MOST_ATTEMPTS = 4
-_PSEUDO_INPUTS = {RUN_NUMBER: "the run's number", LOOP_ROOM: "the room for iterations"}
 
 _NARROW, _MANY_ROWS = 8, 2048
 """An input with at least this many rows, each shorter than that, is compiled for their length."""
 
 _FEW_CHANNELS, _MANY_PIXELS = 4, 12_000
 """The same for an inner axis, such as an image's colours. A KV cache has fewer for each token."""
-
-
-class ComputedShape(NamedTuple):
-    """Names a tensor that a node gave to `read_sizes` or `kept`, and gets in the next stage."""
-
-    node: Node
-    read: int
-
-    def __str__(self) -> str:
-        return f"a size for {self.node}"
-
-
-ParentShapes = Mapping[Hashable, tuple[int, ...]]
-"""The shape of the parent of each input or output that is a non-contiguous sub-tensor."""
-
-Element = tuple[int, tuple[int, ...]]
-"""An input's number, and a position in it."""
 
 
 @dataclass
@@ -59,13 +42,6 @@ class Trace:
     values: dict[Hashable, Tensor] = field(default_factory=dict)
     waiting: list[Node] = field(default_factory=list)
     """The nodes that need data first, and all that depend on them."""
-
-
-class RunInputs(Protocol):
-    values: Sequence[Any]
-    """Only their types and shapes are used."""
-
-    def element(self, number: int, position: tuple[int, ...]) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -106,9 +82,7 @@ def _trace(tracer: Tracer, guards: GuardSet) -> Trace:
 
     def read_input(number: int, position: tuple[int, ...]) -> Size:
         if (number, position) not in elements:
-            label = (
-                f"{names[number]}{list(position) or ''}" if number >= 0 else _PSEUDO_INPUTS[number]
-            )
+            label = pseudo_inputs.LABELS.get(number) or f"{names[number]}{list(position) or ''}"
             value = tracer.given.element(number, position)
             elements[number, position] = guards.add_shape_hint(value, label)
         return guards.simplified(elements[number, position])
@@ -168,13 +142,14 @@ def _pin_if_narrow(shape: Sequence[Size], guards: GuardSet) -> None:
 
 def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
     values = result.values
-    computed: dict[Node, dict[int, Tensor]] = {}
+    computed: dict[Hashable, dict[int, Tensor]] = {}
     for key, tensor in values.items():
         if isinstance(key, ComputedShape):
             computed.setdefault(key.node, {})[key.read] = tensor
     pending = list(reversed(nodes))
     while pending:
         raise_if_cancelled()
+        progress.report("lowering node", max(len(nodes) - len(pending), 0), len(nodes))
         node = pending.pop()
         is_branching = (node.domain, node.op_type) == ("", "If") and node.is_foreseeable
         needs = node.inputs if is_branching else node.needs
@@ -184,18 +159,19 @@ def _lower_all(graph: Graph, nodes: Sequence[Node], result: Trace) -> None:
         if any(name not in values for name in needs):
             result.waiting.append(node)
             continue
-        compilation = result.compilation.for_node(computed.get(node, {}))
+        given = computed.get(node.identity, {}) if computed else {}
+        compilation = result.compilation.for_node(given)
         try:
             with compilation.active():
                 if is_branching:
                     pending += reversed(taken_branch(node, values[needs[0]]))
                 elif is_region(node):
-                    _lower_region(node, graph, result, computed.get(node, {}))
+                    _lower_region(node, graph, result, given)
                 else:
                     values.update(lower(node, {name: values[name] for name in needs}).items())
         except NeedsData as need:
             for read, tensor in {**compilation.kept, need.read: need.tensor}.items():
-                values[ComputedShape(node, read)] = tensor
+                values[ComputedShape(node.identity, read)] = tensor
             result.waiting.append(node)
         except IndexOverflow:  # The stage retries with a lower nesting limit.
             raise
@@ -222,5 +198,5 @@ def _lower_region(node: Node, graph: Graph, result: Trace, given: Mapping[int, T
     values.update(tensors.items())
     if untrimmed := {name: x for name, x in found.items() if isinstance(x, Untrimmed)}:
         trim, handed = Trim.of(node, untrimmed)
-        values.update((ComputedShape(trim, number), x) for number, x in enumerate(handed))
+        values.update((ComputedShape(trim.identity, number), x) for number, x in enumerate(handed))
         result.waiting.append(trim)

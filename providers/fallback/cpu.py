@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from mortise.providers.contract import Capabilities, Executable, Provider, Settings
+from mortise.providers.contract import Capabilities, Executable, Settings
 from mortise.providers.graph import Graph, Node
 from mortise.providers.stock import is_shareable
+from mortise.providers.storable import Fingerprint, NotStorable, StorableProvider
 from mortise.providers.value_type import ValueType
 
 
-class CpuProvider(Provider):
+class CpuProvider(StorableProvider):
     name = "CPUExecutionProvider"
     capabilities = Capabilities(async_execution=True)
     wants_original_graph = True
@@ -19,6 +20,11 @@ class CpuProvider(Provider):
         """As in onnxruntime, any option is accepted, and none has an effect."""
         super().__init__({}, settings)
         self._probes: dict[object, list[ValueType] | str] = {}
+
+    def fingerprint(self) -> Fingerprint:
+        if self.settings.custom_op_libraries:
+            raise NotStorable("it has libraries of custom operators")
+        return {}
 
     def query(self, node: Node, graph: Graph) -> str | None:
         outcome = self._probe(node, graph)
@@ -46,4 +52,4 @@ class CpuProvider(Provider):
     def compile(self, graph: Graph) -> Executable:
         from mortise.providers.fallback.inner_session import InnerSession
 
-        return InnerSession(graph, self.settings)
+        return InnerSession(graph, self)

@@ -1,19 +1,26 @@
 """One onnxruntime session over a partition."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 import onnxruntime
-from onnx import helper
 
+from mortise.compiler.deferred import state_of
 from mortise.compiler.errors import Fail, InvalidArgument
+from mortise.compiler.lazy import LazyModule
 from mortise.providers import stock
-from mortise.providers.contract import Executable, Settings
+from mortise.providers.contract import Executable, Provider, Settings
 from mortise.providers.graph import Graph, Node
 from mortise.providers.value_type import ValueType
+
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = LazyModule("onnx")
 
 _INLINE_BYTES = 4096
 """Larger constants are handed over in memory: a serialised model cannot pass 2 GB."""
@@ -47,7 +54,8 @@ def _options(settings: Settings) -> Any:
 
 
 class InnerSession(Executable):
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, provider: Provider) -> None:
+        self._provider = provider
         self._inputs, self._outputs = graph.inputs, graph.outputs
         dtypes = [graph.types[name].dtype for name in graph.inputs + graph.outputs]
         self._lacks_numpy_type = [dtype is not None and dtype.isbuiltin != 1 for dtype in dtypes]
@@ -63,15 +71,26 @@ class InnerSession(Executable):
         model = replace(graph, constants=small).to_onnx()
         for name, array in large.items():
             tensor = model.graph.initializer.add(name=name, dims=array.shape)
-            tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             tensor.data_location = onnx.TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value="in-memory")
-        options = _options(settings)
-        self._borrowed = large, [stock.to_value(array) for array in large.values()]
-        if large:
-            options.add_external_initializers(list(large), self._borrowed[1])
+        self._model, self._large = model.SerializeToString(), large
+        self._open()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self, without=("_borrowed", "_session", "_run_native", "_run_options"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def _open(self) -> None:
+        options = _options(self._provider.settings)
+        self._borrowed = [stock.to_value(array) for array in self._large.values()]
+        if self._large:
+            options.add_external_initializers(list(self._large), self._borrowed)
         try:
-            self._session = stock.open_on_cpu(model, options)
+            self._session = stock.open_on_cpu(self._model, options)
         except Exception as error:
             raise Fail(
                 f"onnxruntime could not open its partition: {stock.message_of(error)}"

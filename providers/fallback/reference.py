@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 
 from mortise.compiler.errors import Fail, InvalidArgument
-from mortise.providers.contract import Executable, Provider
+from mortise.providers.contract import Executable
 from mortise.providers.graph import Graph, Node
+from mortise.providers.storable import Fingerprint, StorableProvider
 from mortise.providers.value_type import ValueType
 
 _LONGEST_REASON = 200
 """The evaluator's error messages go on to list every operator that it knows."""
 
 
-class ReferenceProvider(Provider):
+class ReferenceProvider(StorableProvider):
     name = "ReferenceExecutionProvider"
     wants_original_graph = True
+
+    def fingerprint(self) -> Fingerprint:
+        return {}
 
     def query(self, node: Node, graph: Graph) -> str | None:
         # It imports `onnx.reference`, which takes long, and which most sessions never need.
@@ -48,9 +52,12 @@ class _Evaluator(Executable):
         opsets = {node.domain: node.opset for node in graph.all_nodes()}
         for opset in model.opset_import:
             opset.version = opsets.get(opset.domain, opset.version)
-        self._inputs = graph.inputs
+        self._graph, self._inputs = graph, graph.inputs
         self._types = [graph.types[name] for name in graph.outputs]
         self._evaluator = ReferenceEvaluator(model, new_ops=operators_for(graph))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Evaluator, (self._graph,)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         try:

@@ -34,8 +34,8 @@ class OpenCLFrame:
         self._error_flag = Staging(table.context, I32.itemsize)
         self._flag_needs_reset = True
         self._kernels: dict[TableEntry, cl.Kernel] = {}
-        self._handles: list[Any] = [None] * len(table.buffers)
-        self._offsets = [0] * len(table.buffers)
+        self._handles: list[Any] = [None] * table.buffer_count
+        self._offsets = [0] * table.buffer_count
         self._work: list[NDRange] = []
         self._values: Array = np.zeros(0, I64)
         self._batches: list[list[_Slice]] | None = None

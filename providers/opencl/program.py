@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyopencl as cl
 
+from mortise.compiler.deferred import deferring, state_of
 from mortise.compiler.dtypes import Array, DType
-from mortise.compiler.errors import DeviceFault, InvalidArgument
+from mortise.compiler.errors import DeviceFault, IncompleteProgram, InvalidArgument
 from mortise.compiler.kernel.opencl import VECTOR_BYTES
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
@@ -47,10 +48,14 @@ class SessionResources:
     rules_for: Callable[[TunableOp], list[Rule]]
 
 
+class ProgramHost(Protocol):
+    resources: SessionResources
+
+
+@deferring("_profiler")
 class OpenCLProgram:
-    def __init__(
-        self, ops: Sequence[TunableOp], graph: StageGraph, resources: SessionResources
-    ) -> None:
+    def __init__(self, ops: Sequence[TunableOp], graph: StageGraph, host: ProgramHost) -> None:
+        self._host, resources = host, host.resources
         self._resources, self._context = resources, resources.uploads.context
         self._graph, workspace = graph, resources.workspace
         self._input_names, self._output_names = graph.input_names, graph.output_names
@@ -82,9 +87,17 @@ class OpenCLProgram:
         self._used = {operand for _, operand in self._operands}
         self._borrowed = [number for number, _ in self._operands + self._arena_buffers]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self, without=("_resources", "_graph", "_ops")) | {"_idle": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _resources=state["_host"].resources, _ops=None)
+
     @cached_property
     def _general(self) -> LaunchTable:
         """The same launches, for 64-bit indices and unaligned buffers."""
+        if self._ops is None:
+            raise IncompleteProgram
         table = LaunchTable(self._context, self._ops, self._graph, general=True)
         table.dump()
         return table

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from mortise.compiler import cache
 from mortise.compiler.dtypes import F64
 from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
@@ -21,6 +22,7 @@ from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.program import OpenCLProgram, SessionResources
 from mortise.providers.opencl.tuning.files import MODES
 from mortise.providers.opencl.tuning.tuner import Tuner, TuningProgram
+from mortise.providers.storable import Fingerprint, NotStorable
 from mortise.providers.tensors import Allocator, Block
 from mortise.providers.value_type import ValueType
 
@@ -76,7 +78,17 @@ class OpenCLProvider(CompilingProvider):
         new_arena = partial(_new_arena, context, self.allocator)
         workspace = Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT)
         rules = self._tuner.rules_for
-        self._resources = SessionResources(uploads, workspace, StagingPool(context), rules)
+        self.resources = SessionResources(uploads, workspace, StagingPool(context), rules)
+
+    def fingerprint(self) -> Fingerprint:
+        if self._tuner.mode != "off":
+            raise NotStorable("its kernels are being tuned")
+        return super().fingerprint() | {
+            "the device": repr(self.context.info),
+            "shared memory": self.context.shares_memory,
+            "precision": self.options["precision"],
+            "the kernels' rules": cache.key_of(repr(self._tuner.rules)),
+        }
 
     def query(self, node: Node, graph: Graph) -> str | None:
         info = self.context.info
@@ -91,8 +103,8 @@ class OpenCLProvider(CompilingProvider):
         return f"{self.context.info.name!r} does not share memory with the host"
 
     def build(self, graph: StageGraph) -> Program:
-        ops = plan_operations(graph, self._resources.uploads, optimise=self.settings.optimize)
-        build = partial(OpenCLProgram, ops, resources=self._resources)
+        ops = plan_operations(graph, self.resources.uploads, optimise=self.settings.optimize)
+        build = partial(OpenCLProgram, ops, host=self)
         if self._tuner.mode == "off" or any(graph.output_parent_shapes):
             return build(graph)
         return TuningProgram(self._tuner, ops, graph, build)

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from mortise.compiler import progress
+from mortise.compiler.deferred import state_of
 from mortise.compiler.dtypes import Array
 from mortise.compiler.kernel.opencl import render
 from mortise.compiler.kernel.parameters import ValueTable
@@ -89,6 +91,8 @@ class LaunchTable:
         self.context, self._graph, self._general, self._ops = context, graph, general, ops
         launches = [one for ways in ops.values() for _, way in ways for one in way]
         self.buffers = list(dict.fromkeys(b for launch in launches for b in launch.buffers))
+        self.buffer_count, self._launch_count = len(self.buffers), len(launches)
+        self._binary: bytes | None = None
         self.users: dict[int, list[tuple[TableEntry, int]]] = defaultdict(list)
         """For each buffer, the launches that take it, and as which of their buffers."""
         self.summaries: list[LaunchSummary] = []
@@ -105,6 +109,12 @@ class LaunchTable:
         """The parameter buffer is `values[places]`."""
         self._evaluate = evaluator(graph.symbols, [self._values.values])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Enough to run, but not to make another table."""
+        planning = ("buffers", "summaries", "program", "_graph", "_ops", "_values", "_kernels")
+        binary = self.program.binary(self.context) if "program" in vars(self) else self._binary
+        return state_of(self, without=planning) | {"_binary": binary}
+
     def _conditions(self, op: TunableOp, rule: Rule) -> list[tuple[int, float, float]]:
         return [(self._values.place(op.problem[name]), *ends) for name, ends in rule.when.items()]
 
@@ -117,6 +127,7 @@ class LaunchTable:
         key = launch.kernel, Dialect(self._general, launch.fp16_slots), not self.context.info.is_cpu
         kernel = _rendered.get(key) or _rendered.setdefault(key, _RenderedKernel(*key))
         number = len(self._kernels)
+        progress.report("writing kernel", number, self._launch_count)
         place = self._values.place
         group_size = launch.kernel.config.group
         places = self._values.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
@@ -149,7 +160,7 @@ class LaunchTable:
 
     @cached_property
     def program(self) -> BuiltProgram:
-        return build(self.context, list(map(self._named, self._names)))
+        return build(self.context, list(map(self._named, self._names)), self._binary)
 
     def dump(self) -> None:
         """Write each launch's kernel as a program of its own, if there is a dump."""

@@ -2,12 +2,9 @@
 
 import hashlib
 from dataclasses import fields, is_dataclass
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 
-from mortise import compiler
 from mortise.compiler.ir.scalar import Expr, walk
 from mortise.compiler.memo import memoised
 from mortise.compiler.sizes.symbolic import Atom, SymInt
@@ -45,13 +42,3 @@ def _of_symbolic(size: SymInt) -> str:
 def _of_expression(expr: Expr) -> str:
     operands = tuple(map(_of_expression, expr.operands))
     return _digest(expr.operation, expr.dtype, operands, expr.sizes, expr.fields)
-
-
-@cache
-def generator_version() -> str:
-    """Changes with any of the code that turns a description into a kernel."""
-    digest = hashlib.blake2b()
-    for folder in (Path(compiler.__file__).parent, Path(__file__).parent):
-        for path in sorted(folder.rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

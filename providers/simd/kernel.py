@@ -5,10 +5,12 @@ from weakref import WeakValueDictionary
 
 from mortise.compiler import cache
 from mortise.compiler.kernel.parameters import Parameter
+from mortise.compiler.release import release
 from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum
-from mortise.providers.simd.fingerprint import fingerprint, generator_version
+from mortise.providers.simd.fingerprint import fingerprint
 from mortise.providers.simd.kernels.task import THREADS, SimdKernel, TaskBuilder
 from mortise.providers.simd.native import dispatch, jit
+from mortise.providers.simd.native.loader import MachineCode
 from mortise.providers.simd.native.target import Target
 
 _SHORTEST_TASK = 8_000
@@ -22,7 +24,7 @@ _TASKS_PER_THREAD = 16
 class CompiledKernel:
     """Plain data, which does not refer to the description that it was made from."""
 
-    object_code: bytes
+    code: MachineCode
     parameters: list[Parameter]
     scratch_bytes: Size
     exact_magnitudes: list[Size]
@@ -30,9 +32,9 @@ class CompiledKernel:
     def __init__(self, description: SimdKernel, target: Target) -> None:
         # Writing a kernel's source takes longer than all else in a warm start, so the cache is
         # asked by description first.
-        key = cache.key_of(fingerprint((description, target)), generator_version(), jit.toolchain())
+        key = cache.key_of(fingerprint((description, target)), release(), jit.toolchain())
         entry = pickle.loads(cache.fetch(key, lambda: _cache_entry(emitted(description, target))))
-        self.object_code, self.parameters, self.scratch_bytes, self.exact_magnitudes = entry
+        self.code, self.parameters, self.scratch_bytes, self.exact_magnitudes = entry
         self.units, cost = description.units, maximum(description.unit_cost, 1)
         self.cost = self.units * cost
         even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)

@@ -3,29 +3,27 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from mortise.compiler.dtypes import Array, DType
+from mortise.compiler.arrays import Array, DType
 from mortise.compiler.errors import Declined, InvalidArgument, OutOfRoom, Unsupported
-from mortise.compiler.sizes.bounds import wrapped
-from mortise.compiler.sizes.evaluation import evaluator
-from mortise.providers.compiled.profiler import Profiler
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.run_state import current_run, raise_if_cancelled
-from mortise.providers.simd.image import FIRST_OPERAND, ProgramImage
-from mortise.providers.simd.kernels.task import ERROR_FLAG, THREADS
-from mortise.providers.simd.native import jit
-from mortise.providers.simd.native.dispatch import (
+from mortise.providers.simd.image import ProgramImage
+from mortise.providers.simd.native.loader import Code, MachineCode
+from mortise.providers.simd.native.memory import address_of
+from mortise.providers.simd.native.pool import ffi, shared_pool
+from mortise.providers.simd.native.records import (
+    ERROR_FLAG,
+    FIRST_OPERAND,
     RECORD_WORDS,
     JobAction,
     JobField,
     LaunchField,
     TimeField,
 )
-from mortise.providers.simd.native.memory import address_of
-from mortise.providers.simd.native.pool import ffi, shared_pool
 from mortise.providers.tensors import HOST, Tensor
 from mortise.providers.tensors.bound import block_of, fit
 from mortise.providers.tensors.host import bytes_of
@@ -53,45 +51,46 @@ class _SimdFrame:
         self.workers = self.arena_serial = 0
 
 
+class ProgramHost(Protocol):
+    """What the programs of one session share."""
+
+    threads: int
+    workspace: Workspace
+
+
 class SimdProgram:
-    def __init__(self, image: ProgramImage, threads: int, workspace: Workspace) -> None:
-        self.image, self._threads, self._workspace = image, threads, workspace
-        self._profiler = Profiler(workspace.provider, image.symbols, image.summaries)
-        self._pool = shared_pool()
+    def __init__(self, image: ProgramImage, host: ProgramHost) -> None:
+        self.image, self._host = image, host
+        self._threads, self._workspace = host.threads, host.workspace
+        self._pool = shared_pool(image.scheduler)
         self._frames: list[_SimdFrame] = []
         self._dtypes, self._output_names = image.output_dtypes, image.output_names
-        self._first_arena_slot = first = image.first_arena_slot
-        self._arena_slots = slice(first, first + len(image.arena_slot_bytes))
+        self._changing, self._arena_slots = image.changing, image.arena_slots
+        self._operands = slice(FIRST_OPERAND, image.arena_slots.start)
 
-        self._codes = [jit.link(kernel.object_code) for kernel in image.kernels]
-        self._table = image.launches.copy()
+        self._code, self._table = Code(image.kernels), image.launches.copy()
         functions, parameters = self._table.T[[LaunchField.FUNCTION, LaunchField.PARAMETERS]]
-        self._table[:, LaunchField.FUNCTION] = [self._codes[n].address for n in functions]
+        self._table[:, LaunchField.FUNCTION] = np.take(self._code.addresses, functions)
         places = image.parameter_places
         self._table[:, LaunchField.PARAMETERS] = address_of(places) + places.itemsize * parameters
 
-        known = [wrapped(value) if isinstance(value, int) else 0 for value in image.values]
-        self._template = np.array(known, np.int64)
+        self._template = image.values.copy()
         for place, array in image.constants.items():
             self._template[place] = address_of(array)
-        for place, object_codes in image.microkernels.items():
-            self._template[place] = address_of(_link_table(object_codes)[0])
+        for place, codes in image.microkernels.items():
+            self._template[place] = address_of(_loaded_table(codes)[0])
 
-        changing = [place for place, size in enumerate(image.values) if not isinstance(size, int)]
-        self._changing = np.array(changing, np.intp)
-        scratch = [*image.scratch_bytes, 0]
-        sizes = [image.values[place] for place in changing]
-        groups = [sizes, image.arena_slot_bytes, scratch, [image.parallel_cost]]
-        self._evaluate = evaluator([THREADS, *image.symbols], [*groups, *image.output_shapes])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SimdProgram, (self.image, self._host)
 
     def _resize(self, frame: _SimdFrame, symbols: tuple[int, ...]) -> None:
         frame.symbols = None
-        values = self._evaluate(self._threads, *symbols)
+        values = self.image.sizes(self._threads, *symbols)
         sizes, arena_slots, scratch, (cost,), *frame.shapes = values
         try:
             frame.values[self._changing] = sizes
         except OverflowError:
-            frame.values[self._changing] = list(map(wrapped, sizes))
+            frame.values.view(np.uint64)[self._changing] = [size % (1 << 64) for size in sizes]
         threads = self._threads if cost >= _WORTH_WAKING else 1
         frame.workers = threads - 1
         frame.job[JobField.SLOT_COUNT] = threads
@@ -133,7 +132,7 @@ class SimdProgram:
             memories = list(map(ffi.from_buffer, operands))
         except (TypeError, ValueError):
             memories = list(map(_memory_of, operands))
-        frame.pointers[FIRST_OPERAND : self._first_arena_slot] = memories
+        frame.pointers[self._operands] = memories
         job, job_words = frame.job_address, frame.job_words
         events = run.events if run else None
         if events is not None:
@@ -151,7 +150,7 @@ class SimdProgram:
             job_words[JobField.TIMES] = 0
             rows = enumerate(times.tolist())
             visited = [(n, start, start + total, visits) for n, (start, total, visits) in rows]
-            events += self._profiler.events(symbols, visited)
+            events += self.image.profiler.events(symbols, visited)
         failed_check = frame.words[ERROR_FLAG]
         frame.words[ERROR_FLAG] = 0
         self._workspace.release(arena, run)
@@ -168,10 +167,10 @@ class SimdProgram:
 
 
 @cache
-def _link_table(object_codes: tuple[bytes, ...]) -> tuple[Array, list[jit.Code]]:
-    """Micro-kernels serve all layers of all models, so they stay linked for the process."""
-    codes = list(map(jit.link, object_codes))
-    return np.array([code.address for code in codes], np.int64), codes
+def _loaded_table(functions: tuple[MachineCode, ...]) -> tuple[Array, Code]:
+    """Micro-kernels serve all layers of all models, so they stay loaded for the process."""
+    code = Code(functions)
+    return np.array(code.addresses, np.int64), code
 
 
 def _output(shape: tuple[int, ...], dtype: DType, target: Tensor | None, name: str) -> Any:

@@ -1,5 +1,7 @@
 """SimdExecutionProvider."""
 
+from __future__ import annotations
+
 import os
 import platform
 import sys
@@ -7,23 +9,29 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from mortise.compiler.dtypes import BF16
-from mortise.providers.compiled.program import Program, StageGraph
+from mortise.compiler.lazy import LazyModule
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
 from mortise.providers.host import executable_memory_refusal
-from mortise.providers.simd.image import build_image
-from mortise.providers.simd.microkernels.instructions import instructions_for
-from mortise.providers.simd.native.caches import CACHE_LINE
+from mortise.providers.simd.native.caches import CACHE_LINE, Caches
 from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
-from mortise.providers.simd.native.target import BASELINES, choose_target, host_targets
-from mortise.providers.simd.planning.plan import SimdOptions
-from mortise.providers.simd.planning.planner import plan_launches
+from mortise.providers.simd.native.target import BASELINES, Target, choose_target, host_targets
 from mortise.providers.simd.program import SimdProgram
+from mortise.providers.storable import Fingerprint, difference
 from mortise.providers.tensors import HOST, Allocator, Block
+
+if TYPE_CHECKING:
+    from mortise.providers.compiled.program import Program, StageGraph
+    from mortise.providers.simd import codegen
+    from mortise.providers.simd.image import ProgramImage
+    from mortise.providers.simd.planning import planner
+else:
+    codegen = LazyModule("mortise.providers.simd.codegen")
+    planner = LazyModule("mortise.providers.simd.planning.planner")
 
 
 class SimdProvider(CompilingProvider):
@@ -50,9 +58,11 @@ class SimdProvider(CompilingProvider):
     def unavailable_reason(cls) -> str | None:
         if os.name != "posix":
             return "its worker pool needs a POSIX system, such as Linux or macOS"
+        if reason := executable_memory_refusal():
+            return reason
         if not host_targets():
             return f"it generates code for x86-64 and AArch64, and this is {platform.machine()}"
-        return executable_memory_refusal()
+        return None
 
     @classmethod
     def priority(cls) -> int:
@@ -66,24 +76,59 @@ class SimdProvider(CompilingProvider):
         self, options: Mapping[str, object] | None = None, settings: Settings | None = None
     ) -> None:
         super().__init__(options, settings)
-        self._target = choose_target(self.options["isa"])
+        self.target = self._chosen_target()
         self._bfloat16 = self.options["precision"] == "bf16"
-        if self._bfloat16 and not instructions_for(self._target, BF16):
+        if self._bfloat16 and "avx512bf16" not in self.target.features:
             self._bfloat16 = False
             lack = "precision=bf16 needs the avx512 instruction set with its BF16 extension"
             warnings.warn(f"{lack}; computing in fp32", stacklevel=2)
         self._slabs = Slabs(self.allocator)
+        self.threads = min(self.settings.threads, MOST_THREADS)
         new_arena = partial(_new_arena, self.allocator)
-        self._workspace = Workspace(
+        self.workspace = Workspace(
             self.name, HOST, new_arena, sys.maxsize, CACHE_LINE, self.settings.keep_host_arenas
         )
 
+    def _chosen_target(self) -> Target:
+        return choose_target(self.options["isa"])
+
+    def fingerprint(self) -> Fingerprint:
+        target = self.target
+        return super().fingerprint() | {
+            "isa": target.isa,
+            "precision": "bf16" if self._bfloat16 else "fp32",
+            "winograd": self.options["winograd"],
+            "features": sorted(target.features),
+            "traits": (target.splits_vectors, target.has_fast_bfloat16, target.caches.l2),
+        }
+
+    def mismatch(self, stored: Fingerprint) -> str | None:
+        """Code for the same vectors serves, if the CPU has the extensions that it uses."""
+        free = {name: stored[name] for name in ("features", "traits")}
+        lacking = ", ".join(sorted(set(stored["features"]) - self.target.features))
+        reason = difference(stored, self.fingerprint() | free)
+        return reason or (f"its code needs a CPU with {lacking}" if lacking else None)
+
+    def adopt(self, stored: Fingerprint) -> None:
+        splits, fast, l2 = stored["traits"]
+        self.target = replace(
+            self.target,
+            features=frozenset(stored["features"]),
+            splits_vectors=splits,
+            has_fast_bfloat16=fast,
+            caches=Caches(l2),
+        )
+
     def build(self, graph: StageGraph) -> Program:
+        return SimdProgram(self.image_of(graph), self)
+
+    def image_of(self, graph: StageGraph) -> ProgramImage:
+        from mortise.providers.simd.planning.plan import SimdOptions
+
         winograd = self.options["winograd"] == "auto"
         options = SimdOptions(self.settings.optimize, winograd, self._bfloat16)
-        launches = plan_launches(graph, self._target, self._slabs, options)
-        image = build_image(launches, graph, self._target)
-        return SimdProgram(image, min(self.settings.threads, MOST_THREADS), self._workspace)
+        launches = planner.plan_launches(graph, self.target, self._slabs, options)
+        return codegen.build_image(launches, graph, self.target)
 
 
 def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:

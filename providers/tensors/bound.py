@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from mortise.compiler.dtypes import Array
+from mortise.compiler.arrays import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors.context import Block, Context, Extent, NotShareable

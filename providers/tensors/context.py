@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from mortise.compiler.dtypes import Array
+from mortise.compiler.arrays import Array
 from mortise.compiler.errors import InvalidArgument
 
 HOST_KIND = "host"

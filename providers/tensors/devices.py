@@ -1,11 +1,18 @@
 """Finds the context that a caller means by a device."""
 
-import pkgutil
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.lazy import LazyModule
 from mortise.providers.tensors.context import Context
 from mortise.providers.tensors.host import HOST
+
+if TYPE_CHECKING:
+    import pkgutil
+else:
+    pkgutil = LazyModule("pkgutil")
 
 DeviceLike = Any
 """`"cpu"`, `"opencl"`, `"opencl:gpu:N"`, `"opencl:cpu:N"`, a provider, or a pyopencl queue."""

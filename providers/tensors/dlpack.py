@@ -3,31 +3,36 @@
 Such types pass through NumPy as unsigned integers, by a change of the type code in the capsule.
 """
 
-import ctypes
-from typing import Any
+from __future__ import annotations
 
-import ml_dtypes
+import ctypes
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
 
-from mortise.compiler.dtypes import Array
+from mortise.compiler.arrays import Array
+from mortise.compiler.lazy import LazyModule
 from mortise.providers.tensors.host import BorrowedMemory, address_of
+
+if TYPE_CHECKING:
+    import ml_dtypes
+else:
+    ml_dtypes = LazyModule("ml_dtypes")
 
 CPU, OPENCL = 1, 4
 """DLPack's numbers for devices."""
 
 _UNSIGNED = 1
 _TYPES = {
-    (code, np.dtype(kind).itemsize * 8): np.dtype(kind)
-    for code, kind in [
-        (4, ml_dtypes.bfloat16),
-        (10, ml_dtypes.float8_e4m3fn),
-        (11, ml_dtypes.float8_e4m3fnuz),
-        (12, ml_dtypes.float8_e5m2),
-        (13, ml_dtypes.float8_e5m2fnuz),
-        (14, ml_dtypes.float8_e8m0fnu),
-    ]
+    (4, 16): "bfloat16",
+    (10, 8): "float8_e4m3fn",
+    (11, 8): "float8_e4m3fnuz",
+    (12, 8): "float8_e5m2",
+    (13, 8): "float8_e5m2fnuz",
+    (14, 8): "float8_e8m0fnu",
 }
-_CODES = {dtype: code for (code, _), dtype in _TYPES.items()}
+"""By DLPack's code and the number of bits, the names in ml_dtypes."""
+_CODES = {name: code for (code, _), name in _TYPES.items()}
 
 _PLAIN, _VERSIONED = b"dltensor", b"dltensor_versioned"
 _TENSOR_OFFSETS = {_PLAIN: 0, _VERSIONED: 32}
@@ -73,11 +78,11 @@ def import_array(source: Any) -> Array:
         # This form has no flag for read-only memory, and NumPy alone takes that to mean read-only.
         memory = np.asarray(BorrowedMemory(address_of(array), array.nbytes, array))
         array = memory.view(array.dtype).reshape(array.shape)
-    return array if dtype is None else array.view(dtype)
+    return array if dtype is None else array.view(getattr(ml_dtypes, dtype))
 
 
 def export_array(array: Array, **arguments: Any) -> Any:
-    code = _CODES.get(array.dtype)
+    code = _CODES.get(array.dtype.type.__name__)
     if code is None:
         return array.__dlpack__(**arguments)
     capsule = array.view(f"u{array.itemsize}").__dlpack__(**arguments)
@@ -100,7 +105,7 @@ def _capsule_of(source: Any) -> Any:
         return source.__dlpack__()
 
 
-def _element_type(capsule: object) -> "ctypes.Array[ctypes.c_uint8]":
+def _element_type(capsule: object) -> ctypes.Array[ctypes.c_uint8]:
     """The code and the number of bits, in the capsule's own memory."""
     return (ctypes.c_uint8 * 2).from_address(_tensor_in(capsule) + _TYPE_OFFSET)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mortise.compiler.dtypes import U8, Array
+from mortise.compiler.arrays import U8, Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.tensors.context import (
     ALIGNMENT,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mortise.compiler.dtypes import Array
+from mortise.compiler.arrays import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.tensors.context import Block
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from mortise.compiler.dtypes import Array
+from mortise.compiler.arrays import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.tensors.context import Allocator, Block
 from mortise.providers.tensors.devices import DeviceLike, context_of, opencl
 from mortise.providers.tensors.host import BorrowedMemory, address_of
 from mortise.providers.tensors.mapping import TensorMapping
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 def _lengths(values: Iterable[int], what: str) -> tuple[int, ...]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from mortise.compiler.dtypes import U8, Array
+from mortise.compiler.arrays import U8, Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.tensors import dlpack
 from mortise.providers.tensors.context import Block, NotShareable
 from mortise.providers.tensors.devices import DeviceLike, context_of, opencl
 from mortise.providers.tensors.host import HOST, BorrowedMemory, address_of, bytes_of
 from mortise.providers.tensors.storage import TensorStorage
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 class Tensor(TensorStorage):

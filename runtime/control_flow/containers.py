@@ -93,10 +93,11 @@ OPERATIONS: Mapping[str, Callable[..., Any]] = {
 class ContainerOperation(ControlFlow):
     def validate(self) -> None:
         self.require(self.node.schema, f"opset {self.node.opset} has no such operator")
-        self._operation = OPERATIONS[self.node.op_type]
+        self._attributes = self.node.attributes
 
     def compute(self, values: Values) -> Sequence[Any]:
+        operation = OPERATIONS[self.node.op_type]
         try:
-            return [self._operation(*map(values.get, self.node.inputs), **self.node.attributes)]
+            return [operation(*map(values.get, self.node.inputs), **self._attributes)]
         except (ValueError, OverflowError) as error:
             raise InvalidArgument(f"{self.node}: {error}") from None

@@ -10,7 +10,7 @@ import numpy as np
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument, InvalidGraph
 from mortise.providers import Executable, Graph, Node, ValueType, raise_if_cancelled
-from mortise.runtime.loading.types import held_type
+from mortise.providers.value_type import held_type
 
 Values = Mapping[str, Any]
 Step = Callable[..., Sequence[Any]]
@@ -25,7 +25,6 @@ class Body:
         self.input_shapes = [ValueType(value.type).shape for value in proto.input]
         self._executable = executable
         self._inputs, self._node = graph.inputs, node
-        self._static_shape = node.static_shape or (lambda name: None)
 
     def bound(self, values: Values) -> Step:
         """A function of the body's own inputs."""
@@ -44,8 +43,9 @@ class Body:
         body's inputs would have had, those that follow from them are known too.
         """
         lengths: dict[object, int] = {}
+        static_shape = self._node.static_shape or (lambda name: None)
         for name, actual in zip(self._inputs, input_shapes, strict=False):
-            lengths.update(zip(self._static_shape(name) or (), actual, strict=False))
+            lengths.update(zip(static_shape(name) or (), actual, strict=False))
         lengths.pop(None, None)
         static = self._node.body_output_shape(number)
         shape = [n if isinstance(n, int) else lengths.get(n, 0) for n in static]

@@ -1,4 +1,4 @@
-"""A loaded model: its graph, and what it tells its callers about itself."""
+"""A loaded model: its graph, and its inputs and outputs."""
 
 from dataclasses import dataclass
 
@@ -8,23 +8,14 @@ from mortise.compiler.errors import InvalidGraph, Unsupported
 from mortise.providers import Graph, ValueType, Weight
 from mortise.runtime.loading.functions import inline_functions
 from mortise.runtime.loading.graphs import GraphBuilder, declared_type, plain_domain
+from mortise.runtime.loading.locations import Stamp
+from mortise.runtime.loading.metadata import Metadata
 from mortise.runtime.loading.names import separate_scopes
 from mortise.runtime.loading.source import NeedsOnnxruntime, Source, read_model
 from mortise.runtime.loading.tensors import ExternalData, TensorReader
 
 _FIRST_IR_WITH_DEFAULTS = 4
 """Before it, every initializer had to be listed as an input, and none could be overridden."""
-
-
-@dataclass
-class Metadata:
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
 
 
 @dataclass
@@ -37,6 +28,8 @@ class Model:
     """For the inputs that a caller may leave out."""
     opsets: dict[str, int]
     metadata: Metadata
+    data_files: dict[str, Stamp]
+    """As they were when they were read, by the location that the model gives."""
 
 
 def load(source: Source, external: ExternalData | None = None) -> Model:
@@ -45,7 +38,8 @@ def load(source: Source, external: ExternalData | None = None) -> Model:
     for value in (*proto.graph.input, *proto.graph.output):
         if value.type.HasField("sparse_tensor_type"):
             raise NeedsOnnxruntime(f"the model's {value.name!r} is a sparse tensor")
-    builder = GraphBuilder(opsets, TensorReader(path, external))
+    reader = TensorReader(path, external)
+    builder = GraphBuilder(opsets, reader)
     constants = builder.take_initializers(proto.graph, payloads)
     if proto.functions:
         inline_functions(proto, constants)
@@ -72,7 +66,7 @@ def load(source: Source, external: ExternalData | None = None) -> Model:
         {entry.key: entry.value for entry in proto.metadata_props},
     )
     outputs = {value.name: declared_type(value) for value in proto.graph.output}
-    return Model(graph, inputs, outputs, defaults, opsets, metadata)
+    return Model(graph, inputs, outputs, defaults, opsets, metadata, reader.stamps)
 
 
 def _opsets(proto: onnx.ModelProto) -> dict[str, int]:

@@ -1,16 +1,25 @@
 """Reads a model's bytes, and says what they are if they are no model."""
 
+from __future__ import annotations
+
 import io
 import os
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
-
-import onnx
-from google.protobuf.message import DecodeError
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from mortise.compiler.errors import InvalidProtobuf, NoSuchFile, Unsupported
+from mortise.compiler.lazy import LazyModule
 from mortise.runtime.loading.limits import MOST_NESTING
-from mortise.runtime.loading.wire import parse_model
+
+if TYPE_CHECKING:
+    import onnx
+    from google.protobuf import message
+
+    from mortise.runtime.loading import wire
+else:
+    onnx = LazyModule("onnx")
+    message = LazyModule("google.protobuf.message")
+    wire = LazyModule("mortise.runtime.loading.wire")
 
 Source = str | os.PathLike[str] | bytes
 
@@ -54,10 +63,10 @@ def _parse(file: BinaryIO, what: str, path: Path | None) -> Stored:
     if is_ort_format(file.read(8)):
         raise NeedsOnnxruntime(f"{what} is in onnxruntime's own .ort format")
     try:
-        model, payloads = parse_model(file)
+        model, payloads = wire.parse_model(file)
         if model.HasField("graph"):
             return Stored(model, payloads, path)
-    except DecodeError as error:
+    except message.DecodeError as error:
         if "depth" in str(error).lower():
             raise Unsupported(f"{what} is nested more than {MOST_NESTING} deep") from None
     file.seek(0)

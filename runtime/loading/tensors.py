@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from mortise.compiler.dtypes import COMPUTABLE, Array
 from mortise.compiler.errors import InvalidGraph, NoSuchFile, Unsupported
+from mortise.runtime.loading.locations import Stamp, locate, stamp_of
 
 _LEAST_MAPPED_BYTES = 1 << 20
 """A mapping holds a file descriptor, and some models have a file for each of their tensors."""
@@ -35,6 +36,8 @@ class TensorReader:
         self._model_path = model_path
         self._supplied = supplied or ExternalData()
         self._files: dict[str, memoryview] = {}
+        self.stamps: dict[str, Stamp] = {}
+        """Of the files that have been read, by the location that the model gives."""
 
     def read(self, tensor: onnx.TensorProto, payload: bytes | None = None) -> Array:
         """Read-only, aligned and row-major. `payload` stands for the tensor's `raw_data`."""
@@ -91,39 +94,20 @@ class TensorReader:
         if (supplied := self._supplied.files.get(os.path.normpath(location))) is not None:
             self._files[location] = supplied.data
         else:
-            path = self._locate(location, name)
+            path = locate(location, name, self._model_path, self._supplied.folder)
             try:
-                size = path.stat().st_size
+                self.stamps[location] = stamp = stamp_of(path)
                 if not path.is_file():  # Opening a pipe would wait for ever.
                     raise InvalidGraph(f"the data of {name!r} is in no plain file: {location!r}")
                 with path.open("rb") as file:
                     mapping = partial(mmap.mmap, file.fileno(), 0, access=mmap.ACCESS_READ)
-                    pages = file.read() if size < _LEAST_MAPPED_BYTES else mapping()
+                    pages = file.read() if stamp.nbytes < _LEAST_MAPPED_BYTES else mapping()
             except OSError as error:
                 raise NoSuchFile(
                     f"cannot read {str(path)!r}, which holds the data of {name!r}: {error.strerror}"
                 ) from None
             self._files[location] = memoryview(pages)
         return self._files[location]
-
-    def _locate(self, location: str, name: str) -> Path:
-        if self._supplied.folder:
-            folders = [Path(self._supplied.folder).resolve()]
-        elif self._model_path is not None:
-            # Download caches make the model and its data links into one folder of blobs.
-            folders = [self._model_path.parent.resolve(), self._model_path.resolve().parent]
-        else:
-            raise NoSuchFile(
-                f"the data of {name!r} is in the file {location!r}; open the model by its path, "
-                "not as bytes, or name the folder in the config entry "
-                "session.model_external_initializers_file_folder_path"
-            )
-        path = Path(os.path.realpath(folders[0] / location))
-        if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
-            raise InvalidGraph(
-                f"the data of {name!r} lies outside the model's folder: {location!r}"
-            )
-        return path
 
 
 def _checked(tensor: onnx.TensorProto, array: Array) -> Array:

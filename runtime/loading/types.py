@@ -8,6 +8,7 @@ from onnx import helper, shape_inference
 
 from mortise.compiler.errors import InvalidGraph
 from mortise.providers import Graph, Node, Provider, ValueType
+from mortise.providers.value_type import held_type
 
 _UNKNOWN = ValueType(onnx.TypeProto())
 _BRANCHES = ["else_branch", "then_branch"]
@@ -127,11 +128,6 @@ def _control_flow_outputs(node: Node) -> list[ValueType]:
     if node.op_type == "SequenceMap":
         return [ValueType(helper.make_sequence_type_proto(known.proto)) for known in types]
     return types
-
-
-def held_type(known: ValueType) -> str:
-    """Equal for types that can stand in for each other, as a value can for an optional."""
-    return str(known.element if known.kind == "optional" else known)
 
 
 def is_plain_if(node: Node, graph: Graph) -> bool:

@@ -34,6 +34,9 @@ class Piece:
     compiled: MutableMapping[object, Executable] = field(default_factory=WeakValueDictionary)
     """By their inputs, the executables in use. They stay when other pieces change."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Piece, (self.provider, self.graph, self.bodies)
+
 
 @dataclass
 class PartitionPlan:
@@ -42,6 +45,10 @@ class PartitionPlan:
     """In the order in which they run."""
     claims: dict[Node, Claim]
     folded: list[Node]
+
+    def provider_names(self) -> set[str]:
+        inner = (plan.provider_names() for piece in self.pieces for plan in piece.bodies.values())
+        return {piece.provider.name for piece in self.pieces if piece.provider}.union(*inner)
 
     def homeless(self) -> Iterator[tuple[Node, Claim]]:
         for node, found in self.claims.items():

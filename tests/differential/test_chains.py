@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from mortise.providers.compiled import stage
+from mortise.providers.compiled import compiling
 from tests.differential import chains
 from tests.differential.chains import QUICK_SIDES, Chain, random_chain
 from tests.harness import SIMD
@@ -65,7 +65,7 @@ def test_sizes_that_would_overflow_a_division_get_other_code(provider, compilati
 
 
 def test_a_chain_may_have_each_of_its_views_stored(monkeypatch):
-    monkeypatch.setattr(stage, "NESTING_LIMIT", 0)
+    monkeypatch.setattr(compiling, "NESTING_LIMIT", 0)
     random_chain(3, QUICK_SIDES, depths=(12,)).check(Setup(SIMD))
 
 

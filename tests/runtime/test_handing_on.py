@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mortise
 from mortise.compiler.ir.tensor import ancestry
 from mortise.providers import lowering
-from mortise.providers.compiled import control_flow, stage, trace
+from mortise.providers.compiled import compiling, control_flow, trace
 from mortise.providers.simd.provider import SimdProvider
 from mortise.runtime import recovery
 from tests.harness import OPENCL, SIMD, open_session, seeded, text_model
@@ -183,7 +183,7 @@ def test_several_failing_nodes_move_in_one_run(fail_on):
 
 
 def test_too_many_stages(monkeypatch):
-    monkeypatch.setattr(stage, "MOST_STAGES", 2)
+    monkeypatch.setattr(compiling, "MOST_STAGES", 2)
     links = " ".join(f"k{n} = Cast<to = 9>(x{n}) x{n + 1} = Compress(x{n}, k{n})" for n in range(4))
     session = open_session(SIMD, text_model(f"(float[n] x0) => (x4) {{ {links} }}"), fallback=True)
     assert_array_equal(session.run(None, {"x0": np.float32([1, 0, 2])})[0], [1, 2])

@@ -18,6 +18,13 @@ class BuiltProgram:
     def __init__(self, program: cl.Program) -> None:
         self._program = program
 
+    def binary(self, context: OpenCLContext) -> bytes | None:
+        """None where the driver has a cache of its own, and would compile more to make one."""
+        if context.info.caches_programs:
+            return None
+        with driver_call("read a program's binary"):
+            return _binary_of(self._program, context)
+
     def kernel(self, name: str) -> cl.Kernel:
         """A kernel object with arguments of its own."""
         try:
@@ -32,7 +39,10 @@ def program_source(kernels: Sequence[str]) -> str:
     return HELPERS * ("_half(" in source) + source
 
 
-def build(context: OpenCLContext, kernels: Sequence[str]) -> BuiltProgram:
+def build(
+    context: OpenCLContext, kernels: Sequence[str], binary: bytes | None = None
+) -> BuiltProgram:
+    """`binary` is what the same driver has made of these kernels before."""
     info, source = context.info, program_source(kernels)
     if "cl_khr_fp64" in source and not info.has_doubles:
         raise DeviceFault(f"a kernel computes in float64, and {info.name!r} lacks cl_khr_fp64")
@@ -44,11 +54,15 @@ def build(context: OpenCLContext, kernels: Sequence[str]) -> BuiltProgram:
         require_room_for_code(context.queue.device)
         with driver_call(f"build a program for {info.name!r}"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            built = context.programs[key] = BuiltProgram(_load(context, source, options, key))
+            built = context.programs[key] = BuiltProgram(
+                _load(context, source, options, key, binary)
+            )
     return built
 
 
-def _load(context: OpenCLContext, source: str, options: list[str], key: str) -> cl.Program:
+def _load(
+    context: OpenCLContext, source: str, options: list[str], key: str, binary: bytes | None
+) -> cl.Program:
     device = context.queue.device
     fresh: list[cl.Program] = []
 
@@ -59,16 +73,16 @@ def _load(context: OpenCLContext, source: str, options: list[str], key: str) -> 
         fresh.append(cl.Program(bare).build(options, [device]))
         return fresh[0]
 
-    def binary() -> bytes:
-        program = from_source()
-        return program.binaries[list(program.devices).index(device)]
-
     if context.info.caches_programs:
         return from_source()
-    code = cache.fetch(key, binary)
+    code = binary or cache.fetch(key, lambda: _binary_of(from_source(), context))
     if fresh:
         return fresh[0]
     try:
         return cast(cl.Program, cl.Program(context.cl_context, [device], [code]).build(options))
     except cl.Error:  # A driver may change without changing its version.
         return from_source()
+
+
+def _binary_of(program: cl.Program, context: OpenCLContext) -> bytes:
+    return program.binaries[list(program.devices).index(context.queue.device)]

@@ -27,7 +27,8 @@ class Uploads:
             self.context.write(block, data)
             return block
 
-        return weight.derived((self.context, id(self.allocator), key), upload)
+        owner = None if self.allocator is None else id(self.allocator)
+        return weight.derived((self.context, owner, key), upload)
 
     def block_of(self, buffer: Buffer) -> Block | None:
         """Where a buffer lies, if it is a constant."""

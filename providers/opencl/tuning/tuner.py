@@ -8,9 +8,9 @@ from typing import Any
 
 from mortise.compiler.compilation import current
 from mortise.compiler.errors import DeviceFault
+from mortise.compiler.memo import compiling
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.program import Program, StageGraph
-from mortise.providers.compiled.stage import compiling
 from mortise.providers.opencl.kernels.configs import Config
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
@@ -42,9 +42,12 @@ class Tuner:
             if mode == "off" or tuning_file.exists():
                 self._results = self._file.read()
 
+    @property
+    def rules(self) -> list[Rule]:
+        return [*(result.rule for result in self._results), *self._heuristics]
+
     def rules_for(self, op: TunableOp) -> list[Rule]:
-        rules = [*(result.rule for result in self._results), *self._heuristics]
-        return possible_rules(rules, op.operation, op.problem, self._device)
+        return possible_rules(self.rules, op.operation, op.problem, self._device)
 
     def tune(self, ops: Sequence[TunableOp], graph: StageGraph, symbols: Sequence[int]) -> None:
         """Measure each problem that has no result yet from a search as thorough as ours."""

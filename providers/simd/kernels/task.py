@@ -13,15 +13,12 @@ from mortise.compiler.kernel.parameters import BufferAddress, CheckNumber, Param
 from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.sizes.symbolic import Index, Size, Symbol, ceil_div, minimum, round_up
 from mortise.providers.simd.native.caches import CACHE_LINE
-from mortise.providers.simd.native.dispatch import JUMP
 from mortise.providers.simd.native.function import NativeFunction
+from mortise.providers.simd.native.records import ERROR_FLAG, JUMP
 from mortise.providers.simd.native.target import Target
 
 THREADS = Symbol(-1)
 """How many threads share the run. It may shape tasks, but never the order of a sum."""
-
-ERROR_FLAG = 0
-"""Where among a run's values a failed check leaves its number."""
 
 UNITS_PER_THREAD = 4
 """More units even out the threads' finish, and fewer repeat less work."""

@@ -11,21 +11,33 @@ for each slot, and each thread with a share then does this:
 The same share goes to the same thread launch after launch, which keeps its rows in its cache.
 Stealing covers for a thread that is late, slow or absent.
 
-The shared records are arrays of int64, and the `...Field` enumerations name their words.
+`records` has the layout of the memory that the threads share.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
+from functools import cache
 
 from mortise.compiler.dtypes import I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.function import NativeFunction
-from mortise.providers.simd.native.target import Target
-
-RECORD_WORDS = 16
-"""Records are two cache lines apart against false sharing, since lines are fetched in pairs."""
+from mortise.providers.simd.native.loader import MachineCode
+from mortise.providers.simd.native.records import (
+    JUMP,
+    RECORD_WORDS,
+    WORKER_WORDS,
+    JobAction,
+    JobField,
+    LaunchField,
+    PoolField,
+    SlotField,
+    TimeField,
+    WakeFlag,
+    WorkerField,
+)
+from mortise.providers.simd.native.target import BASELINES, Target
 
 _RETURN_AFTER_NS = 50_000_000
 """How often the caller returns to Python, which handles signals only between native calls."""
@@ -34,67 +46,6 @@ _SPIN_NS = 1_000_000
 _SPINS_BETWEEN_YIELDS = 256
 _COUNT_BITS = 20
 MOST_TASKS = (1 << _COUNT_BITS) - 1
-
-JUMP = 1
-"""The place among a job's values where a lone task may leave how many launches to skip. A negative
-number goes back."""
-
-
-class PoolField(IntEnum):
-    """The C functions that the pool calls, the number of its workers, and a record for each."""
-
-    CLOCK, CLOCK_ID, YIELD, SLEEP, WAKE = range(5)
-    CURRENT_CPU, GET_AFFINITY, SET_AFFINITY = range(5, 8)
-    """0 where the system has none of these."""
-    WORKER_COUNT = 8
-    FIRST_WORKER = RECORD_WORDS
-
-
-class WorkerField(IntEnum):
-    WAKE_FLAG, LOCK, TIMESPEC = range(3)
-    WAKER_CPU = 4
-    """The CPU of the thread that woke it last."""
-    CPU_SET = RECORD_WORDS
-
-
-WORKER_WORDS = 2 * RECORD_WORDS
-
-
-class WakeFlag(IntEnum):
-    """Any greater value is the address of a slot that a caller has offered to the worker."""
-
-    IDLE, ASLEEP, BUSY = range(3)
-
-
-class JobField(IntEnum):
-    POOL, LAUNCHES, LAUNCH_COUNT, VALUES, SLOT_COUNT, SCRATCH, SCRATCH_STRIDE, IS_OVER = range(8)
-    TIMES = 8
-    """If not 0, the address of zeros that receive a row of `TimeField` for each launch."""
-    FINISHED_TASKS = RECORD_WORDS
-    """By the workers."""
-    COMPLETE, LAUNCH, IS_BEGUN, BEGAN, OWED_TASKS, TIMESPEC = range(32, 38)
-    """Only the caller uses these, which let it resume in the middle of a launch."""
-    FIRST_SLOT = 3 * RECORD_WORDS
-
-
-class TimeField(IntEnum):
-    FIRST_START, TOTAL, VISITS = range(3)
-
-
-class SlotField(IntEnum):
-    """QUEUE holds a launch's number, the first task that is left, and the end of the share."""
-
-    QUEUE, JOB, NUMBER, WORKER, HAS_LEFT = range(5)
-
-
-class LaunchField(IntEnum):
-    """UNITS, GRAIN (units per task) and TASKS are the places of those among the job's values."""
-
-    FUNCTION, PARAMETERS, UNITS, GRAIN, TASKS = range(5)
-
-
-class JobAction(IntEnum):
-    START, RESUME, ABANDON = range(3)
 
 
 class _PoolFunction(NativeFunction):
@@ -347,3 +298,10 @@ def _leave_the_wakers_cpu(k: _PoolFunction, worker: Memory) -> None:
             for word in (allowed & ~(k.value(1) << (cpu & 63)), allowed):
                 cpus.store(cpu >> 6, word)
                 affinity(PoolField.SET_AFFINITY)
+
+
+@cache
+def scheduler_code(is_x86: bool) -> tuple[MachineCode, MachineCode]:
+    """The caller's function and the workers', for any CPU of the architecture."""
+    target = BASELINES["sse" if is_x86 else "neon"]
+    return jit.compiled(caller_function(target)), jit.compiled(worker_function(target))

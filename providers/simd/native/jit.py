@@ -1,68 +1,36 @@
-"""From a function's instructions to machine code in this process, through the disk cache."""
+"""From a function's instructions to machine code, through the disk cache."""
 
-import itertools
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
-from weakref import WeakValueDictionary
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from mortise.compiler import cache as disk
-from mortise.compiler.errors import DeviceFault
-from mortise.compiler.kernel.llvm import ENTRY, render
-from mortise.providers.host import executable_memory_refusal
+from mortise.compiler.kernel.llvm import render
 from mortise.providers.run_state import raise_if_cancelled
 from mortise.providers.simd.native.function import NativeFunction
+from mortise.providers.simd.native.linker import link
+from mortise.providers.simd.native.loader import Code, MachineCode
 from mortise.providers.simd.native.target import Target
 
 _RECIPE = "1"
 """Part of the cache key: change it with the passes in `_optimised`."""
 
-_LIBRARIES_PER_ENGINE = 64
-"""An engine keeps some 7 KB for each library that it ever had, so engines are retired."""
-
-_library_numbers = itertools.count()
-
-
-class Code:
-    """A function in memory, for as long as this object lives."""
-
-    def __init__(self, object_code: bytes) -> None:
-        # LLVM aborts the process if it cannot make the code executable.
-        if reason := executable_memory_refusal():
-            raise DeviceFault(f"a kernel cannot be loaded: {reason}")
-        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        number = next(_library_numbers)
-        engine = _engine(number // _LIBRARIES_PER_ENGINE)
-        self._library = builder.export_symbol(ENTRY).link(engine, f"mortise{number}")
-        self.address: int = self._library[ENTRY]
-
-
-_linked: WeakValueDictionary[bytes, Code] = WeakValueDictionary()
-
 
 def load(function: NativeFunction) -> Code:
-    return link(compiled(function))
+    return Code([compiled(function)])
 
 
-def compiled(function: NativeFunction) -> bytes:
-    """The function as an object file."""
+def compiled(function: NativeFunction) -> MachineCode:
     raise_if_cancelled()
     target, source = function.target, source_of(function)
     key = disk.key_of(source, _triple(target), target.feature_list, toolchain())
-    return disk.fetch(key, lambda: _machine(target).emit_object(_optimised(source, target)))
-
-
-def link(object_code: bytes) -> Code:
-    code = _linked.get(object_code)
-    if code is None:
-        code = _linked[object_code] = Code(object_code)
-    return code
+    return link(disk.fetch(key, lambda: _machine(target).emit_object(_optimised(source, target))))
 
 
 def toolchain() -> str:
-    return f"{llvm.get_process_triple()} {llvmlite.__version__} {_RECIPE}"
+    return f"{llvmlite.__version__} {_RECIPE}"
 
 
 def assembly(function: NativeFunction) -> str:
@@ -79,27 +47,19 @@ def source_of(function: NativeFunction) -> str:
 
 
 def _triple(target: Target) -> str:
-    _, system = llvm.get_process_triple().split("-", 1)
-    return f"{'x86_64' if target.is_x86 else 'aarch64'}-{system}"
+    """Our linker reads ELF, whatever the system."""
+    return f"{'x86_64' if target.is_x86 else 'aarch64'}-unknown-unknown-elf"
 
 
 @cache
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # macOS and Windows keep that register for themselves.
+    features = target.feature_list + ",+reserve-x18" * (not target.is_x86)
     return llvm.Target.from_triple(_triple(target)).create_target_machine(
-        target.cpu, target.feature_list, opt=2, reloc="pic", codemodel="small"
+        target.cpu, features, opt=2, reloc="pic", codemodel="small"
     )
-
-
-@lru_cache(maxsize=1)
-def _engine(generation: int) -> Any:
-    """An engine lives on for as long as any of its libraries does."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # JITLink keeps a kernel's code and constants in one mapping, and calls out through stubs. The
-    # default linker maps them apart, and aborts if they land beyond a 32-bit offset of each other.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def _optimised(source: str, target: Target) -> Any:

@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 
-from mortise.compiler.dtypes import U8, Array, DType
+from mortise.compiler.arrays import U8, Array, DType
 from mortise.providers.simd.native.caches import CACHE_LINE
 from mortise.providers.tensors import HOST, Allocator
 

@@ -5,52 +5,50 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
+from typing import Any
 
-import cffi
+from _cffi_backend import FFI  # The class in `cffi` loads a C parser, which takes 20 ms.
 
-from mortise.compiler.dtypes import I64, Array
-from mortise.providers.simd.native import dispatch, jit
-from mortise.providers.simd.native.dispatch import (
+from mortise.compiler.arrays import I64, Array
+from mortise.providers.simd.native.loader import Code, MachineCode, c_function
+from mortise.providers.simd.native.memory import address_of, allocate
+from mortise.providers.simd.native.records import (
     RECORD_WORDS,
     WORKER_WORDS,
     JobField,
     PoolField,
     WorkerField,
 )
-from mortise.providers.simd.native.memory import address_of, allocate
-from mortise.providers.simd.native.target import choose_target
 
 MOST_THREADS = 1024
 
-ffi = cffi.FFI()
+ffi: Any = FFI()
 _TWO_WORDS = ffi.typeof("void(*)(int64_t, int64_t)")
 
 
 class WorkerPool:
-    def __init__(self) -> None:
+    def __init__(self, scheduler: Sequence[MachineCode]) -> None:
         words = PoolField.FIRST_WORKER + WORKER_WORDS * MOST_THREADS
         self._record = allocate(8 * words).view(I64)
-        libc, python = ctypes.CDLL(None), ctypes.pythonapi
         # CPython's own locks are portable semaphores, and work without the GIL.
         functions = {
-            PoolField.CLOCK: libc.clock_gettime,
-            PoolField.YIELD: libc.sched_yield,
-            PoolField.SLEEP: python.PyThread_acquire_lock,
-            PoolField.WAKE: python.PyThread_release_lock,
+            PoolField.CLOCK: "clock_gettime",
+            PoolField.YIELD: "sched_yield",
+            PoolField.SLEEP: "PyThread_acquire_lock",
+            PoolField.WAKE: "PyThread_release_lock",
         }
         if _may_set_affinity():
-            functions[PoolField.CURRENT_CPU] = libc.sched_getcpu
-            functions[PoolField.GET_AFFINITY] = libc.sched_getaffinity
-            functions[PoolField.SET_AFFINITY] = libc.sched_setaffinity
-        for field, function in functions.items():
-            self._record[field] = ctypes.cast(function, ctypes.c_void_p).value
+            functions[PoolField.CURRENT_CPU] = "sched_getcpu"
+            functions[PoolField.GET_AFFINITY] = "sched_getaffinity"
+            functions[PoolField.SET_AFFINITY] = "sched_setaffinity"
+        for field, name in functions.items():
+            self._record[field] = c_function(name)
         self._record[PoolField.CLOCK_ID] = time.CLOCK_MONOTONIC
-        self._caller = jit.load(dispatch.caller_function(choose_target(None)))
-        self._worker = jit.load(dispatch.worker_function(choose_target(None)))
-        self.run = ffi.cast(_TWO_WORDS, self._caller.address)
+        self._code = Code(scheduler)
+        self.run, self._work = (ffi.cast(_TWO_WORDS, address) for address in self._code.addresses)
         """`run(address of a job, action)`, with the GIL released."""
         self._forget_workers()
         os.register_at_fork(after_in_child=self._forget_workers)
@@ -83,7 +81,7 @@ class WorkerPool:
 
     def _serve(self, worker: Array) -> None:
         # This frame keeps `self`, and so the code, alive even while the interpreter shuts down.
-        ffi.cast(_TWO_WORDS, self._worker.address)(address_of(self._record), address_of(worker))
+        self._work(address_of(self._record), address_of(worker))
 
 
 def _may_set_affinity() -> bool:
@@ -95,6 +93,9 @@ def _may_set_affinity() -> bool:
     return False
 
 
-@cache
-def shared_pool() -> WorkerPool:
-    return WorkerPool()
+_pools: dict[None, WorkerPool] = {}
+
+
+def shared_pool(scheduler: Sequence[MachineCode]) -> WorkerPool:
+    """Every program brings the scheduler's code along, and the first one's is used."""
+    return _pools.get(None) or _pools.setdefault(None, WorkerPool(scheduler))

@@ -3,10 +3,12 @@
 import platform
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from mortise.compiler.errors import InvalidArgument
+from mortise.providers.simd.native import cpuid
 from mortise.providers.simd.native.caches import Caches
 
 
@@ -51,6 +53,28 @@ BASELINES = {
     "neon": Target("neon", 4, 32, "generic", frozenset({"neon"})),
 }
 
+_ZEN_3_AND_4 = 0x19
+
+
+def _extended(isa: str, extensions: str, **traits: Any) -> Target:
+    base = BASELINES[isa]
+    return replace(base, features=base.features.union(extensions.split()), **traits)
+
+
+NAMED_TARGETS = BASELINES | {
+    "avx2-vnni": _extended("avx2", "avxvnni"),
+    "avx512-vnni": _extended("avx512", "avx512vnni"),
+    "avx512-bf16": _extended("avx512", "avx512vnni avx512vbmi avx512bf16"),
+    "avx512-zen": _extended(
+        "avx512",
+        "avx512vnni avx512vbmi avx512bf16 sse4a",
+        splits_vectors=True,
+        has_fast_bfloat16=True,
+    ),
+    "neon-dotprod": _extended("neon", "dotprod"),
+}
+"""The other machines that a model can be compiled for."""
+
 
 @cache
 def host_targets() -> dict[str, Target]:
@@ -62,18 +86,16 @@ def _host_instruction_sets() -> list[Target]:
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
         # NEON is part of the architecture. LLVM reports neither it nor its dot product reliably.
-        neon = BASELINES["neon"]
         extensions = np.show_config(mode="dicts")["SIMD Extensions"]
         has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
-        return [replace(neon, features=neon.features | {"dotprod"}) if has_dot else neon]
+        return [NAMED_TARGETS["neon-dotprod" if has_dot else "neon"]]
     if machine not in ("x86_64", "amd64"):
         return []
-    import llvmlite.binding as llvm
-
-    present = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    family, present = cpuid.identify()
     best, *others = (target for target in BASELINES.values() if target.features <= present)
-    splits = best.isa == "avx512" and llvm.get_host_cpu_name() == "znver4"
-    fast = {"avx512bf16", "sse4a"} <= present  # Only AMD's cores have SSE4a.
+    is_amd = "sse4a" in present
+    splits = best.isa == "avx512" and is_amd and family == _ZEN_3_AND_4
+    fast = is_amd and "avx512bf16" in present
     return [replace(best, features=present, splits_vectors=splits, has_fast_bfloat16=fast), *others]
 
 

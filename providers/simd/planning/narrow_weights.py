@@ -9,10 +9,11 @@ from functools import partial
 import numpy as np
 
 from mortise.compiler.dtypes import BF16, F16, F32, FLOATS_16, U32, Array, DType
-from mortise.compiler.ir.scalar import Load
+from mortise.compiler.ir.scalar import Expr, Load
 from mortise.compiler.ir.tensor import from_weight
 from mortise.compiler.schedule.constants import constant_key, stored_element
 from mortise.compiler.schedule.steps import Step
+from mortise.compiler.sizes.symbolic import Size
 from mortise.compiler.weights import Weight
 from mortise.providers.simd.native.target import Target
 
@@ -47,9 +48,17 @@ def _replacement(weight: Weight, dtype: DType) -> Weight | None:
     if narrow is None:
         return None
     half = Weight(narrow.reshape(weight.shape))
-    weight.release(lambda: half.array().astype(F32))
-    weight.packed_element = lambda offset: stored_element(half, offset).cast(F32)
+    weight.release(partial(_widened, half))
+    weight.packed_element = partial(_widened_element, half)
     return half
+
+
+def _widened(half: Weight) -> Array:
+    return half.array().astype(F32)
+
+
+def _widened_element(half: Weight, offset: Size) -> Expr:
+    return stored_element(half, offset).cast(F32)
 
 
 def _exactly(values: Array, dtype: DType) -> Array | None:

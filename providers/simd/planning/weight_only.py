@@ -1,8 +1,8 @@
 """Packs block-quantised weights in the layout that `WeightOnlyMicroKernel` describes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,28 @@ from mortise.compiler.weights import Weight
 from mortise.providers.simd.microkernels.weight_only import WeightOnlyMicroKernel
 from mortise.providers.simd.planning.plan import SimdPlan
 
-_Readers = tuple[Callable[[], Array], Callable[[Size], Expr]]
+
+class _PackedPart(NamedTuple):
+    """Where the quantised values or the scales lie in the panels, from which they are read back."""
+
+    place: Array
+    """By panel, column, block and word."""
+    steps: Weight
+    """The whole panels, in the part's element type."""
+    start: int
+    """Its offset in a step, in such elements."""
+    columns: int
+
+    def restored(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        rows = np.ascontiguousarray(self.place).reshape(-1, *self.place.shape[2:])
+        return rows[: self.columns].view(dtype).reshape(shape)
+
+    def element(self, offset: Size) -> Expr:
+        _, nr, blocks, words = self.place.shape
+        parts = self.place.itemsize // self.steps.dtype.itemsize
+        column, block, word, part = unflatten(offset, (self.columns, blocks, words, parts))
+        within = self.start + (word * nr + column % nr) * parts + part
+        return from_weight(self.steps)[column // nr, block, within]
 
 
 def pack_weight_only(
@@ -49,22 +70,15 @@ def _pack(
         micro = replace(micro, zero_type=zeros.dtype)
     memory = plan.slabs.zeros((-(-columns // nr), blocks, micro.b_step_bytes), U8)
 
-    def fill(start: int, stop: int, dtype: DType, source: Array) -> _Readers:
-        """Fills these bytes of each step, and gives the functions that read the source back."""
+    def fill(start: int, stop: int, dtype: DType, source: Array) -> _PackedPart:
+        """Fills these bytes of each step."""
         place = memory[..., start:stop].view(dtype).reshape(len(memory), blocks, -1, nr)
         place = place.transpose(0, 3, 1, 2)
         for number, panel in enumerate(place):
             piece = np.ascontiguousarray(source[number * nr : (number + 1) * nr])
             panel[: len(piece)] = piece.view(dtype).reshape(len(piece), blocks, -1)
-        steps, size = Weight(memory.view(source.dtype)), source.itemsize
-        shape = columns, blocks, place.shape[-1], dtype.itemsize // size
-
-        def element(offset: Size) -> Expr:
-            column, block, word, part = unflatten(offset, shape)
-            within = start // size + (word * nr + column % nr) * shape[-1] + part
-            return from_weight(steps)[column // nr, block, within]
-
-        return lambda: np.ascontiguousarray(place).reshape(-1, *place.shape[2:])[:columns], element
+        steps = Weight(memory.view(source.dtype))
+        return _PackedPart(place, steps, start // source.itemsize, columns)
 
     _release(parts[0], quantised, fill(0, micro.scales_at, U32, quantised))
     _release(parts[1], scales, fill(micro.scales_at, micro.zeros_at, scales.dtype, scales))
@@ -73,13 +87,12 @@ def _pack(
     return micro, PreparedBuffer(memory)
 
 
-def _release(step: Step, values: Array, readers: _Readers) -> None:
+def _release(step: Step, values: Array, part: _PackedPart) -> None:
     """Drop the weight that `values` were, unless they were computed from it."""
     if constant := constant_key(step):
         weight = constant[0]
         dtype, shape = weight.dtype, weight.shape
-        restore, element = readers
         whole = values.nbytes == weight.nbytes and values.flags.c_contiguous
         if whole and np.may_share_memory(values, weight.array()):
-            weight.release(lambda: restore().view(dtype).reshape(shape))
-            weight.packed_element = element if values.dtype == dtype else None
+            weight.release(partial(part.restored, dtype, shape))
+            weight.packed_element = part.element if values.dtype == dtype else None

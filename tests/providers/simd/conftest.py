@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from mortise.providers.simd import provider
 from mortise.providers.simd.native.caches import Caches
 from mortise.providers.simd.native.target import host_targets
+from mortise.providers.simd.planning import planner
 from tests.harness import SIMD
 
 
@@ -24,12 +24,12 @@ def simd(request):
 @pytest.fixture
 def plans(monkeypatch):
     """The kernels of each program that gets built."""
-    built, plan_launches = [], provider.plan_launches
+    built, plan_launches = [], planner.plan_launches
 
     def recording(*arguments):
         launches = plan_launches(*arguments)
         built.append([launch.kernel for launch in launches])
         return launches
 
-    monkeypatch.setattr(provider, "plan_launches", recording)
+    monkeypatch.setattr(planner, "plan_launches", recording)
     return built

@@ -10,7 +10,7 @@ if [[ ! -e $root/ready ]]; then
     "$python" -m pip install -q --disable-pip-version-check --only-binary :all: \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         --platform manylinux_2_27_aarch64 --python-version 3.11 --target "$root/packages" \
-        cffi hypothesis llvmlite ml_dtypes numpy onnx platformdirs pytest
+        cffi hypothesis llvmlite ml_dtypes numpy onnx platformdirs pytest xxhash
     touch "$root/ready"
 fi
 qemu-aarch64 -L "$root/aarch64-conda-linux-gnu/sysroot" -E "LD_LIBRARY_PATH=$root/lib" \

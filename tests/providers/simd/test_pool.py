@@ -14,9 +14,12 @@ from numpy.testing import assert_array_equal
 
 from mortise.compiler.dtypes import I64
 from mortise.providers.simd.native import jit
-from mortise.providers.simd.native.dispatch import (
+from mortise.providers.simd.native import pool as pools
+from mortise.providers.simd.native.dispatch import MOST_TASKS, scheduler_code
+from mortise.providers.simd.native.function import NativeFunction
+from mortise.providers.simd.native.memory import address_of
+from mortise.providers.simd.native.records import (
     JUMP,
-    MOST_TASKS,
     WORKER_WORDS,
     JobAction,
     JobField,
@@ -25,9 +28,6 @@ from mortise.providers.simd.native.dispatch import (
     WakeFlag,
     WorkerField,
 )
-from mortise.providers.simd.native.function import NativeFunction
-from mortise.providers.simd.native.memory import address_of
-from mortise.providers.simd.native.pool import shared_pool
 from mortise.providers.simd.native.target import choose_target
 
 PATIENCE_S = 300
@@ -36,6 +36,10 @@ PATIENCE_S = 300
 RUNS, SLOT, STARTED, FINISHED, HELD, STALE = range(6)
 """The words of a unit: how often it ran and in which slot, its turns on the job's clock, whether
 it has to wait until the test clears that word, and what it found in its scratch."""
+
+
+def shared_pool():
+    return pools.shared_pool(scheduler_code(choose_target(None).is_x86))
 
 
 @functools.cache
@@ -73,7 +77,7 @@ class Job:
         numbers = [n for units, grain in launches for n in (units, grain, -(-units // grain))]
         self._values = np.array([0, 0, *numbers], np.int64)
         rows = [
-            [probe().address, address_of(records), 3 * n + 2, 3 * n + 3, 3 * n + 4]
+            [probe().addresses[0], address_of(records), 3 * n + 2, 3 * n + 3, 3 * n + 4]
             for n, records in enumerate(self._records)
         ]
         self._table = np.array(rows, np.int64)

@@ -1,0 +1,1 @@
+"""Stores whole sessions in files, which a later process maps and runs."""
