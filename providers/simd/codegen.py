@@ -19,26 +19,34 @@ from mortise.providers.compiled.program import StageGraph
 from mortise.providers.registry import SIMD
 from mortise.providers.simd.image import ProgramImage
 from mortise.providers.simd.iterations import CompiledLaunches
-from mortise.providers.simd.kernel import emitted
+from mortise.providers.simd.kernel import StageCode, emitted
 from mortise.providers.simd.kernels.jumps import NextIteration
 from mortise.providers.simd.kernels.task import THREADS
 from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.caches import CACHE_LINE
-from mortise.providers.simd.native.dispatch import scheduler_code
 from mortise.providers.simd.native.function import NativeFunction
-from mortise.providers.simd.native.loader import MachineCode
+from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.records import FIRST_OPERAND, LaunchField
 from mortise.providers.simd.native.target import Target
-from mortise.providers.simd.planning.plan import SimdLaunch
+from mortise.providers.simd.planning import planner
+from mortise.providers.simd.planning.plan import SimdLaunch, SimdOptions
 
 _EMPTY_ASM = re.compile(r"\t(#|//)(NO_)?APP\n")
 """The marks round the empty inline assembly that keeps values in their registers."""
 
 
-def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Target) -> ProgramImage:
+def build_image(
+    graph: StageGraph, target: Target, slabs: Slabs, options: SimdOptions, threads: int
+) -> ProgramImage:
     """It loads nothing, so the target need not be this machine."""
-    compiled = CompiledLaunches(launches, target)
+    with jit.Batch(threads) as batch:
+        code = StageCode(target, batch)
+        launches = planner.plan_launches(graph, target, slabs, options, code.prepare)
+        return _image(CompiledLaunches(launches, code), graph, code)
+
+
+def _image(compiled: CompiledLaunches, graph: StageGraph, code: StageCode) -> ProgramImage:
     launches, kernels = compiled.launches, compiled.kernels
     numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels))}
     memory = plan_memory([(*x.buffers, *x.keeps_alive) for x in launches], CACHE_LINE)
@@ -67,13 +75,13 @@ def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Targe
         elif isinstance(buffer, layout.PreparedBuffer):
             constants[place] = buffer.memory
         elif isinstance(buffer, MicroKernel):
-            microkernels[place] = _functions_of(buffer)
+            microkernels[place] = buffer
     summaries = [
         summarise(graph, number, launch.kernel, launch.buffers, launch.origins, launch.flops)
         for number, launch in enumerate(launches)
     ]
     if graph.dump:
-        _dump_code(launches, summaries, target, graph.dump)
+        _dump_code(launches, summaries, code.target, graph.dump)
     values = [0 if is_iterated(value) else value for value in table.values]
     changing = [place for place, size in enumerate(values) if not isinstance(size, int)]
     parallel_cost = total(
@@ -88,16 +96,18 @@ def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Targe
         [parallel_cost],
         *(tensor.shape for tensor in graph.outputs),
     ]
+    function = evaluator([THREADS, *graph.symbols], sizes)
+    code.finish()
     return ProgramImage(
         kernels=[kernel.code for kernel in numbers],
-        scheduler=scheduler_code(target.is_x86),
+        scheduler=code.scheduler(),
         launches=np.array(rows, np.int64).reshape(-1, len(LaunchField)),
         parameter_places=np.array(parameter_places, np.int32),
         values=np.array([wrapped(x) if isinstance(x, int) else 0 for x in values], np.int64),
         changing=np.array(changing, np.int64),
         constants=constants,
-        microkernels=microkernels,
-        sizes=evaluator([THREADS, *graph.symbols], sizes),
+        microkernels={place: code.functions_of(x) for place, x in microkernels.items()},
+        sizes=function,
         arena_slots=slice(first_arena_slot, first_arena_slot + len(memory.slot_bytes)),
         output_names=graph.output_names,
         output_dtypes=[tensor.dtype for tensor in graph.outputs],
@@ -105,11 +115,6 @@ def build_image(launches: Sequence[SimdLaunch], graph: StageGraph, target: Targe
         loop_checks=loop_checks,
         profiler=Profiler(SIMD, graph.symbols, summaries),
     )
-
-
-@cache
-def _functions_of(table: MicroKernel) -> tuple[MachineCode, ...]:
-    return tuple(map(jit.compiled, table.functions()))
 
 
 def _dump_code(

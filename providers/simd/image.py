@@ -22,7 +22,7 @@ class ProgramImage:
     """
 
     kernels: list[MachineCode]
-    scheduler: tuple[MachineCode, MachineCode]
+    scheduler: tuple[MachineCode, ...]
     launches: Array
     """Rows of `LaunchField`, where FUNCTION indexes `kernels` and PARAMETERS `parameter_places`."""
     parameter_places: Array

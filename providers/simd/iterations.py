@@ -16,16 +16,15 @@ from mortise.compiler.sizes.symbolic import (
     maximum,
     span_of,
 )
-from mortise.providers.simd.kernel import CompiledKernel, kernel_of
+from mortise.providers.simd.kernel import CompiledKernel, StageCode
 from mortise.providers.simd.kernels.jumps import NextIteration
-from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import SimdLaunch
 
 
 class CompiledLaunches:
     """A loop's last launch is completed here, since it computes the sizes of its body's kernels."""
 
-    def __init__(self, launches: Sequence[SimdLaunch], target: Target) -> None:
+    def __init__(self, launches: Sequence[SimdLaunch], code: StageCode) -> None:
         self.launches: list[SimdLaunch] = []
         self.kernels: list[CompiledKernel] = []
         self._rooms: dict[Iteration, Size] = {}
@@ -33,7 +32,8 @@ class CompiledLaunches:
             if isinstance(launch.kernel, NextIteration):
                 launch = replace(launch, kernel=self._completed(launch.kernel))
             self.launches.append(launch)
-            self.kernels.append(kernel_of(launch.kernel, target))
+            code.prepare(launch)
+            self.kernels.append(code.kernel(launch.kernel))
         _require_exact(self.kernels, ())
 
     def geometry(self, number: int) -> tuple[Size, Size, Size]:

@@ -1,17 +1,23 @@
 """From a kernel's description to its object code, and to the tasks that threads share it in."""
 
 import pickle
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 
 from mortise.compiler import cache
 from mortise.compiler.kernel.parameters import Parameter
 from mortise.compiler.release import release
 from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum
 from mortise.providers.simd.fingerprint import fingerprint
+from mortise.providers.simd.kernels.jumps import NextIteration
 from mortise.providers.simd.kernels.task import THREADS, SimdKernel, TaskBuilder
+from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native import dispatch, jit
+from mortise.providers.simd.native.function import NativeFunction
+from mortise.providers.simd.native.llvm_module import TOOLCHAIN
 from mortise.providers.simd.native.loader import MachineCode
 from mortise.providers.simd.native.target import Target
+from mortise.providers.simd.planning.plan import SimdLaunch
 
 _SHORTEST_TASK = 8_000
 """In cycles. Handing a task to another core, with its data, costs a good part of this."""
@@ -29,12 +35,19 @@ class CompiledKernel:
     scratch_bytes: Size
     exact_magnitudes: list[Size]
 
-    def __init__(self, description: SimdKernel, target: Target) -> None:
-        # Writing a kernel's source takes longer than all else in a warm start, so the cache is
-        # asked by description first.
-        key = cache.key_of(fingerprint((description, target)), release(), jit.toolchain())
-        entry = pickle.loads(cache.fetch(key, lambda: _cache_entry(emitted(description, target))))
-        self.code, self.parameters, self.scratch_bytes, self.exact_magnitudes = entry
+    def __init__(self, description: SimdKernel, target: Target, batch: jit.Batch) -> None:
+        """It has its `code` once the batch is finished."""
+        # Writing a kernel's source takes long, so the cache is asked by description first.
+        key = cache.key_of(fingerprint((description, target)), release(), TOOLCHAIN)
+        if (entry := cache.read(key)) is not None:
+            self.code, self.parameters, self.scratch_bytes, self.exact_magnitudes = pickle.loads(
+                entry
+            )
+        else:
+            task = emitted(description, target)
+            self.parameters, self.scratch_bytes = list(task.parameters), task.scratch_bytes
+            self.exact_magnitudes = task.integers.exact_magnitudes()
+            batch.add(task, partial(self._receive, key))
         self.units, cost = description.units, maximum(description.unit_cost, 1)
         self.cost = self.units * cost
         even = minimum(ceil_div(self.units, THREADS * _TASKS_PER_THREAD), _LONGEST_TASK // cost)
@@ -46,23 +59,62 @@ class CompiledKernel:
         self.grain = maximum(ceil_div(self.units, maximum(tasks, 1)), 1)
         self.tasks = ceil_div(self.units, self.grain)
 
+    def _receive(self, key: str, code: MachineCode) -> None:
+        self.code = code
+        entry = code, self.parameters, self.scratch_bytes, self.exact_magnitudes
+        cache.write(key, pickle.dumps(entry))
 
-_kernels: WeakValueDictionary[tuple[SimdKernel, Target], CompiledKernel] = WeakValueDictionary()
+
+_Table = tuple[MachineCode, ...]
+
+_tables: dict[Hashable, _Table] = {}
+"""The micro-kernels and the scheduler serve all models, so they are kept for the process."""
 
 
-def kernel_of(description: SimdKernel, target: Target) -> CompiledKernel:
-    kernel = _kernels.get((description, target))
-    if kernel is None:
-        kernel = _kernels[description, target] = CompiledKernel(description, target)
-    return kernel
+class StageCode:
+    """The functions of one stage. Each is written when it is first asked for, and compiled while
+    the next ones are planned and written."""
+
+    def __init__(self, target: Target, batch: jit.Batch) -> None:
+        self.target, self._batch = target, batch
+        self._kernels: dict[SimdKernel, CompiledKernel] = {}
+        self._unfinished: dict[Hashable, dict[int, MachineCode]] = {}
+        self._scheduler = "scheduler", target.is_x86
+        self._prepare_table(self._scheduler, partial(dispatch.functions, target.is_x86))
+
+    def prepare(self, launch: SimdLaunch) -> None:
+        if not isinstance(launch.kernel, NextIteration):  # It is completed after the planning.
+            self.kernel(launch.kernel)
+        for buffer in launch.buffers:
+            if isinstance(buffer, MicroKernel):
+                self._prepare_table(buffer, buffer.functions)
+
+    def kernel(self, description: SimdKernel) -> CompiledKernel:
+        if (kernel := self._kernels.get(description)) is None:
+            kernel = CompiledKernel(description, self.target, self._batch)
+            self._kernels[description] = kernel
+        return kernel
+
+    def finish(self) -> None:
+        """From now on the kernels have their code, and the next two methods may be called."""
+        self._batch.finish()
+        for key, codes in self._unfinished.items():
+            _tables[key] = tuple(codes[number] for number in range(len(codes)))
+
+    def functions_of(self, table: MicroKernel) -> _Table:
+        return _tables[table]
+
+    def scheduler(self) -> _Table:
+        return _tables[self._scheduler]
+
+    def _prepare_table(self, key: Hashable, write: Callable[[], Iterable[NativeFunction]]) -> None:
+        if key not in _tables and key not in self._unfinished:
+            codes = self._unfinished[key] = {}
+            for number, function in enumerate(write()):
+                self._batch.add(function, partial(codes.__setitem__, number))
 
 
 def emitted(description: SimdKernel, target: Target) -> TaskBuilder:
     task = TaskBuilder(target)
     description.emit(task)
     return task
-
-
-def _cache_entry(task: TaskBuilder) -> bytes:
-    needs = list(task.parameters), task.scratch_bytes, task.integers.exact_magnitudes()
-    return pickle.dumps((jit.compiled(task), *needs))

@@ -15,7 +15,7 @@ from mortise.compiler.lazy import LazyModule
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
-from mortise.providers.host import executable_memory_refusal
+from mortise.providers.host import executable_memory_refusal, usable_cores
 from mortise.providers.simd.native.caches import CACHE_LINE, Caches
 from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
@@ -28,10 +28,8 @@ if TYPE_CHECKING:
     from mortise.providers.compiled.program import Program, StageGraph
     from mortise.providers.simd import codegen
     from mortise.providers.simd.image import ProgramImage
-    from mortise.providers.simd.planning import planner
 else:
     codegen = LazyModule("mortise.providers.simd.codegen")
-    planner = LazyModule("mortise.providers.simd.planning.planner")
 
 
 class SimdProvider(CompilingProvider):
@@ -127,8 +125,8 @@ class SimdProvider(CompilingProvider):
 
         winograd = self.options["winograd"] == "auto"
         options = SimdOptions(self.settings.optimize, winograd, self._bfloat16)
-        launches = planner.plan_launches(graph, self.target, self._slabs, options)
-        return codegen.build_image(launches, graph, self.target)
+        threads = min(self.threads, usable_cores())
+        return codegen.build_image(graph, self.target, self._slabs, options, threads)
 
 
 def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:

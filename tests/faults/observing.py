@@ -31,14 +31,9 @@ def sources_compiled(provider, model, feeds, cache_folder):
 def builds_needed(provider, model, feeds, cache_folder, *, full_disk=False):
     """The outputs, and how many pieces of code were built because the cache lacked them."""
     gc.collect()
-    built, fetch = [], cache.fetch
-
-    def counting(key, build):
-        return fetch(key, lambda: built.append(key) or build())
-
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, MORTISE_CACHE_DIR=str(cache_folder)))
-        stack.enter_context(mock.patch.object(cache, "fetch", counting))
+        write = stack.enter_context(mock.patch.object(cache, "write", wraps=cache.write))
         if provider == registry.OPENCL:  # PoCL has a cache of its own, and so would not use ours.
             context = registry.find(provider)().context
             info = dataclasses.replace(context.info, caches_programs=False)
@@ -46,7 +41,7 @@ def builds_needed(provider, model, feeds, cache_folder, *, full_disk=False):
         if full_disk:
             stack.enter_context(mock.patch("tempfile.mkstemp", _on_full_disk(tempfile.mkstemp)))
         (outputs,) = open_and_run(provider, model, feeds)
-    return outputs, len(built)
+    return outputs, write.call_count
 
 
 def _on_full_disk(mkstemp):

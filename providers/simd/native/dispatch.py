@@ -16,14 +16,11 @@ Stealing covers for a thread that is late, slow or absent.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 from mortise.compiler.dtypes import I64
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.kernel.builder import Int, Memory, Value
-from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.function import NativeFunction
-from mortise.providers.simd.native.loader import MachineCode
 from mortise.providers.simd.native.records import (
     JUMP,
     RECORD_WORDS,
@@ -300,8 +297,7 @@ def _leave_the_wakers_cpu(k: _PoolFunction, worker: Memory) -> None:
                 affinity(PoolField.SET_AFFINITY)
 
 
-@cache
-def scheduler_code(is_x86: bool) -> tuple[MachineCode, MachineCode]:
-    """The caller's function and the workers', for any CPU of the architecture."""
+def functions(is_x86: bool) -> tuple[NativeFunction, NativeFunction]:
+    """The caller's and the workers', for any CPU of the architecture."""
     target = BASELINES["sse" if is_x86 else "neon"]
-    return jit.compiled(caller_function(target)), jit.compiled(worker_function(target))
+    return caller_function(target), worker_function(target)

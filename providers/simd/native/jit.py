@@ -1,42 +1,126 @@
-"""From a function's instructions to machine code, through the disk cache."""
+"""From functions' instructions to machine code, through the disk cache and on several cores."""
 
-from functools import cache
-from typing import Any
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
-import llvmlite
-import llvmlite.binding as llvm
-
-from mortise.compiler import cache as disk
+from mortise.compiler import cache, progress
 from mortise.compiler.kernel.llvm import render
 from mortise.providers.run_state import raise_if_cancelled
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.linker import link
+from mortise.providers.simd.native.llvm_module import TOOLCHAIN, LlvmModule, triple
 from mortise.providers.simd.native.loader import Code, MachineCode
-from mortise.providers.simd.native.target import Target
 
-_RECIPE = "1"
-"""Part of the cache key: change it with the passes in `_optimised`."""
+_MOST_HELPERS = 6
+"""Python cannot write kernels for more."""
+
+Receiver = Callable[[MachineCode], object]
+
+
+class _Job(NamedTuple):
+    key: str
+    module: LlvmModule
+
+
+class Batch:
+    """LLVM compiles on other threads, while this one goes on to write the next functions.
+
+    Those threads do nothing else, because each return to Python has to wait for the GIL.
+    """
+
+    def __init__(self, threads: int = 1) -> None:
+        self._most_helpers = min(threads - 1, _MOST_HELPERS)
+        self._helpers: list[threading.Thread] = []
+        self._waiting: deque[_Job] = deque()
+        self._compiled: deque[_Job] = deque()
+        self._receivers: dict[str, list[Receiver]] = {}
+        self._count = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._waiting.clear()
+        for helper in self._helpers:
+            helper.join()
+
+    def add(self, function: NativeFunction, receiver: Receiver) -> None:
+        """The receiver is called on this thread, at the latest by `finish`."""
+        raise_if_cancelled()
+        target, source = function.target, source_of(function)
+        key = cache.key_of(source, triple(target), target.feature_list, TOOLCHAIN)
+        if key in self._receivers:
+            self._receivers[key].append(receiver)
+        elif (known := cache.read(key)) is not None:
+            receiver(link(known))
+        else:
+            self._waiting.append(_Job(key, LlvmModule(source, target)))
+            self._receivers[key], self._count = [receiver], self._count + 1
+            self._start_helper()
+        self._deliver()
+
+    def finish(self) -> None:
+        while self._compile_next():
+            self._deliver()
+            raise_if_cancelled()
+        for helper in self._helpers:
+            helper.join()
+        self._deliver()
+        assert not self._receivers, "a thread of the compiler has failed"
+
+    def _start_helper(self) -> None:
+        self._helpers = [helper for helper in self._helpers if helper.is_alive()]
+        if len(self._helpers) < self._most_helpers:
+            helper = threading.Thread(target=self._help, name="mortise-llvm")
+            with contextlib.suppress(RuntimeError):  # No thread can be had, so this one compiles.
+                helper.start()
+                self._helpers.append(helper)
+        if not self._helpers:
+            self._compile_next()
+
+    def _help(self) -> None:
+        while self._compile_next():
+            pass
+
+    def _compile_next(self) -> bool:
+        try:
+            job = self._waiting.popleft()
+        except IndexError:
+            return False
+        job.module.compile()
+        self._compiled.append(job)
+        return True
+
+    def _deliver(self) -> None:
+        while self._compiled:
+            key, module = self._compiled.popleft()
+            cache.write(key, elf := module.take_output())
+            code = link(elf)
+            for receiver in self._receivers.pop(key):
+                receiver(code)
+        progress.report("compiling kernel", self._count - len(self._receivers), self._count)
+
+
+def compiled(function: NativeFunction) -> MachineCode:
+    found: list[MachineCode] = []
+    with Batch() as batch:
+        batch.add(function, found.append)
+        batch.finish()
+    return found[0]
 
 
 def load(function: NativeFunction) -> Code:
     return Code([compiled(function)])
 
 
-def compiled(function: NativeFunction) -> MachineCode:
-    raise_if_cancelled()
-    target, source = function.target, source_of(function)
-    key = disk.key_of(source, _triple(target), target.feature_list, toolchain())
-    return link(disk.fetch(key, lambda: _machine(target).emit_object(_optimised(source, target))))
-
-
-def toolchain() -> str:
-    return f"{llvmlite.__version__} {_RECIPE}"
-
-
 def assembly(function: NativeFunction) -> str:
     """The function as the target's assembly language. The target need not be this machine."""
-    module = _optimised(source_of(function), function.target)
-    return str(_machine(function.target).emit_assembly(module))
+    module = LlvmModule(source_of(function), function.target)
+    module.compile(assembly=True)
+    return module.take_output().decode()
 
 
 def source_of(function: NativeFunction) -> str:
@@ -44,39 +128,3 @@ def source_of(function: NativeFunction) -> str:
     # Without the widths, LLVM splits 512-bit vectors on CPUs for which it prefers 256.
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     return render(function, f'"target-cpu"="{function.target.cpu}" {widths}')
-
-
-def _triple(target: Target) -> str:
-    """Our linker reads ELF, whatever the system."""
-    return f"{'x86_64' if target.is_x86 else 'aarch64'}-unknown-unknown-elf"
-
-
-@cache
-def _machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    # macOS and Windows keep that register for themselves.
-    features = target.feature_list + ",+reserve-x18" * (not target.is_x86)
-    return llvm.Target.from_triple(_triple(target)).create_target_machine(
-        target.cpu, features, opt=2, reloc="pic", codemodel="small"
-    )
-
-
-def _optimised(source: str, target: Target) -> Any:
-    machine = _machine(target)
-    module = llvm.parse_assembly(source, llvm.create_context())  # The global one only grows.
-    for declared in module.functions:  # LLVM gives attributes to each intrinsic that it knows.
-        if declared.name.startswith("llvm.") and not any(declared.attributes):
-            raise ValueError(f"LLVM has no intrinsic named {declared.name}")
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    # Kernels are vectorised and unrolled by hand.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = False
-    tuning.loop_unrolling = tuning.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    manager = passes.getModulePassManager()
-    manager.run(module, passes)
-    # llvmlite's own `close` reaches a base class that frees nothing, and 60 KB would be lost.
-    llvm.newpassmanagers.NewPassManager._dispose(manager)
-    manager.detach()
-    return module

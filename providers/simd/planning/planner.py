@@ -30,10 +30,15 @@ from mortise.providers.simd.planning.regions import RegionPlanner
 
 
 def plan_launches(
-    graph: StageGraph, target: Target, slabs: Slabs, options: SimdOptions
+    graph: StageGraph,
+    target: Target,
+    slabs: Slabs,
+    options: SimdOptions,
+    prepare: Callable[[SimdLaunch], None],
 ) -> list[SimdLaunch]:
+    """`prepare` is told of launches as they are planned, so that their compilation can begin."""
     pack = partial(pack_weights, SimdPlan(Layout(StageIR([])), target, slabs, options))
-    planner = _Planner(graph, replace(_pass_options(target, options), pack_weights=pack))
+    planner = _Planner(graph, replace(_pass_options(target, options), pack_weights=pack), prepare)
     ir = run_passes(graph.outputs, planner.options, graph.dump)
     plan = SimdPlan(Layout(ir, graph.output_parent_shapes), target, slabs, options)
     planner.plan_steps(plan, without_final_reshapes(ir, plan.layout))
@@ -44,6 +49,7 @@ def plan_launches(
 class _Planner:
     graph: StageGraph
     options: PassOptions
+    prepare: Callable[[SimdLaunch], None]
 
     def _run_passes(self, body: Body) -> StageIR:
         return run_passes(body.outputs, self.options, self.graph.dump.new_subfolder("body"))
@@ -60,6 +66,7 @@ class _Planner:
             plan.target.lanes, 1, plan.compute, launch_routine, best_instruction(plan.target, U8)
         )
         for work in ir.steps:
+            first = len(plan.launches)
             with plan.only_if(has_work(work)):
                 match work:
                     case Step(anchor=None):
@@ -84,6 +91,8 @@ class _Planner:
                         plan.launch(kernel, work.step.all_origins, work.flops)
                     case _:
                         raise TypeError(f"no schedule for {type(work).__name__}")
+            for launch in plan.launches[first:]:
+                self.prepare(launch)
 
 
 def _pass_options(target: Target, options: SimdOptions) -> PassOptions:

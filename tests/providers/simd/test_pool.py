@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 from mortise.compiler.dtypes import I64
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native import pool as pools
-from mortise.providers.simd.native.dispatch import MOST_TASKS, scheduler_code
+from mortise.providers.simd.native.dispatch import MOST_TASKS, functions
 from mortise.providers.simd.native.function import NativeFunction
 from mortise.providers.simd.native.memory import address_of
 from mortise.providers.simd.native.records import (
@@ -38,8 +38,9 @@ RUNS, SLOT, STARTED, FINISHED, HELD, STALE = range(6)
 it has to wait until the test clears that word, and what it found in its scratch."""
 
 
+@functools.cache
 def shared_pool():
-    return pools.shared_pool(scheduler_code(choose_target(None).is_x86))
+    return pools.shared_pool(list(map(jit.compiled, functions(choose_target(None).is_x86))))
 
 
 @functools.cache
