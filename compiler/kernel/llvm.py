@@ -1,6 +1,7 @@
 """Prints a kernel as LLVM IR. All names are numbers, so no text from a model can get in."""
 
 import struct
+from functools import cache
 from typing import Any
 
 from mortise.compiler.dtypes import BF16, BOOL, F32, F64, FLOATS, DType, Number
@@ -44,6 +45,7 @@ def _kind(dtype: DType) -> int:
     return 0 if dtype in FLOATS else 1 if dtype.kind == "i" else 2
 
 
+@cache
 def _element(dtype: DType) -> str:
     if dtype in FLOATS:
         return {BF16: "bfloat", F32: "float", F64: "double"}[dtype]
@@ -55,7 +57,12 @@ def _vector(element: str, lanes: int) -> str:
 
 
 def _type(x: Value | Variable | Memory) -> str:
-    return "ptr" if isinstance(x, Memory) else _vector(_element(x.dtype), x.lanes)
+    return "ptr" if isinstance(x, Memory) else _vector_of(x.dtype, x.lanes)
+
+
+@cache
+def _vector_of(dtype: DType, lanes: int) -> str:
+    return _vector(_element(dtype), lanes)
 
 
 def _suffix(x: Value) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from mortise.compiler.dtypes import DType
 from mortise.compiler.ir.scalar import Expr, Load, RangeCheck, Read, Rewriter, checked
 from mortise.compiler.ir.tensor import Constant, Input, Tensor
+from mortise.compiler.schedule.starts import Starts
 from mortise.compiler.schedule.steps import StageIR, Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape, dense_strides, flatten
@@ -154,6 +155,7 @@ class Binding:
     def __init__(self, layout: Layout) -> None:
         self.buffers: list[Buffer] = []
         self.check_messages: list[str] = []
+        self.starts = Starts()
         self._layout = layout
         self._rewrite = Rewriter(visit=self._visit)
 
@@ -174,7 +176,8 @@ class Binding:
     def element(self, tensor: Tensor, position: Sequence[Size]) -> Read:
         """A stored tensor's element, as a read. Kernels also use it as the place to write."""
         buffer = self._layout.place(tensor).buffer
-        return self.read(buffer, tensor.dtype, self._layout.offset(tensor, position))
+        offset = self.starts.relative(self.slot(buffer), self._layout.offset(tensor, position))
+        return self.read(buffer, tensor.dtype, offset)
 
     def _visit(self, expr: Expr) -> Expr:
         if isinstance(expr, Load):

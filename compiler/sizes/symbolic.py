@@ -181,6 +181,15 @@ class Iteration(MaybeZero):
         return f"n{self.operands[0]}"
 
 
+class Start(MaybeZero):
+    """Stands in a kernel for where its n-th buffer is used. Each launch has a value of its own."""
+
+    kind = 9
+
+    def __repr__(self) -> str:
+        return f"b{self.operands[0]}"
+
+
 class Index(Atom):
     """`Index(number, extent)`: a loop variable from 0 to `extent - 1`."""
 

@@ -3,62 +3,119 @@
 import json
 import os
 import pickle
+import shutil
+import statistics
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from models import catalog
 from models.benchmark import first_result
 from models.benchmark.runtimes import Contender
-from models.benchmark.tables import Table
+from models.benchmark.tables import Cell, Table
 from models.benchmark.track import Track
 from mortise.cli.shared.display import say
+
+_ROUNDS = 3
+_MODES = ("warm", "shipped", "background", "cold")
+
+
+class _Start(NamedTuple):
+    seconds: float
+    peak_mb: int
+    private_mb: int
+
+
+class _Failed(Exception):
+    pass
 
 
 def start_up(track: Track) -> Table:
     table = Table(
         "Start-up and memory",
-        "Seconds from the start of a process to its first result, with an empty (cold) and a "
-        "filled (warm) code cache. Memory is the process's peak resident set over two runs, in the "
-        "worse of the two cases.",
+        "The time from the start of a process to its first result, as a multiple of onnxruntime's, "
+        "so less is better. *Warm* has the session in the cache. The others have an empty cache: "
+        "*shipped* with a file from `compile_model`, and *background* with "
+        f"`session.compile_in_background`. Cold is one start, and the rest are medians of {_ROUNDS} "
+        "in turns. Memory is that of a warm process after two runs: its peak resident set, and "
+        "the private part that each further worker would add.",
     )
-    # A model with several workloads is measured on its last and largest.
-    chosen = {catalog.WORKLOADS[n].model: n for n in track.workloads("fp32", "int8", "decoder")}
-    for name in chosen.values():
+    # A model with several workloads is measured on its last, leaving out its variations.
+    groups = dict.fromkeys(["other", *(x.group for x in catalog.WORKLOADS.values())])
+    chosen = {catalog.WORKLOADS[n].model: n for group in groups for n in track.workloads(group)}
+    for name in sorted(chosen.values(), key=list(catalog.WORKLOADS).index):
         say(f"  {name}", err=True)
-        contenders = (track.peers()[0], track.ours, track.ours)
-        peer, cold, warm = (_measure(track, contender, name) for contender in contenders)
-        if peer and cold and warm:
-            memory = max(cold[1], warm[1])
-            table.rows.append(
-                {
-                    "workload": name,
-                    "cold s": cold[0],
-                    "warm s": warm[0],
-                    "onnxruntime s": peer[0],
-                    "warm, more s": warm[0] - peer[0],
-                    "Mortise MB": round(memory / 1e6),
-                    "onnxruntime MB": round(peer[1] / 1e6),
-                    "more MB": round((memory - peer[1]) / 1e6),
-                }
-            )
+        try:
+            table.rows.append(_row(track, name))
+        except _Failed:
+            continue
+        finally:
+            shutil.rmtree(track.folder / name, ignore_errors=True)
+    for mode in _MODES if table.rows else ():
+        ratios = {row["workload"]: x for row in table.rows if isinstance(x := row[mode], float)}
+        worst = max(ratios, key=ratios.__getitem__)
+        table.findings.append(
+            f"{mode.capitalize()}: geometric mean {statistics.geometric_mean(ratios.values()):.2f} "
+            f"over {len(ratios)}, highest {ratios[worst]:.2f} ({worst})."
+        )
     return table
 
 
-def _measure(track: Track, contender: Contender, name: str) -> tuple[float, int] | None:
+def _row(track: Track, name: str) -> dict[str, Cell]:
+    folder, ours, peer = track.folder / name, track.ours, track.peers()[0]
+    (shipped := folder / "shipped").mkdir(parents=True)
     workload = catalog.WORKLOADS[name]
-    order = pickle.dumps((contender, catalog.fetch(workload.model), workload.feeds()))
-    start = time.time()
+    model, feeds = catalog.fetch(workload.model), workload.feeds()
+
+    def start(
+        who: Contender, *, is_warm: bool = False, output: Path | None = None, **more: str
+    ) -> _Start:
+        cache = folder / ("warm" if is_warm else "empty")
+        variables = {**os.environ, "MORTISE_CACHE_DIR": str(cache), **more}
+        for unusual in ("PYTHONDONTWRITEBYTECODE", "MORTISE_CACHE_SESSIONS", "MORTISE_VERIFY"):
+            variables.pop(unusual, None)  # An installed package has its bytecode.
+        try:
+            return _measure(pickle.dumps((who, model, feeds, output)), variables)
+        except subprocess.CalledProcessError as error:
+            track.note(who, name, error.stderr.decode() or f"status {error.returncode}")
+            raise _Failed from None
+        finally:
+            shutil.rmtree(folder / "empty", ignore_errors=True)
+
+    start(peer)  # It brings the model into the system's cache of files.
+    found = {mode: list[_Start]() for mode in (*_MODES, "peer")}
+    found["cold"].append(start(ours, is_warm=True))
+    start(ours, is_warm=True, output=shipped / "model.mortise")
+    for _ in range(_ROUNDS):
+        found["peer"].append(start(peer))
+        found["warm"].append(start(ours, is_warm=True))
+        found["shipped"].append(start(ours, MORTISE_COMPILED_DIR=str(shipped)))
+        lenient = replace(ours, may_fall_back=True)
+        found["background"].append(start(lenient, MORTISE_COMPILE_IN_BACKGROUND="1"))
+    seconds = {mode: statistics.median(x.seconds for x in each) for mode, each in found.items()}
+    return {
+        "workload": name,
+        "onnxruntime s": seconds["peer"],
+        **{mode: seconds[mode] / seconds["peer"] for mode in _MODES},
+        "cold s": seconds["cold"],
+        "peak MB": max(x.peak_mb for x in found["warm"]),
+        "onnxruntime's peak MB": min(x.peak_mb for x in found["peer"]),
+        "private MB": max(x.private_mb for x in found["warm"]),
+    }
+
+
+def _measure(order: bytes, variables: dict[str, str]) -> _Start:
+    began = time.time()
     process = subprocess.run(
         [sys.executable, "-m", first_result.__name__],
         input=order,
         capture_output=True,
+        check=True,
         cwd=Path(catalog.__file__).parents[1],
-        env={**os.environ, "MORTISE_CACHE_DIR": str(track.folder / name)},
+        env=variables,
     )
-    if process.returncode:
-        track.note(contender, name, process.stderr.decode() or f"status {process.returncode}")
-        return None
-    finished, peak = json.loads(process.stdout)
-    return finished - start, peak
+    finished, peak, private = json.loads(process.stdout)
+    return _Start(finished - began, round(peak / 1e6), round(private / 1e6))

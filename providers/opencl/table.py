@@ -15,6 +15,7 @@ from mortise.compiler.deferred import state_of
 from mortise.compiler.dtypes import Array
 from mortise.compiler.kernel.opencl import render
 from mortise.compiler.kernel.parameters import ValueTable
+from mortise.compiler.schedule.starts import resolved
 from mortise.compiler.sizes.bounds import wrapped
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.compiler.sizes.symbolic import Size, product
@@ -101,6 +102,7 @@ class LaunchTable:
         self._names: dict[str, str] = {}
         self._kernels: list[_RenderedKernel] = []
         self._places: list[int] = []
+        self.exact_magnitudes: dict[Size, None] = {}
         self._choices = [
             [(self._conditions(op, rule), self._entries(op, way)) for rule, way in ways]
             for op, ways in ops.items()
@@ -111,7 +113,16 @@ class LaunchTable:
 
     def __getstate__(self) -> dict[str, Any]:
         """Enough to run, but not to make another table."""
-        planning = ("buffers", "summaries", "program", "_graph", "_ops", "_values", "_kernels")
+        planning = (
+            "buffers",
+            "summaries",
+            "program",
+            "_graph",
+            "_ops",
+            "_values",
+            "_kernels",
+            "exact_magnitudes",
+        )
         binary = self.program.binary(self.context) if "program" in vars(self) else self._binary
         return state_of(self, without=planning) | {"_binary": binary}
 
@@ -130,7 +141,12 @@ class LaunchTable:
         progress.report("writing kernel", number, self._launch_count)
         place = self._values.place
         group_size = launch.kernel.config.group
-        places = self._values.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
+        parameters = resolved(kernel.parameters, launch.starts)
+        magnitudes = resolved(kernel.magnitudes, launch.starts)
+        self.exact_magnitudes.update(
+            dict.fromkeys(resolved(kernel.exact_magnitudes, launch.starts))
+        )
+        places = self._values.add_launch(parameters, launch.buffers, launch.check_messages)
         entry = TableEntry(
             number,
             self._names.setdefault(kernel.source, f"k{len(self._names)}"),
@@ -141,7 +157,7 @@ class LaunchTable:
                 place(kernel.groups * op.is_needed),
                 place(kernel.group_cost // COST_UNIT + 1),
             ),
-            index_bounds=[*places, *map(place, (kernel.groups * group_size, *kernel.magnitudes))],
+            index_bounds=[*places, *map(place, (kernel.groups * group_size, *magnitudes))],
         )
         self._kernels.append(kernel)
         self._places += places
@@ -150,10 +166,6 @@ class LaunchTable:
         for position, buffer in enumerate(entry.arguments):
             self.users[buffer].append((entry, position))
         return entry
-
-    @property
-    def exact_magnitudes(self) -> list[Size]:
-        return [bound for one in dict.fromkeys(self._kernels) for bound in one.exact_magnitudes]
 
     def _named(self, source: str) -> str:
         return source.replace(_PLACEHOLDER, self._names[source])

@@ -48,7 +48,8 @@ def build_image(
 
 def _image(compiled: CompiledLaunches, graph: StageGraph, code: StageCode) -> ProgramImage:
     launches, kernels = compiled.launches, compiled.kernels
-    numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels))}
+    distinct = {launch.kernel: kernel for launch, kernel in zip(launches, kernels, strict=True)}
+    numbers = {description: number for number, description in enumerate(distinct)}
     memory = plan_memory([(*x.buffers, *x.keeps_alive) for x in launches], CACHE_LINE)
     operands: list[layout.Buffer] = [*map(layout.InputBuffer, range(len(graph.inputs)))]
     operands += map(layout.OutputBuffer, range(len(graph.outputs)))
@@ -64,7 +65,7 @@ def _image(compiled: CompiledLaunches, graph: StageGraph, code: StageCode) -> Pr
         if isinstance(launch.kernel, NextIteration):
             loop_checks.append(len(table.check_messages) + launch.kernel.first_check)
         geometry = map(table.place, compiled.geometry(number))
-        rows.append([numbers[kernel], len(parameter_places), *geometry])
+        rows.append([numbers[launch.kernel], len(parameter_places), *geometry])
         own = table.add_launch(kernel.parameters, launch.buffers, launch.check_messages)
         parameter_places += own
 
@@ -92,14 +93,14 @@ def _image(compiled: CompiledLaunches, graph: StageGraph, code: StageCode) -> Pr
     sizes = [
         [values[place] for place in changing],
         [round_up(compiled.largest(n), CACHE_LINE) for n in memory.slot_bytes],
-        [0, *(round_up(compiled.largest(x.scratch_bytes), CACHE_LINE) for x in numbers)],
+        [0, *(round_up(compiled.largest(x.scratch_bytes), CACHE_LINE) for x in distinct.values())],
         [parallel_cost],
         *(tensor.shape for tensor in graph.outputs),
     ]
     function = evaluator([THREADS, *graph.symbols], sizes)
     code.finish()
     return ProgramImage(
-        kernels=[kernel.code for kernel in numbers],
+        kernels=[kernel.code for kernel in distinct.values()],
         scheduler=code.scheduler(),
         launches=np.array(rows, np.int64).reshape(-1, len(LaunchField)),
         parameter_places=np.array(parameter_places, np.int32),

@@ -33,7 +33,7 @@ class CompiledLaunches:
                 launch = replace(launch, kernel=self._completed(launch.kernel))
             self.launches.append(launch)
             code.prepare(launch)
-            self.kernels.append(code.kernel(launch.kernel))
+            self.kernels.append(code.kernel(launch.kernel).at(launch.starts))
         _require_exact(self.kernels, ())
 
     def geometry(self, number: int) -> tuple[Size, Size, Size]:

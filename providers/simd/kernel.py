@@ -1,12 +1,15 @@
 """From a kernel's description to its object code, and to the tasks that threads share it in."""
 
+import copy
 import pickle
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
+from typing import Self
 
 from mortise.compiler import cache
 from mortise.compiler.kernel.parameters import Parameter
 from mortise.compiler.release import release
+from mortise.compiler.schedule.starts import resolved
 from mortise.compiler.sizes.symbolic import Size, ceil_div, maximum, minimum
 from mortise.providers.simd.fingerprint import fingerprint
 from mortise.providers.simd.kernels.jumps import NextIteration
@@ -30,19 +33,17 @@ _TASKS_PER_THREAD = 16
 class CompiledKernel:
     """Plain data, which does not refer to the description that it was made from."""
 
-    code: MachineCode
     parameters: list[Parameter]
     scratch_bytes: Size
     exact_magnitudes: list[Size]
 
     def __init__(self, description: SimdKernel, target: Target, batch: jit.Batch) -> None:
-        """It has its `code` once the batch is finished."""
+        self._code: list[MachineCode] = []
         # Writing a kernel's source takes long, so the cache is asked by description first.
         key = cache.key_of(fingerprint((description, target)), release(), TOOLCHAIN)
         if (entry := cache.read(key)) is not None:
-            self.code, self.parameters, self.scratch_bytes, self.exact_magnitudes = pickle.loads(
-                entry
-            )
+            code, self.parameters, self.scratch_bytes, self.exact_magnitudes = pickle.loads(entry)
+            self._code.append(code)
         else:
             task = emitted(description, target)
             self.parameters, self.scratch_bytes = list(task.parameters), task.scratch_bytes
@@ -59,8 +60,20 @@ class CompiledKernel:
         self.grain = maximum(ceil_div(self.units, maximum(tasks, 1)), 1)
         self.tasks = ceil_div(self.units, self.grain)
 
+    @property
+    def code(self) -> MachineCode:
+        """It is there once the batch is finished."""
+        return self._code[0]
+
+    def at(self, starts: Mapping[Size, Size]) -> Self:
+        """The kernel with the parameters of one launch."""
+        own = copy.copy(self) if starts else self
+        own.parameters = resolved(self.parameters, starts)
+        own.exact_magnitudes = resolved(self.exact_magnitudes, starts)
+        return own
+
     def _receive(self, key: str, code: MachineCode) -> None:
-        self.code = code
+        self._code.append(code)
         entry = code, self.parameters, self.scratch_bytes, self.exact_magnitudes
         cache.write(key, pickle.dumps(entry))
 

@@ -76,7 +76,7 @@ class SimdProvider(CompilingProvider):
         super().__init__(options, settings)
         self.target = self._chosen_target()
         self._bfloat16 = self.options["precision"] == "bf16"
-        if self._bfloat16 and "avx512bf16" not in self.target.features:
+        if self._bfloat16 and not _multiplies_bfloat16(self.target):
             self._bfloat16 = False
             lack = "precision=bf16 needs the avx512 instruction set with its BF16 extension"
             warnings.warn(f"{lack}; computing in fp32", stacklevel=2)
@@ -127,6 +127,13 @@ class SimdProvider(CompilingProvider):
         options = SimdOptions(self.settings.optimize, winograd, self._bfloat16)
         threads = min(self.threads, usable_cores())
         return codegen.build_image(graph, self.target, self._slabs, options, threads)
+
+
+def _multiplies_bfloat16(target: Target) -> bool:
+    from mortise.compiler.dtypes import BF16
+    from mortise.providers.simd.microkernels.instructions import instructions_for
+
+    return bool(instructions_for(target, BF16))
 
 
 def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:

@@ -50,6 +50,6 @@ def test_a_wrong_example_is_told_what_it_may_have(example):
 
 def test_an_error_names_the_inputs_that_were_made_up():
     session = open_session(SIMD, text_model("(float[n] x) => (y) { y = Reshape(x, to) }", to=[7]))
-    with pytest.raises(mortise.InvalidArgument, match=r"reshape.*made up \{'x': \[64\]\}"):
+    with pytest.raises(mortise.InvalidArgument, match=r"reshape.*\{'x': \[64\]\} was made up"):
         session.warm_up()
     session.warm_up({"n": 7})

@@ -77,7 +77,7 @@ def test_a_race_rewrites_its_own_sections_of_a_page(tmp_path):
     assert all(
         speed["rows"][0][f"{name} ms"] > 0 for name in ("Mortise", "onnxruntime", "OpenVINO")
     )
-    assert [row["more MB"] <= 250 for row in start_up["rows"]] == [True, True]
+    assert [row["private MB"] < 40 for row in start_up["rows"]] == [True, True]
     text = page.read_text()
     assert ("stale" in text, "kept" in text, "| silero-vad |" in text) == (False, True, True)
     assert "silero-vad" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()

@@ -14,7 +14,7 @@ from mortise.compiler.ir.tensor import ancestry
 from mortise.providers import lowering
 from mortise.providers.compiled import compiling, control_flow, trace
 from mortise.providers.simd.provider import SimdProvider
-from mortise.runtime import recovery
+from mortise.runtime.partitioning import reassignment
 from tests.harness import OPENCL, SIMD, open_session, seeded, text_model
 from tests.harness.places import HOST, everywhere, run_bound, toy_provider
 
@@ -61,8 +61,10 @@ def fail_on(monkeypatch):
 
 @pytest.fixture
 def replans(monkeypatch):
-    seen, reassign = [], recovery.reassign
-    monkeypatch.setattr(recovery, "reassign", lambda *given: seen.append(None) or reassign(*given))
+    seen, reassign = [], reassignment.reassign
+    monkeypatch.setattr(
+        reassignment, "reassign", lambda *given: seen.append(None) or reassign(*given)
+    )
     return seen
 
 

@@ -22,6 +22,7 @@ class OpenCLLaunch:
     dtypes: Mapping[int, DType]
     looks_up: bool
     """Whether data decides where it reads."""
+    starts: Mapping[Size, Size]
 
 
 class DeviceLayout(Layout):
@@ -82,7 +83,15 @@ class DeviceBinding(Binding):
     def launch(self, kernel: OpenCLKernel) -> OpenCLLaunch:
         buffers, narrow = list(self.buffers), self._device_layout.fp16_buffers
         slots = frozenset(n for n, buffer in enumerate(buffers) if buffer in narrow)
-        return OpenCLLaunch(kernel, buffers, slots, self.check_messages, self.dtypes, self.looks_up)
+        return OpenCLLaunch(
+            kernel,
+            buffers,
+            slots,
+            self.check_messages,
+            self.dtypes,
+            self.looks_up,
+            self.starts.values,
+        )
 
     def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Read:
         self.dtypes[self.slot(buffer)] = dtype

@@ -1,8 +1,8 @@
 """A plan under construction: the launches so far, and where their tensors lie."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule.layout import Binding, Buffer, Layout
@@ -32,6 +32,7 @@ class SimdLaunch:
     """Roughly how often the loops around it run it."""
     keeps_alive: Sequence[Buffer] = ()
     """Buffers that it does not touch, but that no other may share memory with at this point."""
+    starts: Mapping[Size, Size] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class SimdPlan(LaunchPlan):
         bind = Binding(self.layout)
         kernel = describe(bind)
         names = tuple(dict.fromkeys(origins))
-        self.launches.append(SimdLaunch(kernel, bind.buffers, bind.check_messages, names, flops))
+        self.launches.append(
+            SimdLaunch(
+                kernel, bind.buffers, bind.check_messages, names, flops, starts=bind.starts.values
+            )
+        )
 
     @contextmanager
     def only_if(self, flag: Size) -> Iterator[None]:
@@ -72,5 +77,9 @@ class SimdPlan(LaunchPlan):
         origins, lanes = tuple(dict.fromkeys(step.origins)), self.target.lanes
         for nest in split_reductions(whole, bind):
             kernel = BlockTranspose.of(nest, lanes) or VectorLoops(nest, lanes)
-            self.launches.append(SimdLaunch(kernel, bind.buffers, bind.check_messages, origins))
+            self.launches.append(
+                SimdLaunch(
+                    kernel, bind.buffers, bind.check_messages, origins, starts=bind.starts.values
+                )
+            )
         return step.output

@@ -75,7 +75,14 @@ class RegionPlanner:
         plan.launches += (replace(x, repeats=x.repeats * form.room) for x in body.launches)
         messages = [*bind.check_messages, form.name, form.name]
         plan.launches += [
-            SimdLaunch(end, bind.buffers, messages, step.origins, keeps_alive=lasting)
+            SimdLaunch(
+                end,
+                bind.buffers,
+                messages,
+                step.origins,
+                keeps_alive=lasting,
+                starts=bind.starts.values,
+            )
         ]
 
     def _planned(self, ir: StageIR, layout: Layout) -> SimdPlan:

@@ -30,6 +30,9 @@ _MOST_TAPS = 256
 _FRACTIONS = 256
 """Multiples of 1/256, as in a binomial blur, give exact sums just as whole numbers do."""
 
+_SMALL_PRODUCT = 200_000
+"""A product of so many terms stays in cache, and wakes no thread of the BLAS."""
+
 
 def suits_transforms(weights: Array) -> bool:
     """Whether `[groups, *window, channels, filters]` may be transformed.
@@ -108,5 +111,13 @@ def transformed_weights(weights: Array, axes: Sequence[PatchAxis]) -> Array:
         matrix = np.kron(matrix, own)
     points, _, taps = matrix.shape
     groups, filters = weights.shape[0], weights.shape[-1]
-    result: Array = matrix.reshape(-1, taps).astype(F32) @ weights.reshape(groups, taps, -1)
+    shares, sources = matrix.reshape(-1, taps), weights.reshape(groups, taps, -1)
+    result, step = (
+        np.empty((groups, len(shares), sources.shape[-1]), F32),
+        _SMALL_PRODUCT // matrix.size + 1,
+    )
+    # In float64, the rounded result does not depend on the order in which this CPU's BLAS adds.
+    for group, first in itertools.product(range(groups), range(0, sources.shape[-1], step)):
+        columns = slice(first, first + step)
+        result[group, :, columns] = shares @ sources[group, :, columns].astype(np.float64)
     return result.reshape(groups, points, -1, filters)

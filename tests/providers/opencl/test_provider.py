@@ -45,7 +45,7 @@ def sources(monkeypatch):
     monkeypatch.setattr(
         table,
         "build",
-        lambda c, kernels: found.append("".join(kernels)) or programs.build(c, kernels),
+        lambda c, kernels, _: found.append("".join(kernels)) or programs.build(c, kernels),
     )
     return found
 
@@ -140,7 +140,9 @@ def test_binaries_come_from_the_cache_and_a_bad_one_is_rebuilt(tmp_path, monkeyp
 
 
 def test_a_build_failure_hands_the_nodes_on(monkeypatch, capfd):
-    monkeypatch.setattr(table, "build", lambda c, kernels: programs.build(c, [*kernels, "broken"]))
+    monkeypatch.setattr(
+        table, "build", lambda c, kernels, _: programs.build(c, [*kernels, "broken"])
+    )
     case = node_case("Neg", seeded(3))
     with pytest.raises(mortise.DeviceFault, match="could not build"):
         run(OPENCL, case)
