@@ -45,7 +45,7 @@ def compile_for(provider: Provider, graph: Graph) -> Executable:
 
 class _Accommodated(Executable):
     def __init__(self, provider: Provider, graph: Graph) -> None:
-        can = provider.capabilities
+        can, self._arguments = provider.capabilities, (provider, graph)
         self._constants = []
         if can.constants_as_inputs:
             self._constants = [weight.array() for weight in graph.constants.values()]
@@ -56,6 +56,9 @@ class _Accommodated(Executable):
         if not can.async_execution:
             self.turn = threading.Lock()
             _taking_turns.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Accommodated, self._arguments
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         inputs = [*inputs, *self._constants]

@@ -52,12 +52,9 @@ class _Evaluator(Executable):
         opsets = {node.domain: node.opset for node in graph.all_nodes()}
         for opset in model.opset_import:
             opset.version = opsets.get(opset.domain, opset.version)
-        self._graph, self._inputs = graph, graph.inputs
+        self._inputs = graph.inputs
         self._types = [graph.types[name] for name in graph.outputs]
         self._evaluator = ReferenceEvaluator(model, new_ops=operators_for(graph))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Evaluator, (self._graph,)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
