@@ -90,7 +90,7 @@ def _compiled(
     model: Source, options: SessionOptions, examples: Sequence[Example], providers: list[Provider]
 ) -> tuple[file.Origin, Pickled]:
     opener = opening.Opener(model, options, providers)
-    opener.store.prepare()
+    opener.store.prepare(for_cache=False)
     session, shapes = opener.loaded()
     try:
         if (recipe := opener.store.recipe) is None:

@@ -174,7 +174,7 @@ class InferenceSession(RoutedSession):
         return {"compilations": compilations, "cache_hits": hits}
 
     def get_compiled_model_path(self) -> str | None:
-        """The file that the session was mapped from, perhaps in the cache; None if there is none."""
+        """The file that the session was mapped from, perhaps one of the cache's, or else None."""
         return self._found_in
 
     def get_inputs(self) -> list[NodeArg]:

@@ -71,21 +71,20 @@ class Store:
         self.found_in: str | None = None
         self._arguments = source, providers, is_opaque
 
-    def prepare(self) -> None:
+    def prepare(self, *, for_cache: bool) -> None:
         """Identify the model, before it is read."""
         source, providers, is_opaque = self._arguments
         folder = self._options._entries.get(DATA_FOLDER, "")
         with self._giving_up():
             fingerprint = _fingerprint(self._options, is_opaque=is_opaque)
-            self.recipe = Recipe(source, folder, fingerprint, providers)
+            self.recipe = Recipe(source, folder, fingerprint, providers, for_cache=for_cache)
 
     def restore(self, *, seeded: bool) -> Any:
         """What was stored for this session, or None."""
-        if not (self._named or self._folder or self._is_required or self.uses_cache):
-            return None
-        self.prepare()
         problems = []
-        for path, is_meant in self._candidates():
+        if candidates := self._candidates():
+            self.prepare(for_cache=False)
+        for path, is_meant in candidates:
             try:
                 if (found := self._from_file(path, is_meant, seeded)) is not None:
                     # The next start would take this file again, whatever the cache held.
@@ -152,6 +151,7 @@ class Store:
                 environment.warn(self._options, problem)
 
     def _from_cache(self, seeded: bool) -> Any:
+        self.prepare(for_cache=True)
         if self.recipe is None:
             return None
         with cache.reading(self.recipe.key) as file:

@@ -39,8 +39,8 @@ def start_up(track: Track) -> Table:
         "The time from the start of a process to its first result, as a multiple of onnxruntime's, "
         "so less is better. *Warm* has the session in the cache. The others have an empty cache: "
         "*shipped* with a file from `compile_model`, and *background* with "
-        f"`session.compile_in_background`. Cold is one start, and the rest are medians of {_ROUNDS} "
-        "in turns. Memory is that of a warm process after two runs: its peak resident set, and "
+        "`session.compile_in_background`. Cold is one start, and the rest are medians "
+        f"of {_ROUNDS} in turns. Memory is that of a warm process after two runs: its peak resident set, and "
         "the private part that each further worker would add.",
     )
     # A model with several workloads is measured on its last, leaving out its variations.

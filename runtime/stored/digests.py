@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import xxhash
 
 from mortise.compiler import cache
 from mortise.compiler.lazy import LazyModule
@@ -20,54 +23,67 @@ if TYPE_CHECKING:
 else:
     hashlib = LazyModule("hashlib")
 
-_PIECE = 4 << 20
+_PIECE, _PIECES_PER_THREAD = 1 << 20, 4
 """Threads hash pieces of this size, and the digest is that of theirs."""
+
+_QUICKLY_HASHED = 128 << 20
+"""For a smaller file, the quick hash costs no more than a first write to the cache."""
 
 _SECOND, _SETTLED_AFTER_NS = 10**9, 2 * 10**9
 """A younger file could be written again within the same tick of its file system's clock."""
 
 
-def digest_of_bytes(content: bytes, threads: int) -> str:
-    view = memoryview(content)
-    return _digest(lambda start: view[start : start + _PIECE], len(view), threads)
+class Digester(NamedTuple):
+    is_secure: bool
+    """Whether nobody can make up a model with another's digest. The cache needs that, since it
+    runs whatever it finds under a digest. To notice a change, a far quicker hash will do."""
+    threads: int = 1
 
+    def of_bytes(self, content: bytes) -> str:
+        view = memoryview(content)
+        return self._digest(lambda start: view[start : start + _PIECE], len(view))
 
-def digest_of_file(path: Path, threads: int) -> tuple[str, Stamp]:
-    """The cache remembers the digest by the stamp, which no change of the file leaves alone."""
-    if not stat.S_ISREG(path.stat().st_mode):  # A pipe can be read only once.
-        raise NotStorable(f"{str(path)!r} is no plain file")
-    with path.open("rb", buffering=0) as file:
-        handle, now = file.fileno(), time.time_ns()
-        stamp = stamp_of(handle)
-        key = "-".join(["digest", *map(str, stamp)])
-        # Images and network drives that make up their time stamps give whole seconds.
-        is_telling = stamp.changed_ns % _SECOND and stamp.changed_ns < now - _SETTLED_AFTER_NS
-        if is_telling and (known := cache.read(key)):
-            return known.decode(), stamp
-        digest = _digest(lambda start: os.pread(handle, _PIECE, start), stamp.nbytes, threads)
-        if stamp_of(handle) != stamp:
-            raise NotStorable(f"{str(path)!r} is being changed")
-    if is_telling:
-        cache.write(key, digest.encode())
-    return digest, stamp
+    def of_file(self, path: Path) -> tuple[str, Stamp]:
+        """The cache remembers the digest by the stamp, which every change of the file changes."""
+        if not stat.S_ISREG(path.stat().st_mode):  # A pipe can be read only once.
+            raise NotStorable(f"{str(path)!r} is no plain file")
+        with path.open("rb", buffering=0) as file:
+            handle, now = file.fileno(), time.time_ns()
+            stamp = stamp_of(handle)
+            key = "-".join(["sha256" if self.is_secure else "xxh3", *map(str, stamp)])
+            # Images and network drives that make up their time stamps give whole seconds.
+            is_telling = stamp.changed_ns % _SECOND and stamp.changed_ns < now - _SETTLED_AFTER_NS
+            is_kept = is_telling and (self.is_secure or stamp.nbytes > _QUICKLY_HASHED)
+            if is_kept and (known := cache.read(key)):
+                return known.decode(), stamp
+            digest = self._digest(lambda start: os.pread(handle, _PIECE, start), stamp.nbytes)
+            if stamp_of(handle) != stamp:
+                raise NotStorable(f"{str(path)!r} is being changed")
+        if is_kept:
+            cache.write(key, digest.encode())
+        return digest, stamp
 
+    def _digest(self, read: Callable[[int], bytes | memoryview], nbytes: int) -> str:
+        hashed: Callable[[Any], Any] = hashlib.sha256 if self.is_secure else xxhash.xxh3_128
+        starts = range(0, nbytes, _PIECE)
+        pending, found = iter(starts), {}
 
-def _digest(read: Callable[[int], bytes | memoryview], nbytes: int, threads: int) -> str:
-    starts = range(0, nbytes, _PIECE)
-    pending, found = iter(starts), {}
+        def work() -> None:
+            for start in pending:
+                digest = hashed(b"")
+                digest.update(read(start))
+                found[start] = digest.digest()
 
-    def work() -> None:
-        for start in pending:
-            found[start] = hashlib.sha256(read(start)).digest()
-
-    helpers = [threading.Thread(target=work) for _ in range(min(threads, len(starts)) - 1)]
-    for helper in helpers:
-        helper.start()
-    try:
-        work()
-    finally:
-        for helper in helpers:
-            helper.join()
-    if len(found) < len(starts):
-        raise NotStorable("the model could not be read to its end")
-    return hashlib.sha256(b"".join(map(found.__getitem__, starts))).hexdigest()
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # No more threads can be had.
+            for _ in range(min(self.threads, len(starts) // _PIECES_PER_THREAD) - 1):
+                (helper := threading.Thread(target=work)).start()
+                helpers.append(helper)
+        try:
+            work()
+        finally:
+            for helper in helpers:
+                helper.join()
+        if len(found) < len(starts):
+            raise NotStorable("the model could not be read to its end")
+        return str(hashed(b"".join(map(found.__getitem__, starts))).hexdigest())

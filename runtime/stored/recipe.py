@@ -20,7 +20,7 @@ from mortise.providers.storable import (
 )
 from mortise.runtime.loading.locations import Stamp, locate, stamp_of
 from mortise.runtime.loading.source import Source
-from mortise.runtime.stored.digests import digest_of_bytes, digest_of_file
+from mortise.runtime.stored.digests import Digester
 from mortise.runtime.stored.file import Header, MappedPart, Origin, Part, Unusable
 
 
@@ -28,19 +28,25 @@ class Recipe:
     """Make it before the model is read. It raises `NotStorable`, or an `OSError` of the model's."""
 
     def __init__(
-        self, source: Source, data_folder: str, options: Fingerprint, providers: Sequence[Provider]
+        self,
+        source: Source,
+        data_folder: str,
+        options: Fingerprint,
+        providers: Sequence[Provider],
+        *,
+        for_cache: bool,
     ) -> None:
         self.providers, self._data_folder, self._options = providers, data_folder, options
         self.fingerprints = fingerprints_of(providers)
-        self._threads = providers[0].settings.threads
+        self._digester = Digester(for_cache, providers[0].settings.threads)
         self._data_files: dict[str, tuple[Path, Stamp]] = {}
         self._data_digests: dict[str, str] = {}
         self._needs_seeds = False
         self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         if self.path is not None:
-            self.digest, self._stamp = digest_of_file(self.path, self._threads)
+            self.digest, self._stamp = self._digester.of_file(self.path)
         elif isinstance(source, bytes):
-            self.digest = digest_of_bytes(source, self._threads)
+            self.digest = self._digester.of_bytes(source)
         else:
             raise NotStorable("the model is neither a path nor bytes")
 
@@ -61,7 +67,7 @@ class Recipe:
         """External data is first hashed here, where no run waits for it."""
         for location, (path, stamp) in self._data_files.items():
             if location not in self._data_digests:
-                self._data_digests[location], now = digest_of_file(path, threads=1)
+                self._data_digests[location], now = Digester(self._digester.is_secure).of_file(path)
                 if now != stamp:
                     del self._data_digests[location]
                     raise NotStorable(f"{location!r} has changed since it was read")
@@ -136,7 +142,7 @@ class Recipe:
     def _unchanged(self, location: str, digest: str) -> tuple[Path, Stamp]:
         try:
             path = self._locate(location)
-            found, stamp = digest_of_file(path, self._threads)
+            found, stamp = self._digester.of_file(path)
         except (OSError, MortiseError, NotStorable) as error:
             raise Unusable(f"the model's data in {location!r} cannot be read: {error}") from None
         if found != digest:

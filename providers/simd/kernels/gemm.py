@@ -133,6 +133,7 @@ class Gemm:
         return maximum(work, self._panel_bytes // _BYTES_PER_CYCLE)
 
     def emit(self, k: TaskBuilder) -> None:
+        k.needs_loop_passes = False
         offsets = None
         if self.a_offset is not None:
             offsets = k.scratch(I64, self.step.extent)

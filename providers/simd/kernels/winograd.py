@@ -44,6 +44,7 @@ class _WinogradStages(Im2colStages):
 
     def __init__(self, k: TaskBuilder, conv: WinogradConv) -> None:
         super().__init__(k, conv)
+        k.needs_loop_passes = len(self.outputs) > 1  # Then a transform has loops of its own.
         self.halfway = k.scratch(F32, conv.points * k.lanes)
         self.order, self.transformed_count = k.scratch(I64, conv.longest_block), k.scratch(I64, 1)
         """The block's patches: first those that were transformed, then the rest."""

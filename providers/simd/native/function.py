@@ -9,6 +9,9 @@ class NativeFunction(KernelBuilder):
     """A function of 64-bit integers and pointers that returns nothing."""
 
     has_scalar_library = True
+    needs_loop_passes = True
+    """A kernel that spends its time in a micro-kernel is as fast without LLVM's loop passes, and
+    compiles in two thirds of the time."""
 
     def __init__(self, target: Target) -> None:
         super().__init__()

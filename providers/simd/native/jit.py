@@ -51,13 +51,15 @@ class Batch:
         """The receiver is called on this thread, at the latest by `finish`."""
         raise_if_cancelled()
         target, source = function.target, source_of(function)
-        key = cache.key_of(source, triple(target), target.feature_list, TOOLCHAIN)
+        key = cache.key_of(
+            source, triple(target), target.feature_list, TOOLCHAIN, str(function.needs_loop_passes)
+        )
         if key in self._receivers:
             self._receivers[key].append(receiver)
         elif (known := cache.read(key)) is not None:
             receiver(link(known))
         else:
-            self._waiting.append(_Job(key, LlvmModule(source, target)))
+            self._waiting.append(_Job(key, LlvmModule(source, target, function.needs_loop_passes)))
             self._receivers[key], self._count = [receiver], self._count + 1
             self._start_helper()
         self._deliver()
@@ -118,7 +120,7 @@ def load(function: NativeFunction) -> Code:
 
 def assembly(function: NativeFunction) -> str:
     """The function as the target's assembly language. The target need not be this machine."""
-    module = LlvmModule(source_of(function), function.target)
+    module = LlvmModule(source_of(function), function.target, function.needs_loop_passes)
     module.compile(assembly=True)
     return module.take_output().decode()
 

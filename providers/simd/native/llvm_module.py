@@ -16,7 +16,7 @@ TOOLCHAIN = f"{llvmlite.__version__} 2"
 
 
 class LlvmModule:
-    def __init__(self, source: str, target: Target) -> None:
+    def __init__(self, source: str, target: Target, needs_loop_passes: bool) -> None:
         self._machine = machine = _new_machine(target)
         self._module = module = llvm.parse_assembly(source, llvm.create_context())
         for declared in module.functions:  # LLVM gives attributes to each intrinsic that it knows.
@@ -28,7 +28,13 @@ class LlvmModule:
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_unrolling = False
         self._builder = llvm.create_pass_builder(machine, tuning)
-        self._passes = self._builder.getFunctionPassManager()
+        if needs_loop_passes:
+            self._passes = self._builder.getFunctionPassManager()
+        else:
+            self._passes = llvm.create_new_function_pass_manager()
+            self._passes.add_sroa_pass()
+            self._passes.add_instruction_combine_pass()
+            self._passes.add_simplify_cfg_pass()
         self._function = module.get_function(ENTRY)
         self._output: Any = None
 
