@@ -48,6 +48,7 @@ test-packages: $(VENV)/.packages
 # program, or a thread in the child of a process with threads, so the pool's tests run apart.
 ON_ARM := tests/providers/simd/emulate_arm.sh $(BIN)/python -q
 test-arm: $(VENV)/.dev build/tree
+	$(BIN)/python -m tests.providers.simd.test_shipped
 	$(ON_ARM) tests/providers/simd/test_pool.py -k 'not forked_during_a_job'
 	$(ON_ARM) tests/providers/simd $(foreach name,assembly pool,--ignore tests/providers/simd/test_$(name).py)
 

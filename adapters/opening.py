@@ -18,6 +18,7 @@ from mortise.adapters.stock_options import hides_changes, to_stock
 from mortise.adapters.store import Store
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.lazy import LazyModule
+from mortise.compiler.memo import memo_scope
 from mortise.providers import Provider, Settings, registry, stock
 from mortise.providers.host import usable_cores
 from mortise.runtime.loading.source import NeedsOnnxruntime, Source
@@ -110,6 +111,7 @@ class Opener:
             self._announce(opened[0])
         return opened
 
+    @memo_scope()
     def loaded(self) -> Opened:
         options, opaque = self._options, self._opaque_options
         model = loading.load_with_options(self._source, options)

@@ -28,6 +28,7 @@ from mortise.runtime.stored.file import Unusable, read_header
 from mortise.runtime.stored.recipe import Recipe
 
 SUFFIX = ".mortise"
+CACHE_SESSIONS = "MORTISE_CACHE_SESSIONS"
 
 
 def _fingerprint(options: SessionOptions, *, is_opaque: bool) -> Fingerprint:
@@ -64,7 +65,7 @@ class Store:
         self._named = options._entries.get(COMPILED_MODEL)
         self._folder = os.environ.get("MORTISE_COMPILED_DIR")
         self._is_required = options._entries.get(REQUIRE_COMPILED_MODEL) == "1"
-        self.uses_cache = os.environ.get("MORTISE_CACHE_SESSIONS") != "0"
+        self.uses_cache = os.environ.get(CACHE_SESSIONS) != "0"
         self.recipe: Recipe | None = None
         """None if the session cannot be stored, for the reason in `obstacle`."""
         self.obstacle = ""

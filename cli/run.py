@@ -36,7 +36,9 @@ def run(
       mortise run vit.onnx -p opencl,simd -o device=gpu:0 --no-fallback
     """
     requests = options.provider_requests(providers, provider_options)
-    session = options.open_session(model, requests, threads, no_fallback=no_fallback)
+    session = options.open_session(
+        model, requests, threads, no_fallback=no_fallback, is_cached=True
+    )
     results = inputs.first_run(session, inputs.gather_feeds(session, files, dimensions))
     pairs = zip(session.get_outputs(), results, strict=True)
     arrays = {name: array for y, result in pairs for name, array in tensors_in(y.name, result)}

@@ -76,4 +76,5 @@ def current() -> Compilation:
 
 def attributed_to(origin: str) -> AbstractContextManager[Compilation]:
     """Within the block, new tensors and run-time checks have this origin."""
-    return replace(current(), origin=origin).active()
+    now = current()
+    return (now if now.origin == origin else replace(now, origin=origin)).active()

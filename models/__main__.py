@@ -1,6 +1,7 @@
 """`python -m models`: fetch the catalog, and race on it."""
 
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -84,6 +85,7 @@ def race(
       python -m models race resnet50 --part fp32 -o isa=avx2
       python -m models race --part sweep --cases 'TopK|Softmax'
     """
+    os.environ["MORTISE_CACHE_SESSIONS"] = "0"  # Writing a session would disturb the timings.
     chosen = _known([x for entry in parts or () for x in entry.split(",")], PARTS, "part")
     wanted = _known(names, {**catalog.WORKLOADS, **catalog.RECIPES}, "workload or model")
     (name, own), *_ = options.provider_requests([provider], provider_options)

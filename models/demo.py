@@ -1,6 +1,7 @@
 """`make demo`: ResNet-50 on Mortise and on onnxruntime, with nothing to download."""
 
 import math
+import os
 import statistics
 import sys
 from collections.abc import Sequence
@@ -58,6 +59,7 @@ def _seeded(shape: Sequence[int], random: np.random.Generator) -> NDArray[np.flo
 
 
 def main() -> None:
+    os.environ["MORTISE_CACHE_SESSIONS"] = "0"  # Writing a session would disturb the timings.
     threads = usable_cores()
     say(f"ResNet-50 with seeded weights, one 224x224 image, fp32, {threads} threads.\n")
     model = seeded_resnet50()

@@ -1,6 +1,7 @@
 """Runs cases in other processes, so that one that crashes or hangs fails alone."""
 
 import multiprocessing
+import os
 import signal
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
 
 from mortise.adapters.conformance.cases import Case, Setup, failure_of
+from mortise.adapters.store import CACHE_SESSIONS
 
 CASE_SECONDS = 300
 """A light model on a CPU's OpenCL driver compiles for minutes."""
@@ -84,6 +86,7 @@ class _Worker:
 
 
 def _serve(pipe: Connection, setup: Setup) -> None:
+    os.environ[CACHE_SESSIONS] = "0"  # No case is ever opened again.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     with suppress(EOFError, ConnectionError):
         pipe.send("ready")

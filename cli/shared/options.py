@@ -9,6 +9,7 @@ import typer
 
 from mortise.adapters.options import DISABLE_FALLBACK, SessionOptions
 from mortise.adapters.session import InferenceSession
+from mortise.adapters.store import CACHE_SESSIONS
 from mortise.cli.shared.display import working
 from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.providers import registry
@@ -144,9 +145,16 @@ def ignore_preferred_providers() -> None:
 
 
 def open_session(
-    model: Path, requests: Sequence[Request], threads: int = 0, *, no_fallback: bool = False
+    model: Path,
+    requests: Sequence[Request],
+    threads: int = 0,
+    *,
+    no_fallback: bool = False,
+    is_cached: bool = False,
 ) -> InferenceSession:
     ignore_preferred_providers()
+    if not is_cached:  # Writing a session would disturb the timings.
+        os.environ[CACHE_SESSIONS] = "0"
     options = SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry(DISABLE_FALLBACK, str(int(no_fallback)))

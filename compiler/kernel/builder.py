@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from mortise.compiler.dtypes import BOOL, I32, I64, INTEGERS, DType, Number, representable
@@ -22,14 +22,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Instruction:
     operation: str
     result: Any
     """A `Value`, a `Memory`, a `Variable` or None, as the operation decides."""
     operands: tuple[Any, ...]
     detail: Any = None
-    blocks: list[list[Instruction]] = field(default_factory=list)
+    blocks: Sequence[list[Instruction]] = ()
 
 
 class Value(Arithmetic):

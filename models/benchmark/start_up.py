@@ -38,10 +38,10 @@ def start_up(track: Track) -> Table:
         "Start-up and memory",
         "The time from the start of a process to its first result, as a multiple of onnxruntime's, "
         "so less is better. *Warm* has the session in the cache. The others have an empty cache: "
-        "*shipped* with a file from `compile_model`, and *background* with "
-        "`session.compile_in_background`. Cold is one start, and the rest are medians "
-        f"of {_ROUNDS} in turns. Memory is that of a warm process after two runs: its peak resident set, and "
-        "the private part that each further worker would add.",
+        "*shipped* with a file from `compile_model`, and *background* with onnxruntime answering "
+        f"first. Cold is one start, and the others are medians of {_ROUNDS} in turns. Memory is "
+        "that of a warm process after two runs: its peak resident set, and the private part that "
+        "each further worker would add.",
     )
     # A model with several workloads is measured on its last, leaving out its variations.
     groups = dict.fromkeys(["other", *(x.group for x in catalog.WORKLOADS.values())])

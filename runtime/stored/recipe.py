@@ -87,9 +87,8 @@ class Recipe:
             return False
         files = [self.path.resolve(), *(path for path, _ in self._data_files.values())]
         folders = {folder for path in files for folder in path.parents}
-        return all(x.stat().st_mode & stat.S_IROTH for x in files) and all(
-            x.stat().st_mode & stat.S_IXOTH for x in folders
-        )
+        needs = dict.fromkeys(files, stat.S_IROTH) | dict.fromkeys(folders, stat.S_IXOTH)
+        return all(x.exists() and x.stat().st_mode & right for x, right in needs.items())
 
     def restore(self, file: BinaryIO, header: Header, *, seeded: bool) -> Any:
         """What the file holds for this session. Else `Unusable`, which changes no provider."""
