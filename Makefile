@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 HAS_OPENCL := $(BIN)/python -c 'from mortise.providers import registry as r; exit(r.unavailable_reason(r.OPENCL))'
-SOURCE := adapters cli compiler ops providers runtime
+SOURCE := adapters cli compiler ops providers runtime system
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
 	test-packages test-soak test-takeover test-sweep test-arm lint install models benchmark conformance

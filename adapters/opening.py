@@ -20,10 +20,10 @@ from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.lazy import LazyModule
 from mortise.compiler.memo import memo_scope
 from mortise.providers import Provider, Settings, registry, stock
-from mortise.providers.host import usable_cores
 from mortise.runtime.loading.source import NeedsOnnxruntime, Source
 from mortise.runtime.selection import Request, create_providers, with_defaults
 from mortise.runtime.session import Session
+from mortise.system import host
 
 if TYPE_CHECKING:
     from mortise.adapters import loading
@@ -140,7 +140,7 @@ def providers_for(options: SessionOptions, requests: Sequence[Request]) -> list[
     if options.intra_op_num_threads < 0:
         raise InvalidArgument(f"intra_op_num_threads is {options.intra_op_num_threads}")
     settings = Settings(
-        threads=options.intra_op_num_threads or usable_cores(),
+        threads=options.intra_op_num_threads or host.usable_cores(),
         optimize=options.graph_optimization_level != 0,
         custom_op_libraries=tuple(options._libraries),
         keep_host_arenas=options.enable_cpu_mem_arena,

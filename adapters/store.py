@@ -26,6 +26,7 @@ from mortise.runtime.loading.source import Source
 from mortise.runtime.selection import warn_caller
 from mortise.runtime.stored.file import Unusable, read_header
 from mortise.runtime.stored.recipe import Recipe
+from mortise.system import host
 
 SUFFIX = ".mortise"
 CACHE_SESSIONS = "MORTISE_CACHE_SESSIONS"
@@ -132,7 +133,7 @@ class Store:
                 raise Unusable(f"the session cannot have one, since {self.obstacle}")
             if not path.is_file():
                 raise Unusable("there is no such file")
-            with path.open("rb") as file:
+            with host.open_shared(path) as file:
                 header = read_header(file)
                 is_meant = is_meant or header["model"] == self.recipe.digest
                 return self.recipe.restore(file, header, seeded=seeded)
@@ -159,7 +160,7 @@ class Store:
             try:
                 if file is not None:
                     found = self.recipe.restore(file, read_header(file), seeded=seeded)
-                    self.found_in = str(file.name)
+                    self.found_in = str(cache.path_of(self.recipe.key))
                     return found
             except Unusable as reason:
                 cache.tell("info", f"a session in {cache.folder()} is not used: {reason}")

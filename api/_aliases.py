@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 _SUBMODULES = ("backend", "capi", "datasets", "quantization", "tools", "transformers")
-_OWN_FOLDERS = ("adapters", "cli", "compiler", "ops", "providers", "runtime")
+_OWN_FOLDERS = ("adapters", "cli", "compiler", "ops", "providers", "runtime", "system")
 
 
 def onnxruntime_attribute(name: str) -> Any:

@@ -11,8 +11,8 @@ from mortise.cli.shared import markdown, options
 from mortise.cli.shared.display import progress, say, show_table, working
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers import registry
-from mortise.providers.host import usable_cores
 from mortise.runtime.selection import Request
+from mortise.system import host
 
 if TYPE_CHECKING:
     from mortise.adapters.conformance.cases import Case
@@ -64,7 +64,7 @@ def conformance(
     operators = operators_of(suite)
     cases = _select(suite, operators, filters or [""])
     results = {
-        options.short_name(request[0]): _test(request, cases, jobs or usable_cores(), timeout)
+        options.short_name(request[0]): _test(request, cases, jobs or host.usable_cores(), timeout)
         for request in requests
     }
     if reasons:

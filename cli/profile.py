@@ -11,7 +11,7 @@ from mortise.cli.shared import inputs, options
 from mortise.cli.shared.display import milliseconds, say, show_json, show_table, working
 from mortise.cli.shared.kernels import KernelTiming, time_kernels
 from mortise.providers import registry
-from mortise.providers.host import usable_cores
+from mortise.system import host
 
 _NAME_LENGTH = 24
 """Exporters name a node by its whole path, whose end tells most."""
@@ -66,7 +66,7 @@ def profile(
 def _simd_peaks(isa: str | None, threads: int) -> _Peaks:
     from mortise.providers.simd.peak import memory_bandwidth, multiply_add_peak
 
-    count = min(threads or usable_cores(), usable_cores())
+    count = min(threads or host.usable_cores(), host.usable_cores())
     with working("measuring the machine"):
         return _Peaks(count, multiply_add_peak(isa, count), memory_bandwidth(count))
 

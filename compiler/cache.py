@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO, Literal
 import xxhash
 
 from mortise.compiler.lazy import LazyModule
+from mortise.system import host
 
 if TYPE_CHECKING:
     import hashlib
@@ -31,7 +32,6 @@ _SHARE_OF_DISK, _LEAST_DEFAULT, _MOST_DEFAULT = 10, 512 << 20, 32 << 30
 """By default it may take a tenth of its file system, within these bounds."""
 _CHECKSUM_BYTES = 16
 _BLOCK_BYTES = 4096
-_ROOT = 0
 _ABANDONED_AFTER_S = 3600
 
 _HEADROOM = 8
@@ -41,6 +41,10 @@ _HEADROOM = 8
 def folder() -> Path:
     root = os.environ.get("MORTISE_CACHE_DIR") or platformdirs.user_cache_dir("mortise")
     return Path(root) / "kernels"
+
+
+def path_of(key: str) -> Path:
+    return folder() / f"{key}.bin"
 
 
 def most_bytes() -> int:
@@ -89,12 +93,12 @@ def write(key: str, content: bytes) -> None:
 @contextlib.contextmanager
 def reading(key: str) -> Iterator[BinaryIO | None]:
     """The entry, if there is one that can be trusted. An `OSError` only ends the block."""
-    path = folder() / f"{key}.bin"
+    path = path_of(key)
     with contextlib.suppress(OSError), contextlib.ExitStack() as files:
         file: BinaryIO | None = None
         try:
-            opened = files.enter_context(open(path, "rb", opener=_open_plainly))
-            _require_trusted_entry(opened, path)
+            opened = files.enter_context(host.open_shared(path, follows_links=False))
+            _require_trusted(opened, path)
             file = opened
             with contextlib.suppress(OSError):
                 os.utime(path)  # What is in use outlives a trim.
@@ -110,14 +114,14 @@ def writing(key: str, nbytes: int, *, is_secret: bool = False) -> Iterator[Binar
     """For an entry of about that size. Raises `OSError` if it cannot be kept."""
     place = folder()
     # Root fills a named folder for others, as when an image is built.
-    is_shared = os.geteuid() == _ROOT and bool(os.environ.get("MORTISE_CACHE_DIR"))
+    is_shared = host.writes_for_others() and bool(os.environ.get("MORTISE_CACHE_DIR"))
     place.mkdir(mode=0o755 if is_shared else 0o700, parents=True, exist_ok=True)
     if nbytes > (limit := most_bytes()):
         raise OSError(errno.EFBIG, f"it would exceed MORTISE_CACHE_MB, which is {limit >> 20}")
     _make_room(place, nbytes, limit)
     if 2 * nbytes > shutil.disk_usage(place).free:
         raise OSError(errno.ENOSPC, "it would take more than half of the disk's free space")
-    with replacing(place / f"{key}.bin", 0o644 if is_shared and not is_secret else 0o600) as file:
+    with replacing(path_of(key), 0o644 if is_shared and not is_secret else 0o600) as file:
         yield file
 
 
@@ -127,9 +131,9 @@ def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
     handle, unfinished = tempfile.mkstemp(".part", dir=path.parent)
     try:
         with open(handle, "wb") as file:
-            os.fchmod(handle, mode)
+            os.chmod(unfinished, mode)
             yield file
-        os.replace(unfinished, path)
+        host.replace(Path(unfinished), path)
     finally:
         Path(unfinished).unlink(missing_ok=True)
 
@@ -152,26 +156,17 @@ def _checksum(key: str, content: bytes) -> bytes:
     return xxhash.xxh3_128_digest(key.encode() + content)
 
 
-def _open_plainly(path: str, flags: int) -> int:
-    """Refuses a symbolic link, and does not block on a named pipe."""
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-
-
-def _require_trusted_entry(file: BinaryIO, path: Path) -> None:
+def _require_trusted(file: BinaryIO, path: Path) -> None:
     """An entry is run as code, so nobody but this user or root may have been able to write it."""
-    status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode):
-        raise PermissionError(errno.EPERM, "one is not a plain file")
-    _require_trusted(status, "one")
-    if status.st_uid != os.geteuid():  # Others could move any of root's files into the folder.
-        _require_trusted(path.parent.stat(), "the folder")
+    is_plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    if reason := host.distrust(file, path) if is_plain else "one is not a plain file":
+        raise PermissionError(errno.EPERM, reason)
 
 
-def _require_trusted(status: os.stat_result, what: str) -> None:
-    if status.st_uid not in (os.geteuid(), _ROOT):
-        raise PermissionError(errno.EPERM, f"{what} belongs to the user {status.st_uid}")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(errno.EPERM, f"other users can write to {what}")
+def _open_plainly(path: str, flags: int) -> int:
+    """Refuses a symbolic link, and does not block on a named pipe, where there are such flags."""
+    careful = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+    return os.open(path, flags | careful, 0o600)
 
 
 def _blocks(nbytes: int) -> int:
@@ -197,4 +192,5 @@ def _trim(place: Path, most_blocks: int) -> None:
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         most_blocks -= _blocks(status.st_size)
         if most_blocks < 0:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # Windows keeps a file that is mapped.
+                path.unlink()

@@ -4,13 +4,14 @@ A model's layers repeat, and so does nearly all of the compiler's algebra.
 """
 
 import gc
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar, cast
+
+from mortise.system import host
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,11 +21,7 @@ _memos: list[Any] = []
 
 # Compiling holds the GIL anyway, so this lock costs no parallelism. It protects the shared caches.
 compiling = threading.RLock()
-os.register_at_fork(
-    before=compiling.acquire,
-    after_in_parent=compiling.release,
-    after_in_child=compiling._at_fork_reinit,  # type: ignore[attr-defined]
-)
+host.hold_over_forks(compiling)
 
 
 def memoised(function: F) -> F:

@@ -7,7 +7,7 @@ from functools import cache
 
 import xxhash
 
-_FOLDERS = ("adapters", "compiler", "ops", "providers", "runtime")
+_FOLDERS = ("adapters", "compiler", "ops", "providers", "runtime", "system")
 _PIECE = 1 << 16
 
 
@@ -27,6 +27,6 @@ def _sources(folder: str) -> Iterator[str]:
     """A frozen application has none."""
     for entry in os.scandir(folder) if os.path.isdir(folder) else ():
         if entry.name.endswith(".py"):
-            yield entry.path
+            yield f"{folder}/{entry.name}"
         elif entry.name != "__pycache__":
-            yield from _sources(entry.path)
+            yield from _sources(f"{folder}/{entry.name}")

@@ -21,7 +21,7 @@ from models.benchmark.track import OURS, Track
 from mortise import InvalidArgument
 from mortise.cli.shared import options
 from mortise.cli.shared.display import run_app, say, show_table
-from mortise.providers.host import usable_cores
+from mortise.system import host
 
 PARTS: dict[str, Callable[[Track], Table]] = {
     "fp32": speed.fp32,
@@ -89,7 +89,7 @@ def race(
     chosen = _known([x for entry in parts or () for x in entry.split(",")], PARTS, "part")
     wanted = _known(names, {**catalog.WORKLOADS, **catalog.RECIPES}, "workload or model")
     (name, own), *_ = options.provider_requests([provider], provider_options)
-    ours = Contender(OURS, "mortise", threads or usable_cores(), name, own)
+    ours = Contender(OURS, "mortise", threads or host.usable_cores(), name, own)
     options.ignore_preferred_providers()
     say(page.machine())
     tables: list[Table] = []

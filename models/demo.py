@@ -19,7 +19,7 @@ from models import inputs
 from models.agreement import distance
 from mortise.cli.shared import timing
 from mortise.cli.shared.display import milliseconds, say, show_table
-from mortise.providers.host import usable_cores
+from mortise.system import host
 
 _TOLERANCE = 1e-4
 _TURNS = 12
@@ -60,7 +60,7 @@ def _seeded(shape: Sequence[int], random: np.random.Generator) -> NDArray[np.flo
 
 def main() -> None:
     os.environ["MORTISE_CACHE_SESSIONS"] = "0"  # Writing a session would disturb the timings.
-    threads = usable_cores()
+    threads = host.usable_cores()
     say(f"ResNet-50 with seeded weights, one 224x224 image, fp32, {threads} threads.\n")
     model = seeded_resnet50()
     ours = mortise.InferenceSession(model)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.graph import Graph, Node
-from mortise.providers.host import usable_cores
 from mortise.providers.tensors import HOST, Allocator, Context, Tensor
 from mortise.providers.value_type import ValueType
+from mortise.system import host
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -40,7 +40,7 @@ class Option:
 class Settings:
     """What a session's options ask of all its providers."""
 
-    threads: int = field(default_factory=usable_cores)
+    threads: int = field(default_factory=host.usable_cores)
     optimize: bool = True
     """Whether nodes may be fused."""
     custom_op_libraries: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from mortise.compiler.errors import Fail, InvalidArgument
 from mortise.providers.contract import Provider
-from mortise.providers.host import may_have_a_gpu
+from mortise.system import host
 
 __all__ = ["add", "available", "contains", "find", "names", "remove"]
 
@@ -83,7 +83,7 @@ def defaults() -> list[str]:
 def _opencl_outranks_simd() -> bool:
     """Asked first, because whether OpenCL works on a CPU can take a trial build to find out."""
     try:
-        return may_have_a_gpu() and find(OPENCL).priority() >= find(SIMD).priority()
+        return host.may_have_a_gpu() and find(OPENCL).priority() >= find(SIMD).priority()
     except Fail:
         return False
 

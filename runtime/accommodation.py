@@ -1,7 +1,6 @@
 """Makes up for the capabilities that a provider lacks."""
 
 import contextlib
-import os
 import threading
 from collections import ChainMap
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 from mortise.providers import Executable, Graph, Node, Provider, Tensor
+from mortise.system import host
 
 MOST_SHAPES = 16
 """Executables kept for a partition of a provider without dynamic shapes."""
@@ -88,4 +88,4 @@ def _forget_other_threads() -> None:
         executable.turn = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+host.at_fork(after_in_child=_forget_other_threads)

@@ -8,7 +8,6 @@ there too, and then nothing changes.
 from __future__ import annotations
 
 import copy
-import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +19,7 @@ from mortise.compiler.lazy import LazyModule
 from mortise.providers import Executable, Node, Provider, Tensor, raise_if_cancelled
 from mortise.runtime.edges import settle
 from mortise.runtime.steps import PipelineStep
+from mortise.system import host
 
 if TYPE_CHECKING:
     from mortise.runtime import execution
@@ -33,7 +33,7 @@ _MOST_SUCCESSORS = 8
 """For each step. They are kept so that a stream of bad inputs compiles nothing."""
 
 _moving = threading.RLock()
-os.register_at_fork(after_in_child=_moving._at_fork_reinit)  # type: ignore[attr-defined]
+host.hold_over_forks(_moving, waits=False)
 
 
 class Recovery:

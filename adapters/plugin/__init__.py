@@ -12,7 +12,7 @@ from typing import Any
 
 from mortise.compiler.errors import ProviderWarning, Unsupported
 from mortise.providers import registry
-from mortise.providers.host import executable_memory_refusal
+from mortise.system import host
 
 __all__ = ["get_ep_names", "get_library_path"]
 
@@ -26,7 +26,7 @@ def get_library_path() -> str:
             "when Mortise was installed. Install one and then Mortise again (with pip's "
             "--force-reinstall --no-cache-dir), or use mortise.install(), which needs none."
         )
-    if reason := executable_memory_refusal():
+    if reason := host.executable_memory_refusal():
         warnings.warn(f"the plugin offers no provider: {reason}", ProviderWarning, stacklevel=2)
         _offer_nothing(library.origin)
         return library.origin
@@ -38,7 +38,7 @@ def get_library_path() -> str:
 
 def get_ep_names() -> list[str]:
     """The providers that the library offers on this machine, best first."""
-    if executable_memory_refusal():  # onnxruntime calls us through code that cffi generates.
+    if host.executable_memory_refusal():  # onnxruntime calls us through code that cffi generates.
         return []
     return [name for name in registry.available() if name not in registry.FALLBACKS]
 

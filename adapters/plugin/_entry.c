@@ -1,8 +1,14 @@
 /* The two functions that onnxruntime looks for in a plugin. All the work is done in Python. */
 
-#define EXPORT __attribute__((visibility("default")))
+#include <stddef.h>
 
-typedef __SIZE_TYPE__ Count;
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+typedef size_t Count;
 typedef struct { void *(*create_status)(int code, const char *message); } Api;
 typedef struct { const Api *(*get_api)(unsigned version); } ApiBase;
 
@@ -23,3 +29,6 @@ EXPORT void *ReleaseEpFactory(void *factory) {
     (void)factory;
     return 0;
 }
+
+/* The library is built as an extension module, of which Windows' linker demands this function. */
+EXPORT void *PyInit__entry(void) { return 0; }

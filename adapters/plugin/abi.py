@@ -1,8 +1,6 @@
 """The part of onnxruntime's C interface that the plugin uses. Its own objects are all `void *`."""
 
 import ctypes
-import os
-import signal
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from cffi import FFI
 
 from mortise.compiler.errors import Fail, InvalidArgument, MortiseError
+from mortise.system import host
 
 Pointer: TypeAlias = Any
 T = TypeVar("T")
@@ -195,7 +194,7 @@ def _status_of(kind: type[BaseException], error: BaseException, _: object) -> Po
     message = str(error) if isinstance(error, MortiseError) else f"{kind.__name__}: {error}"
     code = _INVALID_ARGUMENT if isinstance(error, InvalidArgument) else _FAIL
     if kind is KeyboardInterrupt:  # It arrives as an ordinary error, which callers may swallow.
-        again = threading.Timer(_SECONDS_TO_UNWIND, os.kill, (os.getpid(), signal.SIGINT))
+        again = threading.Timer(_SECONDS_TO_UNWIND, host.interrupt)
         again.daemon = True
         again.start()
     return api["CreateStatus"](code, message.encode(errors="backslashreplace"))

@@ -88,7 +88,8 @@ class _Ep:
         lines += [f"left out {len(n)}, such as {n[0]}: {reason}" for reason, n in groups.items()]
         for line in lines:
             message = f"{self._provider.name} {line}".encode(errors="backslashreplace")
-            check(api["Logger_LogMessage"](self._logger, _INFO, message, b"mortise", 0, b"claim"))
+            no_file = bytes(2)  # It is empty in wide characters too, which Windows uses here.
+            check(api["Logger_LogMessage"](self._logger, _INFO, message, no_file, 0, b"claim"))
 
     def compile(self, graphs: Pointer, fused: Pointer, count: int, infos: Pointer) -> None:
         providers = [self._provider, *self._fallbacks]

@@ -55,7 +55,8 @@ def _explain(opened: session.InferenceSession) -> None:
 
 def _note_run(ran: session.InferenceSession, markers: Sequence[str]) -> None:
     waiting = list(filter(_is_waiting, markers))
-    if waiting and ran.get_placement().node_counts().keys() - registry.FALLBACKS:
+    # The whole placement would have a stored session load its graphs.
+    if waiting and ran._reason is None and ran._runtime.first_providers - {*registry.FALLBACKS}:
         for marker in waiting:
             with contextlib.suppress(OSError):
                 os.truncate(marker, 0)  # Another user may do this much.

@@ -9,8 +9,8 @@ from models.benchmark.speed import FP32_TITLE
 from models.benchmark.tables import Table
 from models.benchmark.track import ONNXRUNTIME, OPENVINO, OURS
 from mortise.cli.shared import markdown
-from mortise.providers.host import usable_cores
 from mortise.providers.simd.native.target import host_targets
+from mortise.system import host
 
 _PACKAGES = ("onnxruntime", "openvino", "llvmlite", "numpy")
 _COLOURS = {OURS: "#0b62d6", OPENVINO: "#b4bac2"}
@@ -23,7 +23,7 @@ def machine() -> str:
 
     versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
     return (
-        f"{usable_cores()} cores of an {platform.machine()} CPU ({llvm.get_host_cpu_name()}, with "
+        f"{host.usable_cores()} cores of an {platform.machine()} CPU ({llvm.get_host_cpu_name()}, with "
         f"{next(iter(host_targets()))}); {platform.system()}, Python {platform.python_version()}, "
         f"{versions}."
     )

@@ -53,7 +53,7 @@ def memory_bandwidth(threads: int = 1) -> float:
 def _fastest(function: NativeFunction, nbytes: int, count: int, threads: int) -> float:
     """The least seconds in which all threads call `function(own memory, count)`."""
     code = jit.load(function)
-    call: Callable[[int, int], None] = ffi.cast("void(*)(int64_t, int64_t)", *code.addresses)
+    call: Callable[[int, int], None] = ffi.cast("void(*)(int64_t, int64_t)", *code.entry_points())
     together = Barrier(threads)
 
     def turns(_: int) -> list[_Span]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import platform
 import sys
 import warnings
 from collections.abc import Mapping
@@ -15,14 +13,21 @@ from mortise.compiler.lazy import LazyModule
 from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
-from mortise.providers.host import executable_memory_refusal, usable_cores
+from mortise.providers.simd import self_test
 from mortise.providers.simd.native.caches import CACHE_LINE, Caches
 from mortise.providers.simd.native.memory import Slabs, allocate
 from mortise.providers.simd.native.pool import MOST_THREADS
-from mortise.providers.simd.native.target import BASELINES, Target, choose_target, host_targets
+from mortise.providers.simd.native.target import (
+    BASELINES,
+    Target,
+    architecture,
+    choose_target,
+    host_targets,
+)
 from mortise.providers.simd.program import SimdProgram
 from mortise.providers.storable import Fingerprint, difference
 from mortise.providers.tensors import HOST, Allocator, Block
+from mortise.system import host
 
 if TYPE_CHECKING:
     from mortise.providers.compiled.program import Program, StageGraph
@@ -54,13 +59,7 @@ class SimdProvider(CompilingProvider):
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
-        if os.name != "posix":
-            return "its worker pool needs a POSIX system, such as Linux or macOS"
-        if reason := executable_memory_refusal():
-            return reason
-        if not host_targets():
-            return f"it generates code for x86-64 and AArch64, and this is {platform.machine()}"
-        return None
+        return self_test.failure()
 
     @classmethod
     def priority(cls) -> int:
@@ -68,7 +67,7 @@ class SimdProvider(CompilingProvider):
 
     @classmethod
     def devices(cls) -> list[Device]:
-        return [Device("cpu:0", f"{platform.machine()} with {', '.join(host_targets())}")]
+        return [Device("cpu:0", f"{architecture()} with {', '.join(host_targets())}")]
 
     def __init__(
         self, options: Mapping[str, object] | None = None, settings: Settings | None = None
@@ -121,11 +120,12 @@ class SimdProvider(CompilingProvider):
         return SimdProgram(self.image_of(graph), self)
 
     def image_of(self, graph: StageGraph) -> ProgramImage:
+        self_test.require_compiler()
         from mortise.providers.simd.planning.plan import SimdOptions
 
         winograd = self.options["winograd"] == "auto"
         options = SimdOptions(self.settings.optimize, winograd, self._bfloat16)
-        threads = min(self.threads, usable_cores())
+        threads = min(self.threads, host.usable_cores())
         return codegen.build_image(graph, self.target, self._slabs, options, threads)
 
 
@@ -140,4 +140,5 @@ def _new_arena(allocator: Allocator | None, nbytes: int) -> Block:
     if allocator is not None:
         return HOST.allocate(nbytes, allocator)
     # Untouched pages cost nothing, and room to grow saves faulting in a new arena for each size.
-    return HOST.over(allocate(nbytes + min(3 * nbytes, 1 << 30)))
+    room = min(3 * nbytes, 1 << 30) if host.reserves_freely else nbytes // 4
+    return HOST.over(allocate(nbytes + room))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mortise.compiler.errors import InvalidGraph, NoSuchFile
+from mortise.system import host
 
 
 class Stamp(NamedTuple):
@@ -13,12 +14,11 @@ class Stamp(NamedTuple):
     nbytes: int
     modified_ns: int
     changed_ns: int
-    """Unlike the time of modification, no program can set this back."""
 
 
 def stamp_of(file: Path | int) -> Stamp:
     x = os.stat(file)
-    return Stamp(x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
+    return Stamp(x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, host.change_time_ns(file, x))
 
 
 def locate(location: str, name: str, model_path: Path | None, data_folder: str) -> Path:

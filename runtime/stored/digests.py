@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import stat
 import threading
 import time
@@ -17,6 +16,7 @@ from mortise.compiler import cache
 from mortise.compiler.lazy import LazyModule
 from mortise.providers.storable import NotStorable
 from mortise.runtime.loading.locations import Stamp, stamp_of
+from mortise.system import host
 
 if TYPE_CHECKING:
     import hashlib
@@ -47,7 +47,7 @@ class Digester(NamedTuple):
         """The cache remembers the digest by the stamp, which every change of the file changes."""
         if not stat.S_ISREG(path.stat().st_mode):  # A pipe can be read only once.
             raise NotStorable(f"{str(path)!r} is no plain file")
-        with path.open("rb", buffering=0) as file:
+        with host.open_shared(path) as file:
             handle, now = file.fileno(), time.time_ns()
             stamp = stamp_of(handle)
             key = "-".join(["sha256" if self.is_secure else "xxh3", *map(str, stamp)])
@@ -56,7 +56,7 @@ class Digester(NamedTuple):
             is_kept = is_telling and (self.is_secure or stamp.nbytes > _QUICKLY_HASHED)
             if is_kept and (known := cache.read(key)):
                 return known.decode(), stamp
-            digest = self._digest(lambda start: os.pread(handle, _PIECE, start), stamp.nbytes)
+            digest = self._digest(lambda start: host.read_at(file, start, _PIECE), stamp.nbytes)
             if stamp_of(handle) != stamp:
                 raise NotStorable(f"{str(path)!r} is being changed")
         if is_kept:

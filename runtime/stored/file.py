@@ -9,7 +9,6 @@ A *part* is one session, compiled for one kind of machine:
 The header holds only Python's plain types, so that any release can read it and say what is wrong.
 """
 
-import contextlib
 import mmap
 import os
 import pickle
@@ -23,6 +22,7 @@ import xxhash
 from mortise.providers import Provider
 from mortise.providers.storable import Fingerprint
 from mortise.runtime.stored.pickling import Pickled, Reader
+from mortise.system import host
 
 _MAGIC = b"MORTISE\1"
 _FOOTER = struct.Struct("<QQ")
@@ -114,8 +114,7 @@ class MappedPart:
         checksum = xxhash.xxh3_64()
         for first in range(0, len(self._memory), _STEP):
             checksum.update(self._memory[first : first + _STEP])
-            with contextlib.suppress(OSError):  # Only what runs read should stay resident.
-                pages.madvise(mmap.MADV_DONTNEED, start + first, _STEP)
+            host.drop_pages(pages, start + first, _STEP)  # Only what runs read stays resident.
         if checksum.intdigest() != part["checksum"]:
             raise Unusable("it is damaged")
 

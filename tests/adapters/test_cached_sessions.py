@@ -16,7 +16,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mortise
-from mortise.providers import host
 from mortise.providers.simd.provider import SimdProvider
 from mortise.runtime.stored import digests
 from tests.harness import OPENCL, SIMD, seeded, text_model
@@ -297,12 +296,3 @@ def test_weights_are_no_more_readable_in_the_cache_than_in_the_model(path, entri
     path.chmod(0o600)
     store(path, IDS)
     assert [stat.S_IMODE(entry.stat().st_mode) for entry in entries()] == [0o600]
-
-
-def test_opencl_is_not_asked_for_a_gpu_without_a_device_file(tmp_path, monkeypatch):
-    for name in ("OCL_ICD_FILENAMES", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH"):
-        monkeypatch.delenv(name, raising=False)
-    (tmp_path / "dev" / "shm").mkdir(parents=True)
-    assert not host.may_have_a_gpu(tmp_path)
-    (tmp_path / "dev" / "nvidia0").touch()
-    assert host.may_have_a_gpu(tmp_path)

@@ -11,8 +11,8 @@ from functools import cache
 import pyopencl as cl
 
 from mortise.compiler.errors import DeviceFault, InvalidArgument
-from mortise.providers.host import executable_memory_refusal
 from mortise.providers.opencl.driver.exiting import ExitGuard
+from mortise.system import host
 
 _NO_DRIVER = (
     "no OpenCL driver was found; install your GPU's (such as nvidia-opencl-icd, intel-opencl-icd "
@@ -122,7 +122,7 @@ def _code_refusal(device: cl.Device) -> str | None:
     """
     if device.platform.name == _POCL or not DeviceInfo.of(device).is_cpu:
         return None
-    reason = executable_memory_refusal()
+    reason = host.executable_memory_refusal()
     return reason and f"the driver {device.platform.name!r} generates code, and {reason}"
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from mortise.providers.host import level2_bytes
+from mortise.system import host
 
 CACHE_LINE = 64
 
@@ -19,7 +19,7 @@ class Caches:
 
     @classmethod
     def of_host(cls) -> Self:
-        return cls(min(max(level2_bytes() or _USUAL_L2, _SMALLEST_L2), _LARGEST_L2))
+        return cls(min(max(host.level2_bytes() or _USUAL_L2, _SMALLEST_L2), _LARGEST_L2))
 
     @property
     def resident_weights(self) -> int:

@@ -42,7 +42,7 @@ class Processor(NamedTuple):
 
 def identify() -> Processor:
     code = Code([MachineCode(_CPUID), MachineCode(_XGETBV)])
-    cpuid, xgetbv = map(ctypes.CFUNCTYPE(None, ctypes.c_void_p), code.addresses)
+    cpuid, xgetbv = map(ctypes.CFUNCTYPE(None, ctypes.c_void_p), code.entry_points())
 
     def ask(leaf: int, subleaf: int = 0) -> list[int]:
         cpuid(words := (ctypes.c_uint32 * 4)(leaf, 0, subleaf, 0))

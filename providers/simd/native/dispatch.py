@@ -49,8 +49,10 @@ class _PoolFunction(NativeFunction):
     pool: Memory
 
     def now(self, timespec: Memory) -> Value:
-        self.call(self.pool.load(PoolField.CLOCK), self.pool.load(PoolField.CLOCK_ID), timespec)
-        return timespec.load(0) * 1_000_000_000 + timespec.load(1)
+        which = self.pool.load(PoolField.CLOCK_ID)
+        first = where(which < 0, self.address(timespec), which)
+        self.call(self.pool.load(PoolField.CLOCK), first, timespec)
+        return timespec.load(0) * self.pool.load(PoolField.CLOCK_SCALE) + timespec.load(1)
 
     def current_cpu(self) -> Value:
         """-1 if the system cannot tell."""

@@ -129,4 +129,6 @@ def source_of(function: NativeFunction) -> str:
     bits = 32 * function.lanes
     # Without the widths, LLVM splits 512-bit vectors on CPUs for which it prefers 256.
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-    return render(function, f'"target-cpu"="{function.target.cpu}" {widths}')
+    # Windows grows a stack one page at a time, and keeps nothing below the stack pointer.
+    stack = 'noredzone "probe-stack"="inline-asm"' * function.target.is_x86
+    return render(function, f'"target-cpu"="{function.target.cpu}" {widths} {stack}')

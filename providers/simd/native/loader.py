@@ -1,14 +1,11 @@
 """Puts linked functions into this process's executable memory."""
 
-import ctypes
-import mmap
 import struct
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 from mortise.compiler.errors import DeviceFault
-from mortise.providers.host import c_library, make_executable
+from mortise.system import host
 
 
 class MachineCode(NamedTuple):
@@ -25,21 +22,23 @@ class Code:
     """Functions in memory, for as long as this object lives."""
 
     def __init__(self, functions: Sequence[MachineCode]) -> None:
-        starts, end = [], 0
-        for function in functions:
-            starts.append(end + -end % function.alignment)
-            end = starts[-1] + len(function.content)
-        self._pages = mmap.mmap(-1, max(end, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
-        for start, function in zip(starts, functions, strict=True):
-            self._pages[start : start + len(function.content)] = function.content
-            for place, name in function.imports:
-                struct.pack_into("<Q", self._pages, start + place, c_function(name))
-        if reason := make_executable(self._pages):
-            raise DeviceFault(f"a kernel cannot be loaded: {reason}")
-        self.addresses = [base + n + x.entry for n, x in zip(starts, functions, strict=True)]
+        content, entries = bytearray(), []
+        try:
+            for function in functions:
+                content += bytes(-len(content) % function.alignment)
+                start = len(content)
+                content += function.content
+                entries.append(start + function.entry)
+                for place, name in function.imports:
+                    struct.pack_into("<Q", content, start + place, host.c_function(name))
+            self._memories = [host.load_code(content or b"\0")]
+        except OSError as error:
+            raise DeviceFault(f"a kernel cannot be loaded: {error.strerror}") from None
+        self.addresses = [self._memories[0].address + entry for entry in entries]
+        """Where generated code calls them."""
 
-
-@cache
-def c_function(name: str) -> int:
-    return ctypes.cast(c_library()[name], ctypes.c_void_p).value or 0
+    def entry_points(self) -> list[int]:
+        """Where Python calls them, with up to four integers."""
+        entries = list(map(host.entry_point, self.addresses))
+        self._memories += entries
+        return [entry.address for entry in entries]

@@ -1,14 +1,13 @@
 """Memory straight from the system: aligned, on huge pages where it can be, and given back."""
 
-import contextlib
 import math
-import mmap
 
 import numpy as np
 
 from mortise.compiler.arrays import U8, Array, DType
 from mortise.providers.simd.native.caches import CACHE_LINE
 from mortise.providers.tensors import HOST, Allocator
+from mortise.system import host
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 32 << 20
@@ -20,13 +19,11 @@ def allocate(nbytes: int) -> Array:
     huge = nbytes >= _HUGE_PAGE // 2
     length = max(nbytes, 1) + 2 * _HUGE_PAGE * huge
     try:
-        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        pages = host.zeroed_pages(length, huge=huge)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes of working memory") from error
     memory = np.frombuffer(pages, U8)
     if huge:
-        with contextlib.suppress(AttributeError, OSError):  # Linux only, and may be turned off.
-            pages.madvise(mmap.MADV_HUGEPAGE)
         memory = memory[-address_of(memory) % _HUGE_PAGE :]
     return memory[:nbytes]
 

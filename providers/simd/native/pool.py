@@ -1,19 +1,14 @@
 """The process's one pool of worker threads, shared by all sessions. `dispatch` has their code."""
 
 import ctypes
-import os
-import sys
 import threading
-import time
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from _cffi_backend import FFI  # The class in `cffi` loads a C parser, which takes 20 ms.
 
 from mortise.compiler.arrays import I64, Array
-from mortise.providers.simd.native.loader import Code, MachineCode, c_function
+from mortise.providers.simd.native.loader import Code, MachineCode
 from mortise.providers.simd.native.memory import address_of, allocate
 from mortise.providers.simd.native.records import (
     RECORD_WORDS,
@@ -22,6 +17,7 @@ from mortise.providers.simd.native.records import (
     PoolField,
     WorkerField,
 )
+from mortise.system import host
 
 MOST_THREADS = 1024
 
@@ -33,25 +29,17 @@ class WorkerPool:
     def __init__(self, scheduler: Sequence[MachineCode]) -> None:
         words = PoolField.FIRST_WORKER + WORKER_WORDS * MOST_THREADS
         self._record = allocate(8 * words).view(I64)
+        self._record[PoolField.CLOCK : PoolField.SLEEP] = host.waiting()
         # CPython's own locks are portable semaphores, and work without the GIL.
-        functions = {
-            PoolField.CLOCK: "clock_gettime",
-            PoolField.YIELD: "sched_yield",
-            PoolField.SLEEP: "PyThread_acquire_lock",
-            PoolField.WAKE: "PyThread_release_lock",
-        }
-        if _may_set_affinity():
-            functions[PoolField.CURRENT_CPU] = "sched_getcpu"
-            functions[PoolField.GET_AFFINITY] = "sched_getaffinity"
-            functions[PoolField.SET_AFFINITY] = "sched_setaffinity"
-        for field, name in functions.items():
-            self._record[field] = c_function(name)
-        self._record[PoolField.CLOCK_ID] = time.CLOCK_MONOTONIC
+        self._record[PoolField.SLEEP] = host.c_function("PyThread_acquire_lock")
+        self._record[PoolField.WAKE] = host.c_function("PyThread_release_lock")
         self._code = Code(scheduler)
-        self.run, self._work = (ffi.cast(_TWO_WORDS, address) for address in self._code.addresses)
+        self.run, self._work = (
+            ffi.cast(_TWO_WORDS, address) for address in self._code.entry_points()
+        )
         """`run(address of a job, action)`, with the GIL released."""
         self._forget_workers()
-        os.register_at_fork(after_in_child=self._forget_workers)
+        host.at_fork(after_in_child=self._forget_workers)
 
     def _forget_workers(self) -> None:
         self.workers = 0
@@ -69,7 +57,8 @@ class WorkerPool:
     def grow(self, workers: int) -> None:
         """Start threads until there are that many. They sleep when idle, and never end."""
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-        acquire = ffi.cast(_TWO_WORDS, int(self._record[PoolField.SLEEP]))
+        signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+        acquire = signature(("PyThread_acquire_lock", ctypes.pythonapi))
         with self._growing:
             while self.workers < workers:
                 worker = self._record[PoolField.FIRST_WORKER + WORKER_WORDS * self.workers :]
@@ -82,15 +71,6 @@ class WorkerPool:
     def _serve(self, worker: Array) -> None:
         # This frame keeps `self`, and so the code, alive even while the interpreter shuts down.
         self._work(address_of(self._record), address_of(worker))
-
-
-def _may_set_affinity() -> bool:
-    """Hardened services have a filter that ends the process for this system call."""
-    with suppress(OSError):
-        return sys.platform == "linux" and "Seccomp:\t0" in Path("/proc/self/status").read_text(
-            "latin-1"
-        )
-    return False
 
 
 _pools: dict[None, WorkerPool] = {}

@@ -22,10 +22,9 @@ FIRST_OPERAND = 2
 class PoolField(IntEnum):
     """The C functions that the pool calls, the number of its workers, and a record for each."""
 
-    CLOCK, CLOCK_ID, YIELD, SLEEP, WAKE = range(5)
-    CURRENT_CPU, GET_AFFINITY, SET_AFFINITY = range(5, 8)
-    """0 where the system has none of these."""
-    WORKER_COUNT = 8
+    CLOCK, CLOCK_ID, CLOCK_SCALE, YIELD, CURRENT_CPU, GET_AFFINITY, SET_AFFINITY = range(7)
+    """The system's `Waiting`."""
+    SLEEP, WAKE, WORKER_COUNT = range(7, 10)
     FIRST_WORKER = RECORD_WORDS
 
 

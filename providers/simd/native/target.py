@@ -1,6 +1,7 @@
 """The instruction sets that code can be generated for, and which of them this CPU has."""
 
 import platform
+import sys
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -76,6 +77,15 @@ NAMED_TARGETS = BASELINES | {
 """The other machines that a model can be compiled for."""
 
 
+def architecture() -> str:
+    """That of this process, which may be emulated on a machine of another."""
+    if sys.maxsize < 1 << 32:
+        return "a 32-bit Python"
+    if sys.platform == "win32":  # `platform` would ask for the machine's, and take long.
+        return "x86_64" if "AMD64" in sys.version else "Windows on Arm"
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine(), platform.machine())
+
+
 @cache
 def host_targets() -> dict[str, Target]:
     """The targets that run here, best first."""
@@ -83,13 +93,13 @@ def host_targets() -> dict[str, Target]:
 
 
 def _host_instruction_sets() -> list[Target]:
-    machine = platform.machine().lower()
-    if machine in ("aarch64", "arm64"):
+    machine = architecture()
+    if machine == "aarch64":
         # NEON is part of the architecture. LLVM reports neither it nor its dot product reliably.
         extensions = np.show_config(mode="dicts")["SIMD Extensions"]
         has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
         return [NAMED_TARGETS["neon-dotprod" if has_dot else "neon"]]
-    if machine not in ("x86_64", "amd64"):
+    if machine != "x86_64":
         return []
     family, present = cpuid.identify()
     best, *others = (target for target in BASELINES.values() if target.features <= present)

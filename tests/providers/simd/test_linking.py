@@ -27,7 +27,7 @@ def scaled_sine(target, factor):
 def test_functions_reach_their_constants_and_libm_wherever_they_lie():
     factors = [0.3, 1.7, -2.9] * 3
     code = Code([scaled_sine(choose_target(None), factor) for factor in factors])
-    for factor, address in zip(factors, code.addresses, strict=True):
+    for factor, address in zip(factors, code.entry_points(), strict=True):
         x = np.array([1.25])
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(x.ctypes.data)
         assert_allclose(x, factor * math.sin(1.25), rtol=1e-15)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from mortise.providers.host import usable_cores
+from mortise.system.linux import Linux
 
 GROUPS = "sys/fs/cgroup"
 
@@ -37,4 +37,13 @@ def test_threads_follow_affinity_siblings_and_quota(files, expected, tmp_path, m
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == expected
+    assert Linux(tmp_path).usable_cores() == expected
+
+
+def test_opencl_is_not_asked_for_a_gpu_without_a_device_file(tmp_path, monkeypatch):
+    for name in ("OCL_ICD_FILENAMES", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "dev" / "shm").mkdir(parents=True)
+    assert not Linux(tmp_path).may_have_a_gpu()
+    (tmp_path / "dev" / "nvidia0").touch()
+    assert Linux(tmp_path).may_have_a_gpu()
