@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mortise.adapters import dimensions
 from mortise.adapters.metadata import NodeArg
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import InvalidArgument
@@ -36,16 +37,24 @@ def run_examples(
             raise InvalidArgument(f"{error}; {advice}") from None
 
 
-def feeds_like(example: Example, declared: Sequence[NodeArg]) -> dict[str, Any]:
-    """The example's arrays, and made-up ones for the other inputs."""
+def feeds_like(
+    example: Example, declared: Sequence[NodeArg], free_length: int | None = None
+) -> dict[str, Any]:
+    """The example's arrays, and made-up ones for the other inputs.
+
+    A dimension that the example leaves open gets `free_length`, or else one that compiles well.
+    """
     shapes, lengths = _sizes_in(example, declared)
     leading = {x.shape[0] or 0 for x in declared if len(x.shape) > 1}
 
-    def length_of(key: str | int) -> int:
-        if key not in lengths and len(terms := _terms(key)) > 1:
-            return sum(int(x) if str(x).isdecimal() else length_of(x) for x in terms)
+    def free(key: str | int) -> int:
         usual = _FIRST_LENGTH + _LENGTH_STEP * len(lengths.keys() - leading)
-        return lengths.setdefault(key, _BATCH if key in leading else usual)
+        return lengths.setdefault(key, free_length or (_BATCH if key in leading else usual))
+
+    def length_of(key: str | int) -> int:
+        if key in lengths or isinstance(key, int):
+            return free(key)
+        return dimensions.length_from(key, free)
 
     feeds, random = {}, np.random.default_rng(0)
     for argument in declared:
@@ -58,9 +67,9 @@ def feeds_like(example: Example, declared: Sequence[NodeArg]) -> dict[str, Any]:
     return feeds
 
 
-def _terms(key: str | int) -> list[str | int]:
-    """Exporters name a dimension such as `past + length` after the two that it is the sum of."""
-    return [*(part.strip() for part in key.split("+"))] if isinstance(key, str) else [key]
+def dimension_names(declared: Sequence[NodeArg]) -> list[str]:
+    named = [n for x in declared for n in x.shape if isinstance(n, str)]
+    return list(dict.fromkeys([*named, *(part for n in named for part in dimensions.names_in(n))]))
 
 
 def _sizes_in(
@@ -70,12 +79,11 @@ def _sizes_in(
     if not isinstance(example, Mapping):
         raise InvalidArgument(f"an example is a dict by name, not {example!r}")
     inputs = {argument.name: argument for argument in declared}
-    named = [n for x in declared for n in x.shape if isinstance(n, str)]
-    dimensions = list(dict.fromkeys([*named, *(part for n in named for part in _terms(n))]))
+    names = dimension_names(declared)
     shapes: dict[str, Sequence[int]] = {}
     lengths: dict[Any, int] = {}
     for name, value in example.items():
-        if name in dimensions and _is_length(value):
+        if name in names and _is_length(value):
             lengths[name] = int(value)
         elif name in inputs and isinstance(value, np.ndarray):
             shapes[name] = value.shape
@@ -84,12 +92,14 @@ def _sizes_in(
         else:
             raise InvalidArgument(
                 f"the example cannot have {name!r}: {value!r}; give an array or a shape for any of "
-                f"{list(inputs)}, or a length for any of {dimensions}"
+                f"{list(inputs)}, or a length for any of {names}"
             )
     for name, shape in shapes.items():
         for axis, (n, length) in enumerate(zip(inputs[name].shape, shape, strict=False)):
             if not isinstance(n, int):
                 lengths.setdefault(n or axis, length)
+    for name, length in list(lengths.items()):
+        lengths |= dimensions.solved(name, length, lengths) if isinstance(name, str) else {}
     return shapes, lengths
 
 

@@ -11,7 +11,7 @@ from mortise.adapters.metadata import NodeArg
 from mortise.adapters.store import SUFFIX
 from mortise.cli.shared import inputs, options
 from mortise.cli.shared.display import say
-from mortise.compiler.errors import InvalidArgument
+from mortise.cli.shared.input_files import read_all
 from mortise.providers.simd.native.target import NAMED_TARGETS
 
 _TARGETS = ", ".join(sorted(NAMED_TARGETS))
@@ -29,7 +29,7 @@ def compile(
             "--example",
             "-e",
             metavar="SIZES|FILE",
-            help="One run to prepare for: sizes such as batch=8,x=8x128, or an .npz of inputs.",
+            help="One run to prepare for: sizes such as batch=8,x=8x128, or a file of inputs.",
         ),
     ] = None,
     targets: Annotated[
@@ -57,7 +57,7 @@ def compile(
     declared = options.open_session(model, requests).get_inputs()
     given = [_example(entry, declared) for entry in examples or ()]
     if files or dimensions:
-        given.append(inputs.read_all(files, declared) | _sizes(dimensions or (), declared))
+        given.append(read_all(files, declared) | inputs.sizes_given(dimensions, declared))
     names = [name.strip() for entry in targets or [NATIVE] for name in entry.lower().split(",")]
     path = output or Path(model.stem + SUFFIX)
     compile_model(model, path, *given, targets=names, providers=requests)
@@ -66,19 +66,6 @@ def compile(
 
 
 def _example(entry: str, declared: Sequence[NodeArg]) -> dict[str, Any]:
-    if entry.endswith((".npz", ".npy")):
-        return inputs.read_all([entry], declared)
-    return _sizes([entry], declared)
-
-
-def _sizes(entries: Sequence[str], declared: Sequence[NodeArg]) -> dict[str, Any]:
-    words = [word.strip() for entry in entries for word in entry.split(",")]
-    names, sizes = {argument.name for argument in declared}, dict[str, Any]()
-    for name, text in options.assignments(words, "an example").items():
-        if not all(map(str.isdecimal, parts := text.split("x"))):
-            raise InvalidArgument(
-                f"{name!r} takes a length, or a shape such as 1x128, not {text!r}"
-            )
-        lengths = list(map(int, parts))
-        sizes[name] = lengths if name in names or lengths[1:] else lengths[0]
-    return sizes
+    if "=" not in entry or Path(entry).is_file():
+        return read_all([entry], declared)
+    return inputs.sizes_given([entry], declared)

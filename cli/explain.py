@@ -51,7 +51,6 @@ def explain(
                 raise
             feeds = None  # Generated inputs do not suit every model, and the placement needs none.
             say(f"warning: times and sizes are missing, because the run failed: {error}", err=True)
-            say("Give the model real inputs with --input, or other sizes with --dim.", err=True)
     report = build_report(model.name, session, feeds)
     if page is not None:
         page.write_text(html.render(report), "utf-8")

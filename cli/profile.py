@@ -9,7 +9,7 @@ import typer
 
 from mortise.cli.shared import inputs, options
 from mortise.cli.shared.display import milliseconds, say, show_json, show_table, working
-from mortise.cli.shared.kernels import KernelTiming, time_kernels
+from mortise.cli.shared.kernels import KernelTiming, seconds_outside, time_kernels
 from mortise.providers import registry
 from mortise.system import host
 
@@ -52,15 +52,16 @@ def profile(
     feeds = inputs.gather_feeds(session, files, dimensions)
     inputs.first_run(session, feeds)
     kernels = time_kernels(session, feeds, runs)
-    peaks = None
+    outside, peaks = seconds_outside(kernels, session, feeds, runs), None
     if any(kernel.provider == registry.SIMD for kernel in kernels):
         peaks = _simd_peaks(session.get_provider_options()[registry.SIMD].get("isa"), threads)
     if as_json:
-        show_json({"simd_peaks": peaks and asdict(peaks), "kernels": list(map(asdict, kernels))})
+        report = {"simd_peaks": peaks and asdict(peaks), "kernels": list(map(asdict, kernels))}
+        show_json(report | {"seconds_outside_kernels": outside})
     elif not kernels:
         say("No kernel ran: the model's outputs are constants, or its inputs.")
     else:
-        _show(kernels, peaks, top, names)
+        _show(kernels, outside, peaks, top, names)
 
 
 def _simd_peaks(isa: str | None, threads: int) -> _Peaks:
@@ -71,7 +72,9 @@ def _simd_peaks(isa: str | None, threads: int) -> _Peaks:
         return _Peaks(count, multiply_add_peak(isa, count), memory_bandwidth(count))
 
 
-def _show(kernels: Sequence[KernelTiming], peaks: _Peaks | None, top: int, names: bool) -> None:
+def _show(
+    kernels: Sequence[KernelTiming], outside: float, peaks: _Peaks | None, top: int, names: bool
+) -> None:
     total = sum(kernel.seconds for kernel in kernels)
     figures = ["calls", "ms", "% time", "GFLOP/s", "% peak", "GB/s"]
     shown = sorted(kernels, key=lambda kernel: -kernel.seconds)[:top] if top else kernels
@@ -88,9 +91,10 @@ def _show(kernels: Sequence[KernelTiming], peaks: _Peaks | None, top: int, names
     say()
     sums = [(kind, *_figures(group, total, peaks)) for kind, group in [*groups, ("all", kernels)]]
     show_table(["by kind", *figures], sums)
+    say(f"\nA run spends another {milliseconds(outside)} ms outside kernels.")
     if peaks:
         say(
-            f"\nOn {peaks.threads} threads this CPU multiplies and adds fp32 at "
+            f"On {peaks.threads} threads this CPU multiplies and adds fp32 at "
             f"{peaks.flops_per_second / 1e9:.0f} GFLOP/s, and reads main memory at "
             f"{peaks.bytes_per_second / 1e9:.1f} GB/s."
         )

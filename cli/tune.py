@@ -35,7 +35,7 @@ def tune(
     ((name, given),) = options.provider_requests([registry.OPENCL], provider_options)
     tuning = {**given, "tuning": mode, "tuning_file": tuning_file}
     session = options.open_session(model, [(name, tuning)])
-    session.run(None, inputs.gather_feeds(session, files, dimensions))
+    inputs.run_explained(session, inputs.gather_feeds(session, files, dimensions))
     if not tuning_file.exists():
         raise Unsupported(f"{model} has no OpenCL kernel that can be tuned")
     say(f"Saved the results. To use them, give OpenCL the option tuning_file={tuning_file}")

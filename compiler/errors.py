@@ -133,3 +133,19 @@ class OutOfRoom(Exception):
 
 class IncompleteProgram(Exception):
     """A stored program lacks the kernels for this run, and has done nothing. It is built again."""
+
+
+FROM_ZERO, FROM_EITHER_END = "\0from zero", "\0from either end"
+"""A check's message ends with one of these if the value that it checks is an index."""
+
+
+def failed_check(message: str, found: tuple[int, int] | None) -> InvalidArgument:
+    """`found` has the value that the kernel has checked, and its bound."""
+    text = message.removesuffix(FROM_ZERO).removesuffix(FROM_EITHER_END)
+    if found is None or text == message:
+        return InvalidArgument(text)
+    index, length = found
+    lowest = -length if message.endswith(FROM_EITHER_END) else 0
+    index += lowest if index < 0 else 0  # The kernel had added the length.
+    allowed = f"it has to lie from {lowest} to {length - 1}" if length else "the axis is empty"
+    return InvalidArgument(f"{text}: it is {index}, and {allowed}")

@@ -5,7 +5,14 @@ from collections.abc import Iterable
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import replaced
-from mortise.compiler.ir.scalar import Expr, checked, checked_position, size_value, trusted_position
+from mortise.compiler.ir.scalar import (
+    Expr,
+    checked,
+    checked_index,
+    checked_position,
+    size_value,
+    trusted_position,
+)
 from mortise.compiler.ir.tensor import Tensor, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
@@ -16,10 +23,8 @@ from mortise.ops.table import op
 
 
 def position_along(data: Tensor, axis: int, index: Expr) -> Size:
-    length = data.shape[axis]
-    known = f", whose length is {length}" if isinstance(length, int) else ""
-    message = check_message(f"an index is out of range for axis {axis}{known}")
-    return checked_position(index, length, message)
+    message = check_message(f"an index is out of range for axis {axis}")
+    return checked_position(index, data.shape[axis], message)
 
 
 def after_checks(element: Expr, positions: Iterable[Size]) -> Expr:
@@ -58,7 +63,7 @@ def rows_of(table: Tensor, ids: Tensor, what: str) -> Tensor:
     message = check_message(f"an id is out of range for {what}")
 
     def element(at: Shape) -> Expr:
-        row = trusted_position(checked(ids[at[:-1]], table.shape[0], message), table.shape[0])
+        row = checked_index(ids[at[:-1]], table.shape[0], message)
         return after_checks(table[row, at[-1]], [row])
 
     return tabulate((*ids.shape, table.shape[1]), element)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from mortise.compiler.dtypes import F64, FLOATS, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.anchors import matmul
-from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import swap_last_axes
-from mortise.compiler.ir.scalar import checked_position, size_value
+from mortise.compiler.ir.scalar import checked_index
 from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
@@ -72,7 +71,7 @@ def grouped_matmul(
 
     def group(at: Shape) -> Size:
         index = indices[at[:2]].cast(I64)  # Unlike in Gather, a negative index is an error.
-        return checked_position(where(index < 0, size_value(groups), index), groups, message)
+        return checked_index(index, groups, message)
 
     shape = (*indices.shape, columns)
     y = fold("add", shape, [depth], lambda at, k: left[at[0], *k] * right[group(at), *k, at[2]])

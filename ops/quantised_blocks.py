@@ -5,7 +5,7 @@ from mortise.compiler.ir.anchors import matmul
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import broadcast_to, replaced, reshape
 from mortise.compiler.ir.quantised_anchors import bit_field, weight_only_matmul
-from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position
+from mortise.compiler.ir.scalar import Expr, checked_index, size_value, trusted_position
 from mortise.compiler.ir.tensor import Tensor, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
@@ -84,7 +84,7 @@ def _regrouped(
     blocks, message = scales.shape[1], check_message("an element of g_idx is out of range")
 
     def weight(at: Shape) -> Expr:
-        place = at[1], trusted_position(checked(groups[at[:1]], blocks, message), blocks)
+        place = at[1], checked_index(groups[at[:1]], blocks, message)
         q = bit_field(lines, (at[1], at[0]), bits)
         return (q.cast(F32) - zeros[place].cast(F32)) * scales[place].cast(F32)
 

@@ -9,7 +9,13 @@ from mortise.compiler.dtypes import I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import reduce
-from mortise.compiler.ir.scalar import Expr, checked, size_value, trusted_position, when
+from mortise.compiler.ir.scalar import (
+    Expr,
+    checked_index,
+    size_value,
+    trusted_position,
+    when,
+)
 from mortise.compiler.ir.tensor import Tensor, fold, full, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
@@ -35,7 +41,7 @@ _OUTSIDE = -2.0
 
 def _image_number(x: Tensor, index: Expr) -> Size:
     message = check_message("a region's batch index is out of range")
-    return trusted_position(checked(index, x.shape[0], message), x.shape[0])
+    return checked_index(index, x.shape[0], message)
 
 
 def _require_regions(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from mortise import Edge, InferenceSession, PlacedNode, Placement, record
 from mortise.cli.shared.inputs import Feeds
-from mortise.cli.shared.kernels import KernelTiming, time_kernels
+from mortise.cli.shared.kernels import KernelTiming, seconds_outside, time_kernels
 from mortise.providers.run_state import Copy
 
 _TIMED_RUNS = 3
@@ -47,6 +47,7 @@ class PlacementReport:
     input_shapes: dict[str, list[int]] | None = None
     """None if the model was not run."""
     copies: list[Copy] = field(default_factory=list)
+    seconds_outside_kernels: float | None = None
 
 
 def build_report(model: str, session: InferenceSession, feeds: Feeds | None) -> PlacementReport:
@@ -59,7 +60,9 @@ def build_report(model: str, session: InferenceSession, feeds: Feeds | None) -> 
         report.input_shapes = {name: list(array.shape) for name, array in feeds.items()}
         with record() as recording:
             session.run(None, feeds)
-        _assign_kernels(time_kernels(session, feeds, _TIMED_RUNS), report.partitions)
+        kernels = time_kernels(session, feeds, _TIMED_RUNS)
+        _assign_kernels(kernels, report.partitions)
+        report.seconds_outside_kernels = seconds_outside(kernels, session, feeds, _TIMED_RUNS)
         report.copies.extend(
             copy if copy.partition is None else replace(copy, partition=numbers[copy.partition])
             for copy in recording.copies
@@ -96,20 +99,13 @@ def _reasons(partitions: Sequence[PartitionReport]) -> Iterator[DeclinedNodes]:
 
 
 def _assign_kernels(kernels: Sequence[KernelTiming], partitions: Sequence[PartitionReport]) -> None:
-    """Find each kernel's partition by its nodes' names or, if those do not tell, by run order."""
-    numbers_by_node: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for partition in partitions:
-        for node in partition.nodes:
-            numbers_by_node[partition.provider, f"{node.op_type} {node.name!r}"].append(
-                partition.number
-            )
-    current = 0
+    """A kernel belongs with its last node. One that has none belongs with the kernel before."""
+    homes = {f"{x.op_type} {x.name!r}": part for part in partitions for x in part.nodes}
+    home = next(iter(partitions), None)
     for kernel in kernels:
-        found = [
-            n for node in kernel.nodes for n in numbers_by_node.get((kernel.provider, node), ())
-        ]
-        current = min(found, key=lambda number: (number < current, number), default=current)
-        partitions[current].kernels.append(kernel)
+        home = next((homes[node] for node in reversed(kernel.nodes) if node in homes), home)
+        if home is not None:
+            home.kernels.append(kernel)
     for partition in partitions:
         if partition.kernels:
             partition.seconds = sum(kernel.seconds for kernel in partition.kernels)

@@ -21,6 +21,8 @@ def show(report: PlacementReport, *, everything: bool) -> None:
     say("A partition is a group of nodes that one provider runs. They run in this order:\n")
     header = ["partition", "provider", "operators", "nodes", "ms"]
     _table(header, list(map(_partition_row, report.partitions)), rows, labels=3)
+    if (outside := report.seconds_outside_kernels) is not None:
+        say(f"A run spends another {milliseconds(outside)} ms outside kernels.")
     if report.edges:
         say(f"\nValues passed between partitions: {count_by_kind(x.kind for x in report.edges)}.")
     _show_reasons(report, rows, names)

@@ -1,22 +1,18 @@
-"""A model's inputs: read from NumPy's files, or generated."""
+"""A model's inputs: read from files, or generated."""
 
-import zipfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from mortise.adapters.examples import made_up
+from mortise.adapters.examples import dimension_names, feeds_like
 from mortise.adapters.metadata import NodeArg
 from mortise.adapters.session import InferenceSession
 from mortise.cli.shared.display import printable, say, working
+from mortise.cli.shared.input_files import read_all
 from mortise.cli.shared.options import assignments
 from mortise.compiler.dtypes import Array
-from mortise.compiler.errors import InvalidArgument
-
-Feeds = Mapping[str, Array]
+from mortise.compiler.errors import Fail, InvalidArgument
 
 InputFiles = Annotated[
     list[str] | None,
@@ -24,7 +20,8 @@ InputFiles = Annotated[
         "--input",
         "-i",
         metavar="FILE",
-        help="An .npz file of named inputs, or NAME=FILE.npy. Missing inputs are generated.",
+        help="An .npz or .json file of named inputs, or NAME=FILE with an .npy, .json or image "
+        "file. Missing inputs are generated.",
     ),
 ]
 Dimensions = Annotated[
@@ -38,17 +35,27 @@ Dimensions = Annotated[
 ]
 
 
+class Feeds(dict[str, Array]):
+    generated: Sequence[str] = ()
+    """The names of the inputs that were made up."""
+
+
 def gather_feeds(
     session: InferenceSession, files: Sequence[str] | None, dimensions: Sequence[str] | None
-) -> dict[str, Array]:
+) -> Feeds:
     """Read the inputs of `--input`, generate the others, and describe those on stderr."""
     declared = session.get_inputs()
-    feeds = read_all(files, declared)
-    missing = [argument for argument in declared if argument.name not in feeds]
-    sizes = _sizes_in(feeds, declared) | _sizes_given(dimensions, missing)
-    random = np.random.default_rng(0)
+    given = read_all(files, declared)
+    missing = [argument for argument in declared if argument.name not in given]
+    known = {x.name: given[x.name] for x in declared if x.name in given}
+    example = known | sizes_given(dimensions, missing)
+    try:
+        feeds = Feeds(given | feeds_like(example, declared, free_length=1))
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{error}; give it with --input") from None
+    feeds.generated = [argument.name for argument in missing]
     for argument in missing:
-        array = feeds[argument.name] = made_up(argument, _shape(argument, sizes), random)
+        array = feeds[argument.name]
         shape = "x".join(map(str, array.shape)) or "scalar"
         free = ", ".join(str(n or "?") for n in argument.shape if not isinstance(n, int))
         note = f" (--dim sets its free dimensions: {free})" if free else ""
@@ -56,65 +63,36 @@ def gather_feeds(
     return feeds
 
 
-def read_all(files: Sequence[str] | None, declared: Sequence[NodeArg]) -> dict[str, Array]:
-    return {name: x for entry in files or () for name, x in _read(entry, declared).items()}
-
-
-def _read(entry: str, declared: Sequence[NodeArg]) -> dict[str, Array]:
-    name, _, file = ("", "", entry) if Path(entry).exists() else entry.rpartition("=")
-    try:
-        with open(file, "rb") as stream:
-            content = np.load(stream, allow_pickle=False)
-            arrays = content if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {file!r}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise InvalidArgument(f"{file!r} is not a complete .npy or .npz of plain arrays") from None
-    if isinstance(arrays, dict):
-        if name:
-            raise InvalidArgument(f"{file!r} names its own arrays: leave out '{name}='")
-        return arrays
-    names = [argument.name for argument in declared]
-    if not name and len(names) != 1:
-        raise InvalidArgument(f"say which of {names} is in {file!r}: --input NAME={file}")
-    return {name or names[0]: arrays}
-
-
-def _sizes_in(feeds: Feeds, declared: Sequence[NodeArg]) -> dict[str, list[int]]:
-    """The given inputs' named dimensions. A generated input, such as a mask, has to match them."""
-    return {
-        axis: [size]
-        for argument in declared
-        if argument.name in feeds
-        for axis, size in zip(argument.shape, np.shape(feeds[argument.name]), strict=False)
-        if isinstance(axis, str)
-    }
-
-
-def _sizes_given(entries: Sequence[str] | None, missing: Sequence[NodeArg]) -> dict[str, list[int]]:
-    axes = {axis: None for argument in missing for axis in argument.shape if isinstance(axis, str)}
-    names = [argument.name for argument in missing]
-    sizes = {}
+def sizes_given(entries: Sequence[str] | None, inputs: Sequence[NodeArg]) -> dict[str, Any]:
+    """A shape for each of the inputs that the entries name, and a length for each dimension."""
+    axes, names = dimension_names(inputs), [argument.name for argument in inputs]
+    sizes: dict[str, Any] = {}
     for name, text in assignments(entries, "--dim").items():
         if name not in axes and name not in names:
             raise InvalidArgument(
                 f"--dim cannot set {name!r}: the generated inputs are {names}, "
-                f"and their free dimensions are {list(axes)}"
+                f"and their free dimensions are {axes}"
             )
-        parts = text.split("x")
+        parts = text.lower().split("x")
         if not all(map(str.isdecimal, parts)) or (len(parts) > 1 and name not in names):
             wanted = "a shape such as 1x128" if name in names else "a non-negative integer"
             raise InvalidArgument(f"--dim {name!r} takes {wanted}, not {text!r}")
-        sizes[name] = list(map(int, parts))
+        sizes[name] = int(parts[0]) if name in axes and not parts[1:] else list(map(int, parts))
     return sizes
-
-
-def _shape(argument: NodeArg, sizes: Mapping[str, list[int]]) -> list[int]:
-    if argument.name in sizes and argument.name not in argument.shape:
-        return sizes[argument.name]
-    return [n if isinstance(n, int) else sizes.get(n or "", [1])[0] for n in argument.shape]
 
 
 def first_run(session: InferenceSession, feeds: Feeds) -> list[Any]:
     with working("compiling the kernels and running the model"):
+        return run_explained(session, feeds)
+
+
+def run_explained(session: InferenceSession, feeds: Feeds) -> list[Any]:
+    try:
         return session.run(None, feeds)
+    except (InvalidArgument, Fail) as error:
+        if not feeds.generated:
+            raise
+        raise InvalidArgument(
+            f"{error}\nThe inputs {feeds.generated} were generated, and may not suit the model. "
+            "Give real ones with --input, or other sizes with --dim."
+        ) from None

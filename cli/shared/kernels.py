@@ -2,11 +2,13 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import mortise
 from mortise.cli.shared.display import progress
+from mortise.cli.shared.timing import timed
 from mortise.compiler.dtypes import Array
 from mortise.providers.run_state import Event
 
@@ -51,3 +53,14 @@ def time_kernels(
         )
         for key, events in latest.items()
     ]
+
+
+def seconds_outside(
+    kernels: Sequence[KernelTiming],
+    session: mortise.InferenceSession,
+    feeds: Mapping[str, Array],
+    runs: int,
+) -> float:
+    """What a run takes beyond its kernels: checks, sizes, copies, launches and control flow."""
+    whole = statistics.median(timed(partial(session.run, None, feeds)) for _ in range(runs))
+    return max(whole - sum(kernel.seconds for kernel in kernels), 0)

@@ -1,6 +1,7 @@
 """The options that choose a model's providers, and the session that they describe."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -10,14 +11,35 @@ import typer
 from mortise.adapters.options import DISABLE_FALLBACK, SessionOptions
 from mortise.adapters.session import InferenceSession
 from mortise.adapters.store import CACHE_SESSIONS
-from mortise.cli.shared.display import working
+from mortise.cli.shared.display import printable, say, working
 from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.providers import registry
 from mortise.runtime.selection import Request, default_names
 
 _SUFFIX = "ExecutionProvider"
+_NEXT_ASSIGNMENT = re.compile(r",(?=[^,=/\\]+=)")
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+
+def model_file(path: Path | None) -> Path | None:
+    """The path itself, or for a folder, the one model in it."""
+    if path is None or not path.is_dir():
+        return path
+    # Repositories of models keep theirs at the top, or in a folder such as `onnx`.
+    found = sorted(path.glob("*.onnx")) or sorted(path.glob("*/*.onnx"))
+    if len(found) != 1:
+        names = ", ".join(str(file.relative_to(path)) for file in found)
+        problem = f"several models; name one of them: {names}" if found else "no .onnx file"
+        raise InvalidArgument(f"the folder {str(path)!r} holds {problem}")
+    say(printable(f"Using the model {found[0]}"), err=True)
+    return found[0]
+
+
+Model = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An ONNX file, or a folder with one.", callback=model_file
+    ),
+]
 Providers = Annotated[
     list[str] | None,
     typer.Option(
@@ -59,12 +81,13 @@ def full_name(provider: str) -> str:
 
 
 def assignments(entries: Iterable[str] | None, flag: str) -> dict[str, str]:
+    """An entry may hold several, with commas between. Other commas belong to a value."""
     pairs = {}
-    for entry in entries or ():
+    for entry in (part for text in entries or () for part in _NEXT_ASSIGNMENT.split(text)):
         key, equals, value = entry.partition("=")
         if not (key and equals):
             raise InvalidArgument(f"{flag} takes NAME=VALUE, not {entry!r}")
-        pairs[key] = value
+        pairs[key.strip()] = value.strip()
     return pairs
 
 
@@ -108,7 +131,8 @@ def _parse_providers(entry: str) -> dict[str, dict[str, str]]:
     listed: dict[str, dict[str, str]] = {}
     for word in map(str.strip, entry.split(",")):
         if "=" in word and listed:
-            listed[next(reversed(listed))] |= assignments([word], "--providers")
+            name = next(reversed(listed))
+            listed[name] |= (_spelled(name, *x) for x in assignments([word], "--providers").items())
             continue
         name = full_name(word)
         # A session would warn and go on, and the command would report on another provider.
@@ -127,7 +151,7 @@ def _options_by_provider(
     for spelled, value in assignments(options, "--option").items():
         owner, _, key = spelled.rpartition(".")
         owners = [full_name(owner)] if owner else chosen
-        accepting = [name for name in owners if key in offered.get(name, ())]
+        accepting = [n for n in owners if key.lower() in map(str.lower, offered.get(n, ()))]
         if not accepting:
             known = "; ".join(
                 f"{short_name(name)} has {', '.join(keys) or 'none'}"
@@ -135,8 +159,17 @@ def _options_by_provider(
             )
             raise InvalidArgument(f"no chosen provider has the option {spelled!r}: {known}")
         for name in accepting:
-            chosen[name][key] = value
+            chosen[name].update([_spelled(name, key, value)])
     return chosen
+
+
+def _spelled(provider: str, key: str, value: str) -> tuple[str, str]:
+    """An option and its value as the provider writes them, if only their case differs."""
+    for option in registry.find(provider).accepted_options:
+        if option.name.lower() == key.lower():
+            choices = {choice.lower(): choice for choice in option.choices}
+            return option.name, choices.get(value.lower(), value)
+    return key, value
 
 
 def ignore_preferred_providers() -> None:
@@ -161,5 +194,6 @@ def open_session(
     with working(f"loading {model.name}"):
         session = InferenceSession(model, options, requests)
     if session._reason is not None:  # The command would report onnxruntime's work as ours.
-        raise Unsupported(f"Mortise's providers cannot run the model: {session._reason}")
+        advice = "; give the .onnx file that it was made from" * (".ort" in session._reason)
+        raise Unsupported(f"Mortise's providers cannot run the model: {session._reason}{advice}")
     return session

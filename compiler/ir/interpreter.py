@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mortise.compiler.dtypes import F32, F64, Array, working_type
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import failed_check
 from mortise.compiler.ir.numerics import compute
 from mortise.compiler.ir.scalar import Const, Expr, Load, NonNegative, RangeCheck, SizeValue, walk
 from mortise.compiler.ir.tensor import (
@@ -181,9 +181,13 @@ class _Grid:
                 return np.where(condition, *sides)
             case RangeCheck():
                 position = self._value(expr.operands[0])
-                outside = (position < 0) | (position >= self._size(expr.sizes[0]))
-                if np.any(outside & self._active):
-                    raise InvalidArgument(expr.error)
+                outside = (position < 0) | (position >= (bound := self._size(expr.sizes[0])))
+                if np.any(counted := outside & self._active):
+                    wrong, bounds = (
+                        np.broadcast_to(x, np.shape(counted)) for x in (position, bound)
+                    )
+                    found = int(wrong[counted][0]), int(bounds[counted][0])
+                    raise failed_check(str(expr.error), found)
                 return np.where(outside, 0, position)
         operands = [self._value(operand) for operand in expr.operands]
         return compute(expr.operation, operands, expr.operands[0].dtype, expr.dtype)

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mortise.compiler.dtypes import BOOL, I64, DType, Number, representable, working_type
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import FROM_EITHER_END, FROM_ZERO, InvalidArgument
 from mortise.compiler.ir import arithmetic
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS, Arithmetic
 from mortise.compiler.ir.numerics import compute
@@ -208,7 +208,12 @@ def checked_position(value: Expr, extent: Size, message: str) -> Size:
     """A position along an axis, taken from data. Negative values count from the end."""
     value = value.cast(I64)
     value = arithmetic.where(value < 0, value + size_value(extent), value)
-    return trusted_position(checked(value, extent, message), extent)
+    return trusted_position(checked(value, extent, message + FROM_EITHER_END), extent)
+
+
+def checked_index(value: Expr, extent: Size, message: str) -> Size:
+    """The same where a negative value is an error."""
+    return trusted_position(checked(value, extent, message + FROM_ZERO), extent)
 
 
 def checked(value: Expr, extent: Size, error: str | int) -> Expr:

@@ -183,8 +183,8 @@ class KernelBuilder:
     def buffer(self, slot: int, dtype: DType) -> Memory:
         raise NotImplementedError
 
-    def set_error_flag(self, check: int) -> None:
-        """Make the run fail, once it has ended, with the message of the given check."""
+    def fail_check(self, check: int, value: Value, bound: Value) -> None:
+        """Make the run fail, once it has ended. The first to fail leaves its value and bound."""
         raise NotImplementedError
 
     def has_scale(self, lanes: int) -> bool:

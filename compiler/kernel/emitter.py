@@ -272,7 +272,8 @@ class Emitter:
         outside = (position < 0) | (position >= extent)
         counted = outside & self.mask if self.mask is not None and outside.lanes > 1 else outside
         with self.k.when(counted.reduce_lanes("or")):
-            self.k.set_error_flag(int(expr.error))
+            wrong = where(counted, position, -(2**63)).reduce_lanes("maximum")
+            self.k.fail_check(int(expr.error), wrong, extent.reduce_lanes("maximum"))
         return where(outside, 0, position)
 
 

@@ -204,9 +204,15 @@ class _OpenCLPrinter:
         self.buffer_count = max(self.buffer_count, number + 1)
         self._point(i, f"m{number} + sizes[first + {place}]", alignment, number)
 
-    def _set_error_flag(self, i: Instruction, number: Value) -> None:
+    def _fail_check(self, i: Instruction, number: Value, value: Value, bound: Value) -> None:
         # The number is negated, so that the earliest check wins and 0 can still mean none.
-        self.lines.append(f"atomic_max(error_flag, -(uint){self._one(number)});")
+        own, found = f"-(uint){self._one(number)}", "((global long *)error_flag)"
+        self.lines += [
+            f"if (!atomic_max(error_flag, {own})) {{",
+            f"error_flag[1] = {own};",
+            f"{found}[1] = {self._one(value)}; {found}[2] = {self._one(bound)};",
+            "}",
+        ]
 
     # Memory
 

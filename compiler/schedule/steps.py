@@ -106,3 +106,7 @@ def has_work(work: Step | Problem) -> Size:
     """1, or 0 in the runs in which the results are empty."""
     steps = work.steps if isinstance(work, Problem) else [work]
     return reduce(maximum, (has_elements(step.output) for step in steps))
+
+
+def origins_of(work: Step | Problem) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(work.origins))

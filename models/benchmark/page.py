@@ -23,7 +23,8 @@ def machine() -> str:
 
     versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
     return (
-        f"{host.usable_cores()} cores of an {platform.machine()} CPU ({llvm.get_host_cpu_name()}, with "
+        f"{host.usable_cores()} cores of an {platform.machine()} CPU "
+        f"({llvm.get_host_cpu_name()}, with "
         f"{next(iter(host_targets()))}); {platform.system()}, Python {platform.python_version()}, "
         f"{versions}."
     )

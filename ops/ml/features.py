@@ -9,7 +9,7 @@ from mortise.compiler.dtypes import F32, F64, I32, I64, DType
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, load_or, reduce, reshape
-from mortise.compiler.ir.scalar import Expr, checked, trusted_position
+from mortise.compiler.ir.scalar import Expr, checked_index
 from mortise.compiler.ir.tensor import Tensor, from_array, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
@@ -97,7 +97,7 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     listed, message = reshape(indices, (indices.size,)), check_message("an index is out of range")
 
     def element(at: Shape) -> Expr:
-        index = trusted_position(checked(listed[at[-1:]], x.shape[-1], message), x.shape[-1])
+        index = checked_index(listed[at[-1:]], x.shape[-1], message)
         return after_checks(rows[*at[:-1], index], [index])
 
     return tabulate((*rows.shape[:-1], listed.size), element)

@@ -94,12 +94,14 @@ def _built(stage: Stage, traced: Trace) -> Variant:
         variant.returned = [places[key] for key in stage.outputs]
         variant.no_targets = [None] * len(results)
     variant.results = {key: values[key].dtype for key in results}
+    makers: dict[Hashable, str] = {y: str(node) for node in stage.nodes for y in node.outputs}
     graph = StageGraph(
         symbols=traced.compilation.guards.symbols,
         inputs=traced.inputs,
         outputs=final_outputs,
         input_names=list(map(str, stage.inputs)),
         output_names=list(map(str, results)),
+        output_origins=[makers.get(key, "") for key in results],
         output_parent_shapes=[stage.parent_shapes.get(key) for key in results],
         exact_nodes=exact_nodes(stage.graph),
         dump=DumpFolder.from_environment().new_subfolder("stage"),

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mortise.compiler.ir.scalar import Read, Rewriter
-from mortise.compiler.schedule.layout import Buffer
+from mortise.compiler.schedule.layout import Buffer, OutputBuffer
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.compiler.sizes.guards import is_iterated
 from mortise.compiler.sizes.symbolic import Size, Symbol, iterations_in, minimum, product, total
@@ -46,6 +46,9 @@ def summarise(
         for slot, size in enumerate(sizes):
             each = sum(read.dtype.itemsize for read in reads if read.slot == slot)
             sizes[slot] = minimum(size, visits * each)
+    if not nodes:  # A node such as Identity only renames a value, which is then copied out.
+        written = (x.number for x in buffers if isinstance(x, OutputBuffer))
+        nodes = tuple(filter(None, map(graph.output_origins.__getitem__, written)))
     kind = type(kernel).__name__
     work = map(_in_first_iteration, (flops, total(sizes)))
     return LaunchSummary(kind, graph.dump.prefix, f"{number:03}_{kind}", nodes, *work)

@@ -19,6 +19,8 @@ class StageGraph:
     outputs: Sequence[Tensor]
     input_names: Sequence[str]
     output_names: Sequence[str]
+    output_origins: Sequence[str]
+    """The node that makes each output, or '' if none does."""
     output_parent_shapes: Sequence[tuple[int, ...] | None]
     """For an output that is a non-contiguous sub-tensor, the shape of its parent."""
     exact_nodes: frozenset[str]

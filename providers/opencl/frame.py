@@ -7,6 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from mortise.compiler.dtypes import I32, I64, Array
+from mortise.compiler.errors import InvalidArgument, failed_check
 from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.opencl.driver.exiting import end_if_exiting
 from mortise.providers.opencl.driver.staging import Staging
@@ -15,6 +16,9 @@ from mortise.providers.run_state import raise_if_cancelled
 
 _FIRST_BUFFER = 3
 """The arguments before it are the parameters, the launch's offset in them, and the error flag."""
+
+_ERROR_BYTES = 24
+"""The earliest check that failed, and then the first in time with its value and its bound."""
 
 _BATCH_OPERATIONS = {True: 100_000_000, False: 2_000_000_000}
 """For each compute unit, keyed by whether the device is a CPU: a few hundredths of a second.
@@ -31,7 +35,7 @@ class OpenCLFrame:
     def __init__(self, table: LaunchTable) -> None:
         self.table = table
         self._parameters = Staging(table.context, table.places.size * I64.itemsize)
-        self._error_flag = Staging(table.context, I32.itemsize)
+        self._error_flag = Staging(table.context, _ERROR_BYTES)
         self._flag_needs_reset = True
         self._kernels: dict[TableEntry, cl.Kernel] = {}
         self._handles: list[Any] = [None] * table.buffer_count
@@ -110,7 +114,7 @@ class OpenCLFrame:
             self._is_sent = True
         if self._flag_needs_reset:
             self._error_flag.host[:] = 0
-            self._error_flag.send(queue, I32.itemsize, commands)
+            self._error_flag.send(queue, _ERROR_BYTES, commands)
             self._flag_needs_reset = False
 
     def prepare(self) -> list[list[_Slice]]:
@@ -160,10 +164,14 @@ class OpenCLFrame:
 
     def _fetch_error_flag(self, queue: cl.CommandQueue, commands: list[cl.Event]) -> None:
         if len(self.table.check_messages) > 1:
-            self._error_flag.fetch(queue, I32.itemsize, commands)
+            self._error_flag.fetch(queue, _ERROR_BYTES, commands)
 
-    def failed_check(self) -> str:
-        """Once the queue has finished: the message of the first check that failed, if any did."""
-        text: str = self.table.check_messages[-self._error_flag.host.view(I32)[0]]
-        self._flag_needs_reset = bool(text)
-        return text
+    def failure(self) -> InvalidArgument | None:
+        """Once the queue has finished: the error of the first check that failed, if any did."""
+        earliest, first = self._error_flag.host.view(I32)[:2].tolist()
+        self._flag_needs_reset = bool(earliest)
+        if not earliest:
+            return None
+        _, value, bound = self._error_flag.host.view(I64).tolist()
+        found = (value, bound) if first == earliest else None
+        return failed_check(self.table.check_messages[-earliest], found)

@@ -15,7 +15,7 @@ import pyopencl as cl
 
 from mortise.compiler.deferred import deferring, state_of
 from mortise.compiler.dtypes import Array, DType
-from mortise.compiler.errors import DeviceFault, IncompleteProgram, InvalidArgument
+from mortise.compiler.errors import DeviceFault, IncompleteProgram
 from mortise.compiler.kernel.opencl import VECTOR_BYTES
 from mortise.compiler.schedule import layout
 from mortise.compiler.schedule.memory import plan_memory
@@ -160,13 +160,13 @@ class OpenCLProgram:
                 with contextlib.suppress(cl.Error):  # The device lets go of memory before we do.
                     queue.finish()
                 raise
-        failed_check = frame.failed_check()
+        failure = frame.failure()
         frame.forget(self._borrowed)
         self._idle[frame.table].append(frame)
         resources.workspace.release(arena, state)
         outputs = transfers.results()
-        if failed_check:
-            raise InvalidArgument(failed_check)
+        if failure:
+            raise failure
         return outputs
 
     def _bind(self, frame: OpenCLFrame, arena: Arena, operands: Sequence[Block | None]) -> None:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 @deferring("profiler")
 @dataclass(eq=False, repr=False)
 class ProgramImage:
-    """Kernels find all that they need in one array of *values*, by place: first the error flag and
-    the jump, then the addresses of inputs, outputs and the arena's slots, then sizes and constants.
+    """Kernels find all that they need in one array of *values*, by place: first those of `records`,
+    then the addresses of inputs, outputs and the arena's slots, then sizes and constants.
     """
 
     kernels: list[MachineCode]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mortise.compiler.arrays import Array, DType
-from mortise.compiler.errors import Declined, InvalidArgument, OutOfRoom, Unsupported
+from mortise.compiler.errors import Declined, OutOfRoom, Unsupported, failed_check
 from mortise.providers.compiled.workspace import Arena, Workspace
 from mortise.providers.run_state import current_run, raise_if_cancelled
 from mortise.providers.simd.image import ProgramImage
@@ -17,6 +17,7 @@ from mortise.providers.simd.native.memory import address_of
 from mortise.providers.simd.native.pool import ffi, shared_pool
 from mortise.providers.simd.native.records import (
     ERROR_FLAG,
+    FIRST_FAILURE,
     FIRST_OPERAND,
     RECORD_WORDS,
     JobAction,
@@ -151,19 +152,25 @@ class SimdProgram:
             rows = enumerate(times.tolist())
             visited = [(n, start, start + total, visits) for n, (start, total, visits) in rows]
             events += self.image.profiler.events(symbols, visited)
-        failed_check = frame.words[ERROR_FLAG]
-        frame.words[ERROR_FLAG] = 0
+        failure = self._failure(frame) if frame.words[ERROR_FLAG] else None
         self._workspace.release(arena, run)
         self._frames.append(frame)
-        if failed_check:
-            raise self._failure(failed_check)
+        if failure:
+            raise failure
         return outputs
 
-    def _failure(self, check: int) -> Exception:
+    def _failure(self, frame: _SimdFrame) -> Exception:
+        check, (first, value, bound) = (
+            frame.words[ERROR_FLAG],
+            frame.words[FIRST_FAILURE:FIRST_OPERAND],
+        )
+        frame.words[ERROR_FLAG] = frame.words[FIRST_FAILURE] = 0
         message = self.image.check_messages[check]
         if check in self.image.loop_checks:
             return Declined(Unsupported("its iterations need different code"), message)
-        return OutOfRoom() if check - 1 in self.image.loop_checks else InvalidArgument(message)
+        if check - 1 in self.image.loop_checks:
+            return OutOfRoom()
+        return failed_check(self.image.check_messages[first], (value, bound))
 
 
 @cache

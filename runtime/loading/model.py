@@ -1,5 +1,6 @@
 """A loaded model: its graph, and its inputs and outputs."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import onnx
@@ -50,6 +51,7 @@ def load(source: Source, external: ExternalData | None = None) -> Model:
         defaults = {name: constants.pop(name) for name in inputs if name in constants}
     inputs = {name: known for name, known in inputs.items() if name not in constants}
     graph = builder.build(proto.graph, constants)
+    _name_apart(graph)
     for name in graph.inputs[len(inputs) :]:
         user = next((node for node in graph.nodes if name in node.needs), "the model's output")
         raise InvalidGraph(f"{user} needs {name!r}, which no input, initializer or node provides")
@@ -67,6 +69,15 @@ def load(source: Source, external: ExternalData | None = None) -> Model:
     )
     outputs = {value.name: declared_type(value) for value in proto.graph.output}
     return Model(graph, inputs, outputs, defaults, opsets, metadata, reader.stamps)
+
+
+def _name_apart(graph: Graph) -> None:
+    """Bodies often repeat their nodes' names. Messages and profiles have to tell them apart."""
+    seen: Counter[str] = Counter()
+    for node in graph.all_nodes():
+        seen[title := str(node)] += 1
+        if seen[title] > 1:
+            node.name = node.proto.name = f"{node.name}#{seen[title]}"
 
 
 def _opsets(proto: onnx.ModelProto) -> dict[str, int]:

@@ -34,8 +34,8 @@ def test_the_file_serves_each_example_on_each_target(command, examples):
     ("line", "message"),
     [
         ("-o model.onnx", "so it is kept"),
-        ("-e n=many", "takes a length"),
-        ("-e batch=2", "a length for any of ['n']"),
+        ("-e n=many", "a non-negative integer"),
+        ("-e batch=2", "free dimensions are ['n']"),
         ("--target z80", "neon-dotprod"),
     ],
 )

@@ -55,3 +55,11 @@ def test_a_sequence_longer_than_the_input_is_an_error():
 
 def test_no_indices_gather_nothing():
     check(SIMD, node_case("Gather", X[:0], np.zeros(0, np.int64)), X[:0])
+
+
+@pytest.mark.parametrize("wrong", [40, -41, 2**40])
+def test_an_index_error_gives_the_value_and_the_bounds(provider, wrong):
+    indices = np.arange(37)
+    indices[29] = wrong
+    message = f"axis 0: it is {wrong}, and it has to lie from -40 to 39$"
+    refused(node_case("Gather", seeded(40), indices), message, provider)

@@ -79,8 +79,8 @@ class WorkGroupBuilder(KernelBuilder):
             self._memories[slot, dtype] = memory
         return self._memories[slot, dtype]
 
-    def set_error_flag(self, check: int) -> None:
-        self.do("set_error_flag", self._parameter(CheckNumber(check), 1))
+    def fail_check(self, check: int, value: Value, bound: Value) -> None:
+        self.do("fail_check", self._parameter(CheckNumber(check), 1), value, bound)
 
     def group_position(self, grid: Sequence[Size]) -> list[Int]:
         return unravel(self.group_id, [self.size(count) for count in grid])

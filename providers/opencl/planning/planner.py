@@ -12,7 +12,7 @@ from mortise.compiler.problems.convolution import ConvProblem, DepthwiseLoops
 from mortise.compiler.problems.gemm import MatMulProblem
 from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
 from mortise.compiler.schedule.layout import Binding
-from mortise.compiler.schedule.steps import Step, has_work
+from mortise.compiler.schedule.steps import Step, has_work, origins_of
 from mortise.compiler.sizes.symbolic import product
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.opencl.kernels.attention import FlashAttention
@@ -55,8 +55,11 @@ def plan_operations(graph: StageGraph, uploads: Uploads, *, optimise: bool) -> l
                 _plan_attention(plan, work)
             case _:
                 raise TypeError(f"no schedule for {type(work).__name__}")
-        if (flag := has_work(work)) != 1:
-            plan.ops[first:] = (replace(x, is_needed=flag) for x in plan.ops[first:])
+        # An op without origins is a copy that only this work needs.
+        flag, origins = has_work(work), origins_of(work)
+        plan.ops[first:] = (
+            replace(x, is_needed=flag, origins=x.origins or origins) for x in plan.ops[first:]
+        )
     ops, plan.ops = plan.ops, []  # They refer to the plan, and a cycle would keep weights alive.
     return ops
 

@@ -14,7 +14,7 @@ from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.sizes.symbolic import Index, Size, Symbol, ceil_div, minimum, round_up
 from mortise.providers.simd.native.caches import CACHE_LINE
 from mortise.providers.simd.native.function import NativeFunction
-from mortise.providers.simd.native.records import ERROR_FLAG, JUMP
+from mortise.providers.simd.native.records import ERROR_FLAG, FIRST_FAILURE, JUMP
 from mortise.providers.simd.native.target import Target
 
 THREADS = Symbol(-1)
@@ -71,6 +71,13 @@ class TaskBuilder(NativeFunction):
         if slot < 0:
             return self.scratch_buffers[slot].viewed(dtype)
         return self.memory(self._parameter(BufferAddress(slot)), dtype)
+
+    def fail_check(self, check: int, value: Value, bound: Value) -> None:
+        self.set_error_flag(check)
+        record = self._values.at(FIRST_FAILURE)
+        with self.when(self.compare_and_swap(record, 0, self._parameter(CheckNumber(check)))):
+            record.store(1, value)
+            record.store(2, bound)
 
     def set_error_flag(self, check: int) -> None:
         self._values.store(ERROR_FLAG, self._parameter(CheckNumber(check)))

@@ -15,7 +15,10 @@ JUMP = 1
 """The place among a job's values where a lone task may leave how many launches to skip. A negative
 number goes back."""
 
-FIRST_OPERAND = 2
+FIRST_FAILURE = 2
+"""The place of the first check that failed. Its value and its bound follow."""
+
+FIRST_OPERAND = 5
 """The place of the first input's address."""
 
 

@@ -15,7 +15,7 @@ from mortise.compiler.problems.gemm import MatMulProblem
 from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
 from mortise.compiler.schedule.layout import Binding, Layout
 from mortise.compiler.schedule.reshapes import without_final_reshapes
-from mortise.compiler.schedule.steps import StageIR, Step, has_work
+from mortise.compiler.schedule.steps import StageIR, Step, has_work, origins_of
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.simd.kernels.attention import FusedAttention
 from mortise.providers.simd.kernels.routines import RoutineTasks
@@ -91,8 +91,10 @@ class _Planner:
                         plan.launch(kernel, work.step.all_origins, work.flops)
                     case _:
                         raise TypeError(f"no schedule for {type(work).__name__}")
-            for launch in plan.launches[first:]:
+            for number, launch in enumerate(plan.launches[first:], first):
                 self.prepare(launch)
+                if not launch.origins:  # A copy that only this work needs.
+                    plan.launches[number] = replace(launch, origins=origins_of(work))
 
 
 def _pass_options(target: Target, options: SimdOptions) -> PassOptions:

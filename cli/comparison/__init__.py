@@ -1,0 +1,1 @@
+"""What `mortise compare` is made of."""
