@@ -11,7 +11,7 @@ import numpy as np
 
 from mortise.adapters.opening import Opened
 from mortise.compiler import progress
-from mortise.compiler.memo import compiling
+from mortise.compiler.process import compiling
 from mortise.providers.run_state import AmendedRun
 
 Outcome = Opened | Exception

@@ -99,7 +99,7 @@ def _compiled(
         moves = None
         while moves != session.recovery.moves:  # Nodes that have moved are compiled anew.
             moves = session.recovery.moves
-            run_examples(partial(session.run, None), declared, examples)
+            run_examples(partial(session.run, None), declared, examples, session.overridable)
         if session.recovery.has_met_a_fault:
             raise NotStorable("a provider has failed")
         for name in session.outputs:

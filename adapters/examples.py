@@ -1,6 +1,7 @@
 """Made-up inputs for a model, from the shapes that it declares."""
 
-from collections.abc import Callable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,26 @@ _BATCH, _FIRST_LENGTH, _LENGTH_STEP = 2, 64, 32
 """Code that is compiled for lengths of 1, or for equal ones, may not serve others. Multiples of 32
 suit the strides of most networks."""
 
+_USUAL_TYPES = {
+    f"tensor({name})": np.dtype(name) for name in ("bool", "float16", "int32", "int64", "uint8")
+} | {"tensor(float)": np.dtype(np.float32)}
+"""For others, even a stored session has to import onnx."""
+
 
 def run_examples(
     run: Callable[[dict[str, Any]], object],
     declared: Sequence[NodeArg],
     examples: Sequence[Example],
+    overridable: Collection[str],
 ) -> None:
     """Without any example, it makes one up."""
     for example in examples or [{}]:
-        feeds = feeds_like(example, declared)
+        if not isinstance(example, Mapping):
+            raise InvalidArgument(f"an example is a dict by name, not {reprlib.repr(example)}")
+        overrides = {name: x for name, x in example.items() if name in overridable}
+        feeds = feeds_like({n: x for n, x in example.items() if n not in overrides}, declared)
         try:
-            run(feeds)
+            run(feeds | overrides)
         except InvalidArgument as error:
             made = {name: list(x.shape) for name, x in feeds.items() if x is not example.get(name)}
             if not made:
@@ -62,7 +72,7 @@ def feeds_like(
         if shape is None:  # Dimensions without a name are taken to be alike on the same axis.
             axes = enumerate(argument.shape)
             shape = [n if isinstance(n, int) else length_of(n or axis) for axis, n in axes]
-        is_given = isinstance(given, np.ndarray)
+        is_given = argument.name in example and _is_value(given, argument)
         feeds[argument.name] = given if is_given else made_up(argument, shape, random)
     return feeds
 
@@ -76,8 +86,6 @@ def _sizes_in(
     example: Example, declared: Sequence[NodeArg]
 ) -> tuple[dict[str, Sequence[int]], dict[Any, int]]:
     """The shapes of the inputs that the example gives, and the lengths of dimensions."""
-    if not isinstance(example, Mapping):
-        raise InvalidArgument(f"an example is a dict by name, not {example!r}")
     inputs = {argument.name: argument for argument in declared}
     names = dimension_names(declared)
     shapes: dict[str, Sequence[int]] = {}
@@ -85,14 +93,14 @@ def _sizes_in(
     for name, value in example.items():
         if name in names and _is_length(value):
             lengths[name] = int(value)
-        elif name in inputs and isinstance(value, np.ndarray):
-            shapes[name] = value.shape
+        elif name in inputs and _is_value(value, inputs[name]):
+            shapes[name] = getattr(value, "shape", ())
         elif name in inputs and isinstance(value, list | tuple) and all(map(_is_length, value)):
             shapes[name] = value
         else:
             raise InvalidArgument(
-                f"the example cannot have {name!r}: {value!r}; give an array or a shape for any of "
-                f"{list(inputs)}, or a length for any of {names}"
+                f"the example cannot have {name!r}: {reprlib.repr(value)}; give an array or a "
+                f"shape for any of {list(inputs)}, or a length for any of {names}"
             )
     for name, shape in shapes.items():
         for axis, (n, length) in enumerate(zip(inputs[name].shape, shape, strict=False)):
@@ -103,12 +111,23 @@ def _sizes_in(
     return shapes, lengths
 
 
+def _is_value(given: object, argument: NodeArg) -> bool:
+    """For a tensor, a list of numbers is a shape."""
+    return isinstance(given, np.ndarray | np.generic) or (
+        not argument.type.startswith("tensor") and not isinstance(given, tuple)
+    )
+
+
 def _is_length(value: object) -> bool:
     return isinstance(value, int | np.integer) and int(value) >= 0
 
 
 def made_up(argument: NodeArg, shape: Sequence[int], random: np.random.Generator) -> Array:
-    dtype = ValueType.parse(argument.type).dtype
+    dtype = (
+        _USUAL_TYPES[argument.type]
+        if argument.type in _USUAL_TYPES
+        else ValueType.parse(argument.type).dtype
+    )
     if dtype is None or dtype.hasobject:
         raise InvalidArgument(
             f"input {argument.name!r} is a {argument.type}, and only numbers can be generated"

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mortise.adapters import seeds
 from mortise.adapters.environment import is_informative, log
 from mortise.adapters.options import (
+    DATA_FOLDER,
     DISABLE_FALLBACK,
     PROTECTED_CONTENT,
     SessionOptions,
 )
+from mortise.adapters.origin import Origin
 from mortise.adapters.shapes import OutputShapes
 from mortise.adapters.stock_options import hides_changes, to_stock
 from mortise.adapters.store import Store
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import Fail, InvalidArgument
 from mortise.compiler.lazy import LazyModule
 from mortise.compiler.memo import memo_scope
 from mortise.providers import Provider, Settings, registry, stock
@@ -33,6 +38,9 @@ else:
 Providers = Sequence[str | Request]
 ProviderOptions = Sequence[Mapping[str, object]]
 Opened = tuple[Session, OutputShapes]
+
+_CLOCK_TICK_NS = 10_000_000
+"""A file's time stamp may lag behind the clock by this much."""
 
 
 def requests_of(providers: Providers | None, options: ProviderOptions | None) -> list[Request]:
@@ -111,10 +119,27 @@ class Opener:
             self._announce(opened[0])
         return opened
 
+    def for_later(self, origin: Origin) -> Callable[[], Opened]:
+        """Loads the model as it is now, whatever becomes of the working folder, or raises."""
+        now, entries = time.time_ns(), self._options._entries
+        if folder := entries.get(DATA_FOLDER):
+            entries[DATA_FOLDER] = os.path.abspath(folder)
+
+        def load() -> Opened:
+            self._source = origin.source()
+            opened = self.loaded(unchanged_since_ns=now)
+            origin.source()
+            return opened
+
+        return load
+
     @memo_scope()
-    def loaded(self) -> Opened:
+    def loaded(self, unchanged_since_ns: float = math.inf) -> Opened:
         options, opaque = self._options, self._opaque_options
         model = loading.load_with_options(self._source, options)
+        for location, stamp in model.data_files.items():
+            if stamp.changed_ns > unchanged_since_ns - _CLOCK_TICK_NS:
+                raise Fail(f"the model's data in {location!r} has changed since it was opened")
         unseeded = seeds.unseeded_nodes(model.graph)
         if opaque is not None and self._may_fall_back and hides_changes(opaque, model):
             raise NeedsOnnxruntime(

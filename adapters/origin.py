@@ -50,5 +50,9 @@ def _whole(path: Path) -> bytes | Path:
     nbytes = sum((path.parent / name).stat().st_size for name in (path.name, *files))
     if nbytes >= onnx.checker.MAXIMUM_PROTOBUF:
         return path
+    before = model.ByteSize()
     onnx.load_external_data_for_model(model, str(path.parent))
-    return model.SerializeToString()
+    # The file's own bytes, where they suffice, still find its compiled model.
+    return (
+        path.read_bytes() if not files and model.ByteSize() == before else model.SerializeToString()
+    )

@@ -15,6 +15,7 @@ from mortise.adapters.options import (
     COMPILE_IN_BACKGROUND,
     DISABLE_FALLBACK,
     PROTECTED_CONTENT,
+    REQUIRE_COMPILED_MODEL,
     RunOptions,
     SessionOptions,
     asks_to_shrink,
@@ -24,7 +25,7 @@ from mortise.adapters.profiling import Profile
 from mortise.adapters.stock_options import has_adapters, is_opaque, own_options
 from mortise.adapters.store import Store
 from mortise.adapters.values import OrtValue
-from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.compiler.errors import Fail, InvalidArgument, Unsupported
 from mortise.providers import raise_if_cancelled, registry, stock
 from mortise.providers.run_state import AmendedRun
 from mortise.runtime.loading.source import NeedsOnnxruntime, Source
@@ -101,6 +102,8 @@ class RoutedSession:
             self._use_ours(spare)
         else:
             self._require_unprotected(reason)
+            if self._sess_options._entries.get(REQUIRE_COMPILED_MODEL) == "1":
+                raise Fail(f"{REQUIRE_COMPILED_MODEL} is set, and none is used: {reason}")
             stock_session = whole.session() if self._background else whole.because(reason)
             self._providers = stock_session.get_providers()
             self._delegate, self._profile, self._spare = whole, None, spare
@@ -164,11 +167,8 @@ class RoutedSession:
     def _begin_background(self, opener: opening.Opener) -> None:
         from mortise.adapters.background import Background
 
-        def load(origin: Origin = self._origin) -> opening.Opened:
-            origin.source()  # It raises if the file is no longer the one that onnxruntime runs.
-            return opener.loaded()
-
-        self._background, self._store = Background(load, self._switch), opener.store
+        self._background = Background(opener.for_later(self._origin), self._switch)
+        self._store = opener.store
 
     def _switch(self, background: Background, outcome: opening.Opened | Exception) -> None:
         if background is not self._background:  # The session has been opened again.

@@ -11,10 +11,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mortise.adapters.binding import IOBinding
 from mortise.adapters.metadata import ModelMetadata, NodeArg
 from mortise.adapters.opening import ProviderOptions, Providers
-from mortise.adapters.options import DISABLE_FALLBACK, RunOptions, SessionOptions
+from mortise.adapters.options import (
+    DISABLE_FALLBACK,
+    REQUIRE_COMPILED_MODEL,
+    RunOptions,
+    SessionOptions,
+)
 from mortise.adapters.routing import Feeds, RoutedSession
 from mortise.adapters.shapes import declared_shape
-from mortise.adapters.stock_options import is_opaque
+from mortise.adapters.stock_options import is_opaque, own_options
 from mortise.adapters.values import OrtValue, is_stock_device
 from mortise.compiler.errors import InvalidArgument, Unsupported
 from mortise.compiler.lazy import LazyModule
@@ -117,7 +122,8 @@ class InferenceSession(RoutedSession):
         from mortise.adapters.examples import run_examples
 
         run = partial(self._run_anywhere, "run", None, options=None)
-        run_examples(run, InferenceSession.get_inputs(self), examples)
+        optional = [x.name for x in InferenceSession.get_overridable_initializers(self)]
+        run_examples(run, InferenceSession.get_inputs(self), examples, optional)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -257,6 +263,8 @@ class InferenceSession(RoutedSession):
         vendor_id: int = -1,
     ) -> Any:
         arguments = shape, element_type, device_type, device_id, vendor_id
+        if device_type != "cpu" and not is_stock_device(device_type):
+            self._finish_compiling()
         if self._reason is None and not is_stock_device(device_type):
             return self._value_type.ortvalue_from_shape_and_type(*arguments)
         return self._ask_stock("create_ortvalue_from_shape_and_type", *arguments)
@@ -307,6 +315,9 @@ class InferenceSession(RoutedSession):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _stock_options=None)
+        self._sess_options = own_options(self._sess_options)
+        # A model whose external data has come along is no longer the one that was compiled.
+        self._sess_options._entries.pop(REQUIRE_COMPILED_MODEL, None)
         self._begin_profile()
         self._open(self._origin.source(), *self._requested)
 

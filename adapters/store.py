@@ -156,12 +156,13 @@ class Store:
         self.prepare(for_cache=True)
         if self.recipe is None:
             return None
-        with cache.reading(self.recipe.key) as file:
-            try:
-                if file is not None:
-                    found = self.recipe.restore(file, read_header(file), seeded=seeded)
-                    self.found_in = str(cache.path_of(self.recipe.key))
-                    return found
-            except Unusable as reason:
-                cache.tell("info", f"a session in {cache.folder()} is not used: {reason}")
+        for key in (self.recipe.key(with_data=x) for x in (False, True)):
+            with cache.reading(key) as file:
+                try:
+                    if file is not None:
+                        found = self.recipe.restore(file, read_header(file), seeded=seeded)
+                        self.found_in = str(cache.path_of(key))
+                        return found
+                except Unusable as reason:
+                    cache.tell("info", f"a session in {cache.folder()} is not used: {reason}")
         return None

@@ -62,7 +62,8 @@ def compile(
     path = output or Path(model.stem + SUFFIX)
     compile_model(model, path, *given, targets=names, providers=requests)
     say(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB) for {', '.join(names)}.")
-    say("To use it, name it in session.compiled_model, or its folder in MORTISE_COMPILED_DIR.")
+    folder = ", or its folder in MORTISE_COMPILED_DIR" * (path.suffix == SUFFIX)
+    say(f"To use it, name it in the config entry session.compiled_model{folder}.")
 
 
 def _example(entry: str, declared: Sequence[NodeArg]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
 
+from mortise.providers import registry
 from mortise.providers.compiled.trace import Tracer
 from tests.harness import OUR_PROVIDERS
 
@@ -13,6 +15,15 @@ os.environ["MORTISE_CACHE_SESSIONS"] = "0"  # Tests watch the compiler, so it ha
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=3000, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    """On Linux a missing driver is a failure, since `make test` installs one."""
+    needs_opencl = "opencl" in item.nodeid.lower() or item.get_closest_marker("opencl")
+    if needs_opencl and sys.platform != "linux" and registry.unavailable_reason(registry.OPENCL):
+        pytest.skip("there is no OpenCL driver")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("it needs a POSIX system")
 
 
 @pytest.fixture(

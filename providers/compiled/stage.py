@@ -19,7 +19,7 @@ from mortise.compiler.arrays import Array
 from mortise.compiler.deferred import deferring, state_of
 from mortise.compiler.errors import Declined, IncompleteProgram, MortiseError, OutOfRoom
 from mortise.compiler.lazy import LazyModule
-from mortise.compiler.memo import compiling
+from mortise.compiler.process import compiling
 from mortise.compiler.pseudo_inputs import LOOP_ROOM, RANDOM_KEY, RUN_NUMBER
 from mortise.providers.compiled.variant import ParentShapes, RunInputs, Seen, Variant
 from mortise.providers.contract import Executable

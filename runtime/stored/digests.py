@@ -44,7 +44,7 @@ class Digester(NamedTuple):
         return self._digest(lambda start: view[start : start + _PIECE], len(view))
 
     def of_file(self, path: Path) -> tuple[str, Stamp]:
-        """The cache remembers the digest by the stamp, which every change of the file changes."""
+        """The cache remembers the digest by the file's stamp."""
         if not stat.S_ISREG(path.stat().st_mode):  # A pipe can be read only once.
             raise NotStorable(f"{str(path)!r} is no plain file")
         with host.open_shared(path) as file:

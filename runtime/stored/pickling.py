@@ -20,7 +20,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from mortise.compiler.arrays import U8, Array, DType
 from mortise.compiler.deferred import FETCH
-from mortise.compiler.memo import compiling, memo_scope
+from mortise.compiler.memo import memo_scope
+from mortise.compiler.process import compiling
 from mortise.providers import Provider
 from mortise.providers.storable import Fingerprint, fingerprints_of
 from mortise.providers.tensors import HOST, Block, Context

@@ -36,7 +36,8 @@ class Recipe:
         *,
         for_cache: bool,
     ) -> None:
-        self.providers, self._data_folder, self._options = providers, data_folder, options
+        self.providers, self._options = providers, options
+        self._data_folder = data_folder and os.path.abspath(data_folder)
         self.fingerprints = fingerprints_of(providers)
         self._digester = Digester(for_cache, providers[0].settings.threads)
         self._data_files: dict[str, tuple[Path, Stamp]] = {}
@@ -50,10 +51,12 @@ class Recipe:
         else:
             raise NotStorable("the model is neither a path nor bytes")
 
-    @property
-    def key(self) -> str:
-        """The name of its entry in the cache."""
-        parts = release(), self.digest, self._options, self.fingerprints
+    def key(self, *, with_data: bool | None = None) -> str:
+        """The name of its entry in the cache. Models that differ only in their external data, as
+        fine-tuned ones do, are told apart by their folders."""
+        parts = [release(), self.digest, self._options, self.fingerprints]
+        if bool(self._data_files) if with_data is None else with_data:
+            parts.append(self._data_folder or str(self.path and self.path.parent))
         return f"session-{xxhash.xxh3_128_hexdigest(ascii(parts).encode())}"
 
     def note_loaded(self, data_files: Mapping[str, Stamp], *, needs_seeds: bool) -> None:

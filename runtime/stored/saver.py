@@ -64,7 +64,7 @@ class Saver:
             raise NotStorable("some of its nodes have moved to another provider")
         origin, is_secret = recipe.origin(), not recipe.is_public()
         cache.remove_abandoned()
-        with cache.writing(recipe.key, file.size_of(content), is_secret=is_secret) as entry:
+        with cache.writing(recipe.key(), file.size_of(content), is_secret=is_secret) as entry:
             file.write(entry, origin, [content])
             recipe.origin()  # It raises if mapped data changed in the meantime.
 

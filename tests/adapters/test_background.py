@@ -1,6 +1,8 @@
 """onnxruntime answers while Mortise compiles."""
 
+import os
 import threading
+import time
 
 import numpy as np
 import onnx
@@ -9,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import mortise
 from mortise.providers.simd.provider import SimdProvider
-from tests.harness import SIMD
+from tests.harness import SIMD, text_model
 from tests.harness.storing import EMBEDDING, IDS, embedded, join, options_with, python
 
 CPU = "CPUExecutionProvider"
@@ -76,3 +78,34 @@ def test_a_program_may_end_while_it_compiles(tmp_path, monkeypatch):
     """
     finished = python(program, path)
     assert (finished.returncode, finished.stdout, finished.stderr) == (0, f"{CPU} (5, 72)\n", "")
+
+
+def negating(folder, factor, **keywords):
+    folder.mkdir(exist_ok=True)
+    model = text_model("(float[n] x) => (y) { y = Mul(x, k) }", k=np.float32([factor]))
+    onnx.save(model, folder / "model.onnx", size_threshold=0, location="data", **keywords)
+
+
+def results_around_the_switch(session):
+    before = session.run(None, {"x": np.ones(1, np.float32)})[0].item()
+    join("mortise-compiler")
+    return before, session.run(None, {"x": np.ones(1, np.float32)})[0].item()
+
+
+def test_a_change_of_folder_does_not_change_the_model(tmp_path, monkeypatch):
+    negating(tmp_path / "a", -1), negating(tmp_path / "b", -2)
+    monkeypatch.chdir(tmp_path / "a")
+    session = opened("model.onnx")
+    monkeypatch.chdir(tmp_path / "b")
+    assert results_around_the_switch(session) == (-1, -1)
+    assert session.get_providers()[0] == SIMD
+
+
+@pytest.mark.skipif(os.name == "nt", reason="onnxruntime has the file mapped")
+def test_new_external_data_does_not_reach_an_open_session(tmp_path):
+    for name, factor in (("a", -1), ("b", -2)):
+        negating(tmp_path / name, factor, save_as_external_data=True)
+    time.sleep(0.05)
+    session = opened(tmp_path / "a" / "model.onnx")
+    (tmp_path / "b" / "data").replace(tmp_path / "a" / "data")
+    assert results_around_the_switch(session) == (-1, -1)

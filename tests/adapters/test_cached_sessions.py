@@ -106,6 +106,7 @@ def test_a_second_process_needs_neither_onnx_nor_llvm(path):
     program = """
         import sys, mortise, numpy as np
         session = mortise.InferenceSession(sys.argv[1], providers=["SimdExecutionProvider"])
+        session.warm_up()
         (y,) = session.run(None, {"ids": np.arange(int(sys.argv[2]))})
         described = [(x.name, x.type) for x in session.get_inputs() + session.get_outputs()]
         print(y[:5].sum(axis=0)[7], described, session.get_inputs()[0].shape)
@@ -182,6 +183,16 @@ def test_changed_external_data_is_noticed(tmp_path):
     data.unlink()
     with pytest.raises(mortise.NoSuchFile):
         mortise.InferenceSession(path)
+
+
+def test_models_that_differ_only_in_their_data_both_stay(tmp_path):
+    paths = [tmp_path / name / "model.onnx" for name in "ab"]
+    for factor, path in enumerate(paths):
+        path.parent.mkdir()
+        model = text_model("(float[n] x) => (y) { y = Mul(x, k) }", k=np.float32([factor]))
+        onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+        store(path, feeds := {"x": np.ones(1, np.float32)})
+    assert [mapped(path).run(None, feeds)[0].item() for path in paths] == [0, 1]
 
 
 def test_an_unchanged_model_is_not_hashed_again(path, monkeypatch):

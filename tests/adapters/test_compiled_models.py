@@ -1,5 +1,7 @@
 """Files from `compile_model`, which a session uses only where the caller names them."""
 
+import pickle
+
 import numpy as np
 import onnx
 import pytest
@@ -141,3 +143,14 @@ def test_wrong_arguments_lose_nothing(path, file):
         mortise.compile_model(path, path.parent / "absent" / "x")
     assert (path.read_bytes(), file.read_bytes()) == before
     assert len(list(path.parent.iterdir())) == 2
+
+
+def test_a_session_that_onnxruntime_would_run_has_no_compiled_model(path, file, tmp_path):
+    options = options_with(compiled_model=file, require_compiled_model=1)
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    with pytest.raises(mortise.Fail, match="require_compiled_model is set"):
+        mortise.InferenceSession(path, options)
+
+
+def test_a_pickled_session_finds_the_file_again(path, file):
+    assert pickle.loads(pickle.dumps(requiring(file, path))).get_compiled_model_path() == str(file)

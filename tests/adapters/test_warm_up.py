@@ -53,3 +53,16 @@ def test_an_error_names_the_inputs_that_were_made_up():
     with pytest.raises(mortise.InvalidArgument, match=r"reshape.*\{'x': \[64\]\} was made up"):
         session.warm_up()
     session.warm_up({"n": 7})
+
+
+def test_an_example_may_hold_any_value_that_a_run_takes():
+    model = text_model(
+        """(seq(float[n]) items, optional(float[1]) extra, bool on, float[1] k) => (y, has, off) {
+            all = ConcatFromSequence<axis = 0>(items)  y = Mul(all, k)
+            has = OptionalHasElement(extra)  off = Not(on) }""",
+        k=np.float32([2]),
+    )
+    session = mortise.InferenceSession(model.SerializeToString())
+    x = np.ones(3, np.float32)
+    session.warm_up({"items": [x, x], "extra": None, "on": np.bool_(False), "k": x[:1]})
+    assert session.get_compile_counts()["compilations"]

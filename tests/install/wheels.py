@@ -1,4 +1,4 @@
-"""Builds a wheel with the plugin's library on Linux: `python -m tests.install.wheels SYSTEM FOLDER`.
+"""Builds a wheel with the plugin's library: `python -m tests.install.wheels SYSTEM FOLDER`.
 
 The library uses no symbol of Python's, so MinGW can build the one for Windows.
 """

@@ -9,7 +9,7 @@ home="$root/Pythön 3"  # Users' paths have spaces and accents.
 install=("$python" -m pip install -q --disable-pip-version-check --only-binary :all:
     --platform win_amd64 --python-version 3.12)
 export WINEPREFIX=$root/prefix WINEDEBUG=-all WINEPATH="$home/Library/bin" LC_ALL=C.UTF-8
-export WINEDLLOVERRIDES='ucrtbase=n;winedbg.exe=d;mscoree=d;mshtml=d'
+export WINEDLLOVERRIDES='winedbg.exe=d;mscoree=d;mshtml=d'
 unset PYTHONDONTWRITEBYTECODE MORTISE_CACHE_DIR
 
 wheel=$("$python" -m tests.install.wheels windows "$root/dist")
@@ -25,8 +25,9 @@ if [[ ! -e $root/ready ]]; then
 char SystemFunction036(void *, unsigned);
 int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
 END
-    wine winecfg -v win10 >/dev/null 2>&1
+    wine winecfg -v win10 </dev/null 2>&1 | cat
     touch "$root/ready"
 fi
 "${install[@]}" --no-deps --no-compile --upgrade --target "$home/Lib/site-packages" "$wheel"
+WINEDLLOVERRIDES+=';ucrtbase=n'
 wine "$home/python.exe" "${@:2}" </dev/null 2>&1 | cat  # Python cannot use Wine's other streams.

@@ -8,7 +8,7 @@ from typing import Any
 
 from mortise.compiler.compilation import current
 from mortise.compiler.errors import DeviceFault
-from mortise.compiler.memo import compiling
+from mortise.compiler.process import compiling
 from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.opencl.kernels.configs import Config
