@@ -7,7 +7,7 @@ HAS_OPENCL := $(BIN)/python -c 'from mortise.providers import registry as r; exi
 SOURCE := adapters cli compiler ops providers runtime system
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
-	test-packages test-soak test-takeover test-sweep test-arm lint install models benchmark conformance
+	test-packages test-soak test-takeover test-sweep test-arm test-wine lint install models benchmark conformance
 
 demo: $(VENV)/.base
 	$(BIN)/python -m models.demo
@@ -51,6 +51,11 @@ test-arm: $(VENV)/.dev build/tree
 	$(BIN)/python -m tests.providers.simd.test_shipped
 	$(ON_ARM) tests/providers/simd/test_pool.py -k 'not forked_during_a_job'
 	$(ON_ARM) tests/providers/simd $(foreach name,assembly pool,--ignore tests/providers/simd/test_$(name).py)
+
+# The wheel for Windows, under Wine. Needs wine, gcc-mingw-w64-x86-64 and micromamba.
+PORTABLE_TESTS := tests/adapters tests/cli tests/providers/simd tests/runtime tests/system/test_other_systems.py
+test-wine: $(VENV)/.dev
+	tests/system/wine.sh $(BIN)/python -m pytest -q -n 2 -p no:cacheprovider $(PORTABLE_TESTS)
 
 lint: $(VENV)/.dev build/tree
 	$(BIN)/ruff check

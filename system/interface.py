@@ -4,7 +4,6 @@ Generated code follows the System V calling convention everywhere, so that a com
 depend on the system. `c_function` and `entry_point` adapt the calls that leave it and enter it.
 """
 
-import _thread
 import mmap
 import os
 from abc import ABC, abstractmethod
@@ -61,9 +60,9 @@ class System(ABC):
     def at_fork(self, **handlers: Callable[[], object]) -> None:
         """Like `os.register_at_fork`."""
 
+    @abstractmethod
     def interrupt(self) -> None:
-        """As if Ctrl-C had been pressed."""
-        _thread.interrupt_main()
+        """As if Ctrl-C had been pressed. It also wakes a main thread that sleeps."""
 
     def hold_over_forks(self, lock: Any, *, waits: bool = True) -> None:
         """A child finds the `RLock` free. With `waits`, no fork happens while a thread holds it."""

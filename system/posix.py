@@ -33,7 +33,7 @@ class Posix(System):
     def interrupt(self) -> None:
         import signal
 
-        os.kill(os.getpid(), signal.SIGINT)  # This also wakes a thread that sleeps.
+        os.kill(os.getpid(), signal.SIGINT)
 
     def zeroed_pages(self, nbytes: int, *, huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

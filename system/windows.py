@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import os
 import re
+import signal
 import struct
 import threading
 import weakref
@@ -90,6 +91,9 @@ class Windows(System):
 
     def at_fork(self, **handlers: Callable[[], object]) -> None:
         """Nothing forks here."""
+
+    def interrupt(self) -> None:
+        signal.raise_signal(signal.SIGINT)
 
     def zeroed_pages(self, nbytes: int, *, huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)

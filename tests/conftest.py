@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import settings
 
+import mortise
 from mortise.providers import registry
 from mortise.providers.compiled.trace import Tracer
 from tests.harness import OUR_PROVIDERS
@@ -17,13 +18,27 @@ settings.register_profile("long", max_examples=3000, deadline=None, database=Non
 settings.load_profile("quick")
 
 
-def pytest_runtest_setup(item):
+def needs_opencl():
     """On Linux a missing driver is a failure, since `make test` installs one."""
-    needs_opencl = "opencl" in item.nodeid.lower() or item.get_closest_marker("opencl")
-    if needs_opencl and sys.platform != "linux" and registry.unavailable_reason(registry.OPENCL):
+    if sys.platform != "linux" and registry.unavailable_reason(registry.OPENCL):
         pytest.skip("there is no OpenCL driver")
+
+
+def pytest_runtest_setup(item):
+    if "opencl" in item.nodeid.lower() or item.get_closest_marker("opencl"):
+        needs_opencl()
     if item.get_closest_marker("posix") and os.name != "posix":
         pytest.skip("it needs a POSIX system")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except mortise.MortiseError as error:
+        if "no OpenCL driver was found" in str(error):
+            needs_opencl()
+        raise
 
 
 @pytest.fixture(

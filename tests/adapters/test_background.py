@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import mortise
 from mortise.providers.simd.provider import SimdProvider
 from tests.harness import SIMD, text_model
+from tests.harness.running import native_log
 from tests.harness.storing import EMBEDDING, IDS, embedded, join, options_with, python
 
 CPU = "CPUExecutionProvider"
@@ -77,7 +78,8 @@ def test_a_program_may_end_while_it_compiles(tmp_path, monkeypatch):
         print(session.get_providers()[-1], session.run(None, {"ids": np.arange(5)})[0].shape)
     """
     finished = python(program, path)
-    assert (finished.returncode, finished.stdout, finished.stderr) == (0, f"{CPU} (5, 72)\n", "")
+    assert (finished.returncode, native_log(finished.stderr)) == (0, "")
+    assert finished.stdout == f"{CPU} (5, 72)\n"
 
 
 def negating(folder, factor, **keywords):

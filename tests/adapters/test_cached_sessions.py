@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import pickle
-import signal
 import stat
 import time
 import weakref
@@ -18,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mortise
 from mortise.providers.simd.provider import SimdProvider
 from mortise.runtime.stored import digests
+from mortise.system import host
 from tests.harness import OPENCL, SIMD, seeded, text_model
 from tests.harness.storing import (
     EMBEDDING,
@@ -235,7 +235,7 @@ def test_a_writer_that_is_killed_leaves_no_entry(path, entries, tmp_path):
         file.write = lambda stream, *_: (stream.write(bytes(9999)), os.kill(os.getpid(), 9))
         mortise.InferenceSession(sys.argv[1]).run(None, {"ids": np.arange(5)})
     """
-    assert (python(program, path).returncode, entries()) == (-signal.SIGKILL, [])
+    assert (python(program, path).returncode, entries()) == (-9 if os.name == "posix" else 9, [])
     (left,) = tmp_path.glob("cache/kernels/*.part")
     os.utime(left, (0, 0))
     store(path, IDS)
@@ -302,7 +302,7 @@ def test_a_session_beyond_the_limit_is_not_kept(entries, monkeypatch):
     assert not entries()
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root fills a cache for others")
+@pytest.mark.skipif(not host.writes_for_others(), reason="only root fills a cache for others")
 def test_weights_are_no_more_readable_in_the_cache_than_in_the_model(path, entries):
     path.chmod(0o600)
     store(path, IDS)

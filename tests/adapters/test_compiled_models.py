@@ -11,6 +11,7 @@ import mortise
 from mortise.providers.simd.native.target import choose_target, host_targets
 from mortise.runtime.stored import recipe
 from tests.harness import SIMD, seeded
+from tests.harness.running import native_log
 from tests.harness.storing import EMBEDDING, IDS, TWO_STAGES, embedded, options_with, python
 
 FOREIGN = "neon" if choose_target(None).is_x86 else "avx2"
@@ -58,7 +59,7 @@ def test_an_unchanged_program_finds_its_file_in_the_folder_by_content(path, file
         print(session.get_compiled_model_path())
     """
     finished = python(program, path)
-    assert (finished.stdout.strip(), finished.stderr) == (str(renamed), "")
+    assert (finished.stdout.strip(), native_log(finished.stderr)) == (str(renamed), "")
 
 
 def change_model(path, file, monkeypatch):

@@ -171,6 +171,7 @@ def test_a_fallback_partition_takes_large_weights():
     assert_allclose(session.run(None, {"x": x})[0], x @ w, atol=1e-5)
 
 
+@pytest.mark.opencl
 def test_the_environment_goes_ahead_of_lists_that_name_none_of_ours(monkeypatch):
     opencl = "OpenCLExecutionProvider"
     assert mortise.InferenceSession(MODEL, providers=[CPU]).get_providers()[0] == CPU

@@ -16,6 +16,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 import mortise
 from tests.adapters.observing import CPU, serialised
 from tests.harness import SIMD, seeded, text_model
+from tests.harness.running import native_log
 
 X, W, B = seeded(2, 3), seeded(3, 3), seeded(3)
 Y = X @ W + B
@@ -303,7 +304,7 @@ def test_logging_follows_the_severity(ort, path, capfd):
     options = ort.SessionOptions()
     options.log_severity_level, options.logid = 0, "talkative"
     ort.InferenceSession(path, options)
-    assert "talkative" in capfd.readouterr().err
+    assert "talkative" in native_log(capfd.readouterr().err)
     ort.set_default_logger_verbosity(0)
     ort.set_default_logger_severity(3)
     ort.disable_telemetry_events()

@@ -110,7 +110,10 @@ def test_a_programs_failure_shows_its_own_traceback(execute):
 
 
 @pytest.mark.parametrize(
-    "ways", ["subprocess fork", pytest.param("spawn forkserver", marks=pytest.mark.soak)]
+    "ways",
+    ["subprocess spawn"]
+    if os.name == "nt"
+    else ["subprocess fork", pytest.param("spawn forkserver", marks=pytest.mark.soak)],
 )
 def test_children_get_our_kernels_and_their_runs_count(execute, ways):
     finished = execute(f"-p simd parent.py {ways}")
@@ -131,6 +134,7 @@ def test_a_console_script_is_found_on_the_path(execute, folder):
     assert (finished.stdout, finished.stderr) == (f"--now {SIMD}\n", "")
 
 
+@pytest.mark.posix
 def test_other_children_pay_nothing_and_keep_their_own_sitecustomize(execute, folder):
     (folder / "own").mkdir()
     (folder / "own/sitecustomize.py").write_text("greeting = 'hello'")

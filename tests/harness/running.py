@@ -92,3 +92,8 @@ def check(provider, case, *expected, rtol=1e-4, atol=1e-5, **settings):
             np.testing.assert_allclose(found.astype(float), wanted.astype(float), rtol, atol)
         else:
             np.testing.assert_array_equal(found, wanted)
+
+
+def native_log(text):
+    """On Windows onnxruntime logs in wide characters, and under Wine it misses DirectX."""
+    return re.sub(r"Failed to create DXGI factory.\s*|\0|\r", "", text)

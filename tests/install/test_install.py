@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -87,3 +90,89 @@ def test_once_installed_it_runs_a_model(source, repository, wheel, programs, tmp
     plugin = json.loads(mortise("providers --json"))["plugin"]
     assert plugin["available"] == (not tools)
     assert plugin["available"] or "compiler" in plugin["reason"]
+
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+SMOKE_TESTS = [
+    "tests/adapters/test_cached_sessions.py",
+    "tests/adapters/test_like_onnxruntime.py",
+    "tests/cli/test_inputs.py",
+    "tests/cli/test_run_and_bench.py",
+    "tests/providers/simd/test_linking.py",
+]
+
+
+def conda(folder, package):
+    call(
+        "micromamba",
+        "create",
+        "-qy",
+        "-p",
+        folder / "env",
+        "-c",
+        "conda-forge",
+        *package.split(),
+        cwd=folder,
+    )
+    return folder / "env" / "bin"
+
+
+@pytest.mark.parametrize(("python", "is_oldest"), [("3.11", True), ("3.14", False)])
+def test_the_oldest_and_the_newest_that_we_claim(python, is_oldest, wheel, tmp_path):
+    programs = conda(tmp_path, f"python={python} pip")
+    pins = [re.sub(r">=([\d.]+).*", r"==\1", x) for x in PROJECT["dependencies"]] * is_oldest
+    call(
+        programs / "pip",
+        "install",
+        "-q",
+        "--no-compile",
+        wheel,
+        *pins,
+        "hypothesis",
+        "pytest",
+        cwd=tmp_path,
+    )
+    chosen = ["-k", "not opencl", "-p", "no:cacheprovider", *SMOKE_TESTS]
+    done = subprocess.run(
+        [programs / "python", "-m", "pytest", "-q", *chosen],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_readmes_commands_leave_another_build_of_onnxruntime_alone(repository, tmp_path):
+    readme = (ROOT / "README.md").read_text("utf-8")
+    lines = re.search(r"```sh\n(pip install --no-deps .*?)```", readme, re.S)[1].splitlines()
+    needed = {re.match(r"\w+", x)[0] for x in PROJECT["dependencies"]} - {"onnxruntime"}
+    assert {re.match(r"\w+", x)[0] for x in shlex.split(lines[1])[2:]} == needed
+
+    venv.create(tmp_path / "env", with_pip=True)
+    programs = tmp_path / "env" / "bin"
+    call(programs / "pip", "install", "-q", "--no-compile", "onnxruntime", cwd=tmp_path)
+    # Other builds own the same folder, under another distribution's name.
+    (record,) = tmp_path.glob("env/lib/*/site-packages/onnxruntime-*.dist-info")
+    text = (
+        (record / "METADATA")
+        .read_text("utf-8")
+        .replace("Name: onnxruntime", "Name: onnxruntime-gpu")
+    )
+    (record / "METADATA").write_text(text, "utf-8")
+    record.rename(record.with_name(record.name.replace("onnxruntime", "onnxruntime_gpu")))
+    (theirs := record.parent / "onnxruntime" / "their_file").touch()
+    before = (theirs.parent / "__init__.py").stat().st_mtime_ns
+    for line in lines:
+        call(programs / "pip", *shlex.split(line)[1:], "-q", "--no-compile", cwd=repository)
+    assert (theirs.parent / "__init__.py").stat().st_mtime_ns == before
+    assert not list(record.parent.glob("onnxruntime-*.dist-info"))
+    onnx.save(text_model("(float[n, 8] x) => (y) { y = MatMul(x, w) }", w=W), tmp_path / "m.onnx")
+    assert "agree" in call(programs / "mortise", "compare", "m.onnx", cwd=tmp_path)
+
+
+def test_the_wheel_has_the_plugins_library(wheel):
+    assert "mortise/adapters/plugin/_entry.abi3.so" in zipfile.ZipFile(wheel).namelist()
+
+
+def test_the_workflow_is_valid(tmp_path):
+    call(conda(tmp_path, "actionlint") / "actionlint", *ROOT.glob(".github/workflows/*"), cwd=ROOT)

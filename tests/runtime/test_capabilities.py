@@ -104,6 +104,7 @@ def test_working_memory_is_refused_for_a_provider_that_would_ignore_it():
         open_session("Toy", NEGATE).run(None, {"x": seeded(1, 1)}, options)
 
 
+@pytest.mark.opencl
 def test_protected_content_goes_only_to_providers_that_protect_it():
     options = mortise.SessionOptions()
     options.add_session_config_entry("session.protected_content", "1")

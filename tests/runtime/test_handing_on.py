@@ -77,6 +77,7 @@ def test_only_the_node_moves_and_the_placement_says_why(provider):
     assert_array_equal(session.run(None, USUAL)[0], np.maximum(-X, 0))
 
 
+@pytest.mark.opencl
 def test_each_provider_in_turn_gives_its_reason():
     session = open_session([OPENCL, SIMD], RESHAPED, fallback=True)
     session.run(None, MANY_AXES)
@@ -199,6 +200,7 @@ def test_a_constant_that_cannot_be_folded(monkeypatch):
     assert_array_equal(open_session(SIMD, model, fallback=True).run(None, {"x": X})[0], 0)
 
 
+@pytest.mark.posix
 def test_a_time_limit_by_alarm_ends_the_run(monkeypatch):
     def alarm(*arguments):
         raise TimeoutError

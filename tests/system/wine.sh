@@ -29,5 +29,5 @@ END
     touch "$root/ready"
 fi
 "${install[@]}" --no-deps --no-compile --upgrade --target "$home/Lib/site-packages" "$wheel"
-WINEDLLOVERRIDES+=';ucrtbase=n'
+WINEDLLOVERRIDES+=';ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n'  # Wine's own crash.
 wine "$home/python.exe" "${@:2}" </dev/null 2>&1 | cat  # Python cannot use Wine's other streams.

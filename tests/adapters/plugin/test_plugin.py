@@ -20,6 +20,7 @@ from mortise.adapters.plugin import fused
 from mortise.compiler.errors import Unsupported
 from mortise.providers import Executable, Option, Provider, registry
 from tests.harness import SIMD, Case, oracle, seeded, text_model
+from tests.harness.running import native_log
 
 NEGATING = "(float[n] x) => (float[n] y) { y = Neg(x) }"
 
@@ -83,7 +84,7 @@ def test_onnxruntime_keeps_the_rest_and_its_log_says_why(stock, capfd):
         onnxruntime.set_default_logger_severity(2)
     assert_array_equal(outputs, oracle(Case(model, feeds)))
     assert operators == {"Add", "Sub"}
-    log = capfd.readouterr().err
+    log = native_log(capfd.readouterr().err)
     assert f"{SIMD} takes 2 of 4 nodes" in log
     assert "MurmurHash3 'h': there is no kernel" in log
 
@@ -216,19 +217,19 @@ def test_any_registered_provider_is_offered_with_its_options_and_is_freed(librar
 
 
 LIFE_OF_A_PROCESS = """
-import contextlib, signal, sys, time, numpy as np, onnxruntime
+import contextlib, signal, sys, threading, time, numpy as np, onnxruntime
 try:
     onnxruntime.register_execution_provider_library("early", sys.argv[1])
 except Exception as error:
     print("get_library_path" in str(error))
 
 from mortise.adapters import plugin
+from mortise.system import host
 onnxruntime.register_execution_provider_library("mortise", plugin.get_library_path())
 session = onnxruntime.InferenceSession(sys.stdin.buffer.read(), providers=["SimdExecutionProvider"])
 print(session.run(None, {"shape": np.array([2, 3])})[0])
-signal.signal(signal.SIGALRM, signal.default_int_handler)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 0.3)
+threading.Timer(0.3, host.interrupt).start()
 try:
     with contextlib.suppress(Exception):
         session.run(None, {"shape": np.array([500_000, 1_000_000])})
@@ -253,7 +254,8 @@ def test_ctrl_c_and_an_exit_with_a_live_session(library):
     done = subprocess.run(command, input=model.SerializeToString(), capture_output=True, timeout=90)
     assert done.stdout.split() == [b"True", b"6.0", b"interrupted", b"12.0"], done.stderr
     assert done.returncode == 0
-    assert len(done.stderr.splitlines()) == 1, done.stderr  # onnxruntime logs the failed run.
+    log = native_log(done.stderr.decode())
+    assert len(log.strip().splitlines()) == 1, log  # onnxruntime logs the failed run.
 
 
 def test_without_the_library_only_this_route_says_what_it_needs(monkeypatch):

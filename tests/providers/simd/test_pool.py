@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -111,6 +112,10 @@ def forked(test):
 
     @functools.wraps(test)
     def parent(**arguments):
+        if not hasattr(os, "fork"):  # A new pool has no workers either.
+            shared_pool.cache_clear()
+            with mock.patch.dict(pools._pools, clear=True):
+                return test(**arguments)
         shared_pool(), probe()
         child = multiprocessing.get_context("fork").Process(target=test, kwargs=arguments)
         child.start()
@@ -118,6 +123,7 @@ def forked(test):
         child.kill()
         child.join()
         assert child.exitcode == 0
+        return None
 
     return parent
 
@@ -260,11 +266,12 @@ def test_workers_stay_usable_after_jobs_that_ended_before_they_woke():
 
 @forked
 def test_the_pool_grows_to_the_largest_request():
-    pool = shared_pool()
+    pool, earlier = shared_pool(), set(threading.enumerate())
     for request, expected in [(1, 1), (0, 1), (3, 3), (2, 3)]:
         for growing in [in_background(pool.grow, request) for _ in range(4)]:
             growing.result()
-        names = [t.name for t in threading.enumerate() if t.name.startswith("mortise-worker")]
+        new = set(threading.enumerate()) - earlier
+        names = [thread.name for thread in new if thread.name.startswith("mortise-worker")]
         assert pool.workers == len(names) == len(set(names)) == expected
         assert_all_slots_take_part(expected + 1)
 
@@ -310,7 +317,7 @@ def test_a_launch_that_is_resumed_counts_as_one_visit():
     wait_until(job.units[0][:, STARTED].all)
     job.units[0][0, HELD] = 0
     assert not starting.result()
-    between = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+    between = time.perf_counter_ns()
     job.units[0][1, HELD] = 0
     job.run(JobAction.RESUME)
     starts, totals, visits = times.T
@@ -351,6 +358,7 @@ def test_abandoning_a_job_that_is_not_running_does_nothing():
     job.check()
 
 
+@pytest.mark.posix
 @forked
 def test_a_child_that_is_forked_during_a_job_starts_workers_of_its_own():
     @forked

@@ -34,6 +34,7 @@ def memory_behind(array):
     return getattr(array, "obj", array)
 
 
+@pytest.mark.posix
 def test_external_data_is_mapped_and_found_through_a_download_caches_links(tmp_path):
     table = seeded(600, 512)
     model = text_model("(int64[n] i) => (y) { y = Gather(table, i) }", table=table)
