@@ -23,6 +23,7 @@ import typer
 import mortise
 from mortise.adapters.takeover import children
 from mortise.cli.shared import options
+from mortise.system import host
 
 PARSING = {"allow_interspersed_args": False}
 """Whatever follows the script is the script's."""
@@ -86,12 +87,12 @@ def _find(script: str) -> str:
 
 def _is_python(script: str, *, is_command: bool) -> bool:
     """Whether it is for this Python, unlike a shell script or another environment's command."""
-    if script.endswith((".py", ".pyz")) or os.path.isdir(script) or not os.access(script, os.X_OK):
+    if script.endswith((".py", ".pyz")) or os.path.isdir(script) or not host.is_program(script):
         return True
     with open(script, "rb") as file:
         line = os.fsdecode(file.readline(_LONGEST_SHEBANG)).strip()
     if not line.startswith("#!"):
-        return "\0" not in line
+        return "\0" not in line and not script.lower().endswith((".bat", ".cmd"))
     if "python" not in line:
         return False
     home = Path(line.removeprefix("#!")).parent
@@ -145,7 +146,7 @@ def _run_apart(command: str, arguments: list[str]) -> NoReturn:
     child = subprocess.Popen([command, *arguments], close_fds=False)
 
     def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches both processes.
+        if number != signal.SIGINT or not host.is_in_foreground():  # Ctrl-C reaches both processes.
             child.send_signal(number)
 
     for name in _PASSED_ON:
@@ -153,14 +154,6 @@ def _run_apart(command: str, arguments: list[str]) -> NoReturn:
             signal.signal(getattr(signal, name), pass_on)
     status = child.wait()
     raise typer.Exit(status if status >= 0 else 128 - status)
-
-
-def _is_in_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _show_failure(error: Exception) -> None:

@@ -11,7 +11,8 @@ _PATIENCE_S = 1.5
 _PAUSE_S = 0.5
 """Stages that follow one another within this time count as one compilation."""
 _REFRESH_S = 0.1
-_CLEAR_LINE = "\r\x1b[K"
+_CLEAR_LINE = f"\r{' ' * 60}\r"
+"""Windows' older consoles have no escape sequences."""
 
 _is_hidden = ContextVar("is_hidden", default=False)
 

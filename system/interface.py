@@ -64,6 +64,14 @@ class System(ABC):
     def interrupt(self) -> None:
         """As if Ctrl-C had been pressed. It also wakes a main thread that sleeps."""
 
+    @abstractmethod
+    def is_in_foreground(self) -> bool:
+        """Whether a Ctrl-C that reaches this process also reaches its children."""
+
+    @abstractmethod
+    def is_program(self, path: str) -> bool:
+        """Whether the system would start the file by itself."""
+
     def hold_over_forks(self, lock: Any, *, waits: bool = True) -> None:
         """A child finds the `RLock` free. With `waits`, no fork happens while a thread holds it."""
         self.at_fork(after_in_child=lambda: lock._at_fork_reinit())

@@ -35,6 +35,16 @@ class Posix(System):
 
         os.kill(os.getpid(), signal.SIGINT)
 
+    def is_in_foreground(self) -> bool:
+        try:
+            with open("/dev/tty", "rb") as terminal:
+                return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+        except OSError:
+            return False
+
+    def is_program(self, path: str) -> bool:
+        return os.access(path, os.X_OK)
+
     def zeroed_pages(self, nbytes: int, *, huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 

@@ -95,6 +95,12 @@ class Windows(System):
     def interrupt(self) -> None:
         signal.raise_signal(signal.SIGINT)
 
+    def is_in_foreground(self) -> bool:
+        return True  # A console sends it to all of its processes.
+
+    def is_program(self, path: str) -> bool:
+        return path.lower().endswith((".bat", ".cmd", ".com", ".exe"))
+
     def zeroed_pages(self, nbytes: int, *, huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)
 

@@ -17,8 +17,11 @@ Item = TypeVar("Item")
 
 
 def printable(text: object) -> str:
-    """The text on one line, with escapes in place of terminal control characters."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    """The text on one line, with escapes for control characters and for those that the output's
+    encoding lacks, as a pipe's does on Windows."""
+    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: object = "", *, err: bool = False) -> None:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import onnx
@@ -190,3 +191,11 @@ def test_a_programs_own_hook_gets_its_failure(folder, execute):
     (folder / "hooked.py").write_text("import sys\nsys.excepthook = lambda *a: print(a[1])\n1 / 0")
     finished = execute("hooked.py")
     assert (finished.returncode, finished.stdout) == (1, "division by zero\n")
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows has batch files")
+def test_a_batch_files_python_gets_our_kernels(execute, folder):
+    (folder / "inner.py").write_text(CHILD)
+    (folder / "serve.bat").write_text("@%PYTHON% inner.py %*")
+    with mock.patch.dict(os.environ, PYTHON=f'"{sys.executable}"'):
+        assert execute("-p simd serve.bat --now").stdout == f"--now {SIMD}\n"

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from tests.harness import seeded, text_model
+from tests.harness.storing import python
 
 
 def save(name, graph, **constants):
@@ -159,3 +160,12 @@ def test_each_body_gets_its_own_time_though_their_nodes_share_names(command, nam
     ] * 3
     assert all(kernel["nodes"] for part in report["partitions"] for kernel in part["kernels"])
     assert report["seconds_outside_kernels"] >= 0
+
+
+def test_names_and_paths_may_have_letters_that_the_output_lacks(tmp_path, monkeypatch):
+    model = text_model("(float[2] x) => (y) { y = Neg(x) }")
+    model.graph.output[0].name = model.graph.node[0].output[0] = "出力"
+    (path := tmp_path / "my 模型.onnx").write_bytes(model.SerializeToString())
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    finished = python("from mortise.cli.main import main; main()", "run", path, "-p", "simd")
+    assert (finished.returncode, r"\u51fa\u529b" in finished.stdout) == (0, True), finished.stderr

@@ -20,4 +20,4 @@ def test_only_a_long_compilation_shows_on_a_terminal(
     monkeypatch.setattr(progress, "_REFRESH_S", 0)
     open_session(provider, EMBEDDING).run(None, IDS)
     text = capsys.readouterr().err
-    assert ("[mortise] lowering node 2/4" in text, text.endswith("\r\x1b[K")) == (is_shown,) * 2
+    assert ("[mortise] lowering node 2/4" in text, text.endswith(" \r")) == (is_shown,) * 2
