@@ -72,7 +72,7 @@ def gpu(track: Track) -> Table:
         "OpenCL beside eager PyTorch, in fp32 with TF32 off, from and to the host's memory.",
     )
     if registry.OPENCL not in registry.defaults():
-        table.findings.append("This machine has no GPU, so speed on one is unmeasured.")
+        table.findings.append("This machine has no GPU.")
         return table
     ours = replace(track.ours, provider=registry.OPENCL, options={})
     peers = [Contender("PyTorch", "pytorch", ours.threads, options={"device": "cuda"})]

@@ -97,7 +97,9 @@ def _devices_of(platform: cl.Platform) -> list[cl.Device]:
 def _installed_devices() -> list[cl.Device]:
     require_own_process()
     try:
-        found = [device for platform in cl.get_platforms() for device in _devices_of(platform)]
+        # A driver that is registered twice, as in some containers, is listed twice.
+        platforms = dict.fromkeys(cl.get_platforms())
+        found = [device for platform in platforms for device in _devices_of(platform)]
     except cl.Error:
         return []
     # The version reads "OpenCL C <major>.<minor> ...".

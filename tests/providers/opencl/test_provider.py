@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mortise
 from mortise.compiler import cache
 from mortise.providers.opencl import frame, table
-from mortise.providers.opencl.driver import programs
+from mortise.providers.opencl.driver import devices, programs
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.kernels.group import WorkGroupBuilder
 from tests.harness import (
@@ -80,6 +80,12 @@ pyopencl.Program.build, pyopencl.Device.driver_version = build, "3.0-rc2"
 print(registry.unavailable_reason(registry.OPENCL))"""
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "older than this CPU" in finished.stdout, finished.stderr
+
+
+def test_a_driver_that_is_registered_twice_is_listed_once(monkeypatch):
+    once, platforms = devices._installed_devices(), cl.get_platforms
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms() + platforms())
+    assert devices._installed_devices.__wrapped__() == once != []
 
 
 def test_bad_devices_are_refused():
@@ -177,9 +183,7 @@ def test_a_long_launch_is_cut_into_slices(monkeypatch):
     launches, enqueue = [], cl.enqueue_nd_range_kernel
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *a: launches.append(a) or enqueue(*a))
     case = node_case("Neg", seeded(1001))
-    assert_array_equal(
-        open_session(SHARED.request, case.model).run(None, case.feeds)[0], -seeded(1001)
-    )
+    check(device(is_cpu=True, compute_units=1), case, -seeded(1001))
     assert len(launches) > 1
 
 

@@ -106,16 +106,17 @@ def test_the_winner_is_kept_for_like_sizes_and_used_without_tuning(tmp_path, mon
     monkeypatch.setattr(tuner, "candidates", lambda *_: [tile, TeamConfig(32)])
     monkeypatch.setattr(trials.Trials, "time", lambda t, c: timed(t, c) + 1e12 * (c != tile))
     runs = [{"x": seeded(rows, 12)} for rows in (5, 7)]
-    run_each((OPENCL, {"tuning": "normal", "tuning_file": path}), PRODUCT, *runs)
+    options = {"device": SHARED.device, "tuning_file": path}
+    run_each((OPENCL, options | {"tuning": "normal"}), PRODUCT, *runs)
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("tuning 1/1: product rows=5 columns=8 length=12")
     assert line.endswith("best of 3 tried")
     others, own = json.loads(path.read_text())["devices"]
     assert others == json.loads(VERSION_1)["devices"][0]
     assert (own["device"], own["rules"][0]["when"]["rows"]) == (SHARED.device.info.name, [5, 8])
-    assert kernels_of({"tuning_file": path}, 8) == {"TiledGemm"}
-    assert kernels_of({"tuning_file": path}, 2) == {"GridLoops"}
-    assert kernels_of({"tuning_file": path, "tuning": "rapid"}, 6) == {"TiledGemm"}
+    assert kernels_of(options, 8) == {"TiledGemm"}
+    assert kernels_of(options, 2) == {"GridLoops"}
+    assert kernels_of(options | {"tuning": "rapid"}, 6) == {"TiledGemm"}
     assert capsys.readouterr().err == ""
 
 
