@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +14,8 @@ _OPERATIONS: dict[type, Callable[[int, int], int]] = {
     ast.FloorDiv: operator.floordiv,
 }
 _LONGEST_FORMULA = 200
+_CONVENTIONS = {"total_sequence_length": "past_sequence_length + sequence_length"}
+"""onnxruntime's operators for attention use these names, and so do the exporters for them."""
 
 
 @lru_cache
@@ -39,6 +41,12 @@ def names_in(dimension: str) -> list[str]:
     formula = _formula(dimension)
     nodes = [x for x in ast.walk(formula) if isinstance(x, ast.Name)] if formula else []
     return [x.id for x in sorted(nodes, key=lambda x: x.col_offset)] or [dimension]
+
+
+def spelled_out(dimension: str, declared: Collection[str]) -> str:
+    """The formula that a name stands for by convention, in a model that has the formula's names."""
+    formula = _CONVENTIONS.get(dimension, dimension)
+    return formula if all(name in declared for name in names_in(formula)) else dimension
 
 
 def length_from(dimension: str, length_of: Callable[[str], int]) -> int:

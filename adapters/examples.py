@@ -55,7 +55,7 @@ def feeds_like(
     A dimension that the example leaves open gets `free_length`, or else one that compiles well.
     """
     shapes, lengths = _sizes_in(example, declared)
-    leading = {x.shape[0] or 0 for x in declared if len(x.shape) > 1}
+    leading = {_keys(x).get(0) for x in declared if len(x.shape) > 1}
 
     def free(key: str | int) -> int:
         usual = _FIRST_LENGTH + _LENGTH_STEP * len(lengths.keys() - leading)
@@ -64,14 +64,14 @@ def feeds_like(
     def length_of(key: str | int) -> int:
         if key in lengths or isinstance(key, int):
             return free(key)
-        return dimensions.length_from(key, free)
+        return dimensions.length_from(dimensions.spelled_out(key, dimension_names(declared)), free)
 
     feeds, random = {}, np.random.default_rng(0)
     for argument in declared:
         shape, given = shapes.get(argument.name), example.get(argument.name)
-        if shape is None:  # Dimensions without a name are taken to be alike on the same axis.
-            axes = enumerate(argument.shape)
-            shape = [n if isinstance(n, int) else length_of(n or axis) for axis, n in axes]
+        if shape is None:
+            keys, axes = _keys(argument), enumerate(argument.shape)
+            shape = [n if isinstance(n, int) else length_of(keys[axis]) for axis, n in axes]
         is_given = argument.name in example and _is_value(given, argument)
         feeds[argument.name] = given if is_given else made_up(argument, shape, random)
     return feeds
@@ -80,6 +80,15 @@ def feeds_like(
 def dimension_names(declared: Sequence[NodeArg]) -> list[str]:
     named = [n for x in declared for n in x.shape if isinstance(n, str)]
     return list(dict.fromkeys([*named, *(part for n in named for part in dimensions.names_in(n))]))
+
+
+def _keys(argument: NodeArg) -> dict[int, str | int]:
+    """For each free axis, its name or else its place among the free axes.
+
+    Axes with the same key get the same length. So the batch of `[?, ?]` is that of `[2, ?, 128]`.
+    """
+    free = [(axis, n) for axis, n in enumerate(argument.shape) if not isinstance(n, int)]
+    return {axis: name or place for place, (axis, name) in enumerate(free)}
 
 
 def _sizes_in(
@@ -103,9 +112,9 @@ def _sizes_in(
                 f"shape for any of {list(inputs)}, or a length for any of {names}"
             )
     for name, shape in shapes.items():
-        for axis, (n, length) in enumerate(zip(inputs[name].shape, shape, strict=False)):
-            if not isinstance(n, int):
-                lengths.setdefault(n or axis, length)
+        for axis, key in _keys(inputs[name]).items():
+            if axis < len(shape):
+                lengths.setdefault(key, shape[axis])
     for name, length in list(lengths.items()):
         lengths |= dimensions.solved(name, length, lengths) if isinstance(name, str) else {}
     return shapes, lengths

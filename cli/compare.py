@@ -129,6 +129,9 @@ def _for_second(sessions: Sequence[InferenceSession], feeds: inputs.Feeds) -> in
         )
     if set(names) == {x.name for x in second}:
         names = [x.name for x in second]
+    else:
+        paired = ", ".join(f"{a!r} with {b.name!r}" for a, b in zip(names, second, strict=True))
+        say(printable(f"Inputs of other names are paired in order: {paired}."), err=True)
     pairs = zip(names, second, strict=True)
     return inputs.Feeds({x.name: converted(feeds[name], x) for name, x in pairs})
 

@@ -90,7 +90,7 @@ def _is_python(script: str, *, is_command: bool) -> bool:
     if script.endswith((".py", ".pyz")) or os.path.isdir(script) or not host.is_program(script):
         return True
     with open(script, "rb") as file:
-        line = os.fsdecode(file.readline(_LONGEST_SHEBANG)).strip()
+        line = file.readline(_LONGEST_SHEBANG).decode(errors="surrogateescape").strip()
     if not line.startswith("#!"):
         return "\0" not in line and not script.lower().endswith((".bat", ".cmd"))
     if "python" not in line:

@@ -80,11 +80,13 @@ def converted(value: Any, argument: NodeArg) -> Array:
     if wanted is None or wanted.hasobject or array.dtype == wanted:
         return array
     if array.dtype.kind in "OSUc":
-        raise InvalidArgument(f"{title} holds more than real numbers, but the model wants {wanted}")
+        raise InvalidArgument(
+            f"{title} holds text, a null or a complex number, but the model wants {wanted}"
+        )
     with np.errstate(all="ignore"):
         result = array.astype(wanted)
-        is_float = "float" in wanted.name
-        kept = np.isfinite(result) == np.isfinite(array) if is_float else result == array
+        may_round = "float" in wanted.name and "float" in array.dtype.name
+        kept = np.isfinite(result) == np.isfinite(array) if may_round else result == array
     if not kept.all():
         example = array[~kept].flat[0]
         raise InvalidArgument(f"{title} holds {example}, but the model wants {wanted}")
@@ -110,27 +112,35 @@ def _image(file: str, argument: NodeArg) -> Array:
             image = ImageOps.exif_transpose(stored)
     except Image.DecompressionBombError as error:
         raise InvalidArgument(f"{file!r} is too large: {error}") from None
-    if image.mode.startswith("I;16"):  # Pillow would clip these, and not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = image.convert(_IMAGE_MODES[channels if isinstance(channels, int) else 3])
-    size = (
-        width if isinstance(width, int) else image.width,
-        height if isinstance(height, int) else image.height,
-    )
-    pixels = np.atleast_3d(np.asarray(image.resize(size)))
+    mode = _IMAGE_MODES[channels if isinstance(channels, int) else 3]
+    size = _size_for(image.size, (width, height))
+    if image.mode[0] in "FI":  # Pillow would clip these deep greys to bytes, and not scale them.
+        greys = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
+        if not ((greys >= 0) & (greys <= 1)).all():
+            raise InvalidArgument(f"{file!r} has values beyond black and white; give an .npy file")
+        greys = np.asarray(Image.fromarray(greys).resize(size), float).clip(0, 1)
+        pixels = 255 * np.dstack([np.ones_like(greys) if band == "A" else greys for band in mode])
+    else:
+        pixels = np.atleast_3d(np.asarray(image.convert(mode).resize(size)))
     pixels = pixels if channels_last else pixels.transpose(2, 0, 1)
     batch = [n if isinstance(n, int) else 1 for n in argument.shape[:-3]]
     array, values = _scaled(np.broadcast_to(pixels, (*batch, *pixels.shape)), dtype)
-    note = (
-        f"Read {file!r} as {image.mode}, {dtype} {'x'.join(map(str, array.shape))}, from {values}."
-    )
+    note = f"Read {file!r} as {mode}, {dtype} {'x'.join(map(str, array.shape))}, from {values}."
     say(printable(f"{note} For any other preprocessing, give an .npy file."), err=True)
     return array
+
+
+def _size_for(own: tuple[int, int], wanted: Sequence[object]) -> tuple[int, int]:
+    """A side that the model leaves free keeps its proportion to the other."""
+    sides = list(zip(own, wanted, strict=True))
+    scale = next((n / side for side, n in sides if isinstance(n, int)), 1)
+    width, height = (n if isinstance(n, int) else max(round(side * scale), 1) for side, n in sides)
+    return width, height
 
 
 def _scaled(pixels: Array, dtype: DType) -> tuple[Array, str]:
     if "float" in dtype.name:
         return np.ascontiguousarray(pixels / 255, dtype), "0 to 1"
     if dtype == np.int8:
-        return np.ascontiguousarray(pixels.astype(int) - 128, dtype), "-128 to 127"
-    return np.ascontiguousarray(pixels, dtype), "0 to 255"
+        return np.ascontiguousarray(pixels.round().astype(int) - 128, dtype), "-128 to 127"
+    return np.ascontiguousarray(pixels.round(), dtype), "0 to 255"

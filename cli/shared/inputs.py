@@ -1,5 +1,6 @@
 """A model's inputs: read from files, or generated."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -13,6 +14,8 @@ from mortise.cli.shared.input_files import read_all
 from mortise.cli.shared.options import assignments
 from mortise.compiler.dtypes import Array
 from mortise.compiler.errors import Fail, InvalidArgument
+
+_NAMES_SHOWN = 3
 
 InputFiles = Annotated[
     list[str] | None,
@@ -36,8 +39,8 @@ Dimensions = Annotated[
 
 
 class Feeds(dict[str, Array]):
-    generated: Sequence[str] = ()
-    """The names of the inputs that were made up."""
+    generated: Sequence[NodeArg] = ()
+    """The inputs that were made up."""
 
 
 def gather_feeds(
@@ -53,14 +56,27 @@ def gather_feeds(
         feeds = Feeds(given | feeds_like(example, declared, free_length=1))
     except InvalidArgument as error:
         raise InvalidArgument(f"{error}; give it with --input") from None
-    feeds.generated = [argument.name for argument in missing]
+    feeds.generated = missing
+    alike = defaultdict(list)
     for argument in missing:
-        array = feeds[argument.name]
-        shape = "x".join(map(str, array.shape)) or "scalar"
-        free = ", ".join(str(n or "?") for n in argument.shape if not isinstance(n, int))
-        note = f" (--dim sets its free dimensions: {free})" if free else ""
-        say(printable(f"Generated input {argument.name!r}: {array.dtype} {shape}{note}"), err=True)
+        alike[_described(argument, feeds[argument.name])].append(argument.name)
+    for description, names in alike.items():
+        say(printable(f"Generated input {_some(names)}: {description}"), err=True)
     return feeds
+
+
+def _described(argument: NodeArg, array: Array) -> str:
+    shape = "x".join(map(str, array.shape)) or "scalar"
+    if None in argument.shape:
+        return f"{array.dtype} {shape} (--dim {argument.name}={shape} sets its shape)"
+    free = ", ".join(n for n in argument.shape if isinstance(n, str))
+    return f"{array.dtype} {shape}" + f" (--dim sets its free dimensions: {free})" * bool(free)
+
+
+def _some(names: Sequence[str]) -> str:
+    """A decoder has dozens of inputs."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + f" and {more} more" * (more > 0)
 
 
 def sizes_given(entries: Sequence[str] | None, inputs: Sequence[NodeArg]) -> dict[str, Any]:
@@ -68,6 +84,8 @@ def sizes_given(entries: Sequence[str] | None, inputs: Sequence[NodeArg]) -> dic
     axes, names = dimension_names(inputs), [argument.name for argument in inputs]
     sizes: dict[str, Any] = {}
     for name, text in assignments(entries, "--dim").items():
+        if not inputs:
+            raise InvalidArgument(f"--dim cannot set {name!r}, because no input is generated")
         if name not in axes and name not in names:
             raise InvalidArgument(
                 f"--dim cannot set {name!r}: the generated inputs are {names}, "
@@ -92,7 +110,10 @@ def run_explained(session: InferenceSession, feeds: Feeds) -> list[Any]:
     except (InvalidArgument, Fail) as error:
         if not feeds.generated:
             raise
+        names, axes = _some([x.name for x in feeds.generated]), dimension_names(feeds.generated)
         raise InvalidArgument(
-            f"{error}\nThe inputs {feeds.generated} were generated, and may not suit the model. "
+            f"{error}\nThe inputs [{names}] were generated, and may not suit the model. "
             "Give real ones with --input, or other sizes with --dim."
+            + f" Their free dimensions are {axes}."
+            * bool(axes)
         ) from None

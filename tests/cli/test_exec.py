@@ -71,11 +71,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def execute(folder):
-    def call(line, **variables):
+    def call(line, *words, **variables):
         variables["TMPDIR"] = str(folder / "temporary")
         variables["PATH"] = f"{folder / 'commands'}{os.pathsep}{os.environ['PATH']}"
         finished = subprocess.run(
-            [sys.executable, "-P", "-m", "mortise", "exec", *line.split()],
+            [sys.executable, "-P", "-m", "mortise", "exec", *line.split(), *words],
             cwd=folder,
             env=os.environ | variables,
             capture_output=True,
@@ -191,6 +191,11 @@ def test_a_programs_own_hook_gets_its_failure(folder, execute):
     (folder / "hooked.py").write_text("import sys\nsys.excepthook = lambda *a: print(a[1])\n1 / 0")
     finished = execute("hooked.py")
     assert (finished.returncode, finished.stdout) == (1, "division by zero\n")
+
+
+def test_a_compiled_programs_python_gets_our_kernels(execute, folder):
+    (folder / "inner.py").write_text(CHILD)
+    assert execute("-p simd", sys.executable, "inner.py", "-x").stdout == f"-x {SIMD}\n"
 
 
 @pytest.mark.skipif(os.name != "nt", reason="only Windows has batch files")

@@ -112,7 +112,7 @@ def test_json_is_an_array_or_names_them(command, content, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "problem"), [("[1, ", "not valid JSON"), ("[[1], []]", "differ"), ("[null]", "real")]
+    ("text", "problem"), [("[1, ", "not valid JSON"), ("[[1], []]", "differ"), ("[null]", "a null")]
 )
 def test_wrong_json_is_explained(command, text, problem):
     save("model.onnx", "(float[n] x) => (y) { y = Neg(x) }")
@@ -130,6 +130,43 @@ def test_an_image_takes_the_inputs_layout_size_and_type(command):
     assert_allclose(planes, pixels.transpose(2, 0, 1)[None] / 255, 1e-6)
     assert_array_equal(packed, pixels)
     assert grey.shape == (2, 1, 4, 5)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.float32, 1), (np.uint16, 65535)])
+def test_a_deep_grey_image_keeps_its_shades(command, dtype, white):
+    greys = (np.array([[0, 0.01], [0.5, 1]]) * white).astype(dtype)
+    Image.fromarray(greys).save("deep.tiff")
+    save("m.onnx", "(float[1, 3, h, w] x) => (y) { y = Identity(x) }")
+    assert_allclose(output(command, "m.onnx -i deep.tiff")[0], [[greys / white] * 3], 1e-6)
+
+
+def test_an_image_keeps_its_proportions_where_one_side_is_free(command):
+    Image.new("RGB", (8, 16)).save("tall.png")
+    save("m.onnx", "(float[1, 3, 48, w] x) => (y) { y = Identity(x) }")
+    assert output(command, "m.onnx -i tall.png")[0].shape == (1, 3, 48, 24)
+
+
+def test_an_integer_that_a_float_cannot_hold_is_refused(command):
+    np.save("x.npy", np.array([2**24 + 1], np.int32))
+    save("m.onnx", "(float[1] x) => (y) { y = Identity(x) }")
+    assert "holds 16777217" in command("run m.onnx -i x.npy").err
+
+
+def test_unnamed_dimensions_are_matched_in_their_order(command):
+    save("m.onnx", "(float[?, ?] x, float[2, ?, 4] state) => (y) { y = Identity(state) }")
+    assert output(command, "m.onnx -d x=3x512")[0].shape == (2, 3, 4)
+
+
+def test_a_masks_total_length_covers_the_past_and_the_new_tokens(command):
+    inputs = "float[sequence_length] x, float[past_sequence_length] past"
+    save("m.onnx", f"({inputs}, float[total_sequence_length] mask) => (y) {{ y = Abs(mask) }}")
+    assert output(command, "m.onnx -d x=4,past=3")[0].shape == (7,)
+
+
+def test_compare_says_how_it_pairs_inputs_of_other_names(command):
+    save("a.onnx", "(float[2] a, float[2] b) => (y) { y = Sub(a, b) }")
+    save("b.onnx", "(float[2] b, float[2] c) => (y) { y = Sub(b, c) }")
+    assert "'a' with 'b', 'b' with 'c'" in command("compare a.onnx b.onnx").err
 
 
 def test_compare_judges_a_twin_at_its_precision(command):

@@ -142,7 +142,7 @@ def test_bench_times_every_combination_of_sizes_and_options(command):
     assert [(*result["sizes"], result["providers"]) for result in json.loads(out)] == [
         (f"rows={rows}", title) for rows in (2, 7) for title in ("Simd", f"Simd,isa={isa}")
     ]
-    assert "Generated input 'a': float32 7x3" in err
+    assert "Generated input 'a', 'b': float32 7x3" in err
 
 
 def test_a_listed_provider_is_not_overruled_by_the_environment(command, monkeypatch):

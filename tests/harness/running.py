@@ -1,7 +1,9 @@
 import re
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
+from onnx.reference import ReferenceEvaluator
 
 import mortise
 from mortise.providers.compiled.workspace import Workspace
@@ -72,7 +74,9 @@ def _run_guarded(session, guards, feeds, like):
 
 def oracle(case):
     """onnxruntime's outputs, without its optimiser, which fuses some look-alikes."""
-    import onnxruntime  # It cannot be loaded on an emulated Arm CPU, where other tests run.
+    if not find_spec("onnxruntime"):  # It cannot be loaded on an emulated Arm CPU.
+        return ReferenceEvaluator(case.model).run(None, case.feeds)
+    import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -15,8 +15,8 @@ from mortise.providers.opencl.driver.exiting import ExitGuard
 from mortise.system import host
 
 _NO_DRIVER = (
-    "no OpenCL driver was found; install your GPU's (such as nvidia-opencl-icd, intel-opencl-icd "
-    "or mesa-opencl-icd), or for the CPU, pip install 'pyopencl[pocl]'"
+    "no OpenCL driver was found; install your GPU's (on Debian, nvidia-opencl-icd, "
+    "intel-opencl-icd or mesa-opencl-icd), or for the CPU, pip install 'pyopencl[pocl]'"
 )
 _OLD_POCL = (
     "the only OpenCL driver is a PoCL that is older than this CPU, and cannot compile for it; "

@@ -25,6 +25,7 @@ RUN = """
     ],
 )
 def test_the_fallback_runs_the_model_and_the_reason_is_given(breakage, reason, request):
+    pytest.importorskip("onnxruntime", reason="the fallback cannot run on an emulated CPU")
     finished = python(f"    {breakage}{RUN}", cwd=request.config.rootpath)
     *placements, found = finished.stdout.splitlines()
     assert placements == ["['CPUExecutionProvider']"] * 2, finished.stderr
