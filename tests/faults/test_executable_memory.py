@@ -55,6 +55,6 @@ def test_a_cpu_driver_that_generates_code_is_not_asked_to_build(monkeypatch):
     session = open_session(OPENCL, restricted.leaky(0.375))
     monkeypatch.setattr(devices, "_POCL", "another driver's name")
     monkeypatch.setattr(devices.DeviceInfo, "of", lambda device: SimpleNamespace(is_cpu=True))
-    monkeypatch.setattr(devices, "executable_memory_refusal", lambda: REASON)
+    monkeypatch.setattr(devices.host, "executable_memory_refusal", lambda: REASON)
     with pytest.raises(mortise.DeviceFault, match=f"generates code, and {REASON}"):
         session.run(None, restricted.X)
