@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 from tests.harness import SIMD, text_model
+from tests.harness.running import native_log
 
 PROGRAM = """\
 import sys
@@ -119,7 +120,7 @@ def test_a_programs_failure_shows_its_own_traceback(execute):
 def test_children_get_our_kernels_and_their_runs_count(execute, ways):
     finished = execute(f"-p simd parent.py {ways}")
     assert finished.stdout.splitlines() == [f"{how} {SIMD}" for how in ways.split()]
-    assert (finished.returncode, finished.stderr) == (0, "")
+    assert (finished.returncode, native_log(finished.stderr)) == (0, "")
 
 
 @pytest.mark.soak

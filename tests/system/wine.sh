@@ -29,5 +29,6 @@ END
     touch "$root/ready"
 fi
 "${install[@]}" --no-deps --no-compile --upgrade --target "$home/Lib/site-packages" "$wheel"
-WINEDLLOVERRIDES+=';ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n'  # Wine's own crash.
+# Python crashes with Wine's own runtime libraries, but Wine's cmd.exe has no others.
+WINEDLLOVERRIDES+=';ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b'
 wine "$home/python.exe" "${@:2}" </dev/null 2>&1 | cat  # Python cannot use Wine's other streams.
