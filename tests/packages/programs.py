@@ -122,8 +122,11 @@ def quantise_an_lstm(folder):
     quantization.quant_pre_process(plain, prepared)
     quantization.quantize_dynamic(prepared, dynamic)
     quantization.quantize_static(prepared, static, Samples())
+    # Without this, onnxruntime's products of bytes saturate on a CPU that lacks VNNI.
+    exact = onnxruntime.SessionOptions()
+    exact.add_session_config_entry("session.x64quantprecision", "1")
     return [
-        (_operators(path), onnxruntime.InferenceSession(path).run(None, samples[0])[0])
+        (_operators(path), onnxruntime.InferenceSession(path, exact).run(None, samples[0])[0])
         for path in (dynamic, static)
     ]
 
