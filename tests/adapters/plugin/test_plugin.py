@@ -60,7 +60,8 @@ def test_our_kernels_run_inside_onnxruntime_at_any_size(stock, provider):
 @pytest.mark.parametrize("name", catalog.WORKLOADS)
 def test_the_catalogs_models_agree(stock, name):
     workload = catalog.WORKLOADS[name]
-    session = stock(SIMD, catalog.fetch(workload.model), fallback=name == "silero-vad")
+    has_control_flow = name in ("silero-vad", "keras-rnn")  # onnxruntime keeps those nodes.
+    session = stock(SIMD, catalog.fetch(workload.model), fallback=has_control_flow)
     outputs, ran, _ = run_and_watch(session, workload.feeds())
     expected = expectation(workload)
     assert ran == {SIMD}
