@@ -54,7 +54,8 @@ def feeds_like(
 
     A dimension that the example leaves open gets `free_length`, or else one that compiles well.
     """
-    shapes, lengths = _sizes_in(example, declared)
+    names = dimension_names(declared)
+    shapes, lengths = _sizes_in(example, declared, names)
     leading = {_keys(x).get(0) for x in declared if len(x.shape) > 1}
 
     def free(key: str | int) -> int:
@@ -64,7 +65,7 @@ def feeds_like(
     def length_of(key: str | int) -> int:
         if key in lengths or isinstance(key, int):
             return free(key)
-        return dimensions.length_from(dimensions.spelled_out(key, dimension_names(declared)), free)
+        return dimensions.length_from(dimensions.spelled_out(key, names), free)
 
     feeds, random = {}, np.random.default_rng(0)
     for argument in declared:
@@ -92,11 +93,10 @@ def _keys(argument: NodeArg) -> dict[int, str | int]:
 
 
 def _sizes_in(
-    example: Example, declared: Sequence[NodeArg]
+    example: Example, declared: Sequence[NodeArg], names: Sequence[str]
 ) -> tuple[dict[str, Sequence[int]], dict[Any, int]]:
     """The shapes of the inputs that the example gives, and the lengths of dimensions."""
     inputs = {argument.name: argument for argument in declared}
-    names = dimension_names(declared)
     shapes: dict[str, Sequence[int]] = {}
     lengths: dict[Any, int] = {}
     for name, value in example.items():

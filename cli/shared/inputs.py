@@ -111,9 +111,8 @@ def run_explained(session: InferenceSession, feeds: Feeds) -> list[Any]:
         if not feeds.generated:
             raise
         names, axes = _some([x.name for x in feeds.generated]), dimension_names(feeds.generated)
+        free = f" Their free dimensions are {axes}." if axes else ""
         raise InvalidArgument(
             f"{error}\nThe inputs [{names}] were generated, and may not suit the model. "
-            "Give real ones with --input, or other sizes with --dim."
-            + f" Their free dimensions are {axes}."
-            * bool(axes)
+            f"Give real ones with --input, or other sizes with --dim.{free}"
         ) from None
