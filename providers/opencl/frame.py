@@ -38,6 +38,8 @@ class OpenCLFrame:
         self._error_flag = Staging(table.context, _ERROR_BYTES)
         self._flag_needs_reset = True
         self._kernels: dict[TableEntry, cl.Kernel] = {}
+        self._images: list[cl.Image] = []
+        """A kernel does not keep its arguments alive."""
         self._handles: list[Any] = [None] * table.buffer_count
         self._offsets = [0] * table.buffer_count
         self._work: list[NDRange] = []
@@ -76,11 +78,15 @@ class OpenCLFrame:
     def _kernel(self, entry: TableEntry) -> cl.Kernel:
         if entry not in self._kernels:
             kernel = self.table.program.kernel(entry.kernel_name)
+            buffers = [self._handles[number] for number in entry.arguments]
+            for position, dtype in entry.images.items():
+                buffers[position] = self.table.context.image_over(buffers[position], dtype)
+                self._images.append(buffers[position])
             arguments = [
                 self._parameters.block.handle,
                 np.int32(entry.first_parameter),
                 self._error_flag.block.handle,
-                *(self._handles[number] for number in entry.arguments),
+                *buffers,
             ]
             for position, argument in enumerate(arguments):
                 kernel.set_arg(position, argument)

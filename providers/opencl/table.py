@@ -12,7 +12,7 @@ import numpy as np
 
 from mortise.compiler import progress
 from mortise.compiler.deferred import state_of
-from mortise.compiler.dtypes import Array
+from mortise.compiler.dtypes import F16, F32, Array, DType
 from mortise.compiler.kernel.opencl import render
 from mortise.compiler.kernel.parameters import ValueTable
 from mortise.compiler.schedule.starts import resolved
@@ -64,6 +64,8 @@ class TableEntry:
     first_parameter: int
     arguments: list[int]
     """The numbers of its buffers among the table's."""
+    images: Mapping[int, DType]
+    """By position, the arguments that are constants which it reads as images, and their types."""
     geometry: tuple[int, int]
     """The places of its number of work-groups, and of the cost of one, among the values."""
     index_bounds: list[int]
@@ -135,7 +137,9 @@ class LaunchTable:
 
     def _entry(self, op: TunableOp, launch: OpenCLLaunch, flops: Size) -> TableEntry:
         # A CPU's compiler does well enough without being told to unroll, and is far quicker.
-        key = launch.kernel, Dialect(self._general, launch.fp16_slots), not self.context.info.is_cpu
+        info = self.context.info
+        dialect = Dialect(self._general, launch.fp16_slots, launch.image_slots, info.feature_names)
+        key = launch.kernel, dialect, not info.is_cpu
         kernel = _rendered.get(key) or _rendered.setdefault(key, _RenderedKernel(*key))
         number = len(self._kernels)
         progress.report("writing kernel", number, self._launch_count)
@@ -153,6 +157,11 @@ class LaunchTable:
             group_size,
             first_parameter=len(self._places),
             arguments=[place(launch.buffers[slot]) for slot in kernel.slots],
+            images={
+                position: F16 if slot in launch.fp16_slots else F32
+                for position, slot in enumerate(kernel.slots)
+                if slot in launch.image_slots
+            },
             geometry=(
                 place(kernel.groups * op.is_needed),
                 place(kernel.group_cost // COST_UNIT + 1),
@@ -182,7 +191,7 @@ class LaunchTable:
                 for number in (entry.number for entry in entries if self._graph.dump):
                     summary, source = self.summaries[number], self._kernels[number].source
                     note = f"// {summary.title}\n// For {dict(rule.when) or 'all other sizes'}"
-                    text = program_source([note, _indented(self._named(source))])
+                    text = program_source(self.context.info, [note, _indented(self._named(source))])
                     self._graph.dump.write(summary.name + suffix, text)
 
     def at_sizes(self, symbols: Sequence[int]) -> tuple[list[NDRange], Array] | None:

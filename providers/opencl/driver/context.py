@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from mortise.compiler.dtypes import U8, Array
+from mortise.compiler.dtypes import F16, U8, Array, DType
 from mortise.compiler.errors import DeviceFault, InvalidArgument
 from mortise.providers.opencl.driver import devices
 from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call
@@ -122,6 +122,13 @@ class OpenCLContext(Context):
             with driver_call("use the host's memory"):
                 handle = self._wrap(whole, writable=block.writable)
         return Block(self, nbytes, host, handle, start, block, block.writable, block.usage)
+
+    def image_over(self, buffer: cl.Buffer, dtype: DType) -> cl.Image:
+        """The same memory in pixels of four floats or halves, which pass the texture cache."""
+        kind = cl.channel_type.HALF_FLOAT if dtype == F16 else cl.channel_type.FLOAT
+        pixels = min(buffer.size // (4 * dtype.itemsize), self.info.largest_image)
+        layout = cl.ImageFormat(cl.channel_order.RGBA, kind)
+        return cl.create_image(self.cl_context, _FLAGS.READ_ONLY, layout, (pixels,), buffer=buffer)
 
     def pinned(self, nbytes: int) -> Array:
         """Host memory that the device can copy to and from at full speed."""

@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from mortise.compiler.errors import DeviceFault, InvalidArgument
 from mortise.providers.opencl.driver.exiting import ExitGuard
+from mortise.providers.opencl.driver.features import Feature, features_of
 from mortise.system import host
 
 _NO_DRIVER = (
@@ -44,6 +45,13 @@ class DeviceInfo:
     divides_exactly: bool
     caches_programs: bool
     """Whether the driver keeps its binaries itself, and asking for them would compile again."""
+    features: tuple[Feature, ...] = ()
+    largest_image: int = 0
+    """In pixels, for an image over a buffer."""
+
+    @property
+    def feature_names(self) -> frozenset[str]:
+        return frozenset(feature.name for feature in self.features)
 
     @classmethod
     def of(cls, device: cl.Device) -> DeviceInfo:
@@ -61,6 +69,10 @@ class DeviceInfo:
             has_doubles="cl_khr_fp64" in device.extensions.split(),
             divides_exactly=bool(device.single_fp_config & exact),
             caches_programs=device.platform.name == _POCL,
+            features=features_of(
+                device.name, device.extensions.split(), has_images=bool(device.image_support)
+            ),
+            largest_image=device.image_max_buffer_size if device.image_support else 0,
         )
 
 

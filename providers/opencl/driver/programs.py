@@ -11,7 +11,7 @@ from mortise.compiler import cache
 from mortise.compiler.errors import DeviceFault
 from mortise.compiler.kernel.opencl import HELPERS
 from mortise.providers.opencl.driver.context import OpenCLContext
-from mortise.providers.opencl.driver.devices import driver_call, require_room_for_code
+from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call, require_room_for_code
 
 
 class BuiltProgram:
@@ -34,20 +34,27 @@ class BuiltProgram:
             return cl.Kernel(self._program, name)
 
 
-def program_source(kernels: Sequence[str]) -> str:
+def program_source(info: DeviceInfo, kernels: Sequence[str]) -> str:
+    """The kernels, after the definitions that they use."""
     source = "\n".join(kernels)
-    return HELPERS * ("_half(" in source) + source
+    features = "".join(x.source for x in info.features if x.marker in source)
+    return features + HELPERS * ("_half(" in source) + source
+
+
+def build_options(info: DeviceInfo, source: str) -> list[str]:
+    standard = max(["CL1.2", *(x.standard for x in info.features if x.marker in source)])
+    exact = ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.divides_exactly
+    return [f"-cl-std={standard}", "-w", *exact]
 
 
 def build(
     context: OpenCLContext, kernels: Sequence[str], binary: bytes | None = None
 ) -> BuiltProgram:
     """`binary` is what the same driver has made of these kernels before."""
-    info, source = context.info, program_source(kernels)
+    info, source = context.info, program_source(context.info, kernels)
     if "cl_khr_fp64" in source and not info.has_doubles:
         raise DeviceFault(f"a kernel computes in float64, and {info.name!r} lacks cl_khr_fp64")
-    options = ["-cl-std=CL1.2", "-w"]
-    options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.divides_exactly
+    options = build_options(info, source)
     key = cache.key_of("opencl", info.name, info.driver, *options, source)
     built: BuiltProgram | None = context.programs.get(key)
     if built is None:

@@ -28,6 +28,10 @@ class Dialect(NamedTuple):
     """64-bit indices, and no trust in the alignment of buffers. Few runs need either."""
     fp16_slots: frozenset[int] = frozenset()
     """The slots that store float32 in 16 bits."""
+    image_slots: frozenset[int] = frozenset()
+    """The slots that are read as images."""
+    features: frozenset[str] = frozenset()
+    """The names of those that the device has."""
 
 
 class WorkGroupBuilder(KernelBuilder):

@@ -23,6 +23,7 @@ class OpenCLLaunch:
     looks_up: bool
     """Whether data decides where it reads."""
     starts: Mapping[Size, Size]
+    image_slots: frozenset[int] = frozenset()
 
 
 class DeviceLayout(Layout):
