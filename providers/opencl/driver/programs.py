@@ -13,6 +13,8 @@ from mortise.compiler.kernel.opencl import HELPERS
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call, require_room_for_code
 
+_DIVISION = "float quotient(float a, float b) { return a / b; }\n"
+
 
 class BuiltProgram:
     def __init__(self, program: cl.Program) -> None:
@@ -38,7 +40,7 @@ def program_source(info: DeviceInfo, kernels: Sequence[str]) -> str:
     """The kernels, after the definitions that they use."""
     source = "\n".join(kernels)
     features = "".join(x.source for x in info.features if x.marker in source)
-    return features + HELPERS * ("_half(" in source) + source
+    return features + HELPERS * ("_half(" in source) + _DIVISION * ("quotient(" in source) + source
 
 
 def build_options(info: DeviceInfo, source: str) -> list[str]:
