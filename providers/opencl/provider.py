@@ -18,7 +18,7 @@ from mortise.providers.opencl.driver import devices
 from mortise.providers.opencl.driver.context import OpenCLContext, adopt_queue, open_device
 from mortise.providers.opencl.driver.staging import StagingPool
 from mortise.providers.opencl.planning.planner import plan_operations
-from mortise.providers.opencl.planning.weights import Uploads
+from mortise.providers.opencl.planning.weights import PRECISIONS, Uploads
 from mortise.providers.opencl.program import OpenCLProgram, SessionResources
 from mortise.providers.opencl.tuning.files import MODES
 from mortise.providers.opencl.tuning.tuner import Tuner, TuningProgram
@@ -44,7 +44,12 @@ class OpenCLProvider(CompilingProvider):
     name = "OpenCLExecutionProvider"
     accepted_options = (
         Option("device", "gpu:N, cpu:N or a pyopencl queue. GPUs are preferred.", parse=_device),
-        Option("precision", "fp16 stores tensors in 16 bits.", "fp32", choices=("fp32", "fp16")),
+        Option(
+            "precision",
+            "How much is stored and computed in 16 bits.",
+            "fp32",
+            choices=PRECISIONS,
+        ),
         Option("tuning", "How hard to search for the fastest kernels.", "off", choices=MODES),
         Option("tuning_file", "The file that holds the tuner's results.", parse=_path),
         Option("heuristics_file", "A file of your own rules for choosing kernels.", parse=_path),
@@ -72,7 +77,7 @@ class OpenCLProvider(CompilingProvider):
         super().__init__(options, settings)
         self.context = context = self.options["device"] or open_device(None)
         info = context.info
-        uploads = Uploads(context, self.allocator, self.options["precision"] == "fp16")
+        uploads = Uploads(context, self.allocator, self.options["precision"])
         choices = (self.options[name] for name in ("tuning", "tuning_file", "heuristics_file"))
         self._tuner = Tuner(uploads, *choices)
         new_arena = partial(_new_arena, context, self.allocator)

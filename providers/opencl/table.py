@@ -6,24 +6,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from mortise.compiler import progress
 from mortise.compiler.deferred import state_of
 from mortise.compiler.dtypes import F16, F32, Array, DType
-from mortise.compiler.kernel.opencl import render
 from mortise.compiler.kernel.parameters import ValueTable
 from mortise.compiler.schedule.starts import resolved
 from mortise.compiler.sizes.bounds import wrapped
 from mortise.compiler.sizes.evaluation import evaluator
-from mortise.compiler.sizes.symbolic import Size, product
+from mortise.compiler.sizes.symbolic import Size
 from mortise.providers.compiled.profiler import LaunchSummary, summarise
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.driver.programs import BuiltProgram, build, program_source
-from mortise.providers.opencl.kernels.group import Dialect, OpenCLKernel, WorkGroupBuilder
+from mortise.providers.opencl.kernels.rendering import PLACEHOLDER, RenderedKernel, rendered
 from mortise.providers.opencl.planning.binding import OpenCLLaunch
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.tuning.rules import Rule
@@ -31,27 +29,11 @@ from mortise.providers.opencl.tuning.rules import Rule
 COST_UNIT = 1024
 """Costs are counted in so many operations, which keeps them small integers."""
 
-_PLACEHOLDER = "KERNEL"
-"""A kernel's name until it has joined a program."""
 _NARROW_LIMIT = 2**31 - 2**20
 """Beyond this, indices need 64 bits. The margin is for tiles that reach past a tensor's end."""
 
 Alternatives = Sequence[tuple[Rule, list[OpenCLLaunch]]]
 """The ways to run one op. A run takes the first whose rule covers its sizes."""
-
-
-class _RenderedKernel:
-    def __init__(self, description: OpenCLKernel, dialect: Dialect, unroll: bool) -> None:
-        group = WorkGroupBuilder(description.config.group, dialect)
-        description.emit(group)
-        self.source = render(group, _PLACEHOLDER, description.config.group, unroll=unroll)
-        self.parameters, self.slots = list(group.parameters), group.slots
-        self.groups, self.group_cost = product(description.grid), description.group_cost
-        self.magnitudes = group.integers.magnitudes()
-        self.exact_magnitudes = group.integers.exact_magnitudes()
-
-
-_rendered = WeakValueDictionary[tuple[OpenCLKernel, Dialect, bool], _RenderedKernel]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +84,7 @@ class LaunchTable:
         self._values = ValueTable(len(self.buffers), {b: n for n, b in enumerate(self.buffers)})
         self.check_messages = self._values.check_messages
         self._names: dict[str, str] = {}
-        self._kernels: list[_RenderedKernel] = []
+        self._kernels: list[RenderedKernel] = []
         self._places: list[int] = []
         self.exact_magnitudes: dict[Size, None] = {}
         self._choices = [
@@ -136,11 +118,7 @@ class LaunchTable:
         return [self._entry(op, one, 0 if n else op.flops) for n, one in enumerate(launches)]
 
     def _entry(self, op: TunableOp, launch: OpenCLLaunch, flops: Size) -> TableEntry:
-        # A CPU's compiler does well enough without being told to unroll, and is far quicker.
-        info = self.context.info
-        dialect = Dialect(self._general, launch.fp16_slots, launch.image_slots, info.feature_names)
-        key = launch.kernel, dialect, not info.is_cpu
-        kernel = _rendered.get(key) or _rendered.setdefault(key, _RenderedKernel(*key))
+        kernel = rendered(launch.kernel, launch.dialect(self.context.info, general=self._general))
         number = len(self._kernels)
         progress.report("writing kernel", number, self._launch_count)
         place = self._values.place
@@ -177,7 +155,7 @@ class LaunchTable:
         return entry
 
     def _named(self, source: str) -> str:
-        return source.replace(_PLACEHOLDER, self._names[source])
+        return source.replace(PLACEHOLDER, self._names[source])
 
     @cached_property
     def program(self) -> BuiltProgram:

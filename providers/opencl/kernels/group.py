@@ -32,6 +32,9 @@ class Dialect(NamedTuple):
     """The slots that are read as images."""
     features: frozenset[str] = frozenset()
     """The names of those that the device has."""
+    controls_unrolling: bool = False
+    """Whether each loop says if it is to be unrolled. A CPU's compiler does well enough without
+    being told, and is far quicker."""
 
 
 class WorkGroupBuilder(KernelBuilder):

@@ -10,7 +10,8 @@ from mortise.compiler.schedule.layout import ArenaBuffer, Binding, Buffer, Layou
 from mortise.compiler.schedule.steps import StageIR
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, ceil_div, has_lookups
-from mortise.providers.opencl.kernels.group import OpenCLKernel
+from mortise.providers.opencl.driver.devices import DeviceInfo
+from mortise.providers.opencl.kernels.group import Dialect, OpenCLKernel
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class OpenCLLaunch:
     """Whether data decides where it reads."""
     starts: Mapping[Size, Size]
     image_slots: frozenset[int] = frozenset()
+
+    def dialect(self, device: DeviceInfo, *, general: bool) -> Dialect:
+        slots = self.fp16_slots, self.image_slots
+        return Dialect(general, *slots, device.feature_names, not device.is_cpu)
 
 
 class DeviceLayout(Layout):

@@ -11,12 +11,13 @@ from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.tensors import Allocator, Block
 from mortise.providers.tensors.host import bytes_of
 
+PRECISIONS = ("fp32", "fp16", "fp16-arithmetic")
+
 
 class Uploads:
-    def __init__(
-        self, context: OpenCLContext, allocator: Allocator | None, stores_fp16: bool
-    ) -> None:
-        self.context, self.allocator, self.stores_fp16 = context, allocator, stores_fp16
+    def __init__(self, context: OpenCLContext, allocator: Allocator | None, precision: str) -> None:
+        self.context, self.allocator, self.precision = context, allocator, precision
+        self.stores_fp16 = precision != "fp32"
 
     def of(self, weight: Weight, key: Hashable, values: Callable[[], Array]) -> Block:
         """`values` is the weight in the form that `key` names."""

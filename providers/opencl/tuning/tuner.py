@@ -37,8 +37,7 @@ class Tuner:
         self._results: list[TuningResult] = []
         self._file = None
         if tuning_file is not None:
-            precision = "fp16" if uploads.stores_fp16 else "fp32"
-            self._file = TuningFile(tuning_file, self._device, precision)
+            self._file = TuningFile(tuning_file, self._device, uploads.precision)
             if mode == "off" or tuning_file.exists():
                 self._results = self._file.read()
 
