@@ -6,7 +6,7 @@ from functools import reduce
 
 import ml_dtypes
 
-from mortise.compiler.dtypes import BOOL, F64, FLOATS, I64, DType, working_type
+from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, I64, DType
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.scalar import Const, Expr, constant
@@ -142,11 +142,23 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
             return reduce(Expr.__mul__, [x] * int(y.value))
         if x.dtype not in FLOATS and y.dtype not in FLOATS:
             return _integer_power(x, y)
-        # float32 would round a large odd exponent to an even one.
-        common = working_type(x.dtype) if x.dtype == y.dtype else F64
-        return x.cast(common).call("pow", y.cast(common)).cast(x.dtype)
+        if x.dtype not in FLOATS or F64 in (x.dtype, y.dtype):
+            return x.cast(F64).call("pow", y.cast(F64)).cast(x.dtype)
+        return _single_power(x.cast(F32), y).cast(x.dtype)
 
     return elementwise(element, base, exponent)
+
+
+def _single_power(x: Expr, y: Expr) -> Expr:
+    """Without float64, which many GPUs lack."""
+    if y.dtype in FLOATS or y.dtype.itemsize < 4:
+        return x.call("pow", y.cast(F32))
+    # float32 rounds an exponent beyond 2^24, even an odd one to an even one. Only a base next to
+    # 1 or -1 then has a finite power, and there the lost part is a factor of 1 + lost * (|x| - 1).
+    lost = where(abs(y.cast(F32)) < 2.0**24, 0, y & 0xFF)
+    step = where(abs(abs(x) - 1) < 2.0**-10, abs(x) - 1, 0)
+    power = abs(x).call("pow", (y - lost).cast(F32)) * (1 + lost.cast(F32) * step)
+    return where((x.bitcast(I32) < 0) & (y & 1).differs(0), -power, power)
 
 
 def _integer_power(x: Expr, y: Expr) -> Expr:

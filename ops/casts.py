@@ -58,12 +58,13 @@ def _single(x: Expr) -> Expr:
 
 def _power_of_two(x: Expr, saturate: int, round_mode: str) -> Expr:
     """ONNX leaves negative numbers open. In onnxruntime they are below the range."""
-    least, most = 2.0**-127, 2.0**127
-    bits = x.maximum(least).minimum(most).bitcast(I32)
-    # The least power is a subnormal float32, whose leading bit lies one place lower.
+    # The least power, 2^-127, is a subnormal float32. Some GPUs take those for 0, so the bits
+    # are compared, and its leading bit lies one place lower.
+    least, most, given = 0x400000, 0x7F000000, x.bitcast(I32)
+    bits = given.maximum(least).minimum(most)
     bits = where(bits < 0x800000, 2 * bits - 0x800000, bits)
     code = (bits + _ROUNDING_INCREMENTS[round_mode]) >> 23
-    valid = x.equals(x) if saturate else (x >= least) & (x <= most)
+    valid = x.equals(x) if saturate else (given >= least) & (given <= most)
     return where(valid, code, 0xFF).cast(U8).bitcast(E8M0)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import SIMD, node_case, seeded
+from tests.harness import SIMD, check, node_case, seeded
 from tests.ops.checking import by_reference, check_each, floats, refused
 
 X = 3 * seeded(37)
@@ -84,3 +84,15 @@ def test_what_only_a_later_opset_allows_is_an_error():
     refused(node_case("Sum", X, X[:1], opset=7), "only opset 8 would broadcast")
     refused(node_case("Mod", X, X), "needs fmod=1")
     refused(node_case("Clip", X, min=1.0, max=-1.0, opset=10), "above its max")
+
+
+def test_a_float32_power_keeps_every_bit_of_an_integer_exponent(provider):
+    bases = np.float32(
+        [0, -0.0, 1, -1, 2, -2, 0.7, np.inf, -np.inf, np.nan, 1 + 2**-23, 2**-24 - 1]
+    )
+    exponents = np.int64([0, 1, -1, 2, 7, -8, 2**24 + 1, 2**29 + 255, -(2**29) - 3, 2**62 + 1])
+    x, y = bases.repeat(len(exponents)), np.tile(exponents, len(bases))
+    with np.errstate(all="ignore"):
+        sizes = np.float32(abs(np.float64(x)) ** np.float64(y))
+    wanted = np.where(np.signbit(x) & (y % 2 == 1), -sizes, sizes)
+    check(provider, node_case("Pow", x, y), wanted, rtol=1e-6, atol=0)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.harness import SIMD, Case, check, node_case, seeded, text_model
+import mortise
+from tests.harness import SIMD, Case, check, node_case, open_session, seeded, text_model
 from tests.ops.checking import by_reference, check_each, floats, refused
 
 X = seeded(2, 3, 4)
@@ -137,3 +138,20 @@ def test_a_backward_slice_to_the_largest_integer_reaches_the_start(constants):
 )
 def test_impossible_shapes_are_errors(case, message):
     refused(case, message)
+
+
+def test_a_float32_range_is_as_long_as_float64_makes_it(provider):
+    random = np.random.default_rng(0)
+    first, step = random.standard_normal((2, 150)) * 10.0 ** random.integers(-6, 6, (2, 150))
+    near_a_step = np.float32([first, first + step * random.integers(-2, 300, 150), step]).T
+    edges = [[0, 1, 0.1], [-1e-10, 1, 1], [-1e-20, 1, 1], [1e9, 1e9 + 64, 0.1], [5, 5, 1]]
+    edges += [[0, 1e-44, 3e-45], [0, 1e-30, 1e30], [-3e38, 3e38, 1e38], [0, 1, np.inf]]
+    case = node_case("Range", *np.float32([0, 1, 1]))
+    session = open_session(provider, case.model)
+    for bounds in (*near_a_step, *np.float32(edges)):
+        start, limit, delta = map(float, bounds)
+        (y,) = session.run(None, dict(zip(case.feeds, map(np.array, bounds), strict=True)))
+        assert len(y) == max(np.ceil((limit - start) / delta), 0), bounds
+    for bounds in np.float32([[0, np.inf, 1], [np.nan, 1, 1], [0, 1, np.nan], [0, 1e30, 1]]):
+        with pytest.raises(mortise.InvalidArgument):
+            session.run(None, dict(zip(case.feeds, map(np.array, bounds), strict=True)))
