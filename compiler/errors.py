@@ -132,7 +132,7 @@ class OutOfRoom(Exception):
 
 
 class IncompleteProgram(Exception):
-    """A stored program lacks the kernels for this run, and has done nothing. It is built again."""
+    """A program lacks usable kernels for this run, and has changed no input. It is built again."""
 
 
 FROM_ZERO, FROM_EITHER_END = "\0from zero", "\0from either end"

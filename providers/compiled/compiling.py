@@ -15,7 +15,7 @@ from mortise.compiler.pseudo_inputs import RUN_NUMBER
 from mortise.compiler.sizes.bounds import IndexOverflow
 from mortise.providers.compiled.exactness import exact_nodes
 from mortise.providers.compiled.in_place import update_in_place
-from mortise.providers.compiled.program import StageGraph
+from mortise.providers.compiled.program import StageGraph, UnsupportedNode
 from mortise.providers.compiled.recompiling import GuardHistory
 from mortise.providers.compiled.stage import Stage
 from mortise.providers.compiled.trace import Trace, Tracer
@@ -106,7 +106,11 @@ def _built(stage: Stage, traced: Trace) -> Variant:
         exact_nodes=exact_nodes(stage.graph),
         dump=DumpFolder.from_environment().new_subfolder("stage"),
     )
-    variant.program = stage.builder.build(graph)
+    try:
+        variant.program = stage.builder.build(graph)
+    except UnsupportedNode as error:
+        decline(error, next((node for node in stage.nodes if str(node) == error.origin), None))
+        raise
     variant.ranks = [tensor.rank for tensor in traced.inputs]
     variant.elements = list(traced.elements)
     variant.guards = traced.compilation.guards

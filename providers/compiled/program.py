@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from mortise.compiler.dump import DumpFolder
+from mortise.compiler.errors import Unsupported
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.schedule import layout
 from mortise.compiler.sizes.symbolic import Size, Symbol
@@ -39,6 +40,13 @@ class StageGraph:
             case layout.WeightBuffer(held) | layout.PreparedBuffer(held):
                 return int(held.nbytes)
         return 0  # A table of micro-kernels holds no tensor.
+
+
+class UnsupportedNode(Unsupported):
+    """A provider cannot build the stage because of one node, which alone has to move."""
+
+    origin = ""
+    """The node, named as in `Tensor.origin`."""
 
 
 class Program(Protocol):

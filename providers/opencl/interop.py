@@ -16,7 +16,8 @@ from mortise.providers.opencl.driver.context import (
     context_for,
     open_device,
 )
-from mortise.providers.opencl.driver.devices import driver_call
+from mortise.providers.opencl.driver.devices import driver_call, optional_query
+from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.tensors import Block, Context, NotShareable
 from mortise.providers.tensors.host import BorrowedMemory, address_of, bytes_of
 
@@ -28,6 +29,9 @@ __all__ = [
     "import_memory",
     "open_device",
 ]
+
+_SVM_ALIGNMENT = 128
+"""The size of `long16`, which is all that `clSVMAlloc` can be asked for, and its default."""
 
 Imported = tuple[Block, DType | None, tuple[int, ...] | None]
 
@@ -111,8 +115,9 @@ def _import_svm(svm: Any, context: OpenCLContext) -> Imported:
     if not values.flags.c_contiguous:
         raise NotShareable(f"its strides {values.strides} are not row-major")
     memory = bytes_of(values)
-    if address_of(memory) % context.info.alignment:
-        raise NotShareable(f"its address lacks the alignment of {context.info.alignment} bytes")
+    alignment = min(context.info.alignment, _SVM_ALIGNMENT)
+    if address_of(memory) % alignment:
+        raise NotShareable(f"its address lacks the alignment of {alignment} bytes")
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
     buffer = cl.Buffer(context.cl_context, flags, hostbuf=memory)
     host = memory if context.shares_memory else None
@@ -120,10 +125,7 @@ def _import_svm(svm: Any, context: OpenCLContext) -> Imported:
 
 
 def _svm_flags(context: OpenCLContext) -> Any:
-    try:
-        abilities: int = context.queue.device.svm_capabilities
-    except (cl.Error, AttributeError):  # The query is OpenCL 2.0's.
-        abilities = 0
+    abilities = optional_query(context.queue.device, "svm_capabilities")
     if not abilities:
         raise NotShareable(f"{context.info.name!r} has no shared virtual memory")
     is_fine = bool(abilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
@@ -156,6 +158,7 @@ def export_array(
             "the tensor is not on an OpenCL device; move it there with .to('opencl')"
         )
     with driver_call("export the memory"):
+        wait_for(block.context.send(block))
         queue, start = block.context.queue, block.start + offset
         array = cl.array.Array(
             queue, shape, dtype, data=block.handle, offset=start, strides=strides

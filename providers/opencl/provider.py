@@ -1,5 +1,6 @@
 """OpenCLExecutionProvider."""
 
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,9 @@ from mortise.providers.opencl.driver.staging import StagingPool
 from mortise.providers.opencl.planning.planner import plan_operations
 from mortise.providers.opencl.planning.weights import PRECISIONS, Uploads
 from mortise.providers.opencl.program import OpenCLProgram, SessionResources
-from mortise.providers.opencl.tuning.files import MODES
+from mortise.providers.opencl.refusals import Refusals
+from mortise.providers.opencl.subnormals import divides_by_a_subnormal, subnormal_scalar
+from mortise.providers.opencl.tuning.files import MODES, read_heuristics
 from mortise.providers.opencl.tuning.tuner import Tuner, TuningProgram
 from mortise.providers.storable import Fingerprint, NotStorable
 from mortise.providers.tensors import Allocator, Block
@@ -56,6 +59,8 @@ class OpenCLProvider(CompilingProvider):
         ALLOCATOR,
     )
     context: OpenCLContext
+    _scanned: tuple[weakref.ref[Graph], str | None] | None = None
+    """The last graph that was searched for a subnormal constant, and the finding."""
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
@@ -78,12 +83,15 @@ class OpenCLProvider(CompilingProvider):
         self.context = context = self.options["device"] or open_device(None)
         info = context.info
         uploads = Uploads(context, self.allocator, self.options["precision"])
-        choices = (self.options[name] for name in ("tuning", "tuning_file", "heuristics_file"))
-        self._tuner = Tuner(uploads, *choices)
+        file = self.options["heuristics_file"]
+        own = [] if file is None else read_heuristics(file, info)
+        refusals = Refusals(info, {})
+        tuning = self.options["tuning"], self.options["tuning_file"]
+        self._tuner = Tuner(uploads, *tuning, own, refusals)
         new_arena = partial(_new_arena, context, self.allocator)
         workspace = Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT)
         rules = self._tuner.rules_for
-        self.resources = SessionResources(uploads, workspace, StagingPool(context), rules)
+        self.resources = SessionResources(uploads, workspace, StagingPool(context), rules, refusals)
 
     def fingerprint(self) -> Fingerprint:
         if self._tuner.mode != "off":
@@ -100,7 +108,17 @@ class OpenCLProvider(CompilingProvider):
         names = filter(None, node.inputs + node.outputs)
         if not info.has_doubles and any(graph.types[name].dtype is F64 for name in names):
             return f"float64 needs cl_khr_fp64, which {info.name!r} lacks"
-        return super().query(node, graph)
+        reason = super().query(node, graph)
+        return reason if reason or info.has_subnormals else self._needs_subnormals(node, graph)
+
+    def _needs_subnormals(self, node: Node, graph: Graph) -> str | None:
+        lack = f"and {self.context.info.name!r} takes subnormal numbers for 0"
+        if divides_by_a_subnormal(node, graph):
+            return f"its scale may be subnormal, {lack}"
+        scanned = self._scanned
+        if scanned is None or scanned[0]() is not graph:
+            scanned = self._scanned = weakref.ref(graph), subnormal_scalar(graph)
+        return scanned[1] and f"the constant {scanned[1]!r} is subnormal, {lack}"
 
     def copy_reason(self, value_type: ValueType) -> str | None:
         if self.context.shares_memory:

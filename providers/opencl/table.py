@@ -1,17 +1,18 @@
 """The launch table: a stage's kernels in one program, and what a run enqueues for its sizes."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
 from mortise.compiler import progress
 from mortise.compiler.deferred import state_of
 from mortise.compiler.dtypes import F16, F32, Array, DType
+from mortise.compiler.errors import DeviceFault
 from mortise.compiler.kernel.parameters import ValueTable
 from mortise.compiler.schedule.starts import resolved
 from mortise.compiler.sizes.bounds import wrapped
@@ -24,6 +25,7 @@ from mortise.providers.opencl.driver.programs import BuiltProgram, build, progra
 from mortise.providers.opencl.kernels.rendering import PLACEHOLDER, RenderedKernel, rendered
 from mortise.providers.opencl.planning.binding import OpenCLLaunch
 from mortise.providers.opencl.planning.plan import TunableOp
+from mortise.providers.opencl.refusals import Choice, KernelRefused
 from mortise.providers.opencl.tuning.rules import Rule
 
 COST_UNIT = 1024
@@ -41,6 +43,7 @@ class TableEntry:
     """One launch."""
 
     number: int
+    choice: Choice
     kernel_name: str
     group_size: int
     first_parameter: int
@@ -54,12 +57,13 @@ class TableEntry:
     """The places of all values that its indices have to hold."""
 
 
-class NDRange(NamedTuple):
-    """A launch at one run's sizes."""
+class Selection:
+    """The launches that the rules choose for some sizes."""
 
-    entry: TableEntry
-    groups: int
-    group_cost: int
+    def __init__(self, entries: Sequence[TableEntry]) -> None:
+        self.entries = entries
+        self.geometry = np.array([x.geometry for x in entries], np.intp).reshape(-1, 2).T.copy()
+        self.group_sizes = np.array([x.group_size for x in entries], np.int64)
 
 
 class LaunchTable:
@@ -78,8 +82,6 @@ class LaunchTable:
         self.buffers = list(dict.fromkeys(b for launch in launches for b in launch.buffers))
         self.buffer_count, self._launch_count = len(self.buffers), len(launches)
         self._binary: bytes | None = None
-        self.users: dict[int, list[tuple[TableEntry, int]]] = defaultdict(list)
-        """For each buffer, the launches that take it, and as which of their buffers."""
         self.summaries: list[LaunchSummary] = []
         self._values = ValueTable(len(self.buffers), {b: n for n, b in enumerate(self.buffers)})
         self.check_messages = self._values.check_messages
@@ -87,13 +89,23 @@ class LaunchTable:
         self._kernels: list[RenderedKernel] = []
         self._places: list[int] = []
         self.exact_magnitudes: dict[Size, None] = {}
+        self._tests: dict[tuple[Size, float, float], int] = {}
         self._choices = [
-            [(self._conditions(op, rule), self._entries(op, way)) for rule, way in ways]
+            [(self._conditions(op, rule), self._entries(op, rule, way)) for rule, way in ways]
             for op, ways in ops.items()
         ]
         self.places = np.array(self._places, np.intp)
         """The parameter buffer is `values[places]`."""
-        self._evaluate = evaluator(graph.symbols, [self._values.values])
+        values = self._values.values
+        varying = [n for n, x in enumerate(values) if not isinstance(x, int) or _is_wide([x])]
+        self._varying = np.array(varying, np.intp)
+        fixed = [x if isinstance(x, int) and not _is_wide([x]) else 0 for x in values]
+        self.fixed_values = np.array(fixed, np.int64)
+        """Most values are the same at all sizes, so a run computes only the others."""
+        self._ranges = [(low, high) for _, low, high in self._tests]
+        tested = [size for size, _, _ in self._tests]
+        self._evaluate = evaluator(graph.symbols, [[values[n] for n in varying], tested])
+        self._selections: dict[tuple[bool, ...], Selection] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Enough to run, but not to make another table."""
@@ -105,19 +117,25 @@ class LaunchTable:
             "_ops",
             "_values",
             "_kernels",
+            "_tests",
             "exact_magnitudes",
         )
         binary = self.program.binary(self.context) if "program" in vars(self) else self._binary
-        return state_of(self, without=planning) | {"_binary": binary}
+        return state_of(self, without=planning) | {"_binary": binary, "_selections": {}}
 
-    def _conditions(self, op: TunableOp, rule: Rule) -> list[tuple[int, float, float]]:
-        return [(self._values.place(op.problem[name]), *ends) for name, ends in rule.when.items()]
+    def _conditions(self, op: TunableOp, rule: Rule) -> list[int]:
+        """Their numbers among the table's tests. Like layers share theirs."""
+        tests = ((op.problem[name], *ends) for name, ends in rule.when.items())
+        return [self._tests.setdefault(test, len(self._tests)) for test in tests]
 
-    def _entries(self, op: TunableOp, launches: Sequence[OpenCLLaunch]) -> list[TableEntry]:
+    def _entries(self, op: TunableOp, rule: Rule, way: Sequence[OpenCLLaunch]) -> list[TableEntry]:
         """A profile credits the op's arithmetic to its first launch."""
-        return [self._entry(op, one, 0 if n else op.flops) for n, one in enumerate(launches)]
+        choice = Choice(op.operation, op.origins, rule.use)
+        return [self._entry(op, choice, one, 0 if n else op.flops) for n, one in enumerate(way)]
 
-    def _entry(self, op: TunableOp, launch: OpenCLLaunch, flops: Size) -> TableEntry:
+    def _entry(
+        self, op: TunableOp, choice: Choice, launch: OpenCLLaunch, flops: Size
+    ) -> TableEntry:
         kernel = rendered(launch.kernel, launch.dialect(self.context.info, general=self._general))
         number = len(self._kernels)
         progress.report("writing kernel", number, self._launch_count)
@@ -131,6 +149,7 @@ class LaunchTable:
         places = self._values.add_launch(parameters, launch.buffers, launch.check_messages)
         entry = TableEntry(
             number,
+            choice,
             self._names.setdefault(kernel.source, f"k{len(self._names)}"),
             group_size,
             first_parameter=len(self._places),
@@ -150,16 +169,47 @@ class LaunchTable:
         self._places += places
         summary = summarise(self._graph, number, launch.kernel, launch.buffers, op.origins, flops)
         self.summaries.append(summary)
-        for position, buffer in enumerate(entry.arguments):
-            self.users[buffer].append((entry, position))
         return entry
 
     def _named(self, source: str) -> str:
         return source.replace(PLACEHOLDER, self._names[source])
 
+    @property
+    def uses_doubles(self) -> bool:
+        return any("cl_khr_fp64" in source for source in self._names)
+
     @cached_property
     def program(self) -> BuiltProgram:
-        return build(self.context, list(map(self._named, self._names)), self._binary)
+        sources = list(self._names)
+        built = self._try_to_build(sources, self._binary)
+        if not isinstance(built, DeviceFault):
+            return built
+        while half := len(sources) // 2:  # No driver says in a standard form which kernel failed.
+            is_first = isinstance(self._try_to_build(sources[:half]), DeviceFault)
+            sources = sources[:half] if is_first else sources[half:]
+        limits = {self._names[source]: self.context.info.largest_group for source in sources}
+        raise self.refusal(str(built), limits) from built
+
+    def _try_to_build(
+        self, sources: Sequence[str], binary: bytes | None = None
+    ) -> BuiltProgram | DeviceFault:
+        try:
+            return build(self.context, list(map(self._named, sources)), binary)
+        except DeviceFault as fault:
+            if not isinstance(fault.__cause__, cl.Error):
+                raise
+            return fault
+
+    def refusal(self, reason: str, largest_groups: Mapping[str, int]) -> KernelRefused:
+        """The error for the kernels of these names, whichever launches have them."""
+        error = KernelRefused(reason)
+        entries = (x for ways in self._choices for _, entries in ways for x in entries)
+        error.largest_groups = {
+            x.choice: largest_groups[x.kernel_name]
+            for x in entries
+            if x.kernel_name in largest_groups
+        }
+        return error
 
     def dump(self) -> None:
         """Write each launch's kernel as a program of its own, if there is a dump."""
@@ -172,21 +222,34 @@ class LaunchTable:
                     text = program_source(self.context.info, [note, _indented(self._named(source))])
                     self._graph.dump.write(summary.name + suffix, text)
 
-    def at_sizes(self, symbols: Sequence[int]) -> tuple[list[NDRange], Array] | None:
-        """The launches and the values of a run, or None if it needs the general table."""
-        (values,) = self._evaluate(*symbols)
-        work = []
+    def at_sizes(self, symbols: Sequence[int], values: Array) -> Selection | None:
+        """Fill in the values of a run and give its launches, unless it needs the general table."""
+        varying, tested = self._evaluate(*symbols)
+        pairs = zip(tested, self._ranges, strict=True)
+        passed = tuple([low <= size <= high for size, (low, high) in pairs])
+        if (selection := self._selections.get(passed)) is None:
+            selection = self._selections[passed] = self._select(passed)
+        if _is_wide(varying):
+            used = {place for entry in selection.entries for place in entry.index_bounds}
+            found = [x for x, place in zip(varying, self._varying, strict=True) if place in used]
+            if not self._general and _is_wide(found):
+                return None
+            varying = tuple(map(wrapped, varying))
+        values[self._varying] = varying
+        return selection
+
+    def _select(self, passed: Sequence[bool]) -> Selection:
+        chosen = []
         for alternatives in self._choices:
             for conditions, entries in alternatives:
-                if all(low <= values[place] <= high for place, low, high in conditions):
-                    work += [NDRange(e, *map(values.__getitem__, e.geometry)) for e in entries]
+                if all(map(passed.__getitem__, conditions)):
+                    chosen += entries
                     break
-        if max(map(abs, values), default=0) > _NARROW_LIMIT:
-            used = (values[place] for one in work for place in one.entry.index_bounds)
-            if not self._general and max(map(abs, used), default=0) > _NARROW_LIMIT:
-                return None
-            values = tuple(map(wrapped, values))
-        return [one for one in work if one.groups], np.array(values, np.int64)
+        return Selection(chosen)
+
+
+def _is_wide(values: Sequence[int]) -> bool:
+    return bool(values) and (max(values) > _NARROW_LIMIT or min(values) < -_NARROW_LIMIT)
 
 
 def _indented(source: str) -> str:

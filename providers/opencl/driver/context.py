@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -14,10 +15,10 @@ import pyopencl as cl
 from mortise.compiler.dtypes import F16, U8, Array, DType
 from mortise.compiler.errors import DeviceFault, InvalidArgument
 from mortise.providers.opencl.driver import devices
-from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call
+from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call, optional_query
 from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.tensors.context import HOST_KIND, Allocator, Block, Context, NotShareable
-from mortise.providers.tensors.host import address_of, aligned_bytes
+from mortise.providers.tensors.host import BorrowedMemory, address_of, aligned_bytes
 
 _FLAGS = cl.mem_flags
 _WORTH_PINNING = 1 << 20
@@ -35,6 +36,8 @@ class OpenCLContext(Context):
         self.cl_context = queue.context
         self.info = DeviceInfo.of(queue.device)
         self.shares_memory = may_share and self._probe_sharing()
+        self.is_coherent = self.shares_memory and _has_coherent_caches(queue.device, self.info)
+        """Otherwise the driver has to be told when host and device take turns with memory."""
         self.kinds = (f"opencl:{self.cl_context.int_ptr:#x}", *[HOST_KIND] * self.shares_memory)
         self.programs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.programs_built = 0
@@ -42,7 +45,7 @@ class OpenCLContext(Context):
     def _probe_sharing(self) -> bool:
         """Whether host and device see each other's writes, which no query of OpenCL 1.2 tells."""
         alignment = self.info.alignment
-        if not self.queue.device.host_unified_memory:
+        if not optional_query(self.queue.device, "host_unified_memory"):
             return False
         nbytes = alignment + _PROBE_BYTES
         source, goal = (aligned_bytes(nbytes, 2 * alignment)[alignment:] for _ in range(2))
@@ -123,6 +126,52 @@ class OpenCLContext(Context):
                 handle = self._wrap(whole, writable=block.writable)
         return Block(self, nbytes, host, handle, start, block, block.writable, block.usage)
 
+    def send(self, block: Block) -> list[cl.Event]:
+        """Show the device what the host has written to memory that they share.
+
+        The specification lets a driver cache such memory. A write from the buffer's own address
+        is its way to announce new contents, and unlike a mapping, it may follow the host's stores.
+        """
+        if self.is_coherent or block.host is None or not block.nbytes:
+            return []
+        goal, start = block.handle, block.start
+        return [cl.enqueue_copy(self.queue, goal, block.host, dst_offset=start, is_blocking=False)]
+
+    def fetch(self, block: Block) -> list[cl.Event]:
+        """Show the host what kernels have written to memory that they share."""
+        if self.is_coherent or block.host is None or not block.nbytes:
+            return []
+        own, start = block.handle, block.start
+        return [cl.enqueue_copy(self.queue, block.host, own, src_offset=start, is_blocking=False)]
+
+    def without_overlaps(self, blocks: Sequence[Block]) -> list[Block]:
+        """The same memory, with one buffer in the place of several whose host memory overlaps.
+
+        The result of commands on such buffers is undefined, even if they only read.
+        """
+        spans = []
+        for number, block in enumerate(blocks):
+            if block.host is not None and block.nbytes:
+                first = block.extent[1] - block.start
+                spans.append((first, first + block.handle.size, number))
+        groups: list[tuple[int, int, list[int]]] = []
+        for first, end, number in sorted(spans):
+            if groups and first < groups[-1][1]:
+                first, reach, numbers = groups.pop()
+                groups.append((first, max(end, reach), [*numbers, number]))
+            else:
+                groups.append((first, end, [number]))
+        merged = list(blocks)
+        for first, end, numbers in groups:
+            if len(numbers) == 1 or len({blocks[n].handle for n in numbers}) == 1:
+                continue
+            parts = [blocks[number] for number in numbers]
+            memory = np.asarray(BorrowedMemory(first, end - first, parts))
+            handle = self._wrap(memory, writable=any(part.writable for part in parts))
+            for number, part in zip(numbers, parts, strict=True):
+                merged[number] = replace(part, handle=handle, start=part.extent[1] - first)
+        return merged
+
     def image_over(self, buffer: cl.Buffer, dtype: DType) -> cl.Image:
         """The same memory in pixels of four floats or halves, which pass the texture cache."""
         kind = cl.channel_type.HALF_FLOAT if dtype == F16 else cl.channel_type.FLOAT
@@ -163,6 +212,8 @@ class OpenCLContext(Context):
         if block.host is not None:
             self.finish()
             block.host[:] = data
+            with driver_call("write to the device"):
+                wait_for(self.send(block))
         elif block.nbytes:
             with driver_call("write to the device"):
                 wait_for([cl.enqueue_copy(self.queue, block.handle, data, dst_offset=block.start)])
@@ -170,6 +221,12 @@ class OpenCLContext(Context):
     def finish(self) -> None:
         with driver_call("finish its work"):
             self.queue.finish()
+
+
+def _has_coherent_caches(device: cl.Device, info: DeviceInfo) -> bool:
+    """Fine-grained shared virtual memory needs them, and no query asks for them as such."""
+    fine_grained = cl.device_svm_capabilities.FINE_GRAIN_BUFFER
+    return info.is_cpu or bool(optional_query(device, "svm_capabilities") & fine_grained)
 
 
 _open: weakref.WeakValueDictionary[str | int, OpenCLContext] = weakref.WeakValueDictionary()
@@ -190,7 +247,7 @@ def open_device(name: str | None) -> OpenCLContext:
         context = _open.get(name)
         if context is None:
             device = devices.all_devices()[name]
-            devices.require_room_for_code(device)
+            devices.require_usable(device)
             own = _cpu_context(device) if name.startswith("cpu") else cl.Context([device])
             queue = cl.CommandQueue(own)
             context = _open[name] = _open[queue.int_ptr] = OpenCLContext(queue, f"opencl:{name}")

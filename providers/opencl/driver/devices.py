@@ -48,6 +48,12 @@ class DeviceInfo:
     features: tuple[Feature, ...] = ()
     largest_image: int = 0
     """In pixels, for an image over a buffer."""
+    version: str = ""
+    """Some updates of a driver change only this."""
+    has_fma: bool = True
+    """Otherwise the driver emulates `fma`, which is slow."""
+    has_subnormals: bool = True
+    """Otherwise arithmetic takes a float32 below 2^-126 for 0."""
 
     @property
     def feature_names(self) -> frozenset[str]:
@@ -73,6 +79,9 @@ class DeviceInfo:
                 device.name, device.extensions.split(), has_images=bool(device.image_support)
             ),
             largest_image=device.image_max_buffer_size if device.image_support else 0,
+            version=f"{device.version.strip()}; {device.platform.version.strip()}",
+            has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
+            has_subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
         )
 
 
@@ -96,6 +105,14 @@ def driver_call(what: str) -> Iterator[None]:
             yield
     except cl.Error as error:
         raise DeviceFault(f"OpenCL could not {what}: {error}") from error
+
+
+def optional_query(device: cl.Device, name: str) -> int:
+    """0 if the driver's version of OpenCL has not got the query yet, or has dropped it."""
+    try:
+        return int(getattr(device, name))
+    except (cl.Error, AttributeError):
+        return 0
 
 
 def _devices_of(platform: cl.Platform) -> list[cl.Device]:
@@ -140,9 +157,25 @@ def _code_refusal(device: cl.Device) -> str | None:
     return reason and f"the driver {device.platform.name!r} generates code, and {reason}"
 
 
-def require_room_for_code(device: cl.Device) -> None:
-    """Call this before the driver may compile: the process can lose the right at any time."""
-    if reason := _code_refusal(device):
+def _profile_refusal(device: cl.Device) -> str | None:
+    """The embedded profile may leave out what every kernel relies on."""
+    floats, is_full = cl.device_fp_config, device.profile.strip() == "FULL_PROFILE"
+    needs = {
+        "64-bit integers": is_full or "cles_khr_int64" in device.extensions.split(),
+        "infinities and NaNs": device.single_fp_config & floats.INF_NAN,
+        "rounding to nearest": device.single_fp_config & floats.ROUND_TO_NEAREST,
+    }
+    lacking = ", ".join(name for name, has in needs.items() if not has)
+    return f"{device.name.strip()!r} lacks {lacking}, which the kernels need" if lacking else None
+
+
+def _refusal(device: cl.Device) -> str | None:
+    return _profile_refusal(device) or _code_refusal(device)
+
+
+def require_usable(device: cl.Device) -> None:
+    """Call this before the driver may compile: the process can lose that right at any time."""
+    if reason := _refusal(device):
         raise DeviceFault(reason)
 
 
@@ -154,7 +187,7 @@ def has_gpu() -> bool:
 @cache
 def all_devices() -> dict[str, cl.Device]:
     """By their names, `gpu:N` and `cpu:N`; GPUs first."""
-    usable = [d for d in _installed_devices() if _knows_its_processor(d) and not _code_refusal(d)]
+    usable = [d for d in _installed_devices() if _knows_its_processor(d) and not _refusal(d)]
     cpus = [device for device in usable if DeviceInfo.of(device).is_cpu]
     kinds = {"gpu": [device for device in usable if device not in cpus], "cpu": cpus}
     return {f"{kind}:{n}": x for kind, devices in kinds.items() for n, x in enumerate(devices)}
@@ -167,7 +200,7 @@ def unavailable_reason() -> str | None:
         return None
     if not _installed_devices():
         return _NO_DRIVER
-    return next(filter(None, map(_code_refusal, _installed_devices())), _OLD_POCL)
+    return next(filter(None, map(_refusal, _installed_devices())), _OLD_POCL)
 
 
 def resolve(name: str | None) -> str:

@@ -1,19 +1,18 @@
 """Builds OpenCL programs: once for a context, and from the disk cache where it can."""
 
+import contextlib
 import sqlite3
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import pyopencl as cl
 
 from mortise.compiler import cache
-from mortise.compiler.errors import DeviceFault
 from mortise.compiler.kernel.opencl import HELPERS
 from mortise.providers.opencl.driver.context import OpenCLContext
-from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call, require_room_for_code
-
-_DIVISION = "float quotient(float a, float b) { return a / b; }\n"
+from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call, require_usable
+from mortise.providers.opencl.driver.division import with_exact_division
 
 
 class BuiltProgram:
@@ -40,13 +39,15 @@ def program_source(info: DeviceInfo, kernels: Sequence[str]) -> str:
     """The kernels, after the definitions that they use."""
     source = "\n".join(kernels)
     features = "".join(x.source for x in info.features if x.marker in source)
-    return features + HELPERS * ("_half(" in source) + _DIVISION * ("quotient(" in source) + source
+    return features + HELPERS * ("_half(" in source) + with_exact_division(source, info)
 
 
 def build_options(info: DeviceInfo, source: str) -> list[str]:
     standard = max(["CL1.2", *(x.standard for x in info.features if x.marker in source)])
     exact = ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.divides_exactly
-    return [f"-cl-std={standard}", "-w", *exact]
+    # Later versions let the last work-group be smaller, and their code has to allow for that.
+    uniform = ["-cl-uniform-work-group-size"] * (standard != "CL1.2")
+    return [f"-cl-std={standard}", "-w", *uniform, *exact]
 
 
 def build(
@@ -54,13 +55,11 @@ def build(
 ) -> BuiltProgram:
     """`binary` is what the same driver has made of these kernels before."""
     info, source = context.info, program_source(context.info, kernels)
-    if "cl_khr_fp64" in source and not info.has_doubles:
-        raise DeviceFault(f"a kernel computes in float64, and {info.name!r} lacks cl_khr_fp64")
     options = build_options(info, source)
-    key = cache.key_of("opencl", info.name, info.driver, *options, source)
+    key = cache.key_of("opencl", info.name, info.driver, info.version, *options, source)
     built: BuiltProgram | None = context.programs.get(key)
     if built is None:
-        require_room_for_code(context.queue.device)
+        require_usable(context.queue.device)
         with driver_call(f"build a program for {info.name!r}"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             built = context.programs[key] = BuiltProgram(
@@ -73,24 +72,23 @@ def _load(
     context: OpenCLContext, source: str, options: list[str], key: str, binary: bytes | None
 ) -> cl.Program:
     device = context.queue.device
-    fresh: list[cl.Program] = []
+    is_cached_by_us = not context.info.caches_programs
+    for code in filter(None, _stored_binaries(key, binary)) if is_cached_by_us else ():
+        # A driver may change without changing any version, and then rejects its old binaries.
+        with contextlib.suppress(cl.Error):
+            return cast(cl.Program, cl.Program(context.cl_context, [device], [code]).build(options))
+    context.programs_built += 1
+    # Given text, pyopencl's own class would keep a second cache of binaries.
+    bare = cl._cl._Program(context.cl_context, source)
+    program: cl.Program = cl.Program(bare).build(options, [device])
+    if is_cached_by_us:
+        cache.write(key, _binary_of(program, context))
+    return program
 
-    def from_source() -> cl.Program:
-        context.programs_built += 1
-        # Given text, pyopencl's own class would keep a second cache of binaries.
-        bare = cl._cl._Program(context.cl_context, source)
-        fresh.append(cl.Program(bare).build(options, [device]))
-        return fresh[0]
 
-    if context.info.caches_programs:
-        return from_source()
-    code = binary or cache.fetch(key, lambda: _binary_of(from_source(), context))
-    if fresh:
-        return fresh[0]
-    try:
-        return cast(cl.Program, cl.Program(context.cl_context, [device], [code]).build(options))
-    except cl.Error:  # A driver may change without changing its version.
-        return from_source()
+def _stored_binaries(key: str, given: bytes | None) -> Iterator[bytes | None]:
+    yield given
+    yield cache.read(key)
 
 
 def _binary_of(program: cl.Program, context: OpenCLContext) -> bytes:

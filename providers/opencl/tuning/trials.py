@@ -70,7 +70,7 @@ class Trials:
             if buffer not in self._blocks:
                 constant = self._uploads.block_of(buffer)
                 self._blocks[buffer] = constant or self._filled(buffer, _type_in(buffer, launches))
-            frame.bind(number, self._blocks[buffer].handle, self._blocks[buffer].start)
+            frame.keep(number, self._blocks[buffer].handle, self._blocks[buffer].start)
         return frame
 
     def _filled(self, buffer: Buffer, dtype: DType) -> Block:

@@ -14,10 +14,11 @@ from mortise.providers.compiled.program import Program, StageGraph
 from mortise.providers.opencl.kernels.configs import Config
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
+from mortise.providers.opencl.refusals import KernelRefused, Refusals
 from mortise.providers.opencl.tuning.candidates import candidates
-from mortise.providers.opencl.tuning.files import MODES, TuningFile, TuningResult, read_heuristics
+from mortise.providers.opencl.tuning.files import MODES, TuningFile, TuningResult
 from mortise.providers.opencl.tuning.heuristics import default_rules
-from mortise.providers.opencl.tuning.rules import OPERATIONS, Range, Rule, possible_rules
+from mortise.providers.opencl.tuning.rules import OPERATIONS, Range, Rule
 from mortise.providers.opencl.tuning.trials import Trials, WrongResult
 from mortise.providers.run_state import raise_if_cancelled
 from mortise.providers.tensors import Tensor
@@ -28,12 +29,17 @@ _WORTH_SWITCHING = 1.03
 
 class Tuner:
     def __init__(
-        self, uploads: Uploads, mode: str, tuning_file: Path | None, heuristics_file: Path | None
+        self,
+        uploads: Uploads,
+        mode: str,
+        tuning_file: Path | None,
+        own: Sequence[Rule],
+        refusals: Refusals,
     ) -> None:
-        self.mode = mode
+        """`own` has the rules of the caller's heuristics file."""
+        self.mode, self._refusals = mode, refusals
         self._uploads, self._device = uploads, uploads.context.info
-        own = [] if heuristics_file is None else read_heuristics(heuristics_file, self._device)
-        self._heuristics = own + default_rules(self._device)
+        self._heuristics = [*own, *default_rules(self._device)]
         self._results: list[TuningResult] = []
         self._file = None
         if tuning_file is not None:
@@ -46,7 +52,7 @@ class Tuner:
         return [*(result.rule for result in self._results), *self._heuristics]
 
     def rules_for(self, op: TunableOp) -> list[Rule]:
-        return possible_rules(self.rules, op.operation, op.problem, self._device)
+        return self._refusals.rules_for(op, self.rules)
 
     def tune(self, ops: Sequence[TunableOp], graph: StageGraph, symbols: Sequence[int]) -> None:
         """Measure each problem that has no result yet from a search as thorough as ours."""
@@ -67,10 +73,15 @@ class Tuner:
         return any(rule.operation == operation and rule.covers(problem) for rule in rules)
 
     def _tune_op(self, op: TunableOp, problem: Mapping[str, int], trials: Trials) -> str:
-        usual = possible_rules(self._heuristics, op.operation, problem, self._device)[0].use
+        usual = self._refusals.rules_for(op, self._heuristics, problem)[0].use
         if any(launch.looks_up for launch in op.launches(usual)):
             return "skipped, because its indices come from data"
-        before = trials.time(usual)
+        try:
+            before = trials.time(usual)
+        except KernelRefused as refusal:
+            if not self._refusals.note(refusal):
+                raise
+            return self._tune_op(op, problem, trials)
         times: dict[Config, float] = {usual: before / _WORTH_SWITCHING}
         refused = wrong = 0
         for config in candidates(self.mode, op.operation, problem, self._device):

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
@@ -12,7 +11,7 @@ import mortise
 from mortise.compiler import cache
 from mortise.providers.opencl import frame, table
 from mortise.providers.opencl.driver import devices, programs
-from mortise.providers.opencl.driver.context import OpenCLContext
+from mortise.providers.opencl.kernels import rendering
 from mortise.providers.opencl.kernels.group import WorkGroupBuilder
 from tests.harness import (
     OPENCL,
@@ -26,17 +25,11 @@ from tests.harness import (
     text_model,
 )
 from tests.harness.places import DISCRETE, SHARED
+from tests.providers.opencl.mocking import device
 
 LAYER = text_model(
     "(float[n, 40] x) => (y) { p = MatMul(x, w)  y = Softmax(p) }", w=seeded(40, 40) / 6
 )
-
-
-def device(**limits):
-    """The test device, claiming other limits."""
-    context = OpenCLContext(SHARED.device.queue, "opencl:limited")
-    context.info = replace(context.info, **limits)
-    return OPENCL, {"device": context}
 
 
 def sources(monkeypatch):
@@ -88,6 +81,22 @@ def test_a_driver_that_is_registered_twice_is_listed_once(monkeypatch):
     assert devices._installed_devices.__wrapped__() == once != []
 
 
+@pytest.mark.parametrize(
+    ("traits", "lack"),
+    [
+        ({"extensions": "cl_khr_fp16"}, "64-bit integers"),
+        ({"extensions": "cles_khr_int64", "single_fp_config": 8}, "NaNs, rounding to nearest"),
+        ({"extensions": "cles_khr_int64"}, None),
+    ],
+)
+def test_an_embedded_device_is_offered_only_if_it_has_enough(monkeypatch, traits, lack):
+    for name, value in {"profile": "EMBEDDED_PROFILE", **traits}.items():
+        monkeypatch.setattr(cl.Device, name, value)
+    monkeypatch.setattr(devices, "all_devices", devices.all_devices.__wrapped__)
+    reason = devices.unavailable_reason()
+    assert lack in reason if lack else reason is None
+
+
 def test_bad_devices_are_refused():
     with pytest.raises(mortise.InvalidArgument, match=r"no OpenCL device 'gpu:99'.*cpu:0"):
         open_session((OPENCL, {"device": "gpu:99"}), LAYER)
@@ -135,14 +144,16 @@ def test_like_layers_share_a_kernel_whose_loads_are_vectors(monkeypatch):
 def test_binaries_come_from_the_cache_and_a_bad_one_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("MORTISE_CACHE_DIR", str(tmp_path))
 
-    def builds():
-        request = device(caches_programs=False)
+    def builds(**traits):
+        request = device(caches_programs=False, **traits)
         check(request, node_case("Neg", seeded(3)), -seeded(3))
         return request[1]["device"].programs_built
 
     assert [builds(), builds()] == [1, 0]
-    monkeypatch.setattr(cache, "fetch", lambda *_: b"what another release of the driver wrote")
-    assert builds() == 1
+    for entry in cache.folder().glob("*.bin"):
+        cache.write(entry.stem, b"what another release of the driver wrote")
+    assert [builds(), builds()] == [1, 0]
+    assert builds(version="OpenCL 3.0, updated") == 1
 
 
 def test_a_build_failure_hands_the_nodes_on(monkeypatch, capfd):
@@ -210,7 +221,7 @@ def test_the_guard_bytes_catch_an_overrun(monkeypatch):
     below = WorkGroupBuilder.below
     monkeypatch.setattr(WorkGroupBuilder, "below", lambda k, at, end, **_: below(k, at, end + 1))
     case = node_case("Cast", seeded(13, dtype=np.int16), to=1, static=True)
-    monkeypatch.setattr(table, "_rendered", {})
+    monkeypatch.setattr(rendering, "_rendered", {})
     with pytest.raises(AssertionError, match="wrote after a tensor of 52 bytes"):
         run(DISCRETE.request, case)
 
