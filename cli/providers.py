@@ -1,23 +1,34 @@
 """`mortise providers`."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
-from mortise.cli.shared import options
+import typer
+
+from mortise.cli.shared import device_report, options
 from mortise.cli.shared.display import say, show_json
 from mortise.compiler.errors import Unsupported
 from mortise.providers import Option, registry
 from mortise.runtime.selection import default_names
 
+Check = Annotated[
+    bool, typer.Option("--check", help="Test each OpenCL device, and time it against Simd.")
+]
 
-def providers(as_json: options.Json = False) -> None:
+
+def providers(as_json: options.Json = False, check: Check = False) -> None:
     """List the execution providers with their devices and options, or why they cannot run.
 
     \b
     Examples:
       mortise providers
       mortise providers --json
+      mortise providers --check
     """
+    if check:
+        report = device_report.gathered()
+        show_json(report) if as_json else device_report.show(report)
+        return
     available = registry.available()
     names = [*available, *(name for name in registry.names() if name not in available)]
     found = list(map(_describe, names))

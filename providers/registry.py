@@ -75,7 +75,7 @@ def available() -> list[str]:
 
 
 def defaults() -> list[str]:
-    """For a caller who names none: OpenCL if it has a GPU, then Simd."""
+    """For a caller who names none: OpenCL if it has a GPU that is faster than Simd, then Simd."""
     chosen = [OPENCL, SIMD] if _opencl_outranks_simd() else [SIMD]
     return [name for name in chosen if not unavailable_reason(name)]
 

@@ -12,6 +12,7 @@ from tests.harness import OUR_PROVIDERS
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["MORTISE_VERIFY"] = "1"
 os.environ["MORTISE_CACHE_SESSIONS"] = "0"  # Tests watch the compiler, so it has to run.
+os.environ["MORTISE_CHECK_DEVICES"] = "0"  # The self-test would bar what tests have to see fail.
 
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=3000, deadline=None, database=None)

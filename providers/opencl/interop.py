@@ -10,11 +10,12 @@ import pyopencl.array
 from mortise.compiler.dtypes import U8, DType
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.kernel.opencl import VECTOR_BYTES
+from mortise.providers.opencl.checks import ranking
+from mortise.providers.opencl.driver import context as contexts
 from mortise.providers.opencl.driver.context import (
     OpenCLContext,
     adopt_queue,
     context_for,
-    open_device,
 )
 from mortise.providers.opencl.driver.devices import driver_call, optional_query
 from mortise.providers.opencl.driver.events import wait_for
@@ -34,6 +35,11 @@ _SVM_ALIGNMENT = 128
 """The size of `long16`, which is all that `clSVMAlloc` can be asked for, and its default."""
 
 Imported = tuple[Block, DType | None, tuple[int, ...] | None]
+
+
+def open_device(name: str | None) -> OpenCLContext:
+    """By default, the device that a session gets."""
+    return contexts.open_device(name or ranking.best_gpu())
 
 
 def import_memory(memory: Any, context: Context | None, copy: bool) -> Imported:

@@ -1,7 +1,7 @@
 """OpenCLExecutionProvider."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from mortise.providers.compiled.provider import ALLOCATOR, CompilingProvider
 from mortise.providers.compiled.workspace import Workspace
 from mortise.providers.contract import Device, Option, Settings
 from mortise.providers.graph import Graph, Node
+from mortise.providers.opencl.checks import ranking, self_test
 from mortise.providers.opencl.driver import devices
 from mortise.providers.opencl.driver.context import OpenCLContext, adopt_queue, open_device
 from mortise.providers.opencl.driver.staging import StagingPool
@@ -24,6 +25,8 @@ from mortise.providers.opencl.program import OpenCLProgram, SessionResources
 from mortise.providers.opencl.refusals import Refusals
 from mortise.providers.opencl.subnormals import divides_by_a_subnormal, subnormal_scalar
 from mortise.providers.opencl.tuning.files import MODES, read_heuristics
+from mortise.providers.opencl.tuning.heuristics import default_rules
+from mortise.providers.opencl.tuning.rules import Rule
 from mortise.providers.opencl.tuning.tuner import Tuner, TuningProgram
 from mortise.providers.storable import Fingerprint, NotStorable
 from mortise.providers.tensors import Allocator, Block
@@ -46,7 +49,11 @@ def _path(value: Any) -> Path:
 class OpenCLProvider(CompilingProvider):
     name = "OpenCLExecutionProvider"
     accepted_options = (
-        Option("device", "gpu:N, cpu:N or a pyopencl queue. GPUs are preferred.", parse=_device),
+        Option(
+            "device",
+            "gpu:N, cpu:N or a pyopencl queue. The default is the fastest GPU.",
+            parse=_device,
+        ),
         Option(
             "precision",
             "How much is stored and computed in 16 bits.",
@@ -68,8 +75,8 @@ class OpenCLProvider(CompilingProvider):
 
     @classmethod
     def priority(cls) -> int:
-        """A CPU is better served by Simd."""
-        return 80 if devices.has_gpu() else 20
+        """A CPU is better served by Simd, and so is a machine with a slow GPU."""
+        return 80 if ranking.has_gpu_worth_using() else 20
 
     @classmethod
     def devices(cls) -> list[Device]:
@@ -80,18 +87,23 @@ class OpenCLProvider(CompilingProvider):
         self, options: Mapping[str, object] | None = None, settings: Settings | None = None
     ) -> None:
         super().__init__(options, settings)
-        self.context = context = self.options["device"] or open_device(None)
-        info = context.info
-        uploads = Uploads(context, self.allocator, self.options["precision"])
+        self.context = context = self.options["device"] or open_device(ranking.best_gpu())
         file = self.options["heuristics_file"]
-        own = [] if file is None else read_heuristics(file, info)
-        refusals = Refusals(info, {})
+        own = [] if file is None else read_heuristics(file, context.info)
+        verdict = self._verdict(own)
+        info = context.info
+        self._failed = verdict.failed([*own, *default_rules(info)])
+        uploads = Uploads(context, self.allocator, self.options["precision"])
+        refusals = Refusals(info, self._failed)
         tuning = self.options["tuning"], self.options["tuning_file"]
         self._tuner = Tuner(uploads, *tuning, own, refusals)
         new_arena = partial(_new_arena, context, self.allocator)
         workspace = Workspace(self.name, context, new_arena, info.largest_buffer, _ARENA_ALIGNMENT)
         rules = self._tuner.rules_for
         self.resources = SessionResources(uploads, workspace, StagingPool(context), rules, refusals)
+
+    def _verdict(self, own: Sequence[Rule]) -> self_test.Verdict:
+        return self_test.admit(self.context, own)
 
     def fingerprint(self) -> Fingerprint:
         if self._tuner.mode != "off":
@@ -101,6 +113,7 @@ class OpenCLProvider(CompilingProvider):
             "shared memory": self.context.shares_memory,
             "precision": self.options["precision"],
             "the kernels' rules": cache.key_of(repr(self._tuner.rules)),
+            "the failed variants": cache.key_of(repr(list(self._failed))),
         }
 
     def query(self, node: Node, graph: Graph) -> str | None:

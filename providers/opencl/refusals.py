@@ -31,12 +31,17 @@ class KernelRefused(DeviceFault):
 class Refusals:
     """The variants that a session may not use."""
 
-    def __init__(self, device: DeviceInfo, failed: Mapping[tuple[str, Config], str]) -> None:
+    def __init__(
+        self,
+        device: DeviceInfo,
+        failed: Mapping[tuple[str, Config], str],
+        retries: int = _MOST_REFUSALS,
+    ) -> None:
         """`failed` has the self-test's reason for each operation's variant that it has barred."""
         self._device, self._failed = device, failed
         self._refused: dict[tuple[str, tuple[str, ...]], dict[Config, str]] = {}
         self._largest_groups: dict[tuple[str, tuple[str, ...]], int] = {}
-        self._count = 0
+        self._retries = retries
 
     def note(self, refusal: KernelRefused) -> bool:
         """Whether it is worth compiling again."""
@@ -44,8 +49,8 @@ class Refusals:
             op = operation, origins
             self._refused.setdefault(op, {})[config] = str(refusal)
             self._largest_groups[op] = min(most, self._largest_groups.get(op, most))
-        self._count += 1
-        return self._count <= _MOST_REFUSALS
+        self._retries -= 1
+        return self._retries >= 0
 
     def rules_for(
         self, op: TunableOp, rules: Sequence[Rule], problem: Mapping[str, Size] | None = None

@@ -241,7 +241,7 @@ def _cpu_context(device: cl.Device) -> cl.Context:
 
 
 def open_device(name: str | None) -> OpenCLContext:
-    """The context of `gpu:N` or `cpu:N`; by default, of the best device."""
+    """The context of `gpu:N` or `cpu:N`; by default, of the first device."""
     name = devices.resolve(name)
     with driver_call(f"open {name}"), _opening:
         context = _open.get(name)
