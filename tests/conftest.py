@@ -1,5 +1,6 @@
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
@@ -23,6 +24,26 @@ def needs_opencl():
     """On Linux a missing driver is a failure, since `make test` installs one."""
     if sys.platform != "linux" and registry.unavailable_reason(registry.OPENCL):
         pytest.skip("there is no OpenCL driver")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu-rules", metavar="VENDOR", help="choose OpenCL's kernels as for its GPUs"
+    )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def gpu_rules(pytestconfig):
+    """With a single compute unit, small tests reach the tiles for large problems too."""
+    with pytest.MonkeyPatch.context() as patch:
+        if vendor := pytestconfig.getoption("--gpu-rules"):
+            from mortise.providers.opencl.tuning import tuner
+
+            def rules(device, usual=tuner.default_rules):
+                return usual(replace(device, vendor=vendor, is_cpu=False, compute_units=1))
+
+            patch.setattr(tuner, "default_rules", rules)
+        yield
 
 
 def pytest_runtest_setup(item):

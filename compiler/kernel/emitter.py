@@ -248,10 +248,12 @@ class Emitter:
             return self.value(when(reduce(operator.and_, shared), inner, otherwise))
         condition = self.value(expr.operands[0])
         lanes = self.lanes if self.along in expr.indices else 1
-        result = k.variable(k.value(0, working_type(expr.dtype), lanes))
+        # A constant side comes first, so that nothing has to wait for the other side's load.
+        first = next((side for side in (otherwise, chosen) if isinstance(side, Const)), None)
+        zero = k.value(0, working_type(expr.dtype))
+        result = k.variable((zero if first is None else self.value(first)).splat(lanes))
         for taken, side in zip((condition, ~condition), expr.operands[1:], strict=True):
-            if isinstance(side, Const):
-                result.value = where(taken, self.value(side), result.value)
+            if side is first:
                 continue
             mask = self.mask
             if taken.lanes > 1:

@@ -8,7 +8,7 @@ store wherever that proves the alignment.
 import math
 from collections.abc import Sequence
 
-from mortise.compiler.dtypes import BOOL, F32, F64, FLOATS, I32, U16, U32, U64, DType, Number
+from mortise.compiler.dtypes import BOOL, F16, F32, F64, FLOATS, I32, U16, U32, U64, DType, Number
 from mortise.compiler.kernel.builder import Instruction, KernelBuilder, Memory, Value, Variable
 
 VECTOR_BYTES = 16
@@ -16,6 +16,9 @@ VECTOR_BYTES = 16
 
 HALF_SPACE = "half"
 """Global memory whose float32 elements are stored in 16 bits."""
+IMAGE_SPACE = "image"
+"""Constant floats in pixels of four. A pointer into it is the number of an element."""
+PARKED_SPACE = "volatile private"
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"}
@@ -40,7 +43,10 @@ def render(kernel: KernelBuilder, name: str, group_size: int, *, unroll: bool) -
     for number in range(printer.buffer_count):
         # Only what is never written is `restrict`, which would let stores pass a barrier.
         written = number in printer.written
-        arguments.append(f"global {'char *' if written else 'const char *restrict '}m{number}")
+        kind = f"global {'char *' if written else 'const char *restrict '}"
+        arguments.append(
+            f"{'read_only image1d_buffer_t ' if number in printer.images else kind}m{number}"
+        )
     head = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * printer.has_doubles
     head.append(f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))")
     return "\n".join([*head, f"void {name}({', '.join(arguments)}) {{", *printer.lines, "}\n"])
@@ -48,7 +54,7 @@ def render(kernel: KernelBuilder, name: str, group_size: int, *, unroll: bool) -
 
 def _type(dtype: DType) -> str:
     if dtype in FLOATS:
-        return "float" if dtype == F32 else "double"
+        return {F16: "half", F32: "float", F64: "double"}[dtype]
     return "bool" if dtype == BOOL else "u" * (dtype.kind == "u") + _INTEGER_NAMES[dtype.itemsize]
 
 
@@ -64,6 +70,8 @@ def _literal(number: Number, dtype: DType) -> str:
         if dtype == I32 and number > -(2**31):
             return f"({number})" if number < 0 else str(number)
         return f"(({_type(dtype)}){number % 2**64}UL)"
+    if dtype == F16:
+        return f"((half){_literal(number, F32)})"
     if math.isfinite(number):
         return f"({float(number).hex()}{'f' * (dtype == F32)})"
     return f"(({_type(dtype)}){'NAN' if math.isnan(number) else '-' * (number < 0) + 'INFINITY'})"
@@ -86,6 +94,7 @@ class _OpenCLPrinter:
         self.lines: list[str] = []
         self.buffer_count = 0
         self.written: set[int] = set()
+        self.images: set[int] = set()
         self.has_doubles = False
         self._index_type, self._unroll = index_type, unroll
         self._lanes: dict[int, list[str]] = {}
@@ -111,6 +120,10 @@ class _OpenCLPrinter:
         self._lanes[value.number] = names
         pairs = (f"{name} = {text}" for name, text in zip(names, texts, strict=True))
         self.lines.append(f"{_type(value.dtype)} {', '.join(pairs)};")
+
+    def _vector(self, value: Value, text: str) -> list[str]:
+        self.lines.append(f"{_type(value.dtype)}{value.lanes} v{value.number} = {text};")
+        return [f"v{value.number}.s{lane:x}" for lane in range(value.lanes)]
 
     def _of(self, x: Value | Variable) -> list[str]:
         if isinstance(x, Variable) or x.constant is None:
@@ -140,10 +153,18 @@ class _OpenCLPrinter:
             self._note_multiple(i.result, math.prod(map(self._multiple, operands)))
         elif i.operation in ("add", "subtract", "maximum", "minimum", "select"):
             self._note_multiple(i.result, min(map(self._multiple, operands[-2:])))
-        form = self._form(i.operation, operands[-1].dtype, i.result)
+        if i.operation == "multiply_add" and i.result.dtype == F16 and i.result.lanes > 1:
+            # GPUs compute two halves in one instruction, if they are written as a vector.
+            kind = f"half{i.result.lanes}"
+            a, b, c = (f"({kind})({', '.join(self._of(x))})" for x in operands)
+            return self._vector(i.result, f"multiply_add_halves({a}, {b}, {c})")
+        form = self._form(i.operation, [x.dtype for x in operands], i.result)
+        if not operands:
+            return [form]
         return [form.format(*lane) for lane in zip(*map(self._of, operands), strict=True)]
 
-    def _form(self, operation: str, dtype: DType, result: Value) -> str:
+    def _form(self, operation: str, dtypes: Sequence[DType], result: Value) -> str:
+        dtype = dtypes[-1] if dtypes else result.dtype
         is_float, unsigned = dtype in FLOATS, _unsigned(dtype)
         match operation:
             case "select":
@@ -152,10 +173,12 @@ class _OpenCLPrinter:
                 return f"({_type(result.dtype)}){{0}}"
             case "bitcast":
                 return f"as_{_type(result.dtype)}({{0}})"
+            case "multiply_add" if dtype == F16:
+                return "multiply_add_halves({0}, {1}, {2})"
             case "multiply_add":
                 return f"({unsigned})" * (not is_float) + "{0} * {1} + {2}"
-            case "fma":
-                return "fma({0}, {1}, {2})"
+            case "divide" if dtype == F32:
+                return "quotient({0}, {1})"
             case "divide_unsigned":
                 return f"({unsigned}){{0}} / ({unsigned}){{1}}"
             case "negate":
@@ -167,10 +190,8 @@ class _OpenCLPrinter:
                 return beats + " || {1} != {1}" * is_float + " ? {1} : {0}"
             case "remainder" if is_float:
                 return "fmod({0}, {1})"
-            case "pow":
-                return "pow({0}, {1})"
         if operation not in _OPERATORS:
-            return f"{operation}({{0}})"
+            return f"{operation}({', '.join(['{}'] * len(dtypes))})"
         # Data has to wrap round, and so have the terms of 64-bit offsets. 32-bit offsets are used
         # only where nothing overflows, and saying so lets compilers fold them.
         is_offset = dtype == self._index_type == I32 and not self._is_data(result)
@@ -202,7 +223,11 @@ class _OpenCLPrinter:
     def _buffer(self, i: Instruction) -> None:
         number, place, alignment = i.detail
         self.buffer_count = max(self.buffer_count, number + 1)
-        self._point(i, f"m{number} + sizes[first + {place}]", alignment, number)
+        if i.result.space == IMAGE_SPACE:
+            self.images.add(number)
+            self._point(i, "0", VECTOR_BYTES, number)
+        else:
+            self._point(i, f"m{number} + sizes[first + {place}]", alignment, number)
 
     def _fail_check(self, i: Instruction, number: Value, value: Value, bound: Value) -> None:
         # The number is negated, so that the earliest check wins and 0 can still mean none.
@@ -228,13 +253,13 @@ class _OpenCLPrinter:
         self.lines.append(" ".join(f"{name} = {text};" for name, text in pairs))
 
     def _array(self, i: Instruction) -> None:
-        memory, name, is_local = i.result, f"v{i.result.number}", i.result.space == "local"
-        aligned = f" __attribute__((aligned({VECTOR_BYTES})))" * is_local
+        memory, name, is_aligned = i.result, f"v{i.result.number}", i.result.space != "private"
+        aligned = f" __attribute__((aligned({VECTOR_BYTES})))" * is_aligned
         self.lines.append(f"{memory.space} {_type(memory.dtype)} {name}[{i.detail}]{aligned};")
-        self._note_multiple(memory, VECTOR_BYTES if is_local else 1)
+        self._note_multiple(memory, VECTOR_BYTES if is_aligned else 1)
 
     def _point(self, i: Instruction, text: str, alignment: int, buffer: int | None) -> None:
-        kind = _pointer_type(i.result)
+        kind = "int " if i.result.space == IMAGE_SPACE else _pointer_type(i.result)
         self.lines.append(f"{kind}v{i.result.number} = ({kind})({text});")
         self._note_multiple(i.result, alignment)
         self._buffer_of[i.result.number] = buffer
@@ -257,6 +282,9 @@ class _OpenCLPrinter:
         form = "v{1}[{0}]"
         if memory.space == HALF_SPACE:
             form = "vload_half(0, (global const half *)(v{1} + {0}))"
+        if memory.space == IMAGE_SPACE:
+            pixel = f"read_imagef(m{self._buffer_of[memory.number]}, (v{{1}} + (int){{0}}) >> 2)"
+            form = f"shuffle({pixel}, (uint2)(v{{1}} + {{0}})).s0"
         texts = [form.format(offset, memory.number) for offset in offsets]
         if mask is None:
             return texts
@@ -264,14 +292,15 @@ class _OpenCLPrinter:
         return [f"{on} ? {text} : 0" for on, text in zip(flags, texts, strict=True)]
 
     def _load(self, i: Instruction, memory: Memory, mask: Value | None) -> list[str]:
-        lanes, name = i.result.lanes, f"v{i.result.number}"
-        if not self._is_vector(memory, lanes, mask):
+        lanes, is_image = i.result.lanes, memory.space == IMAGE_SPACE
+        if not self._is_vector(memory, lanes, mask) or (is_image and lanes != 4):
             return self._reads(memory, range(lanes), mask)
         text = f"*({_pointer_type(memory, lanes)})v{memory.number}"
         if memory.space == HALF_SPACE:
             text = f"vloada_half{lanes}(0, (global const half *)v{memory.number})"
-        self.lines.append(f"{_type(memory.dtype)}{lanes} {name} = {text};")
-        return [f"{name}.s{lane:x}" for lane in range(lanes)]
+        if is_image:
+            text = f"read_imagef(m{self._buffer_of[memory.number]}, v{memory.number} >> 2)"
+        return self._vector(i.result, text)
 
     def _gather(self, i: Instruction, memory: Memory, at: Value, mask: Value | None) -> list[str]:
         return self._reads(memory, self._of(at), mask)
@@ -306,6 +335,9 @@ class _OpenCLPrinter:
     ) -> None:
         self._writes(memory, self._of(at), x, mask)
 
+    def _atomic(self, i: Instruction, memory: Memory, x: Value) -> None:
+        self.lines.append(f"atomic_{i.detail[:3]}(v{memory.number}, {self._stored(memory, x)[0]});")
+
     def _prefetch(self, i: Instruction, memory: Memory) -> None:
         """A GPU hides latency by switching between work-items."""
 
@@ -318,8 +350,8 @@ class _OpenCLPrinter:
         name = f"v{i.result.number}"
         self._lanes[i.result.number] = [name]
         self._note_multiple(i.result, min(self._multiple(start), self._multiple(step)))
-        if i.detail == "unrolled" and self._unroll:
-            self.lines.append("#pragma unroll")
+        if i.detail and self._unroll:
+            self.lines.append(f"#pragma {i.detail}")
         first, end, by = map(self._one, (start, stop, step))
         kind = _type(i.result.dtype)
         self._nested(f"for ({kind} {name} = {first}; {name} < {end}; {name} += {by})", i.blocks[0])

@@ -7,7 +7,7 @@ in the partial sum, so the compensation needs no register of its own.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mortise.compiler.dtypes import FLOATS
@@ -57,13 +57,18 @@ class Totals:
     """
 
     def __init__(
-        self, k: KernelBuilder, partials: Sequence[Variable], terms: Size, block: int = BLOCK
+        self,
+        k: KernelBuilder,
+        partials: Sequence[Variable],
+        terms: Size,
+        block: int = BLOCK,
+        new_total: Callable[[Value], Variable] | None = None,
     ) -> None:
         self._k, self._block = k, block
         self._is_compensated = not nonnegative(block * MOST_PLAIN_CARRIES - terms)
         is_long = partials[0].dtype in FLOATS and not nonnegative(block - terms)
         kept = partials if is_long else ()
-        self._totals = {x: k.variable(k.value(0, x.dtype, x.lanes)) for x in kept}
+        self._totals = {x: (new_total or k.variable)(k.value(0, x.dtype, x.lanes)) for x in kept}
         self._waiting = k.variable(0) if is_long else None
 
     def count(self, terms: int = 1) -> None:

@@ -52,6 +52,13 @@ def exp(x: Value, *, subnormals: bool = True) -> Value:
     return where(vanishes, 0, fraction)
 
 
+def exp_of_nonpositive(x: Value) -> Value:
+    """As a softmax needs it, in fewer instructions. A subnormal result becomes 0."""
+    fraction, shifted = _reduced_exp(x)
+    power = ((shifted.bitcast(I32) + 127) << 23).bitcast(F32)
+    return where(x < -87.3, 0, fraction * power)
+
+
 def _reduced_exp(x: Value) -> tuple[Value, Value]:
     """exp(x) over a power of two, and that power's exponent plus `ROUNDER`."""
     shifted = x.multiply_add(1 / math.log(2), ROUNDER)

@@ -12,6 +12,7 @@ from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.passes.attention import recognise_attention
 from mortise.compiler.passes.fusion import fuse
 from mortise.compiler.passes.inverted_residuals import fuse_inverted_residuals
+from mortise.compiler.passes.nested_reductions import merge_reductions
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.passes.padding import absorb_padding
 from mortise.compiler.passes.precision import narrow_to_bfloat16
@@ -39,13 +40,19 @@ class Pass:
 GRAPH, STEPS, PROBLEMS = [well_formed], [fused], [fused, described]
 """The invariants of the three states that the IR goes through."""
 
+
+def _fuse(ir: StageIR, options: PassOptions) -> StageIR:
+    return fuse(ir.outputs, enabled=options.optimise, repeats_scalars=options.spare_launches)
+
+
 PASSES = (
     Pass("recognise-quantised", recognise_quantised, GRAPH, GRAPH),
     Pass("recognise-attention", recognise_attention, GRAPH, GRAPH),
     Pass("expand-thin-products", expand_thin_products, GRAPH, GRAPH, lambda o: o.expand_thin),
     Pass("absorb-padding", absorb_padding, GRAPH, GRAPH),
+    Pass("merge-reductions", merge_reductions, GRAPH, GRAPH, lambda o: o.spare_launches),
     Pass("narrow-to-bfloat16", narrow_to_bfloat16, GRAPH, GRAPH, lambda o: o.bfloat16),
-    Pass("fuse", lambda ir, o: fuse(ir.outputs, enabled=o.optimise), GRAPH, STEPS, lambda o: True),
+    Pass("fuse", _fuse, GRAPH, STEPS, lambda o: True),
     Pass("flush-subnormals", flush_subnormals, STEPS, STEPS, lambda o: o.flush_subnormals),
     Pass("describe-problems", describe_problems, STEPS, PROBLEMS, lambda o: True),
     Pass("share-tied-tables", share_tied_tables, PROBLEMS, PROBLEMS),

@@ -39,6 +39,8 @@ _TOLERATED_REPEATS = 1.5
 """Padding evaluates a little more than every element; broadcasts and windows evaluate far more."""
 _CHEAP_OPERATIONS = 2
 """Recomputing this many operations costs less than a trip through memory."""
+_SCALAR_OPERATIONS = 16
+"""On a GPU, every work-item can afford this many to spare a launch."""
 _LONGEST_MERGED_ROW = 2048
 """A group norm's row is several axes reshaped into one. Fusing its statistics would store the
 result in that order of memory, which costs more than a pass once rows are long."""
@@ -60,14 +62,19 @@ class _Use(NamedTuple):
     position: Shape
 
 
-def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> StageIR:
-    """With `enabled` off, every tensor but a view is stored: the reference for tests."""
-    return _Fusion(outputs, enabled).run()
+def fuse(
+    outputs: Sequence[Tensor], *, enabled: bool = True, repeats_scalars: bool = False
+) -> StageIR:
+    """With `enabled` off, every tensor but a view is stored: the reference for tests.
+
+    With `repeats_scalars`, a single number is computed again by each step that needs it.
+    """
+    return _Fusion(outputs, enabled, repeats_scalars).run()
 
 
 class _Fusion:
-    def __init__(self, outputs: Sequence[Tensor], enabled: bool) -> None:
-        self.enabled = enabled
+    def __init__(self, outputs: Sequence[Tensor], enabled: bool, repeats_scalars: bool) -> None:
+        self.enabled, self.repeats_scalars = enabled, repeats_scalars
         taken: dict[Tensor, None] = {}
         for x in outputs:  # Each output needs memory of its own.
             taken[copy_of(x) if x in taken or isinstance(x.form, Input | Constant) else x] = None
@@ -223,6 +230,8 @@ class _Fusion:
 
     def _is_cheap(self, tensor: Tensor, form: Pointwise) -> bool:
         work = [e.operation for e in form.exprs if e.operands]
+        if self.repeats_scalars and tensor.size == 1 and isinstance(form, Map):
+            return len(work) <= _SCALAR_OPERATIONS and LIBRARY_FUNCTIONS.isdisjoint(work)
         large = [source for source in form.sources() if source.size == tensor.size]
         # What is broadcast is stored anyway, unless it is cheap itself.
         size = estimate(tensor.size)

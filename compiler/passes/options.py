@@ -15,6 +15,8 @@ class PassOptions:
     """Whether `bfloat16` rounds both operands of a product, or only weights too large to cache."""
     expand_thin: bool = False
     """Whether products with a row or two become reductions. OpenCL's rules choose that later."""
+    spare_launches: bool = False
+    """Whether a launch costs as much as thousands of operations, so that few are best."""
     flush_subnormals: bool = False
     """Whether subnormal weights are slow on the device."""
     cached_image_bytes: int | None = None

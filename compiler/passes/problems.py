@@ -22,7 +22,9 @@ _MOST_SIBLINGS = 4
 
 
 def describe_problems(ir: StageIR, options: PassOptions) -> StageIR:
-    return replace(ir, steps=[_described(group) for group in _group_siblings(ir.each_step())])
+    kinds = (MatMul, QuantisedMatMul) if options.spare_launches else (MatMul,)
+    groups = _group_siblings(ir.each_step(), kinds)
+    return replace(ir, steps=[_described(group) for group in groups])
 
 
 def _described(steps: Sequence[Step]) -> Step | Problem:
@@ -36,13 +38,13 @@ def _described(steps: Sequence[Step]) -> Step | Problem:
     return steps[0]
 
 
-def _group_siblings(steps: Sequence[Step]) -> list[list[Step]]:
+def _group_siblings(steps: Sequence[Step], kinds: tuple[type, ...]) -> list[list[Step]]:
     """The steps in order, with each product moved up to its first sibling where it can be."""
     groups: list[list[Step]] = []
     made_by: dict[Tensor, int] = {}
     latest: dict[object, int] = {}
     for step in steps:
-        key = _shared_factor(step)
+        key = _shared_factor(step) if isinstance(step.anchor, kinds) else None
         number = latest.get(key, -1)
         sources = [x.tensor for x in step.loads if not isinstance(x.tensor.form, Constant | Input)]
         # No single step makes a Concat, so it counts as not ready.
@@ -59,8 +61,6 @@ def _group_siblings(steps: Sequence[Step]) -> list[list[Step]]:
 
 def _shared_factor(step: Step) -> object:
     """For a product with one constant matrix, a key for its left operand."""
-    if not isinstance(step.anchor, MatMul):
-        return None
     problem = MatMulProblem.of([step])
     is_constant = not problem.batch_shape and constant_key(problem.rights[0])
     return (problem.left.body, problem.left.output.shape) if is_constant else None

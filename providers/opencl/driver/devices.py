@@ -76,7 +76,10 @@ class DeviceInfo:
             divides_exactly=bool(device.single_fp_config & exact),
             caches_programs=device.platform.name == _POCL,
             features=features_of(
-                device.name, device.extensions.split(), has_images=bool(device.image_support)
+                device.name,
+                device.extensions.split(),
+                has_images=bool(device.image_support),
+                is_gpu=bool(device.type & cl.device_type.GPU),
             ),
             largest_image=device.image_max_buffer_size if device.image_support else 0,
             version=f"{device.version.strip()}; {device.platform.version.strip()}",

@@ -53,12 +53,16 @@ class TeamConfig(_Numbers):
         return {"length": self.team * self.held} if self.held > 1 else {}
 
 
+def panel_size(depth: int, width: int) -> int:
+    """The elements of a matrix in local memory, with its gaps."""
+    return depth * width + 8 * -(-depth // 4)
+
+
 @dataclass(frozen=True)
 class TileConfig(_Numbers):
     """A product: a work-group sums `rows` by `columns`, from `depth` terms at a time."""
 
     kernel: ClassVar[str] = "tile"
-
     rows: int
     columns: int
     depth: int
@@ -66,25 +70,66 @@ class TileConfig(_Numbers):
     item_columns: int
     """What one work-item holds in registers."""
     splits: int = 1
-    """How many work-groups share each sum."""
+    """How many work-groups share each sum. A second launch adds their parts."""
+    slices: int = 1
+    """How many parts of one work-group share each sum."""
+    stages: int = 1
+    """With 2, the panels alternate between two places in local memory, which spares a barrier."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        too_wide = self.item_rows > self.rows or self.item_columns > self.columns
-        if too_wide or self.item_rows * self.item_columns > _MOST_REGISTERS:
-            raise ValueError(f"a work-item's part cannot outgrow the tile, or {_MOST_REGISTERS}")
+        _require_fitting_items(self)
+        if self.stages > 2 or (self.stages > 1 and self.slices > 1):
+            raise ValueError("there can be two stages at most, and only one with slices")
+
+    @property
+    def group(self) -> int:
+        return self.rows // self.item_rows * (self.columns // self.item_columns) * self.slices
+
+    @property
+    def local_bytes(self) -> int:
+        panels = panel_size(self.depth, self.rows) + panel_size(self.depth, self.columns)
+        parts = self.rows * self.columns if self.slices > 1 else 0
+        return 4 * self.slices * max(self.stages * panels, parts)
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {"outputs": MOST_PARTIAL_SUMS // self.splits} if self.splits > 1 else {}
+
+
+@dataclass(frozen=True)
+class RegisterConfig(_Numbers):
+    """A product without local memory: a work-group sums `rows` by `columns`."""
+
+    kernel: ClassVar[str] = "registers"
+    rows: int
+    columns: int
+    item_rows: int
+    item_columns: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_fitting_items(self)
 
     @property
     def group(self) -> int:
         return self.rows // self.item_rows * (self.columns // self.item_columns)
 
-    @property
-    def local_bytes(self) -> int:
-        return 4 * self.depth * (self.rows + self.columns + 8)
 
-    @property
-    def limits(self) -> dict[str, int]:
-        return {"outputs": MOST_PARTIAL_SUMS // self.splits} if self.splits > 1 else {}
+@dataclass(frozen=True)
+class ImageConfig(RegisterConfig):
+    """The same, with float weights read as an image, if the device has room for one."""
+
+    kernel: ClassVar[str] = "image"
+
+
+Tile = TileConfig | RegisterConfig
+
+
+def _require_fitting_items(tile: Tile) -> None:
+    too_wide = tile.item_rows > tile.rows or tile.item_columns > tile.columns
+    if too_wide or tile.item_rows * tile.item_columns > _MOST_REGISTERS:
+        raise ValueError(f"a work-item's part cannot outgrow the tile, or {_MOST_REGISTERS}")
 
 
 @dataclass(frozen=True)
@@ -118,7 +163,7 @@ class TransposeConfig(_Numbers):
 
     @property
     def local_bytes(self) -> int:
-        return 8 * self.side * (self.side + 4)
+        return 8 * panel_size(self.side, self.side)
 
 
-Config = TeamConfig | TileConfig | StripConfig | TransposeConfig
+Config = TeamConfig | TileConfig | RegisterConfig | StripConfig | TransposeConfig

@@ -4,13 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import reduce
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import I32, I64, U64, DType
 from mortise.compiler.ir.arithmetic import LIBRARY_FUNCTIONS
 from mortise.compiler.ir.scalar import Expr, Read, find, walk
 from mortise.compiler.kernel.builder import Instruction, Int, KernelBuilder, Memory, Value
-from mortise.compiler.kernel.opencl import HALF_SPACE, VECTOR_BYTES
+from mortise.compiler.kernel.opencl import HALF_SPACE, IMAGE_SPACE, PARKED_SPACE, VECTOR_BYTES
 from mortise.compiler.kernel.parameters import BufferAddress, CheckNumber, Parameter
 from mortise.compiler.routines.work_group import unravel
 from mortise.compiler.schedule.layout import typical_stride
@@ -49,6 +50,9 @@ class WorkGroupBuilder(KernelBuilder):
         self.parameters: dict[Parameter, int] = {}
         self.slots: list[int] = []
         """The buffers that it takes as arguments."""
+        self.keeps_loops_rolled = False
+        """Whether the compiler is told to unroll no other loops than the `unrolled` ones. Round
+        many sums, it would otherwise run out of registers."""
         self._dialect = dialect
         self._sizes: dict[Parameter, Value] = {}
         self._memories: dict[tuple[int, DType], Memory] = {}
@@ -79,7 +83,9 @@ class WorkGroupBuilder(KernelBuilder):
             if slot not in self.slots:
                 self.slots.append(slot)
             space = HALF_SPACE if slot in self._dialect.fp16_slots else "global"
-            memory = Memory(self, dtype, space)
+            memory = Memory(
+                self, dtype, IMAGE_SPACE if slot in self._dialect.image_slots else space
+            )
             alignment = 1 if self._dialect.general else VECTOR_BYTES
             detail = self.slots.index(slot), self._place(BufferAddress(slot)), alignment
             self.prologue.append(Instruction("buffer", memory, (), detail))
@@ -88,6 +94,9 @@ class WorkGroupBuilder(KernelBuilder):
 
     def fail_check(self, check: int, value: Value, bound: Value) -> None:
         self.do("fail_check", self._parameter(CheckNumber(check), 1), value, bound)
+
+    def has(self, feature: str) -> bool:
+        return feature in self._dialect.features
 
     def group_position(self, grid: Sequence[Size]) -> list[Int]:
         return unravel(self.group_id, [self.size(count) for count in grid])
@@ -100,6 +109,10 @@ class WorkGroupBuilder(KernelBuilder):
         """Registers, provided that only `unrolled` loops index them."""
         return self._array(dtype, count, "private")
 
+    def parked(self, dtype: DType, count: int) -> Memory:
+        """The work-item's own memory, which takes no registers."""
+        return self._array(dtype, count, PARKED_SPACE)
+
     def _array(self, dtype: DType, count: int, space: str) -> Memory:
         memory = Memory(self, dtype, space)
         self.prologue.append(Instruction("array", memory, (), count))
@@ -110,6 +123,13 @@ class WorkGroupBuilder(KernelBuilder):
         self.do("barrier", detail="CLK_LOCAL_MEM_FENCE" + " | CLK_GLOBAL_MEM_FENCE" * and_global)
 
     @contextmanager
+    def loop(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Value]:
+        outer = self._block
+        with super().loop(start, stop, step) as counter:
+            outer[-1].detail = "unroll 1" if self.keeps_loops_rolled else None
+            yield counter
+
+    @contextmanager
     def unrolled(self, count: int) -> Iterator[Int]:
         """A loop that the driver unrolls, which keeps the source short."""
         if count == 1:
@@ -117,7 +137,7 @@ class WorkGroupBuilder(KernelBuilder):
             return
         outer = self._block
         with self.loop(0, count) as counter:
-            outer[-1].detail = "unrolled"
+            outer[-1].detail = "unroll"
             yield counter
 
     @contextmanager
@@ -144,6 +164,15 @@ class OpenCLKernel(ABC):
 
     @abstractmethod
     def emit(self, k: WorkGroupBuilder) -> None: ...
+
+
+def lane(value: Value, number: int) -> Value:
+    return value if value.lanes == 1 else value.shuffle([number])
+
+
+def joined(values: Sequence[Value]) -> Value:
+    """One vector with the lanes of all."""
+    return reduce(lambda a, b: a.shuffle(range(a.lanes + b.lanes), b), values)
 
 
 def cost_of(*exprs: Expr) -> int:

@@ -8,8 +8,7 @@ piece, and the same member of neighbouring teams if it does not. A softmax or no
 the team's registers reads it once.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,19 +28,17 @@ from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, product
 from mortise.providers.opencl.kernels import group
 from mortise.providers.opencl.kernels.configs import TeamConfig
 from mortise.providers.opencl.kernels.group import LANES, OpenCLKernel, WorkGroupBuilder
+from mortise.providers.opencl.kernels.teams import Merge, Parts, Teams
 
 _WORTH_VECTORS = 1 << 12
 """With fewer elements, more work-items are worth more than wider loads."""
 _MOST_KEPT = 2
 """Rows that one pass may leave in registers for the next."""
-_FAN_IN = 16
-"""A team's values are combined in two rounds, of at most this many each for a team of 256."""
 _BLOCK = 16
 """Terms that a member adds between two carries. Loads bound these sums, so carries cost little."""
 
-_Parts = tuple[Value, ...]
-"""A reduction's running value: one number, or the two of a pair."""
-_Merge = Callable[[_Parts, _Parts], _Parts]
+_STRETCH = 4
+"""The steps of each member in a work-group that has only a stretch of a row."""
 
 
 def has_strided_rows(nest: LoopNest) -> bool:
@@ -63,6 +60,8 @@ def passes_of(nest: LoopNest) -> int:
 class GridLoops(OpenCLKernel):
     nest: LoopNest
     config: TeamConfig
+    is_atomic: bool = False
+    """Whether a team takes only a stretch of its row, and combines its result into the target."""
 
     @cached_property
     def strided(self) -> bool:
@@ -75,7 +74,7 @@ class GridLoops(OpenCLKernel):
         indices = nest.outer if self.strided or not nest.inner else nest.inner
         if not indices or estimate(self.steps(nest.outer + nest.inner, None)) < _WORTH_VECTORS:
             return None
-        if indices is nest.outer and self.config.held > 1:
+        if indices is nest.outer and (self.config.held > 1 or self.is_atomic):
             return None
         return indices[-1] if group.has_vectors(group.reads_of(*nest.exprs), indices[-1]) else None
 
@@ -89,14 +88,19 @@ class GridLoops(OpenCLKernel):
 
     @property
     def grid(self) -> Sequence[Size]:
-        return [ceil_div(self.steps(self.nest.outer, self.along), self.team_count)]
+        rows, steps = (self.steps(x, self.along) for x in (self.nest.outer, self.nest.inner))
+        stretches = ceil_div(steps, _STRETCH * self.config.team) if self.is_atomic else 1
+        return stretches, ceil_div(rows, self.team_count)
 
     @property
     def group_cost(self) -> Size:
         nest = self.nest
         each = group.cost_of(nest.target, nest.body, *(each.body for each in nest.reductions))
         lanes = LANES if self.along in nest.outer else 1
-        return self.team_count * lanes * each * self.steps(nest.inner, None)
+        length = (
+            _STRETCH * LANES * self.config.team if self.is_atomic else self.steps(nest.inner, None)
+        )
+        return self.team_count * lanes * each * length
 
     def at(self, emitter: Emitter, indices: Sequence[Index], steps: Sequence[Int]) -> Emitter:
         for index, step in zip(indices, steps, strict=True):
@@ -112,28 +116,32 @@ class GridLoops(OpenCLKernel):
         return self.at(emitter, indices, unravel(number, radices))
 
     def emit(self, k: WorkGroupBuilder) -> None:
-        nest, size = self.nest, self.config.team
-        if self.strided:
-            member, team = unravel(k.local_id, (size, self.team_count))
-        else:
-            team, member = unravel(k.local_id, (self.team_count, size))
-        row, rows = k.group_id * self.team_count + team, k.size(self.steps(nest.outer, self.along))
-        if size == 1:
+        nest, teams = self.nest, Teams(k, self.config.team, interleaved=self.strided)
+        stretch, block = k.group_position(self.grid)
+        row = block * self.team_count + teams.number
+        rows = k.size(self.steps(nest.outer, self.along))
+        if self.config.team == 1:
             with k.below(row, rows):
-                _TeamPasses(k, self, 0, None).emit(self.locate(Emitter(k), nest.outer, row))
+                passes = _TeamPasses(k, self, teams, stretch, None)
+                passes.emit(self.locate(Emitter(k), nest.outer, row))
         else:  # A team without a row still has to reach the barriers, so it repeats the last.
             last = self.locate(Emitter(k), nest.outer, k.min(row, rows - 1))
-            _TeamPasses(k, self, member, row < rows).emit(last)
+            _TeamPasses(k, self, teams, stretch, k.value(row) < rows).emit(last)
 
 
 class _TeamPasses:
     """One member's work on its row: each reduction in turn, then the stores."""
 
     def __init__(
-        self, k: WorkGroupBuilder, loops: GridLoops, member: Int, has_row: Value | None
+        self,
+        k: WorkGroupBuilder,
+        loops: GridLoops,
+        teams: Teams,
+        stretch: Int,
+        has_row: Value | None,
     ) -> None:
         self.k, self.loops, self.nest = k, loops, loops.nest
-        self.member, self.has_row = member, has_row
+        self.teams, self.member, self.stretch, self.has_row = teams, teams.member, stretch, has_row
         self.size = loops.config.team
         self.lanes = LANES if loops.along in self.nest.inner else 1
         self.steps = loops.steps(self.nest.inner, loops.along)
@@ -143,7 +151,6 @@ class _TeamPasses:
             needed = ceil_div(self.steps, self.size)
             self.rounds = needed if isinstance(needed, int) else -(-loops.config.held // self.lanes)
         self.kept: dict[Expr, Memory] = {}
-        self.exchanges: dict[object, tuple[Memory, Memory]] = {}
 
     def emit(self, row: Emitter) -> None:
         k, nest = self.k, self.nest
@@ -162,7 +169,12 @@ class _TeamPasses:
             else:
                 row.hoist(nest.body, nest.inner)
                 row, _ = blocks.enter_context(self._sweep(row))
-            row.assign(nest.target, nest.body)
+            if self.loops.is_atomic:
+                target = k.buffer(nest.target.slot, nest.target.dtype)
+                place, combine = target.at(row.size(nest.target.offset)), nest.reductions[0].combine
+                k.do("atomic", place, row.value(nest.body), detail=combine)
+            else:
+                row.assign(nest.target, nest.body)
 
     def _reduce(self, row: Emitter, reduction: Reduction, keep: dict[Expr, Memory]) -> Value:
         k, (combine, body, divisor) = self.k, reduction
@@ -191,12 +203,12 @@ class _TeamPasses:
         high, low = self._combined((total.value, residual.value), pair_sum)
         return pair_quotient((high, low), k.value(k.size(divisor)))
 
-    def _combined(self, own: _Parts, merge: _Merge) -> _Parts:
+    def _combined(self, own: Parts, merge: Merge) -> Parts:
         """The result of the whole row, from this member's."""
         while self.lanes > 1 and (half := own[0].lanes // 2):
             sides = range(half), range(half, 2 * half)
             own = merge(*(tuple(part.shuffle(side) for part in own) for side in sides))
-        return own if self.size == 1 else self._across_team(own, merge)
+        return self.teams.combine(own, merge)
 
     @contextmanager
     def _sweep(self, row: Emitter) -> Iterator[tuple[Emitter, Int]]:
@@ -213,49 +225,13 @@ class _TeamPasses:
                         bits = memory.load(turn * self.lanes, lanes)
                         at.known[part] = from_storage(bits, working_type(part.dtype))
                     yield at, turn
-        elif self.size > 1:
-            with k.loop(self.member, k.size(self.steps), self.size) as step:
+        elif self.size > 1 or loops.is_atomic:
+            first, end = self.stretch * (_STRETCH * self.size), k.size(self.steps)
+            end = k.min(first + _STRETCH * self.size, end) if loops.is_atomic else end
+            with k.loop(first + self.member, end, self.size) as step:
                 yield loops.locate(row, inner, step), 0
         else:  # Nested loops spare the divisions.
             with ExitStack() as nested:
                 counts = [k.size(loops.steps([index], loops.along)) for index in inner]
                 steps = [nested.enter_context(k.loop(0, count)) for count in counts]
                 yield loops.at(row, inner, steps), 0
-
-    def _across_team(self, own: _Parts, merge: _Merge) -> _Parts:
-        """The members' values combined, for each of them, and always in the same order."""
-        k, dtype, lanes = self.k, own[0].dtype, own[0].lanes
-        count = self.loops.config.group * lanes
-        for number in range(len(own)):
-            if (dtype, lanes, number) not in self.exchanges:
-                first, second = (k.local(storage_type(dtype), count) for _ in range(2))
-                self.exchanges[dtype, lanes, number] = first, second
-        # The barrier of each round also ends all reading of the other arrays.
-        exchanges = [self.exchanges[dtype, lanes, number] for number in range(len(own))]
-        values, subtotals = zip(*exchanges, strict=True)
-        apart = self.loops.team_count if self.loops.strided else 1
-        leader = k.local_id - self.member * apart
-        leaders = min(_FAN_IN, 1 << int(math.log2(self.size) / 2))
-
-        def store(memories: Sequence[Memory], parts: _Parts) -> None:
-            for memory, part in zip(memories, parts, strict=True):
-                memory.store(k.local_id * lanes, to_storage(part, dtype))
-
-        def load(memories: Sequence[Memory], member: Int) -> _Parts:
-            return tuple(from_storage(x.load(member * lanes, lanes), dtype) for x in memories)
-
-        def gathered(memories: Sequence[Memory], start: Int, count: int, step: int) -> _Parts:
-            totals = [k.variable(part) for part in load(memories, start)]
-            with k.unrolled(count - 1) as number:
-                other = load(memories, start + (number + 1) * (step * apart))
-                merged = merge(tuple(total.value for total in totals), other)
-                for total, part in zip(totals, merged, strict=True):
-                    total.value = part
-            return tuple(total.value for total in totals)
-
-        store(values, own)
-        k.barrier()
-        with k.below(self.member, leaders):
-            store(subtotals, gathered(values, k.local_id, self.size // leaders, leaders))
-        k.barrier()
-        return gathered(subtotals, leader, leaders, 1)

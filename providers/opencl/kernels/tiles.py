@@ -1,177 +1,75 @@
-"""The parts of a tiled product, which GEMM, convolution and attention share.
+"""The sums of a tile, which GEMM, convolution and attention keep in registers.
 
-                         right panel   [depth][columns], in local memory
-                        +-----------+
-                        |           |  depth
-                        +-----------+
-    left panel  +---+   +-----------+
-    [depth]     |   |   | a b a b   |  Each work-item (a, b, c, d) holds blocks of up to 4 by 4
-    [rows]      |   |   | c d c d   |  sums in registers. Its blocks are interleaved with those of
-                |   |   | a b a b   |  the others, so that neighbours read neighbouring vectors.
-                +---+   +-----------+
-
-A panel is filled from any expression, which is how prologues, padding and im2col are fused.
+                     right panel   [depth][columns]
+                    +-----------+
+                    |           |  depth
+                    +-----------+
+left panel  +---+   +-----------+
+[depth]     |   |   | a b a b   |  Each work-item (a, b, c, d) holds blocks of up to 4 by 4
+[rows]      |   |   | c d c d   |  sums in registers. Its blocks are interleaved with those of
+            |   |   | a b a b   |  the others, so that neighbours read neighbouring vectors.
+            +---+   +-----------+
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
 
-from mortise.compiler.dtypes import F32, DType, working_type
-from mortise.compiler.ir.scalar import Expr, Result, walk
-from mortise.compiler.kernel.builder import Int, Memory, Value
+from mortise.compiler.dtypes import F32, DType
+from mortise.compiler.kernel.builder import Int, Memory, Value, Variable
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.kernel.summation import Totals
+from mortise.compiler.kernel.summation import BLOCK, Totals
 from mortise.compiler.routines.work_group import unravel
-from mortise.compiler.sizes.symbolic import Index, Size, all_atoms, has_lookups
-from mortise.providers.opencl.kernels.configs import TileConfig
-from mortise.providers.opencl.kernels.group import (
-    LANES,
-    WorkGroupBuilder,
-    has_vectors,
-    reads_of,
-    step_along,
-)
-from mortise.providers.opencl.kernels.packed_bytes import unpacked
+from mortise.compiler.sizes.symbolic import Index, Size
+from mortise.providers.opencl.kernels.configs import Tile
+from mortise.providers.opencl.kernels.group import LANES, WorkGroupBuilder, lane
+from mortise.providers.opencl.kernels.packed_bytes import Multiplier
+from mortise.providers.opencl.kernels.panels import LocalMatrix
+
+_MOST_DOUBLED = 32
+"""With more sums than this, their totals would halve the work-items that a GPU has room for."""
 
 
-class LocalMatrix(NamedTuple):
-    """A matrix in local memory, with one line for each step of the sum."""
+class _Parked(Variable):
+    """A variable in the work-item's own memory, for one that is seldom used."""
 
-    memory: Memory
-    pitch: int
+    def __init__(self, k: WorkGroupBuilder, initial: Value) -> None:
+        super().__init__(k, initial.dtype, initial.lanes)
+        self._memory = k.parked(initial.dtype, initial.lanes)
+        self.value = initial
 
-    @classmethod
-    def new(cls, k: WorkGroupBuilder, dtype: DType, depth: int, width: int) -> "LocalMatrix":
-        # The gap spreads a column over the banks, and keeps each line aligned for vectors.
-        pitch = width + LANES
-        return cls(k.local(dtype, depth * pitch), pitch)
+    @property
+    def value(self) -> Value:
+        return self._memory.load(0, self.lanes)
 
-    def after(self, lines: Int) -> "LocalMatrix":
-        return LocalMatrix(self.memory.at(lines * self.pitch), self.pitch)
-
-
-class Panel:
-    """A `depth` by `width` window of an operand, which the whole group fetches and shares."""
-
-    def __init__(
-        self,
-        k: WorkGroupBuilder,
-        element: Expr,
-        across: Index,
-        deep: Index,
-        width: int,
-        depth: int,
-    ) -> None:
-        self.k, self.element, self.across, self.deep, self.depth = k, element, across, deep, depth
-        dtype, group = working_type(element.dtype), k.group_size
-        self.shared = LocalMatrix.new(k, dtype, depth, width)
-        # Neighbouring work-items go whichever way the operand lies in memory.
-        reads = reads_of(element)
-        self.by_depth = bool(reads) and step_along(reads[0], deep) < step_along(reads[0], across)
-        fast, slow = (depth, width) if self.by_depth else (width, depth)
-        fills_group = width * depth >= LANES * group // 2 and fast >= LANES
-        whole = has_vectors(reads, deep if self.by_depth else across)
-        self.lanes = LANES if fills_group and whole else 1
-        vectors = fast // self.lanes
-        self.fetchers = vectors * slow if vectors * slow < group else None
-        line, vector = unravel(k.local_id, (slow, vectors))
-        self.places: list[tuple[Int, Int]] = []
-        """Where each of this work-item's vectors lies: across, and in depth."""
-        for first in range(0, vectors * slow, group):
-            place = line + first // vectors, (vector + first % vectors) * self.lanes
-            self.places.append(place if self.by_depth else place[::-1])
-        self.staged = [k.variable(k.value(0, dtype, self.lanes)) for _ in self.places]
-        self.emitters: list[Emitter] = []
-
-    def move(self, emitter: Emitter, first: Int) -> None:
-        """Go to the window that begins at `first` across. Past the end, it repeats the last."""
-        k, lanes = self.k, 1 if self.by_depth else self.lanes
-        last = k.size(self.across.extent - lanes)
-        known = {*emitter.indices, self.across}
-        steady = [
-            atom
-            for expr in walk(self.element)
-            for size in expr.sizes * (not isinstance(expr, Result))
-            for atom in all_atoms(size)
-            if atom.indices and atom.indices <= known and not has_lookups(atom)
-        ]
-        self.emitters = []
-        for across, _ in self.places:
-            at = k.min(first + across, last)
-            own = emitter.at({self.across: at})
-            if lanes > 1:
-                own = emitter.vector(self.across, at, lanes)
-            for atom in steady:  # Compilers do not move a division out of a loop's branches.
-                own.size(atom)
-            self.emitters.append(own)
-
-    def fetch(self, indices: Mapping[Size, Int], first: Int) -> None:
-        """Start loading into registers, from `first` in depth. Past the end there are zeros."""
-        k, ragged = self.k, self.deep.extent % self.depth != 0
-        with k.below(k.local_id, self.fetchers or 0, needed=self.fetchers is not None):
-            members = zip(self.emitters, self.places, self.staged, strict=True)
-            for emitter, (_, deep), staged in members:
-                at, emitter = first + deep, emitter.at(indices)
-                if ragged:
-                    staged.value = 0
-                with k.below(at, k.size(self.deep.extent), needed=ragged):
-                    if self.by_depth and self.lanes > 1:
-                        staged.value = emitter.vector(self.deep, at, self.lanes).value(self.element)
-                    else:
-                        staged.value = emitter.at({self.deep: at}).value(self.element)
-
-    def share(self) -> None:
-        k, (memory, pitch) = self.k, self.shared
-        with k.below(k.local_id, self.fetchers or 0, needed=self.fetchers is not None):
-            for (across, deep), staged in zip(self.places, self.staged, strict=True):
-                value = staged.value
-                parts = [lane(value, n) for n in range(value.lanes)] if self.by_depth else [value]
-                for line, part in enumerate(parts):
-                    memory.store((deep + line) * pitch + across, part)
-
-
-def lane(value: Value, number: int) -> Value:
-    return value if value.lanes == 1 else value.shuffle([number])
-
-
-def pipelined_loop(
-    k: WorkGroupBuilder,
-    panels: Sequence[Panel],
-    chunks: tuple[Int, Int],
-    locate: Callable[[Value], tuple[Mapping[Size, Int], Int]],
-    consume: Callable[[Value], None],
-) -> None:
-    """Bring a range of chunks through the panels. Each is loading while the last is consumed."""
-    first, end = chunks
-    with k.loop(first - 1, end) as chunk:
-        with k.when(chunk + 1 < end):
-            indices, start = locate(chunk + 1)
-            for panel in panels:
-                panel.fetch(indices, start)
-        with k.when(chunk >= first):
-            consume(chunk)
-        k.barrier()
-        for panel in panels:
-            panel.share()
-        k.barrier()
+    @value.setter
+    def value(self, new: Value | float) -> None:
+        self._memory.store(0, self.kernel.value(new, self.dtype).splat(self.lanes))
 
 
 class Accumulators:
     """One work-item's part of a tile: for each of its rows, a few vectors of columns."""
 
-    def __init__(
-        self, k: WorkGroupBuilder, tile: TileConfig, terms: Size, dtype: DType = F32
-    ) -> None:
+    def __init__(self, k: WorkGroupBuilder, tile: Tile, dtype: DType = F32) -> None:
         self.k, self.tile, self.dtype = k, tile, dtype
         self.down, self.along = tile.rows // tile.item_rows, tile.columns // tile.item_columns
-        self.y, self.x = unravel(k.local_id, (self.down, self.along))
+        slices = k.group_size // (self.down * self.along)
+        self.slice, self.y, self.x = unravel(k.local_id, (slices, self.down, self.along))
         self.height, self.lanes = min(LANES, tile.item_rows), min(LANES, tile.item_columns)
         self.vectors = tile.item_columns // self.lanes
         zero = k.value(0, dtype, self.lanes)
         self.rows = [[k.variable(zero) for _ in range(self.vectors)] for _ in range(tile.item_rows)]
-        self.totals = Totals(k, [partial for vectors in self.rows for partial in vectors], terms)
-        """`rows` holds the whole sums only once these are finished."""
+
+    @property
+    def sums(self) -> list[Variable]:
+        return [total for vectors in self.rows for total in vectors]
+
+    def totals(self, steps: Size, terms: int) -> Totals:
+        """For sums of so many steps, of `terms` each. `rows` is whole once they are finished."""
+        if self.tile.item_rows * self.tile.item_columns <= _MOST_DOUBLED:
+            return Totals(self.k, self.sums, steps, max(BLOCK // terms, 1))
+        block = max(2 * BLOCK // terms, 1)
+        return Totals(self.k, self.sums, steps, block, partial(_Parked, self.k))
 
     def row(self, number: Int) -> Int:
         """Where in the tile the work-item's n-th row lies."""
@@ -181,39 +79,74 @@ class Accumulators:
     def column(self, vector: Int) -> Int:
         return (vector * self.along + self.x) * self.lanes
 
-    def add(self, left: LocalMatrix, right: LocalMatrix) -> None:
-        k, depth = self.k, self.tile.depth
+    def add_step(self, lefts: Sequence[Value], rights: Sequence[Value], by: Multiplier) -> None:
+        """One step of the sum, from a factor for each row and one for each vector."""
+        columns = [by.right_parts(vector) for vector in rights]
+        for left, totals in zip(lefts, self.rows, strict=True):
+            parts = by.left_parts(left)
+            for total, column in zip(totals, columns, strict=True):
+                total.value = by.multiply_add(parts, column, total.value)
+
+    def add(self, left: LocalMatrix, right: LocalMatrix, depth: int, by: Multiplier) -> None:
         # Compilers reorder an unrolled sum of integers, until its terms no longer fit registers.
-        with k.unrolled(depth) if self.dtype == F32 else k.loop(0, depth) as step:
-            lefts, rights = left.after(step).memory, right.after(step).memory
+        with self.k.loop(0, depth) if by.unpacks else self.k.unrolled(depth) as step:
+            lefts, rights = (x.line(*unravel(step, (0, LANES))) for x in (left, right))
             vectors = [rights.load(self.column(n), self.lanes) for n in range(self.vectors)]
-            columns = [unpacked(vector, signed=True) for vector in vectors]
-            for first in range(0, self.tile.item_rows, self.height):
-                block = unpacked(lefts.load(self.row(first), self.height), signed=False)
-                for number in range(self.height):
-                    for total, column in zip(self.rows[first + number], columns, strict=True):
-                        value = total.value
-                        for a, b in zip(block, column, strict=True):
-                            value = lane(a, number).multiply_add(b, value)
-                        total.value = value
-        self.totals.count(depth)
+            firsts = range(0, self.tile.item_rows, self.height)
+            blocks = [lefts.load(self.row(first), self.height) for first in firsts]
+            self.add_step([lane(x, n) for x in blocks for n in range(self.height)], vectors, by)
 
     @contextmanager
     def results(
         self, emitter: Emitter, row: Index, column: Index, corner: tuple[Int, Int]
     ) -> Iterator[tuple[Emitter, Value]]:
         """A loop over the sums that lie inside the output, so that an epilogue is written once."""
-        k, width = self.k, self.tile.item_columns
+        k, width, lanes = self.k, self.tile.item_columns, self._lanes_in(column)
         sums = k.private(self.dtype, self.tile.item_rows * width)
-        for number, total in enumerate(total for vectors in self.rows for total in vectors):
+        for number, total in enumerate(self.sums):
             sums.store(number * self.lanes, total.value)
-        lanes = self.lanes if column.extent % self.lanes == 0 else 1
-        with k.unrolled(self.tile.item_rows) as own_row:
-            y = corner[0] + self.row(own_row)
-            with k.below(y, k.size(row.extent)), k.unrolled(width // lanes) as step:
-                vector, within = unravel(step, (0, self.lanes // lanes))
-                x = corner[1] + self.column(vector) + within
-                with k.below(x, k.size(column.extent)):
-                    at = emitter.at({row: y})
-                    at = at.vector(column, x, lanes) if lanes > 1 else at.at({column: x})
-                    yield at, sums.load(own_row * width + step * lanes, lanes)
+        with k.unrolled(self.tile.item_rows) as own_row, k.unrolled(width // lanes) as step:
+            vector, within = unravel(step, (0, self.lanes // lanes))
+            place = self.row(own_row), self.column(vector) + within
+            with self._inside(emitter, row, column, corner, place) as at:
+                yield at, sums.load(own_row * width + step * lanes, lanes)
+
+    @contextmanager
+    def results_of_slices(
+        self, emitter: Emitter, row: Index, column: Index, corner: tuple[Int, Int], room: Memory
+    ) -> Iterator[tuple[Emitter, Value]]:
+        """The same, where slices each have a part of the sums. They meet in `room`, in order."""
+        k, tile, lanes = self.k, self.tile, self._lanes_in(column)
+        size = tile.rows * tile.columns
+        for number, totals in enumerate(self.rows):
+            line = room.at(self.slice * size + self.row(number) * tile.columns)
+            for vector, total in enumerate(totals):
+                line.store(self.column(vector), total.value)
+        k.barrier()
+        with k.loop(k.local_id * lanes, size, k.group_size * lanes) as first:
+            whole = room.load(first, lanes)
+            for other in range(1, k.group_size // (self.down * self.along)):
+                whole += room.load(first + other * size, lanes)
+            y, step = unravel(first // lanes, (tile.rows, tile.columns // lanes))
+            with self._inside(emitter, row, column, corner, (y, step * lanes)) as at:
+                yield at, whole
+
+    def _lanes_in(self, column: Index) -> int:
+        return self.lanes if column.extent % self.lanes == 0 else 1
+
+    @contextmanager
+    def _inside(
+        self,
+        emitter: Emitter,
+        row: Index,
+        column: Index,
+        corner: tuple[Int, Int],
+        place: tuple[Int, Int],
+    ) -> Iterator[Emitter]:
+        k, y, x, lanes = self.k, corner[0] + place[0], corner[1] + place[1], self._lanes_in(column)
+        with (
+            k.below(y, k.size(row.extent), needed=row.extent % self.tile.rows != 0),
+            k.below(x, k.size(column.extent), needed=column.extent % self.tile.columns != 0),
+        ):
+            at = emitter.at({row: y})
+            yield at.vector(column, x, lanes) if lanes > 1 else at.at({column: x})

@@ -11,8 +11,8 @@ from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.symbolic import Index, Size, ceil_div
 from mortise.providers.opencl.kernels import group
 from mortise.providers.opencl.kernels.configs import TransposeConfig
-from mortise.providers.opencl.kernels.group import OpenCLKernel, WorkGroupBuilder
-from mortise.providers.opencl.kernels.tiles import Panel
+from mortise.providers.opencl.kernels.group import LANES, OpenCLKernel, WorkGroupBuilder
+from mortise.providers.opencl.kernels.panels import Operand, Panel
 
 _SHORTEST_SIDE = 16
 """A shorter axis would leave most of a square empty, and wastes little of a cache line anyway."""
@@ -52,7 +52,7 @@ class LocalTranspose(OpenCLKernel):
         nest, side, written = self.nest, self.config.side, self.nest.outer[-1]
         *others, down, along = k.group_position(self.grid)
         emitter = Emitter(k).at(dict(zip(self._others, others, strict=True)))
-        panel = Panel(k, nest.body, written, self.read, side, side)
+        panel = Panel(k, Operand(nest.body, written, self.read), (side, side))
         panel.move(emitter, along * side)
         panel.fetch({}, down * side)
         panel.share()
@@ -61,5 +61,5 @@ class LocalTranspose(OpenCLKernel):
             line, place = unravel(number, (side, side))
             y, x = down * side + line, along * side + place
             with k.below(y, k.size(self.read.extent)), k.below(x, k.size(written.extent)):
-                value = panel.shared.after(line).memory.load(place)
+                value = panel.shared.line(*unravel(line, (0, LANES))).load(place)
                 emitter.at({self.read: y, written: x}).store(nest.target, value)

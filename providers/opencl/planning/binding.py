@@ -11,6 +11,7 @@ from mortise.compiler.schedule.steps import StageIR
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, ceil_div, has_lookups
 from mortise.providers.opencl.driver.devices import DeviceInfo
+from mortise.providers.opencl.kernels.gemm import TiledGemm
 from mortise.providers.opencl.kernels.group import Dialect, OpenCLKernel
 
 
@@ -24,11 +25,16 @@ class OpenCLLaunch:
     looks_up: bool
     """Whether data decides where it reads."""
     starts: Mapping[Size, Size]
-    image_slots: frozenset[int] = frozenset()
+    image_slots: frozenset[int]
 
     def dialect(self, device: DeviceInfo, *, general: bool) -> Dialect:
         slots = self.fp16_slots, self.image_slots
         return Dialect(general, *slots, device.feature_names, not device.is_cpu)
+
+
+def main_launch(launches: Sequence[OpenCLLaunch]) -> OpenCLLaunch:
+    """The one of an op's launches that does its arithmetic. The others prepare or finish it."""
+    return next((x for x in launches if isinstance(x.kernel, TiledGemm)), launches[0])
 
 
 class DeviceLayout(Layout):
@@ -48,9 +54,12 @@ class DeviceLayout(Layout):
         self.place(tensor, order)
         self._wants_fp16 = False
 
+    def is_free(self, tensor: Tensor) -> bool:
+        """Whether the tensor may lie anywhere."""
+        return tensor not in self._views and tensor not in self._pieces
+
     def can_stack(self, tensors: Sequence[Tensor]) -> bool:
-        is_free = all(x not in self._views and x not in self._pieces for x in tensors)
-        return is_free and len({(x.shape, x.dtype) for x in tensors}) == 1
+        return all(map(self.is_free, tensors)) and len({(x.shape, x.dtype) for x in tensors}) == 1
 
     def stack(self, tensors: Sequence[Tensor], whole: Tensor) -> None:
         """Place the tensors one after another along the first axis of `whole`."""
@@ -86,7 +95,9 @@ class DeviceBinding(Binding):
         self.looks_up = False
         self._device_layout = layout
 
-    def launch(self, kernel: OpenCLKernel) -> OpenCLLaunch:
+    def launch(
+        self, kernel: OpenCLKernel, image_slots: frozenset[int] = frozenset()
+    ) -> OpenCLLaunch:
         buffers, narrow = list(self.buffers), self._device_layout.fp16_buffers
         slots = frozenset(n for n, buffer in enumerate(buffers) if buffer in narrow)
         return OpenCLLaunch(
@@ -97,6 +108,7 @@ class DeviceBinding(Binding):
             self.dtypes,
             self.looks_up,
             self.starts.values,
+            image_slots,
         )
 
     def read(self, buffer: Buffer, dtype: DType, offset: Size) -> Read:

@@ -4,14 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from mortise.compiler.dtypes import F32
-from mortise.compiler.ir.tensor import Tensor
-from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.dtypes import F32, I32
+from mortise.compiler.ir.scalar import Result, constant
+from mortise.compiler.ir.tensor import Form, Tensor, identity_of
+from mortise.compiler.schedule.layout import Binding, View
 from mortise.compiler.schedule.loops import LoopNest, loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
 from mortise.compiler.schedule.plan import LaunchPlan
 from mortise.compiler.schedule.steps import StageIR, Step
-from mortise.compiler.sizes.indexing import Shape
+from mortise.compiler.sizes.evaluation import estimate
+from mortise.compiler.sizes.indexing import Shape, dense_strides
 from mortise.compiler.sizes.symbolic import Size, product
 from mortise.providers.opencl.kernels.configs import Config, TeamConfig, TransposeConfig
 from mortise.providers.opencl.kernels.group import OpenCLKernel
@@ -19,6 +21,12 @@ from mortise.providers.opencl.kernels.loops import GridLoops, has_strided_rows, 
 from mortise.providers.opencl.kernels.transpose import LocalTranspose, transposed_axis
 from mortise.providers.opencl.planning.binding import DeviceBinding, DeviceLayout, OpenCLLaunch
 from mortise.providers.opencl.planning.weights import Uploads
+
+_SHORTEST_ATOMIC = 1 << 13
+"""One work-group is soon done with fewer terms."""
+_MOST_ATOMIC_RESULTS = 4
+_PAGE = 256
+"""One launch prepares this many integers for the atomic reductions that follow."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +48,8 @@ class OpenCLPlan(LaunchPlan):
         self.uploads = uploads
         self.layout = DeviceLayout(ir, pitches, uploads.stores_fp16)
         self.ops: list[TunableOp] = []
+        self._pages: dict[str, tuple[Tensor, int]] = {}
+        """For each kind of atomic reduction, its latest page, and how much of that is taken."""
 
     def launch(self, describe: Callable[[Binding], OpenCLKernel]) -> OpenCLLaunch:
         bind = DeviceBinding(self.layout)
@@ -58,6 +68,9 @@ class OpenCLPlan(LaunchPlan):
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         layout = self.layout
+        if _suits_atomics(step) and layout.is_free(step.output):
+            self._reduce_atomically(step)
+            return step.output
         sources = [x.tensor for x in step.loads if x.tensor.size == step.output.size]
         half = step.output.dtype == F32 and any(map(layout.is_fp16, sources))
         layout.store(step.output, layout.natural_order(step) if order is None else order, half=half)
@@ -65,6 +78,27 @@ class OpenCLPlan(LaunchPlan):
         for nest in split_reductions(loop_nest(step, bind), bind):
             self._add_nest(nest, bind, step.origins)
         return step.output
+
+    def _reduce_atomically(self, step: Step) -> None:
+        """Work-groups combine their results in memory that holds the identity beforehand."""
+        combine, count = step.reductions[0].combine, estimate(step.output.size)
+        page, used = self._pages.get(combine, (None, _PAGE))
+        if page is None or used + count > _PAGE:
+            page, used = Tensor((_PAGE,), I32, Form()), 0
+            self.compute(Step(page, constant(identity_of(combine, I32), I32)))
+        self._pages[combine] = page, used + count
+        buffer = self.layout.place(page).buffer
+        self.layout.lay(step.output, View(buffer, dense_strides(step.output.shape), used))
+        bind = DeviceBinding(self.layout)
+        nest = loop_nest(step, bind)
+
+        def launches(config: Config) -> list[OpenCLLaunch]:
+            teams = TeamConfig(config.group, config.group)
+            return [bind.launch(GridLoops(nest, teams, is_atomic=True))]
+
+        # Like a map, it has only the size of its groups to choose.
+        terms = product(index.extent for index in nest.outer + nest.inner)
+        self.add("map", launches, step.origins, outputs=terms, strided=0)
 
     def _add_nest(self, nest: LoopNest, bind: DeviceBinding, origins: Sequence[str]) -> None:
         launches = partial(nest_launches, nest, bind)
@@ -75,6 +109,16 @@ class OpenCLPlan(LaunchPlan):
         else:
             strided = int(transposed_axis(nest) is not None)
             self.add("map", launches, origins, outputs=rows, strided=strided)
+
+
+def _suits_atomics(step: Step) -> bool:
+    """Whether it is a long reduction to a few integers, which the order cannot change."""
+    is_bare = len(step.reductions) == 1 and isinstance(step.body, Result)
+    if not is_bare or step.output.dtype != I32 or not isinstance(step.output.size, int):
+        return False
+    is_long = estimate(product(index.extent for index in step.inner)) >= _SHORTEST_ATOMIC
+    is_known = step.reductions[0].combine in ("add", "maximum", "minimum")
+    return is_known and is_long and step.output.size <= _MOST_ATOMIC_RESULTS
 
 
 def nest_launches(nest: LoopNest, bind: DeviceBinding, config: Config) -> list[OpenCLLaunch]:

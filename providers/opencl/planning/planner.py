@@ -30,7 +30,7 @@ _LONGEST_DEPTHWISE_WINDOW = 16
 
 
 def plan_operations(graph: StageGraph, uploads: Uploads, *, optimise: bool) -> list[TunableOp]:
-    ir = run_passes(graph.outputs, PassOptions(optimise), graph.dump)
+    ir = run_passes(graph.outputs, PassOptions(optimise, spare_launches=optimise), graph.dump)
     plan = OpenCLPlan(ir, uploads, graph.output_parent_shapes)
     size = min(_ROUTINE_GROUP, 1 << uploads.context.info.largest_group.bit_length() - 1)
 
@@ -67,6 +67,8 @@ def plan_operations(graph: StageGraph, uploads: Uploads, *, optimise: bool) -> l
 def _plan_convolution(plan: OpenCLPlan, conv: ConvProblem) -> None:
     if not is_cheap(conv.left) or not (conv.has_few_channels or conv.reads_nhwc(plan.layout)):
         conv = replace(conv, left=plan.stored(conv.left, conv.axis_order))
+    if not is_cheap(padding := conv.step.operands[-1]) and conv.dtype != F32:
+        conv = replace(conv, padding=plan.stored(padding).body)
     if conv.dtype != F32 or not conv.is_depthwise(_LONGEST_DEPTHWISE_WINDOW):
         plan_gemm(plan, conv)
         return

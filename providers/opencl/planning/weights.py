@@ -18,6 +18,7 @@ class Uploads:
     def __init__(self, context: OpenCLContext, allocator: Allocator | None, precision: str) -> None:
         self.context, self.allocator, self.precision = context, allocator, precision
         self.stores_fp16 = precision != "fp32"
+        self.multiplies_fp16 = precision == "fp16-arithmetic"
 
     def of(self, weight: Weight, key: Hashable, values: Callable[[], Array]) -> Block:
         """`values` is the weight in the form that `key` names."""

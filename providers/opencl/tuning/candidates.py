@@ -4,8 +4,11 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 
 from mortise.providers.opencl.driver.devices import DeviceInfo
+from mortise.providers.opencl.driver.features import IMAGES
 from mortise.providers.opencl.kernels.configs import (
     Config,
+    ImageConfig,
+    RegisterConfig,
     StripConfig,
     TeamConfig,
     TileConfig,
@@ -21,12 +24,15 @@ _TEAMS = {
 }
 _PIXELS = {"rapid": (1, 4), "normal": (1, 2, 4), "exhaustive": (1, 2, 4, 8)}
 _SIDES = {"rapid": [(32, 4), (64, 4), (128, 8)]}
-_SIDES["normal"] = sorted([*_SIDES["rapid"], (1, 1), (16, 2), (64, 8)])
+_SIDES["normal"] = sorted([*_SIDES["rapid"], (1, 1), (16, 2), (32, 8), (64, 8)])
 _SIDES["exhaustive"] = sorted([*_SIDES["normal"], (16, 1), (32, 2), (128, 4)])
 """A tile's side, and a work-item's part of it."""
+_ITEMS = {"rapid": [(4, 4)], "normal": [(2, 4), (4, 4), (4, 8)]}
+_ITEMS["exhaustive"] = [*_ITEMS["normal"], (1, 4), (1, 8), (2, 8), (8, 4)]
 _DEPTHS = {"rapid": (16,), "normal": (16,), "exhaustive": (8, 16, 32)}
 _SPLITS = {"rapid": (1, 4), "normal": (1, 4, 16), "exhaustive": (1, 2, 4, 8, 16)}
 
+_SLICES = {"rapid": (1, 4), "normal": (1, 4, 8), "exhaustive": (1, 2, 4, 8)}
 _MOST_HELD = 32
 _FEW_ROWS = 8
 """Beyond this many, a product cannot do without tiles."""
@@ -55,16 +61,24 @@ def _all(
     elif operation == "reduction":
         yield from _teams(mode, problem)
     elif operation == "attention":
-        yield from _tiles(mode, problem["rows"], problem["length"], 1)
+        yield from _tiles(mode, problem["rows"], problem["length"])
     else:
         if min(problem["rows"], problem["columns"]) <= _FEW_ROWS:
             yield from _teams(mode, problem)
-        for splits in _SPLITS[mode]:
-            for tile in _tiles(mode, problem["rows"], problem["columns"], splits):
+        yield from _without_local_memory(mode, device)
+        for splits, slices in product(_SPLITS[mode], _SLICES[mode]):
+            for tile in _tiles(mode, problem["rows"], problem["columns"], splits, slices):
                 enough = _TILES_PER_UNIT * device.compute_units * tile.rows * tile.columns
-                long = problem["length"] >= splits * _SHORTEST_SPLIT
-                if splits == 1 or (long and problem["outputs"] < enough):
+                long = problem["length"] >= splits * slices * _SHORTEST_SPLIT
+                if splits * slices == 1 or (long and problem["outputs"] < enough):
                     yield tile
+
+
+def _without_local_memory(mode: str, device: DeviceInfo) -> Iterator[RegisterConfig]:
+    kinds = [RegisterConfig, *[ImageConfig] * (IMAGES in device.feature_names)]
+    for kind, (rows, columns) in product(kinds, _ITEMS[mode]):
+        for group in _GROUPS[mode][:2]:
+            yield kind(rows * group // 8, columns * 8, rows, columns)
 
 
 def _teams(mode: str, problem: Mapping[str, int]) -> Iterator[TeamConfig]:
@@ -76,11 +90,13 @@ def _teams(mode: str, problem: Mapping[str, int]) -> Iterator[TeamConfig]:
         yield TeamConfig(group, team, held if holding and held <= _MOST_HELD else 1)
 
 
-def _tiles(mode: str, rows: int, columns: int, splits: int) -> Iterator[TileConfig]:
+def _tiles(
+    mode: str, rows: int, columns: int, splits: int = 1, slices: int = 1
+) -> Iterator[TileConfig]:
     """Those that the problem fills at least half way, and whose groups are of a sensible size."""
     groups = _GROUPS[mode]
     for down, along, depth in product(_SIDES[mode], _SIDES[mode], _DEPTHS[mode]):
-        tile = TileConfig(down[0], along[0], depth, down[1], along[1], splits)
+        tile = TileConfig(down[0], along[0], depth, down[1], along[1], splits, slices)
         filled = tile.rows <= max(2 * rows, 32) and tile.columns <= max(2 * columns, 32)
         square = mode != "rapid" or down == along
         single = tile.columns == 1 or (tile.rows == 1 and rows > _FEW_ROWS)

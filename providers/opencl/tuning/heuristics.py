@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from mortise.providers.opencl.driver.devices import DeviceInfo
 from mortise.providers.opencl.kernels.configs import (
+    ImageConfig,
+    RegisterConfig,
     StripConfig,
     TeamConfig,
     TileConfig,
@@ -15,16 +17,26 @@ from mortise.providers.opencl.kernels.configs import (
 )
 from mortise.providers.opencl.tuning.rules import Range, Rule
 
-LARGE = TileConfig(128, 128, 16, 8, 8)
+LARGE = TileConfig(128, 128, 8, 8, 8, stages=2)
 """64 sums for each 16 values read from local memory: this is what nears a large GPU's peak."""
-MEDIUM = TileConfig(64, 64, 16, 4, 4)
-NARROW = TileConfig(128, 32, 16, 4, 4)
-FLAT = TileConfig(16, 64, 16, 2, 4)
+MEDIUM = TileConfig(64, 64, 16, 8, 4, stages=2)
+NARROW = TileConfig(128, 32, 16, 8, 4)
+SLICED = TileConfig(32, 64, 16, 8, 4, slices=4)
+DEEP = TileConfig(32, 32, 16, 8, 4, slices=8)
+"""With few outputs, a work-item keeps its 32 sums, and takes only a part of their terms."""
+LIGHT = TileConfig(64, 64, 16, 4, 4)
+"""On Intel's GPUs, 32 sums and their totals would spill."""
 SMALL = TileConfig(32, 32, 8, 4, 4)
+MALI = RegisterConfig(32, 32, 4, 4)
+ADRENO = ImageConfig(64, 32, 4, 4)
+LONG_ATTENTION = TileConfig(64, 64, 32, 8, 4)
+ATTENTION = TileConfig(32, 64, 32, 4, 4)
 
 _MANY_REGISTERS = ("nvidia", "advanced micro devices", "amd")
 """These give a work-item over a hundred. Elsewhere 64 sums would spill."""
 _MOBILE = ("arm", "qualcomm", "imagination", "broadcom")
+_INTEL_UNITS = 4
+"""Intel counts execution units, of which this many hold the work of one compute unit elsewhere."""
 
 
 def _up_to(most: int) -> Range:
@@ -44,21 +56,23 @@ def default_rules(device: DeviceInfo) -> list[Rule]:
     vendor = device.vendor.lower()
     is_mobile = vendor.startswith(_MOBILE)
     group = 64 if is_mobile else 256
-    tile = SMALL if is_mobile else MEDIUM
+    units = device.compute_units
+    if vendor.startswith(_MANY_REGISTERS):
+        tiles = _for_many_registers(units, ATTENTION.depth if vendor.startswith("nvidia") else 16)
+    elif is_mobile:
+        tile = ADRENO if vendor.startswith("qualcomm") else MALI
+        tiles = [Rule("product", tile), Rule("product", MALI), Rule("attention", SMALL)]
+    else:
+        tiles = _for_few_registers(units // _INTEL_UNITS if vendor.startswith("intel") else units)
     return [
         Rule("map", TransposeConfig(group, 32 if group > 64 else 16), {"strided": _YES}),
         Rule("map", TeamConfig(group)),
-        *_reductions(group, device.compute_units),
-        *_products(group, tile, device.compute_units, large=vendor.startswith(_MANY_REGISTERS)),
-        Rule(
-            "depthwise",
-            StripConfig(group, 4),
-            {"outputs": _from(16 * group * device.compute_units)},
-        ),
+        *_reductions(group, units),
+        *_thin_products(group, units),
+        Rule("depthwise", StripConfig(group, 4), {"outputs": _from(16 * group * units)}),
         Rule("depthwise", StripConfig(group, 1)),
         Rule("attention", TileConfig(1, 64, 16, 1, 1), {"rows": _up_to(2)}),
-        Rule("attention", tile, {"rows": _from(256)}),
-        Rule("attention", TileConfig(32, 64, 16, 2, 4) if group > 64 else SMALL),
+        *tiles,
         *_LAST_RESORTS,
     ]
 
@@ -79,13 +93,9 @@ def _reductions(group: int, units: int) -> list[Rule]:
     ]
 
 
-def _products(group: int, tile: TileConfig, units: int, *, large: bool) -> list[Rule]:
-    """A tile is chosen once there is one for each compute unit; short of that, sums are split."""
-    full = tile.rows * tile.columns * units
+def _thin_products(group: int, units: int) -> list[Rule]:
     lines = {"rows": _up_to(2), "strided": _YES}
     few = {"outputs": _up_to(16 * units), "length": _from(256)}
-    long = {"length": _from(512)}
-    wide = {"rows": _from(96), "columns": _from(96), "outputs": _from(128 * 128 * units)}
     return [
         Rule("product", TeamConfig(group), {"length": _up_to(4)}),
         Rule("product", TeamConfig(group), {"columns": _up_to(3), "length": _up_to(64)}),
@@ -93,16 +103,44 @@ def _products(group: int, tile: TileConfig, units: int, *, large: bool) -> list[
         Rule("product", TeamConfig(group, group // 4), {**lines, **few}),
         Rule("product", TeamConfig(group, group // 8), lines),
         Rule("product", TeamConfig(group, 32), {"rows": _up_to(2), "strided": _NO}),
-        *[Rule("product", LARGE, wide)] * large,
-        *[Rule("product", NARROW, {"columns": _up_to(32), "outputs": _from(full)})] * large,
-        Rule("product", tile, {"rows": _from(33), "outputs": _from(full)}),
+    ]
+
+
+def _fills(tile: TileConfig, count: float) -> dict[str, Range]:
+    """There are so many tiles' worth of outputs."""
+    return {"outputs": _from(int(count * tile.rows * tile.columns))}
+
+
+def _for_many_registers(units: int, depth: int) -> list[Rule]:
+    """The largest tile that keeps most units busy. Only the longest of few sums are split.
+
+    `depth` is attention's.
+    """
+    return [
+        Rule("product", LARGE, {"rows": _from(96), "columns": _from(96), **_fills(LARGE, units)}),
+        Rule("product", NARROW, {"columns": _up_to(32), **_fills(NARROW, units)}),
+        Rule("product", MEDIUM, {"rows": _from(33), **_fills(MEDIUM, 2 * units)}),
         Rule(
-            "product",
-            replace(tile, splits=4),
-            {"rows": _from(33), **long, "outputs": _from(full // 4)},
+            "product", MEDIUM, {"rows": _from(33), "length": _up_to(192), **_fills(MEDIUM, units)}
         ),
-        Rule("product", replace(FLAT, splits=8), {**long, "outputs": _up_to(full // 4)}),
-        Rule("product", FLAT),
+        Rule("product", SLICED, {"columns": _from(33), **_fills(SLICED, units / 2)}),
+        Rule("product", DEEP, _fills(DEEP, units / 3)),
+        Rule("product", replace(DEEP, splits=4), {"length": _from(2048)}),
+        Rule("product", DEEP),
+        Rule("attention", replace(LONG_ATTENTION, depth=depth), {"rows": _from(512)}),
+        Rule("attention", replace(ATTENTION, depth=depth)),
+        *_for_few_registers(units),
+    ]
+
+
+def _for_few_registers(units: int) -> list[Rule]:
+    sliced = TileConfig(32, 32, 16, 4, 4, slices=4)
+    return [
+        Rule("product", LIGHT, {"rows": _from(33), **_fills(LIGHT, units)}),
+        Rule("product", sliced, _fills(sliced, units / 3)),
+        Rule("product", replace(sliced, splits=4), {"length": _from(1024)}),
+        Rule("product", sliced),
+        Rule("attention", TileConfig(32, 32, 16, 2, 4)),
     ]
 
 

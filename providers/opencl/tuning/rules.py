@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from mortise.compiler.sizes.symbolic import Size, floor_of
 from mortise.providers.opencl.driver.devices import DeviceInfo
+from mortise.providers.opencl.driver.features import SUB_GROUPS
 from mortise.providers.opencl.kernels import attention
 from mortise.providers.opencl.kernels.configs import (
     Config,
+    ImageConfig,
+    RegisterConfig,
     StripConfig,
     TeamConfig,
     TileConfig,
@@ -28,7 +31,8 @@ OPERATIONS = {
     "map": Operation(("outputs", "strided"), (TeamConfig, TransposeConfig)),
     "reduction": Operation(("outputs", "length", "strided", "passes"), (TeamConfig,)),
     "product": Operation(
-        ("rows", "columns", "length", "outputs", "strided"), (TileConfig, TeamConfig)
+        ("rows", "columns", "length", "outputs", "strided"),
+        (TileConfig, TeamConfig, RegisterConfig, ImageConfig),
     ),
     "depthwise": Operation(("outputs", "width", "length"), (StripConfig,)),
     "attention": Operation(("heads", "rows", "length", "columns"), (TileConfig,)),
@@ -51,7 +55,9 @@ class Rule:
 def fits(operation: str, config: Config, device: DeviceInfo) -> bool:
     nbytes = config.local_bytes
     if operation == "attention" and isinstance(config, TileConfig):
-        nbytes = attention.local_bytes(config)
+        if config.slices > 1:
+            return False
+        nbytes = attention.local_bytes(config, has_shuffles=SUB_GROUPS in device.feature_names)
     return config.group <= device.largest_group and nbytes <= device.local_bytes
 
 

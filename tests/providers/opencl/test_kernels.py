@@ -1,18 +1,43 @@
 """The variants that GPUs get, whatever the device. These also run under Oclgrind."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mortise
+from mortise.providers.opencl.driver.context import open_device
+from mortise.providers.opencl.driver.features import HALF_ARITHMETIC
 from mortise.providers.opencl.kernels.configs import (
     StripConfig,
     TeamConfig,
     TileConfig,
     TransposeConfig,
 )
-from mortise.providers.opencl.tuning.heuristics import FLAT, LARGE, MEDIUM, NARROW, SMALL
-from tests.harness import OPENCL, Case, node_case, oracle, run_each, seeded, text_model
+from mortise.providers.opencl.tuning.heuristics import (
+    ADRENO,
+    ATTENTION,
+    DEEP,
+    LARGE,
+    LIGHT,
+    LONG_ATTENTION,
+    MALI,
+    MEDIUM,
+    NARROW,
+    SLICED,
+    SMALL,
+)
+from tests.harness import (
+    OPENCL,
+    Case,
+    node_case,
+    open_session,
+    oracle,
+    run_each,
+    seeded,
+    text_model,
+)
 
 
 def agree(request, model, *runs, kernels, tolerance=1e-4):
@@ -26,25 +51,31 @@ def agree(request, model, *runs, kernels, tolerance=1e-4):
 
 
 def name_of(config):
-    return "-".join(map(str, vars(config).values()))
+    return "-".join(map(str, [config.kernel, *vars(config).values()]))
 
 
-@pytest.mark.parametrize("tile", [LARGE, NARROW, FLAT, TileConfig(32, 32, 8, 4, 4, 4)], ids=name_of)
+def kernels_of(config):
+    if isinstance(config, TileConfig):
+        return "TiledGemm" + " GridLoops" * (config.splits > 1)
+    return "GridLoops" if isinstance(config, TeamConfig) else "RegisterGemm"
+
+
+@pytest.mark.parametrize(
+    "tile", [LARGE, NARROW, SLICED, TileConfig(32, 32, 8, 4, 4, 4, 2), MALI, ADRENO], ids=name_of
+)
 def test_a_tile_with_vector_loads_a_prologue_and_an_epilogue(forced, tile):
     model = text_model(
-        "(float[n, 36] x) => (y) { r = Relu(x)  p = MatMul(r, w)  s = Add(p, b)  y = Tanh(s) }",
-        w=seeded(36, 132) / 6,
+        "(float[n, 268] x) => (y) { r = Relu(x)  p = MatMul(r, w)  s = Add(p, b)  y = Tanh(s) }",
+        w=seeded(268, 132) / 16,
         b=seeded(132),
     )
-    runs = [{"x": seeded(rows, 36)} for rows in (1, tile.rows + 1)]
-    agree(
-        forced(product=tile), model, *runs, kernels="TiledGemm" + " GridLoops" * (tile.splits > 1)
-    )
+    runs = [{"x": seeded(rows, 268)} for rows in (1, tile.rows + 1)]
+    agree(forced(product=tile), model, *runs, kernels=kernels_of(tile))
 
 
 @pytest.mark.parametrize(
     "config",
-    [MEDIUM, TileConfig(16, 16, 4, 1, 2, 8), TeamConfig(64, 8), TeamConfig(64)],
+    [LIGHT, DEEP, TileConfig(16, 16, 4, 1, 2, 8), MALI, TeamConfig(64, 8), TeamConfig(64)],
     ids=name_of,
 )
 @pytest.mark.parametrize("transposed", [0, 1])
@@ -55,11 +86,7 @@ def test_a_product_of_any_sizes(forced, config, transposed):
         return node_case("Gemm", *operands, transA=transposed, transB=transposed)
 
     cases = [case(*sizes) for sizes in ((2, 2, 2), (1, 1, 1), (5, 37, 67), (65, 17, 3))]
-    kernels = (
-        "GridLoops"
-        if isinstance(config, TeamConfig)
-        else "TiledGemm" + " GridLoops" * (config.splits > 1)
-    )
+    kernels = kernels_of(config)
     agree(forced(product=config), cases[0].model, *(c.feeds for c in cases), kernels=kernels)
 
 
@@ -77,25 +104,31 @@ def test_an_infinity_in_one_row_reaches_no_other(forced):
     agree(forced(product=SMALL), case.model, case.feeds, kernels="TiledGemm")
 
 
-@pytest.mark.parametrize("strip", [StripConfig(64, 1), StripConfig(64, 4)], ids=name_of)
-def test_convolutions_of_every_kind(forced, strip):
+@pytest.mark.parametrize(
+    ("product", "strip"),
+    [
+        (TileConfig(16, 16, 8, 2, 2, slices=4), StripConfig(64, 1)),
+        (MEDIUM, StripConfig(64, 4)),
+        (ADRENO, StripConfig(64, 4)),
+    ],
+    ids=name_of,
+)
+def test_convolutions_of_every_kind(forced, product, strip):
     model = text_model(
         """(float[n, 3, h, w] x) => (y) {
             a = Conv<strides=[2, 1], pads=[1, 2, 1, 0]>(x, few, bias)  r = Relu(a)
             b = Conv<group=12, strides=[1, 2], dilations=[1, 2], pads=[1, 2, 1, 2]>(r, each)
             c = Conv<dilations=[2, 1], pads=[2, 1, 2, 1]>(b, dense)
-            y = Conv<group=2>(c, fp16_slots) }""",
+            y = Conv<group=2>(c, grouped) }""",
         few=seeded(12, 3, 3, 3) / 5,
         bias=seeded(12),
         each=seeded(12, 1, 3, 3) / 3,
         dense=seeded(20, 12, 3, 3) / 10,
-        fp16_slots=seeded(6, 10, 1, 1) / 3,
+        grouped=seeded(6, 10, 1, 1) / 3,
     )
     runs = [{"x": seeded(*shape)} for shape in ((2, 3, 5, 9), (1, 3, 3, 3))]
-    request = forced(
-        product=SMALL if strip.pixels > 1 else TileConfig(16, 16, 8, 2, 2), depthwise=strip
-    )
-    agree(request, model, *runs, kernels="TiledGemm StripDepthwiseConv")
+    request = forced(product=product, depthwise=strip)
+    agree(request, model, *runs, kernels=f"{kernels_of(product)} StripDepthwiseConv")
 
 
 @pytest.mark.parametrize(
@@ -137,7 +170,7 @@ def test_a_norm_holds_its_row_in_vectors(forced):
     )
 
 
-ATTENTION = text_model(
+MASKED_ATTENTION = text_model(
     """(float[1, 2, n, 20] q, float[1, 2, m, 20] k, float[1, 2, m, 24] v, float[n, m] mask) => (y) {
         t = Transpose<perm=[0, 1, 3, 2]>(k)  p = MatMul(q, t)  s = Mul(p, scale)
         masked = Add(s, mask)  weights = Softmax(masked)  y = MatMul(weights, v) }""",
@@ -146,7 +179,14 @@ ATTENTION = text_model(
 
 
 @pytest.mark.parametrize(
-    "tile", [MEDIUM, TileConfig(1, 64, 16, 1, 1), TileConfig(8, 8, 16, 2, 2)], ids=name_of
+    "tile",
+    [
+        ATTENTION,
+        replace(LONG_ATTENTION, depth=16),
+        TileConfig(1, 64, 16, 1, 1),
+        TileConfig(8, 8, 2, 2, 2),
+    ],
+    ids=name_of,
 )
 def test_attention_over_several_tiles_of_keys(forced, tile):
     def feeds(queries, keys):
@@ -156,7 +196,39 @@ def test_attention_over_several_tiles_of_keys(forced, tile):
         return {name: seeded(1, 2, *shape) for name, shape in sources.items()} | {"mask": mask}
 
     runs = feeds(tile.rows + 2, tile.columns + 3), feeds(3, 2)
-    agree(forced(attention=tile), ATTENTION, *runs, kernels="FlashAttention")
+    agree(forced(attention=tile), MASKED_ATTENTION, *runs, kernels="FlashAttention")
+
+
+@pytest.mark.parametrize("features", [64, "f"])
+def test_causal_attention_keeps_its_queries_if_their_size_is_known(forced, features):
+    model = text_model(
+        f"""(float[1, 1, n, {features}] q, float[1, 1, n, {features}] k, float[1, 1, n, 64] v)
+            => (y) {{ y = Attention<is_causal=1, scale=0.125>(q, k, v) }}""",
+        opset=23,
+    )
+    feeds = {name: seeded(1, 1, 67, 64, seed=seed) for seed, name in enumerate("qkv")}
+    agree(forced(attention=ATTENTION), model, feeds, kernels="FlashAttention")
+
+
+def test_a_long_reduction_of_integers_is_one_launch_after_one_that_clears_memory():
+    model = text_model(
+        """(int32[n, 300] x, int32[3] z) => (y, w) {
+            rows = ReduceMax(x, last)  top = ReduceMax(rows)  least = ReduceMin(x)
+            total = ReduceSum(x)  a = Sub(z, top)  b = Mul(a, least)  y = Add(b, total)
+            c = Add(z, top)  d = Mul(c, total)  w = Sub(d, least) }""",
+        last=[1],
+    )
+    z = np.int32([1, 2, 3])
+    runs = [
+        {"x": (seeded(rows, 300) * 99 + shift).astype("i"), "z": z}
+        for rows, shift in ((17, 0), (2, -999))
+    ]
+    for (y, _), feeds in zip(run_each(OPENCL, model, *runs), runs, strict=True):
+        x = feeds["x"]
+        assert_array_equal(y, [(z - x.max()) * x.min() + x.sum()])
+    with mortise.record(kernels=True) as recording:
+        open_session(OPENCL, model).run(None, runs[0])
+    assert len(recording.events) == 3 * 2 + 2
 
 
 def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
@@ -169,9 +241,20 @@ def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
     x = np.ones((3, 4100), np.float32) * np.float32([[1], [1 + 2**-13], [1e3]])
     request = forced(product=TileConfig(4, 8, 64, 1, 4), options={"precision": "fp16"})
     y, z = run_each(request, model, {"x": x})[0]
-    # The weight rounds to 1; a sum of fp16_slots would stall at 2048; and the largest stays finite.
+    # The weight rounds to 1; a sum of halves would stall at 2048; and the largest stays finite.
     assert_array_equal(y[:, 0], [4100, 4100, 65504])
     assert_array_equal(z, 1 / 8)
+
+
+@pytest.mark.parametrize("product", [SLICED, ADRENO], ids=name_of)
+def test_half_arithmetic_rounds_the_factors_and_carries_sums_into_32_bits(forced, product):
+    model = text_model("(float[n, 4100] x) => (y) { y = MatMul(x, w) }", w=np.ones((4100, 8), "f"))
+    request = forced(product=product, options={"precision": "fp16-arithmetic"})
+    (y,) = run_each(request, model, {"x": np.full((3, 4100), 1 + 2**-12, "f")})[0]
+    if HALF_ARITHMETIC in open_device(None).info.feature_names:
+        assert_array_equal(y, 4100)  # One sum of halves would stall at 2048.
+    else:
+        assert_allclose(y, 4101, 1e-5)
 
 
 def test_an_index_out_of_range_names_the_first_node_that_has_one():

@@ -4,12 +4,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import mortise
+from mortise.providers.opencl.driver.context import open_device
+from mortise.providers.opencl.driver.features import INTEGER_DOT
 from mortise.providers.opencl.kernels.configs import TeamConfig, TileConfig
-from tests.harness import Case, open_session, oracle, run_each, seeded, text_model
+from mortise.providers.opencl.tuning.heuristics import MALI, MEDIUM
+from tests.harness import OPENCL, Case, open_session, oracle, run_each, seeded, text_model
 from tests.harness.places import SHARED
 
 VARIANTS = pytest.mark.parametrize(
-    "config", [TileConfig(16, 16, 4, 2, 4, 2), TeamConfig(64, 8)], ids=lambda config: config.kernel
+    "config",
+    [TileConfig(16, 16, 4, 2, 4, 2, 2), MALI, TeamConfig(64, 8)],
+    ids=lambda config: config.kernel,
 )
 
 
@@ -48,7 +54,7 @@ def test_a_byte_convolution_pads_with_the_zero_point(forced, config):
         assert_array_equal(ours, theirs)
 
 
-def blocked(bits, length, columns):
+def blocked(bits, length, columns, accuracy=0):
     """A model, and the weights that its codes stand for."""
     blocks = -(-length // 32)
     packed, scales = codes(columns, blocks, 4 * bits), seeded(columns, blocks)
@@ -56,7 +62,8 @@ def blocked(bits, length, columns):
     weights = (fields.reshape(columns, blocks, 32) - 2.0 ** (bits - 1)) * scales[..., None]
     model = text_model(
         f"""(float[n, {length}] x) => (y) {{ y = com.microsoft.MatMulNBits
-            <K={length}, N={columns}, bits={bits}, block_size=32>(x, packed, scales) }}""",
+            <K={length}, N={columns}, bits={bits}, block_size=32, accuracy_level={accuracy}>
+            (x, packed, scales) }}""",
         packed=packed,
         scales=scales,
     )
@@ -71,6 +78,36 @@ def test_blocks_are_decoded_by_the_kernel(forced, config, bits, length):
     assert_allclose(
         run_each(forced(product=config), model, {"x": x})[0][0], x @ weights, 1e-4, 2e-3
     )
+
+
+@pytest.mark.parametrize("columns", [44, 45])
+def test_integer_dot_products_round_the_left_side_where_the_model_allows_it(forced, columns):
+    model, weights = blocked(4, 160, columns, accuracy=4)
+    x = seeded(5, 160)
+    x[1, :32], x[2, 40] = 0, np.nan
+    (y,) = run_each(forced(product=MEDIUM), model, {"x": x})[0]
+    if INTEGER_DOT in open_device(None).info.feature_names:
+        blocks = x.reshape(5, -1, 32)
+        steps = abs(blocks).max(-1, keepdims=True).clip(1e-30) / 127
+        x = ((blocks / steps).round() * steps).reshape(x.shape)
+    assert_allclose(y, x @ weights, 1e-4, 2e-3)
+
+
+def test_dynamic_quantisation_takes_two_launches_and_its_products_one():
+    model = text_model(
+        """(float[n, 40] x) => (y) {
+            q, scale, zero = DynamicQuantizeLinear(x)
+            a = MatMulInteger(q, first, zero)  b = MatMulInteger(q, second, zero)
+            left = Transpose(a)  right = Transpose(b)  y = Sub(left, right) }""",
+        first=codes(40, 20, dtype=np.int8) // 2,
+        second=codes(40, 20, dtype=np.int8)[::-1] // 2,
+    )
+    runs = [{"x": seeded(rows, 40) + shift} for rows, shift in ((111, 0), (3, 9), (4, -9))]
+    for feeds, (y,) in zip(runs, run_each(OPENCL, model, *runs), strict=True):
+        assert_array_equal(y, oracle(Case(model, feeds))[0])
+    with mortise.record(kernels=True) as recording:
+        open_session(OPENCL, model).run(None, runs[0])
+    assert len(recording.events) == 5  # One more clears the range, and one subtracts.
 
 
 def test_blocks_are_never_expanded_in_memory():
