@@ -202,7 +202,8 @@ def checks_for(
     info: DeviceInfo, rules: Sequence[Rule], failed: Mapping[str, str | None]
 ) -> list[Check]:
     """For each variant that some size would lead to."""
-    checks, is_covered, last_products = [], set(), {}
+    checks, is_covered = [], set()
+    products: dict[str, list[Config]] = {}
     for rule in rules:
         operation, config = rule.operation, rule.use
         is_usable = rule is _ROUTINES or fits(operation, config, info)
@@ -210,10 +211,13 @@ def checks_for(
             continue
         checks.append(Check(operation, config, operation))
         if operation == "product" and rule.when is not _ONLY_TUNED:
-            last_products[config.kernel] = config
+            products.setdefault(config.kernel, []).append(config)
         if not rule.when and not config.limits:
             is_covered.add(operation)
-    for config in last_products.values():
+    for configs in products.values():
+        config = configs[-1]
+        # Only the tiles of large products, which come first, multiply int4 weights as bytes.
+        checks.append(Check("product", configs[0], "int4 product"))
         checks += [Check("product", config, probe) for probe in _OTHER_PRODUCTS]
         if HALF_ARITHMETIC in info.feature_names:
             checks.append(Check("product", config, "product", "fp16-arithmetic"))

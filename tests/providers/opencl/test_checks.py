@@ -178,6 +178,8 @@ def test_the_probes_reach_each_variant_and_feature(monkeypatch, vendor):
         with pytest.raises(StopIteration):
             running.failures(context, [check for check in checks if check.precision == precision])
     assert chosen >= {check[:2] for check in checks}
+    markers = [x.marker for x in features] + ["dot_signed_bytes("] * (vendor == "NVIDIA")
+    assert [marker for marker in markers if marker not in "".join(sources)] == []
 
 
 @pytest.fixture
