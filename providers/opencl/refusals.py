@@ -12,7 +12,7 @@ from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.tuning.rules import Rule, possible_rules
 
 _MOST_REFUSALS = 16
-"""Each one compiles a stage again. A session that meets more gives the device up."""
+"""Each refusal compiles a stage again. A session that meets more gives the device up."""
 
 
 class Choice(NamedTuple):

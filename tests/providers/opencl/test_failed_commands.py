@@ -102,6 +102,8 @@ def test_the_tuner_records_no_time_for_a_failed_launch(context, tmp_path):
 
 
 def test_the_next_provider_answers_after_the_driver_fails_the_queue(context, monkeypatch):
+    if context.info.driver.startswith("Intel"):
+        pytest.skip("this driver runs the commands after a failed one, and they succeed")
     session = open_session([(OPENCL, {"device": context}), SIMD], MODEL, fallback=True)
     session.run(None, OLD)
     gate, finish = cl.UserEvent(context.cl_context), cl.CommandQueue.finish

@@ -17,8 +17,13 @@ NEGATE = text_model("(float[n, 64] x) => (y) { y = Neg(x) }")
 X = seeded(70, 64)
 
 
+_contexts = []
+"""On Intel's CPU runtime, a queue does not keep its context valid."""
+
+
 def new_queue():
-    return cl.CommandQueue(cl.Context([SHARED.device.queue.device]))
+    _contexts.append(cl.Context([SHARED.device.queue.device]))
+    return cl.CommandQueue(_contexts[-1])
 
 
 @pytest.fixture(scope="module")
