@@ -7,7 +7,8 @@ HAS_OPENCL := $(BIN)/python -c 'from mortise.providers import registry as r; exi
 SOURCE := adapters cli compiler ops providers runtime system
 
 .PHONY: demo test test-models test-conformance test-install test-oclgrind test-browser \
-	test-packages test-soak test-takeover test-sweep test-arm test-wine lint install models benchmark conformance
+	test-packages test-soak test-takeover test-sweep test-arm test-wine test-intel test-gpu-compilers \
+	gpu-tools lint install models benchmark conformance
 
 demo: $(VENV)/.base
 	$(BIN)/python -m models.demo
@@ -31,6 +32,17 @@ test-install: $(VENV)/.dev
 
 test-oclgrind: $(VENV)/.dev
 	$(PYTEST) -n auto -m oclgrind
+
+# Intel's driver for the CPU has the optional features that PoCL lacks. Needs micromamba.
+INTEL := $(abspath $(VENV))/intel-opencl
+ON_INTEL := OCL_ICD_VENDORS=$(INTEL)/etc/OpenCL/vendors LD_LIBRARY_PATH=$(INTEL)/lib $(PYTEST) -n auto
+INTEL_OPERATORS ?= $(foreach name,normalisation products quantised_blocks transposed_convolutions,tests/ops/test_$(name).py)
+test-intel: $(VENV)/.dev $(VENV)/.intel
+	$(ON_INTEL) -m '' -k opencl --gpu-rules nvidia $(INTEL_OPERATORS) \
+		$(foreach name,kernels quantised_kernels optional_features,tests/providers/opencl/test_$(name).py)
+
+test-gpu-compilers: models gpu-tools
+	$(PYTEST) -m compilers
 
 test-browser: $(VENV)/.opencl
 	$(PYTEST) -m browser
@@ -94,6 +106,17 @@ $(VENV)/.dev $(VENV)/.models: $(VENV)/.%: pyproject.toml | $(BIN)/python
 $(VENV)/.opencl: $(VENV)/.dev
 	@$(HAS_OPENCL) || { [ "$$(id -u)" = 0 ] && apt-get update -qq \
 		&& apt-get install -qq --no-install-recommends pocl-opencl-icd >/dev/null && $(HAS_OPENCL); }
+	@touch $@
+
+$(VENV)/.intel: | $(BIN)/python
+	micromamba create -qy -p $(INTEL) -c conda-forge intel-opencl-rt
+	@touch $@
+
+# With Debian's clang-19, libclc-19 and intel-opencl-icd, these compile for GPUs without one.
+gpu-tools: $(VENV)/.gpu-tools
+$(VENV)/.gpu-tools: | $(BIN)/python
+	micromamba create -qy -p $(abspath $(VENV))/gpu-tools -c conda-forge --no-deps \
+		rocm-device-libs=6.4.3 cuda-nvcc-tools=13.2 cuda-nvdisasm=13.2
 	@touch $@
 
 # optimum needs the catalog's torch, and versions of other packages that the catalog cannot use.

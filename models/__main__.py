@@ -14,6 +14,8 @@ import typer
 
 from models import catalog
 from models.benchmark import decoding, limits, page, shapes, speed, start_up
+from models.benchmark.gpu import report
+from models.benchmark.gpu.host_cost import host_cost
 from models.benchmark.runtimes import Contender
 from models.benchmark.sweep.race import sweep
 from models.benchmark.tables import Table
@@ -41,6 +43,8 @@ PARTS: dict[str, Callable[[Track], Table]] = {
     "sweep-one-thread": lambda track: sweep(replace(track, ours=replace(track.ours, threads=1))),
     "plugin": speed.plugin,
     "gpu": speed.gpu,
+    "gpu-compilers": report.compilers,
+    "gpu-host": host_cost,
 }
 
 app = typer.Typer(help="The catalog of real models.", no_args_is_help=True, add_completion=False)

@@ -27,9 +27,7 @@ def needs_opencl():
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--gpu-rules", metavar="VENDOR", help="choose OpenCL's kernels as for its GPUs"
-    )
+    parser.addoption("--gpu-rules", metavar="VENDOR", help="choose kernels as for its GPUs")
 
 
 @pytest.fixture(autouse=True, scope="session")

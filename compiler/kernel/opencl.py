@@ -335,8 +335,8 @@ class _OpenCLPrinter:
     ) -> None:
         self._writes(memory, self._of(at), x, mask)
 
-    def _atomic(self, i: Instruction, memory: Memory, x: Value) -> None:
-        self.lines.append(f"atomic_{i.detail[:3]}(v{memory.number}, {self._stored(memory, x)[0]});")
+    def _atomic_max(self, i: Instruction, memory: Memory, x: Value) -> None:
+        self.lines.append(f"atomic_max(v{memory.number}, {self._stored(memory, x)[0]});")
 
     def _prefetch(self, i: Instruction, memory: Memory) -> None:
         """A GPU hides latency by switching between work-items."""

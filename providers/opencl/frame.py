@@ -13,6 +13,7 @@ from mortise.compiler.dtypes import I32, I64, Array
 from mortise.compiler.errors import InvalidArgument, failed_check
 from mortise.providers.opencl.driver.events import wait_for
 from mortise.providers.opencl.driver.exiting import end_if_exiting
+from mortise.providers.opencl.driver.programs import BuiltProgram
 from mortise.providers.opencl.driver.staging import Staging
 from mortise.providers.opencl.table import COST_UNIT, LaunchTable, Selection, TableEntry
 from mortise.providers.run_state import raise_if_cancelled
@@ -102,8 +103,8 @@ class OpenCLFrame:
         """Let go of what was bound. The kernels go on using it, as long as it lives."""
         self._lent.clear()
 
-    def _kernel(self, entry: TableEntry) -> cl.Kernel:
-        kernel = self.table.program.kernel(entry.kernel_name)
+    def _kernel(self, entry: TableEntry, program: BuiltProgram) -> cl.Kernel:
+        kernel = program.kernel(entry.kernel_name)
         buffers = [self._kept.get(number) or self._lent[number] for number in entry.arguments]
         for position, dtype in entry.images.items():
             buffers[position] = self.table.context.image_over(buffers[position], dtype)
@@ -124,7 +125,9 @@ class OpenCLFrame:
         """The kernel and the work-group's size of each launch."""
         if (launches := self._launches.get(self._selection)) is None:
             entries = self._selection.entries
-            new = {entry: self._kernel(entry) for entry in entries if entry not in self._kernels}
+            missing = [entry for entry in entries if entry not in self._kernels]
+            programs = self.table.programs_for(missing)
+            new = {entry: self._kernel(entry, programs[entry.kernel_name]) for entry in missing}
             self._require_fit(new)
             self._kernels |= new
             launches = [self._kernels[x] for x in entries], [(x.group_size,) for x in entries]

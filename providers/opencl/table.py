@@ -1,8 +1,7 @@
-"""The launch table: a stage's kernels in one program, and what a run enqueues for its sizes."""
+"""The launch table: a stage's kernels, and what a run enqueues for its sizes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -23,7 +22,7 @@ from mortise.providers.compiled.program import StageGraph
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.driver.programs import BuiltProgram, build, program_source
 from mortise.providers.opencl.kernels.rendering import PLACEHOLDER, RenderedKernel, rendered
-from mortise.providers.opencl.planning.binding import OpenCLLaunch
+from mortise.providers.opencl.planning.binding import OpenCLLaunch, main_launch
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.refusals import Choice, KernelRefused
 from mortise.providers.opencl.tuning.rules import Rule
@@ -81,7 +80,9 @@ class LaunchTable:
         launches = [one for ways in ops.values() for _, way in ways for one in way]
         self.buffers = list(dict.fromkeys(b for launch in launches for b in launch.buffers))
         self.buffer_count, self._launch_count = len(self.buffers), len(launches)
-        self._binary: bytes | None = None
+        self._parts: dict[tuple[str, ...], bytes | None] = {}
+        """The kernels of each program so far, with its binary if that was stored."""
+        self._programs: dict[tuple[str, ...], BuiltProgram] = {}
         self.summaries: list[LaunchSummary] = []
         self._values = ValueTable(len(self.buffers), {b: n for n, b in enumerate(self.buffers)})
         self.check_messages = self._values.check_messages
@@ -112,7 +113,6 @@ class LaunchTable:
         planning = (
             "buffers",
             "summaries",
-            "program",
             "_graph",
             "_ops",
             "_values",
@@ -120,8 +120,9 @@ class LaunchTable:
             "_tests",
             "exact_magnitudes",
         )
-        binary = self.program.binary(self.context) if "program" in vars(self) else self._binary
-        return state_of(self, without=planning) | {"_binary": binary, "_selections": {}}
+        built = {part: x.binary(self.context) for part, x in list(self._programs.items())}
+        fresh = {"_parts": self._parts | built, "_programs": {}, "_selections": {}}
+        return state_of(self, without=planning) | fresh
 
     def _conditions(self, op: TunableOp, rule: Rule) -> list[int]:
         """Their numbers among the table's tests. Like layers share theirs."""
@@ -129,9 +130,8 @@ class LaunchTable:
         return [self._tests.setdefault(test, len(self._tests)) for test in tests]
 
     def _entries(self, op: TunableOp, rule: Rule, way: Sequence[OpenCLLaunch]) -> list[TableEntry]:
-        """A profile credits the op's arithmetic to its first launch."""
-        choice = Choice(op.operation, op.origins, rule.use)
-        return [self._entry(op, choice, one, 0 if n else op.flops) for n, one in enumerate(way)]
+        choice, main = Choice(op.operation, op.origins, rule.use), main_launch(way)
+        return [self._entry(op, choice, one, op.flops if one is main else 0) for one in way]
 
     def _entry(
         self, op: TunableOp, choice: Choice, launch: OpenCLLaunch, flops: Size
@@ -178,10 +178,31 @@ class LaunchTable:
     def uses_doubles(self) -> bool:
         return any("cl_khr_fp64" in source for source in self._names)
 
-    @cached_property
-    def program(self) -> BuiltProgram:
-        sources = list(self._names)
-        built = self._try_to_build(sources, self._binary)
+    def programs_for(self, entries: Sequence[TableEntry]) -> dict[str, BuiltProgram]:
+        """By the names of their kernels.
+
+        The first program has only what the first run needs, since most sizes that a model allows
+        never come. The first run that needs more builds all the rest. PoCL compiles a kernel when
+        it is first launched, so there one program has all.
+        """
+        wanted = {entry.kernel_name for entry in entries}
+        missing = [
+            x for x in self._names.values() if all(x not in part for part in list(self._parts))
+        ]
+        if not wanted.isdisjoint(missing):
+            is_first = not self._parts and not self.context.info.caches_programs
+            self._parts.setdefault(tuple(x for x in missing if x in wanted or not is_first), None)
+        found: dict[str, BuiltProgram] = {}
+        for part in list(self._parts):
+            if not wanted.isdisjoint(part):
+                if part not in self._programs:
+                    self._programs[part] = self._build(part)
+                found |= dict.fromkeys(part, self._programs[part])
+        return found
+
+    def _build(self, part: tuple[str, ...]) -> BuiltProgram:
+        sources = [source for source, name in self._names.items() if name in part]
+        built = self._try_to_build(sources, self._parts[part])
         if not isinstance(built, DeviceFault):
             return built
         while half := len(sources) // 2:  # No driver says in a standard form which kernel failed.

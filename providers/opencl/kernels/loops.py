@@ -61,7 +61,7 @@ class GridLoops(OpenCLKernel):
     nest: LoopNest
     config: TeamConfig
     is_atomic: bool = False
-    """Whether a team takes only a stretch of its row, and combines its result into the target."""
+    """Whether a team takes only a stretch of its row, and raises the target to its maximum."""
 
     @cached_property
     def strided(self) -> bool:
@@ -171,8 +171,7 @@ class _TeamPasses:
                 row, _ = blocks.enter_context(self._sweep(row))
             if self.loops.is_atomic:
                 target = k.buffer(nest.target.slot, nest.target.dtype)
-                place, combine = target.at(row.size(nest.target.offset)), nest.reductions[0].combine
-                k.do("atomic", place, row.value(nest.body), detail=combine)
+                k.do("atomic_max", target.at(row.size(nest.target.offset)), row.value(nest.body))
             else:
                 row.assign(nest.target, nest.body)
 

@@ -137,7 +137,9 @@ class GemmSchedule:
         """The slot of the right side, if that is float weights which fill an image's pixels."""
         info, right = self.plan.uploads.context.info, bound.operands[1]
         reads = reads_of(right.element)
-        if IMAGES not in info.feature_names or len(reads) != 1 or reads[0].dtype != F32:
+        # The caller's allocator may give sub-buffers, over which drivers make no images.
+        has_images = IMAGES in info.feature_names and self.plan.uploads.allocator is None
+        if not has_images or len(reads) != 1 or reads[0].dtype != F32:
             return frozenset()
         block = self.plan.uploads.block_of(buffer := bind.buffers[reads[0].slot])
         pixel = LANES * (F16 if buffer in self.plan.layout.fp16_buffers else F32).itemsize

@@ -7,7 +7,7 @@ from functools import partial
 from mortise.compiler.dtypes import F32, I32
 from mortise.compiler.ir.scalar import Result, constant
 from mortise.compiler.ir.tensor import Form, Tensor, identity_of
-from mortise.compiler.schedule.layout import Binding, View
+from mortise.compiler.schedule.layout import Binding, Buffer, View
 from mortise.compiler.schedule.loops import LoopNest, loop_nest
 from mortise.compiler.schedule.partial_sums import split_reductions
 from mortise.compiler.schedule.plan import LaunchPlan
@@ -48,8 +48,8 @@ class OpenCLPlan(LaunchPlan):
         self.uploads = uploads
         self.layout = DeviceLayout(ir, pitches, uploads.stores_fp16)
         self.ops: list[TunableOp] = []
-        self._pages: dict[str, tuple[Tensor, int]] = {}
-        """For each kind of atomic reduction, its latest page, and how much of that is taken."""
+        self._page: tuple[Buffer | None, int] = None, 0
+        """The latest memory for atomic reductions, and how much of it is taken."""
 
     def launch(self, describe: Callable[[Binding], OpenCLKernel]) -> OpenCLLaunch:
         bind = DeviceBinding(self.layout)
@@ -81,13 +81,12 @@ class OpenCLPlan(LaunchPlan):
 
     def _reduce_atomically(self, step: Step) -> None:
         """Work-groups combine their results in memory that holds the identity beforehand."""
-        combine, count = step.reductions[0].combine, estimate(step.output.size)
-        page, used = self._pages.get(combine, (None, _PAGE))
-        if page is None or used + count > _PAGE:
-            page, used = Tensor((_PAGE,), I32, Form()), 0
-            self.compute(Step(page, constant(identity_of(combine, I32), I32)))
-        self._pages[combine] = page, used + count
-        buffer = self.layout.place(page).buffer
+        count, buffer, used = estimate(step.output.size), *self._page
+        if buffer is None or used + count > _PAGE:
+            page = Tensor((_PAGE,), I32, Form())
+            self.compute(Step(page, constant(identity_of("maximum", I32), I32)))
+            buffer, used = self.layout.place(page).buffer, 0
+        self._page = buffer, used + count
         self.layout.lay(step.output, View(buffer, dense_strides(step.output.shape), used))
         bind = DeviceBinding(self.layout)
         nest = loop_nest(step, bind)
@@ -112,13 +111,16 @@ class OpenCLPlan(LaunchPlan):
 
 
 def _suits_atomics(step: Step) -> bool:
-    """Whether it is a long reduction to a few integers, which the order cannot change."""
+    """Whether it is the maximum of many integers, which the order cannot change."""
     is_bare = len(step.reductions) == 1 and isinstance(step.body, Result)
     if not is_bare or step.output.dtype != I32 or not isinstance(step.output.size, int):
         return False
     is_long = estimate(product(index.extent for index in step.inner)) >= _SHORTEST_ATOMIC
-    is_known = step.reductions[0].combine in ("add", "maximum", "minimum")
-    return is_known and is_long and step.output.size <= _MOST_ATOMIC_RESULTS
+    return (
+        step.reductions[0].combine == "maximum"
+        and is_long
+        and step.output.size <= _MOST_ATOMIC_RESULTS
+    )
 
 
 def nest_launches(nest: LoopNest, bind: DeviceBinding, config: Config) -> list[OpenCLLaunch]:

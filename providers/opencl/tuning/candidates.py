@@ -77,7 +77,7 @@ def _all(
 def _without_local_memory(mode: str, device: DeviceInfo) -> Iterator[RegisterConfig]:
     kinds = [RegisterConfig, *[ImageConfig] * (IMAGES in device.feature_names)]
     for kind, (rows, columns) in product(kinds, _ITEMS[mode]):
-        for group in _GROUPS[mode][:2]:
+        for group in _GROUPS[mode]:
             yield kind(rows * group // 8, columns * 8, rows, columns)
 
 

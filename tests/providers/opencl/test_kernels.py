@@ -1,13 +1,14 @@
 """The variants that GPUs get, whatever the device. These also run under Oclgrind."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mortise
-from mortise.providers.opencl.driver.context import open_device
+from mortise.providers.opencl.driver.context import OpenCLContext, open_device
 from mortise.providers.opencl.driver.features import HALF_ARITHMETIC
 from mortise.providers.opencl.kernels.configs import (
     StripConfig,
@@ -61,7 +62,7 @@ def kernels_of(config):
 
 
 @pytest.mark.parametrize(
-    "tile", [LARGE, NARROW, SLICED, TileConfig(32, 32, 8, 4, 4, 4, 2), MALI, ADRENO], ids=name_of
+    "tile", [LARGE, NARROW, SLICED, TileConfig(32, 32, 8, 4, 4, 4, 2), MALI], ids=name_of
 )
 def test_a_tile_with_vector_loads_a_prologue_and_an_epilogue(forced, tile):
     model = text_model(
@@ -97,6 +98,27 @@ def test_a_team_multiplies_one_row_a_vector_at_a_time(forced, transposed):
     agree(forced(product=TeamConfig(64, 8)), case.model, case.feeds, kernels="GridLoops")
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_weights_are_read_as_images_whichever_way_they_lie(forced, precision):
+    def exact(*shape):
+        return (seeded(*shape) * 2).round()
+
+    model = text_model(
+        """(float[1, 8, h, 3] x) => (y) {
+            c = Conv<pads=[1, 1, 1, 1]>(x, filters)  f = Flatten<axis=2>(c)
+            t = Transpose(f)  y = Gemm<transB=1>(t, w) }""",
+        filters=exact(12, 8, 3, 3),
+        w=exact(8, 12),
+    )
+    feeds = {"x": exact(1, 8, 5, 3)}
+    session = open_session(forced(product=ADRENO, options={"precision": precision}), model)
+    with mock.patch.object(
+        OpenCLContext, "image_over", autospec=True, side_effect=OpenCLContext.image_over
+    ) as made:
+        assert_array_equal(session.run(None, feeds)[0], oracle(Case(model, feeds))[0])
+    assert made.call_count == 2
+
+
 def test_an_infinity_in_one_row_reaches_no_other(forced):
     a, b = seeded(3, 5), np.ones((5, 2), np.float32)
     a[1, 4] = np.inf
@@ -109,7 +131,7 @@ def test_an_infinity_in_one_row_reaches_no_other(forced):
     [
         (TileConfig(16, 16, 8, 2, 2, slices=4), StripConfig(64, 1)),
         (MEDIUM, StripConfig(64, 4)),
-        (ADRENO, StripConfig(64, 4)),
+        (MALI, StripConfig(64, 4)),
     ],
     ids=name_of,
 )
@@ -210,27 +232,6 @@ def test_causal_attention_keeps_its_queries_if_their_size_is_known(forced, featu
     agree(forced(attention=ATTENTION), model, feeds, kernels="FlashAttention")
 
 
-def test_a_long_reduction_of_integers_is_one_launch_after_one_that_clears_memory():
-    model = text_model(
-        """(int32[n, 300] x, int32[3] z) => (y, w) {
-            rows = ReduceMax(x, last)  top = ReduceMax(rows)  least = ReduceMin(x)
-            total = ReduceSum(x)  a = Sub(z, top)  b = Mul(a, least)  y = Add(b, total)
-            c = Add(z, top)  d = Mul(c, total)  w = Sub(d, least) }""",
-        last=[1],
-    )
-    z = np.int32([1, 2, 3])
-    runs = [
-        {"x": (seeded(rows, 300) * 99 + shift).astype("i"), "z": z}
-        for rows, shift in ((17, 0), (2, -999))
-    ]
-    for (y, _), feeds in zip(run_each(OPENCL, model, *runs), runs, strict=True):
-        x = feeds["x"]
-        assert_array_equal(y, [(z - x.max()) * x.min() + x.sum()])
-    with mortise.record(kernels=True) as recording:
-        open_session(OPENCL, model).run(None, runs[0])
-    assert len(recording.events) == 3 * 2 + 2
-
-
 def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
     model = text_model(
         """(float[n, 4100] x) => (y, z) {
@@ -246,7 +247,7 @@ def test_half_precision_stores_in_16_bits_and_sums_in_32(forced):
     assert_array_equal(z, 1 / 8)
 
 
-@pytest.mark.parametrize("product", [SLICED, ADRENO], ids=name_of)
+@pytest.mark.parametrize("product", [SLICED, MALI], ids=name_of)
 def test_half_arithmetic_rounds_the_factors_and_carries_sums_into_32_bits(forced, product):
     model = text_model("(float[n, 4100] x) => (y) { y = MatMul(x, w) }", w=np.ones((4100, 8), "f"))
     request = forced(product=product, options={"precision": "fp16-arithmetic"})

@@ -236,3 +236,16 @@ print(run(OPENCL, node_case("Abs", seeded(1) * 0 - 2))[0])"""
         [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | folders
     )
     assert finished.stdout == "[2.]\n", finished.stderr
+
+
+def test_the_first_run_builds_only_its_own_kernels_and_a_later_one_all_the_rest(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("MORTISE_CACHE_DIR", str(tmp_path))
+    built = sources(monkeypatch)
+    request = device(is_cpu=False, vendor="ARM", caches_programs=False)
+    session = open_session(request, LAYER)
+    for length, programs_so_far in ((1, 1), (2, 1), (20, 2), (1, 2), (300, 2)):
+        assert_allclose(session.run(None, {"x": seeded(length, 40)})[0].sum(axis=1), 1, 1e-5)
+        assert len(built) == programs_so_far
+    assert [source.count("kernel ") for source in built] == [2, 1]
