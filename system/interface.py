@@ -33,6 +33,16 @@ class Waiting(NamedTuple):
     set_affinity: int = 0
 
 
+UNKNOWN, ARM, APPLE, MICROSOFT = 0, 0x41, 0x61, 0x6D
+
+
+class ArmCore(NamedTuple):
+    extensions: frozenset[str]
+    """Those of dotprod, i8mm and bf16 that a program may use. The names are LLVM's."""
+    designer: int = UNKNOWN
+    """The field Implementer of the register MIDR_EL1."""
+
+
 class System(ABC):
     reserves_freely = True
     """Whether memory costs nothing until it is touched."""
@@ -46,6 +56,14 @@ class System(ABC):
     def level2_bytes(self) -> int:
         """A core's share of its L2 cache, or 0 where the system does not say."""
         return 0
+
+    def arm_core(self) -> ArmCore:
+        """Only for AArch64, where a program cannot ask the CPU itself."""
+        import numpy as np
+
+        found = np.show_config(mode="dicts")["SIMD Extensions"]
+        has_dot = "ASIMDDP" in (*found.get("baseline", ()), *found.get("found", ()))
+        return ArmCore(frozenset(["dotprod"] * has_dot))
 
     def may_have_a_gpu(self) -> bool:
         """Asking OpenCL itself takes as long as a warm start."""

@@ -1,12 +1,13 @@
 """Linux, which tells about the machine and the process's limits in files."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
 from pathlib import Path
 
-from mortise.system.interface import Waiting
+from mortise.system.interface import ArmCore, Waiting
 from mortise.system.posix import Posix
 
 _GPU_FILES = (
@@ -24,6 +25,9 @@ _GPU_FILES = (
 )
 _OPENCL_REDIRECTS = ("OCL_ICD_FILENAMES", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH")
 """They may name a remote or simulated device."""
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_EXTENSIONS = {"dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13), "bf16": (_AT_HWCAP2, 14)}
+"""The bits of `asm/hwcap.h`. The kernel sets those that all cores have."""
 
 
 class Linux(Posix):
@@ -42,6 +46,15 @@ class Linux(Posix):
     def level2_bytes(self) -> int:
         size = self._text("sys/devices/system/cpu/cpu0/cache/index2/size").removesuffix("K")
         return int(size) * 1024 if size.isdigit() else 0
+
+    def arm_core(self) -> ArmCore:
+        found = (
+            name
+            for name, (entry, bit) in _ARM_EXTENSIONS.items()
+            if self.libc.getauxval(ctypes.c_ulong(entry)) >> bit & 1
+        )
+        midr = self._text("sys/devices/system/cpu/cpu0/regs/identification/midr_el1")
+        return ArmCore(frozenset(found), int(midr or "0", 16) >> 24 & 0xFF)
 
     def may_have_a_gpu(self) -> bool:
         if not any(map(os.environ.get, _OPENCL_REDIRECTS)):

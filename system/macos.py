@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 
-from mortise.system.interface import Executable, Waiting
+from mortise.system.interface import APPLE, ArmCore, Executable, Waiting
 from mortise.system.posix import Posix
 
 _CLOCK_UPTIME_RAW = 8
@@ -23,6 +23,11 @@ class MacOS(Posix):
         return self._sysctl("hw.perflevel0.l2cachesize") // sharers or self._sysctl(
             "hw.l2cachesize"
         )
+
+    def arm_core(self) -> ArmCore:
+        """All of Apple's cores in Macs have dot products, even where an old macOS does not say."""
+        found = (x for x in ("i8mm", "bf16") if self._sysctl(f"hw.optional.arm.FEAT_{x.upper()}"))
+        return ArmCore(frozenset({"dotprod", *found}), APPLE)
 
     def waiting(self) -> Waiting:
         return super().waiting()._replace(clock_id=_CLOCK_UPTIME_RAW)

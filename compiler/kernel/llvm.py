@@ -233,6 +233,17 @@ class _LlvmPrinter:
     def _opaque(self, i: Instruction, x: Value) -> str:
         return f'call {_type(x)} asm "", "=r,0"({_typed(x)})'
 
+    def _in_low_lanes(self, i: Instruction, x: Value) -> str:
+        kind, lanes = _type(i.result), i.result.lanes
+        if x.lanes == 1:
+            wide = self.temporary(f"insertelement {kind} poison, {_typed(x)}, i32 0")
+        else:
+            picks = ", ".join(f"i32 {n if n < x.lanes else 'poison'}" for n in range(lanes))
+            wide = self.temporary(
+                f"shufflevector {_typed(x)}, {_type(x)} poison, <{lanes} x i32> <{picks}>"
+            )
+        return f'call {kind} asm "", "=w,0"({kind} {wide})'
+
     # Lanes
 
     def _splat(self, i: Instruction, x: Value) -> str:

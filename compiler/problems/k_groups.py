@@ -48,10 +48,10 @@ def in_words(x: Step, axis: int, parts: int = 1) -> Step:
     return x if group == 1 else x.rearranged(replaced(x.output.shape, axis, parts * words), word)
 
 
-def constant_in_words(matrix: Array, dtype: DType) -> Array:
+def constant_in_words(matrix: Array, dtype: DType, word: DType = U32) -> Array:
     """`in_words` along the depth of `[..., depth, columns]`, after a cast to `dtype`."""
-    (*leading, depth, columns), group = matrix.shape, k_group_of(dtype)
+    (*leading, depth, columns), group = matrix.shape, word.itemsize // dtype.itemsize
     words = np.zeros((*leading, -(-depth // group), columns, group), dtype)
     for n in range(group):
         words[..., : len(range(n, depth, group)), :, n] = matrix[..., n::group, :]
-    return words.view(U32)[..., 0]
+    return words.view(word)[..., 0]

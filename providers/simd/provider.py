@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 else:
     codegen = LazyModule("mortise.providers.simd.codegen")
 
+_TRAITS = "splits_vectors", "has_fast_bfloat16", "has_fast_matrices"
+
 
 class SimdProvider(CompilingProvider):
     name = "SimdExecutionProvider"
@@ -77,7 +79,7 @@ class SimdProvider(CompilingProvider):
         self._bfloat16 = self.options["precision"] == "bf16"
         if self._bfloat16 and not _multiplies_bfloat16(self.target):
             self._bfloat16 = False
-            lack = "precision=bf16 needs the avx512 instruction set with its BF16 extension"
+            lack = "precision=bf16 needs the avx512 or neon instruction set with its BF16 extension"
             warnings.warn(f"{lack}; computing in fp32", stacklevel=2)
         self._slabs = Slabs(self.allocator)
         self.threads = min(self.settings.threads, MOST_THREADS)
@@ -96,7 +98,7 @@ class SimdProvider(CompilingProvider):
             "precision": "bf16" if self._bfloat16 else "fp32",
             "winograd": self.options["winograd"],
             "features": sorted(target.features),
-            "traits": (target.splits_vectors, target.has_fast_bfloat16, target.caches.l2),
+            "traits": (*(getattr(target, name) for name in _TRAITS), target.caches.l2),
         }
 
     def mismatch(self, stored: Fingerprint) -> str | None:
@@ -107,13 +109,12 @@ class SimdProvider(CompilingProvider):
         return reason or (f"its code needs a CPU with {lacking}" if lacking else None)
 
     def adopt(self, stored: Fingerprint) -> None:
-        splits, fast, l2 = stored["traits"]
+        *traits, l2 = stored["traits"]
         self.target = replace(
             self.target,
             features=frozenset(stored["features"]),
-            splits_vectors=splits,
-            has_fast_bfloat16=fast,
             caches=Caches(l2),
+            **dict(zip(_TRAITS, traits, strict=True)),
         )
 
     def build(self, graph: StageGraph) -> Program:

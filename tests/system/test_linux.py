@@ -1,7 +1,10 @@
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from mortise.providers.simd.native.target import NAMED_TARGETS, arm_target
 from mortise.system.linux import Linux
 
 GROUPS = "sys/fs/cgroup"
@@ -47,3 +50,26 @@ def test_opencl_is_not_asked_for_a_gpu_without_a_device_file(tmp_path, monkeypat
     assert not Linux(tmp_path).may_have_a_gpu()
     (tmp_path / "dev" / "nvidia0").touch()
     assert Linux(tmp_path).may_have_a_gpu()
+
+
+DOT_PRODUCTS, I8MM_AND_BF16, THEIR_SVE_FORMS = 0x10_0000, 0x6000, 0x1200
+SLOW_MATRICES = {"has_fast_matrices": False, "has_fast_bfloat16": False}
+
+
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "midr", "name", "traits"),
+    [
+        (0x887, 0, "0x00000000410fd083", "neon", {}),  # Cortex-A72
+        (DOT_PRODUCTS, THEIR_SVE_FORMS, "0x00000000413fd0c1", "neon-dotprod", {}),
+        (DOT_PRODUCTS, I8MM_AND_BF16, "0x00000000411fd401", "neon-i8mm", {}),  # Neoverse V1
+        (DOT_PRODUCTS, I8MM_AND_BF16, "", "neon-i8mm", {}),
+        (DOT_PRODUCTS, I8MM_AND_BF16, "0x00000000610f0000", "neon-i8mm", SLOW_MATRICES),  # Apple
+    ],
+)
+def test_an_arm_core_gets_the_target_that_suits_it(hwcap, hwcap2, midr, name, traits, tmp_path):
+    system, folder = Linux(tmp_path), tmp_path / "sys/devices/system/cpu/cpu0/regs/identification"
+    system.libc = SimpleNamespace(getauxval=lambda entry: {16: hwcap, 26: hwcap2}[entry.value])
+    if midr:
+        folder.mkdir(parents=True)
+        (folder / "midr_el1").write_text(midr + "\n")
+    assert arm_target(system.arm_core()) == replace(NAMED_TARGETS[name], **traits)

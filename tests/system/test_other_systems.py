@@ -11,7 +11,7 @@ import pytest
 from mortise.compiler.dtypes import I64
 from mortise.providers.simd.native import jit
 from mortise.providers.simd.native.function import NativeFunction
-from mortise.providers.simd.native.target import NAMED_TARGETS, choose_target
+from mortise.providers.simd.native.target import NAMED_TARGETS, arm_target, choose_target
 from mortise.system import host, win64_calls
 
 M4_PRO = {
@@ -20,6 +20,8 @@ M4_PRO = {
     "hw.perflevel0.l2cachesize": 16 << 20,
     "hw.perflevel0.cpusperl2": 5,
     "hw.l2cachesize": 4 << 20,
+    "hw.optional.arm.FEAT_I8MM": 1,
+    "hw.optional.arm.FEAT_BF16": 1,
 }
 INTEL_MAC = {"hw.physicalcpu": 6, "hw.l2cachesize": 256 << 10}
 
@@ -59,6 +61,18 @@ def test_a_mac_invalidates_its_instruction_cache_last(is_hardened, steps):
     code = system.load_code(b"some code")
     assert system.calls == [*steps, (code.address, 9)]
     assert ctypes.string_at(code.address, 9) == b"some code"
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("answers", "like"),
+    [(M4_PRO, "neon-i8mm"), ({"hw.optional.arm.FEAT_I8MM": 0}, "neon-dotprod")],
+)
+def test_a_mac_has_its_extensions_but_no_fast_matrices(answers, like):
+    target = arm_target(mac(answers).arm_core())
+    assert target.features == NAMED_TARGETS[like].features
+    assert not target.has_fast_matrices
+    assert not target.has_fast_bfloat16
 
 
 def crowded(target):

@@ -100,9 +100,9 @@ class Gemm:
 
     @cached_property
     def _kc(self) -> Size:
-        steps, fitting = self.step.extent, self.micro.caches.operand_block // (self.micro.nr * WORD)
-        longest = min(fitting, LONGEST_PLAIN_DEPTH)
-        slices = ceil_div(steps, longest) if self.micro.can_accumulate else 1
+        micro, steps = self.micro, self.step.extent
+        fitting = micro.caches.operand_block // (micro.nr * micro.a_step_bytes)
+        slices = ceil_div(steps, min(fitting, LONGEST_PLAIN_DEPTH)) if micro.can_accumulate else 1
         return ceil_div(steps, slices)
 
     @cached_property
@@ -217,7 +217,7 @@ class Gemm:
             panel.value = k.address(panels.at(number * k.size(self._panel_bytes)))
             if output.corrections_slot is not None:
                 table = k.buffer(output.corrections_slot, I32)
-                corrections.value = k.address(table.at(number * (self.micro.vectors + 1)))
+                corrections.value = k.address(table.at(number * self.micro.corrections_pitch))
         return k.memory(panel.value, U8), k.memory(corrections.value, U8)
 
     def _find_rows(self, k: TaskBuilder, tile: RowBlock, skipped: Int, a_rows: Memory) -> None:

@@ -56,4 +56,4 @@ class PackA:
             with k.loop(0, k.size(steps)) as step:
                 number = (tile * k.size(steps) + step) * micro.mr + within
                 to = k.buffer(self.out_slot, U8).at(number * micro.a_step_bytes)
-                micro.pack_a(k, elements.at(step * micro.k_group), to)
+                micro.pack_a(k, elements.at(step * micro.k_group), to, within)

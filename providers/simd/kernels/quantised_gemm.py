@@ -17,7 +17,7 @@ from mortise.providers.simd.kernels.requantisation import saturated_bytes, simpl
 from mortise.providers.simd.kernels.task import TaskBuilder
 from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
 
-_SHORT_SUM = 16
+SHORT_SUM = 16
 """Up to this many steps, a call and the trip through scratch cost more than they save."""
 
 _Sums = Callable[[Sequence[Int]], Callable[[Value], list[Value]]]
@@ -32,7 +32,7 @@ class QuantisedGemm(Gemm):
         """In a short sum the panel stays in registers, and the sums go straight to the epilogue."""
         micro, steps = self.micro, self.step.extent
         dot = micro.dot if isinstance(micro, BroadcastMicroKernel) else None
-        if not dot or dot.temporaries or not isinstance(steps, int) or steps > _SHORT_SUM:
+        if not dot or dot.temporaries or not isinstance(steps, int) or steps > SHORT_SUM:
             super()._compute(k, block, offsets)
             return
         a, panel = k.buffer(self.a.slot, self.a.dtype), self._panel(k, block)[0].viewed(I32)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from mortise.compiler.dtypes import I8, I32, U8, DType
+from mortise.compiler.dtypes import I8, I32, U8, U32, U64, DType
 from mortise.compiler.kernel.builder import Value
 from mortise.providers.simd.native.target import Target
 
@@ -29,6 +29,8 @@ class DotInstruction(ABC):
     b_type: ClassVar[DType] = I8
     sum_type: ClassVar[DType] = I32
     """Words are loaded as this type too."""
+    word: ClassVar[DType] = U32
+    """An integer as long as a word."""
     operand_registers: ClassVar[int] = 1
     """How many vectors `prepare_a` and `prepare_b` each give."""
     temporaries: ClassVar[int] = 0
@@ -47,11 +49,15 @@ class DotInstruction(ABC):
         """The sums, with the dot product of each lane's two words added."""
 
     def prepare_a(self, words: Value) -> Operand:
-        """Takes the same word of A in every lane. `prepare_b` takes one word of each column."""
+        """Takes a word of A in each lane. `prepare_b` takes one word of each column."""
         return (words.reinterpret(self.a_type),)
 
     def prepare_b(self, words: Value) -> Operand:
         return (words.reinterpret(self.b_type),)
+
+    def broadcast_a(self, words: Value) -> Operand:
+        """`prepare_a`, where all lanes are known to hold the same word."""
+        return self.prepare_a(words)
 
     def initial_sums(self, lanes: int, bs: Sequence[Operand]) -> Value:
         """What a sum over these words of B has to start from, to make up for `a_bias`."""
@@ -59,3 +65,16 @@ class DotInstruction(ABC):
         for b in bs if self.a_bias else ():
             total = self.accumulate(total, self.prepare_a(zero), b)
         return -total
+
+
+class MatrixInstruction(DotInstruction):
+    """Adds the product of two rows of A and two columns of B to the sums `c00 c01 c10 c11`.
+
+    An operand holds two words of 64 bits.
+    """
+
+    word = U64
+    intrinsic: ClassVar[str]
+
+    def accumulate(self, sums: Value, a: Operand, b: Operand) -> Value:
+        return sums.kernel.intrinsic(self.intrinsic, self.sum_type, sums.lanes, sums, *a, *b)

@@ -11,7 +11,8 @@
 Each is a set of functions, one for each number of rows up to MR, with the same arguments. They are
 compiled once for all layers of all models, and a kernel calls them through a table.
 
-To add one, subclass `DotInstruction` or `PackedMicroKernel`, whose operands the planner prepares.
+To add one, subclass `DotInstruction`, `MatrixInstruction` or `PackedMicroKernel`. The planner
+prepares their operands.
 """
 
 from abc import ABC, abstractmethod
@@ -97,14 +98,20 @@ class MicroKernel(Buffer, ABC):
         """
         return False
 
+    @property
+    def corrections_pitch(self) -> int:
+        """How far apart the panels' entries are, if B has a table of int32 for `extra`."""
+        return 0
+
     def prefetches_in(self, steps: Int) -> Int:
         """How many lines of the `stream` a call fetches."""
         return 0
 
-    def pack_a(self, k: NativeFunction, elements: Memory, to: Memory) -> None:
+    def pack_a(self, k: NativeFunction, elements: Memory, to: Memory, row: Int) -> None:
         """Pack the `k_group` elements of a step. Only a kernel that cannot read A in place does.
 
         The kernel `PackA` then stores A as `[batch, tile, step, row of the tile, a_step_bytes]`.
+        `to` is the place of this `row` of the tile.
         """
         raise NotImplementedError
 
@@ -114,10 +121,12 @@ class MicroKernel(Buffer, ABC):
 
     def functions(self) -> list[NativeFunction]:
         """The table's entries. Entry n multiplies n + 1 rows."""
-        functions = [NativeFunction(self.target) for _ in range(self.mr)]
-        for rows, k in enumerate(functions, 1):
-            self.emit(k, MicroKernelArguments(k, self.sum_type), rows)
-        return functions
+        return [self.function(rows) for rows in range(1, self.mr + 1)]
+
+    def function(self, rows: int) -> NativeFunction:
+        k = NativeFunction(self.target)
+        self.emit(k, MicroKernelArguments(k, self.sum_type), rows)
+        return k
 
     @staticmethod
     def call(

@@ -1,4 +1,4 @@
-"""The base of micro-kernels that take both operands packed, as matrix instructions do.
+"""The base of micro-kernels that take both operands packed, in steps of any length.
 
     a step of A:   [row of the tile: MR][k_group]      `given.a_rows[0]` is the tile's first step
     a step of B:   [column: NR][k_group]
@@ -10,7 +10,7 @@ from abc import abstractmethod
 from typing import ClassVar, Self
 
 from mortise.compiler.dtypes import DType
-from mortise.compiler.kernel.builder import Memory
+from mortise.compiler.kernel.builder import Int, Memory
 from mortise.compiler.kernel.conversions import to_storage
 from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native.function import NativeFunction
@@ -34,6 +34,6 @@ class PackedMicroKernel(MicroKernel):
     def b_step_bytes(self) -> int:
         return self.nr * self.a_step_bytes
 
-    def pack_a(self, k: NativeFunction, elements: Memory, to: Memory) -> None:
+    def pack_a(self, k: NativeFunction, elements: Memory, to: Memory, row: Int) -> None:
         step = to_storage(elements.load(0, self.k_group), self.a_type)
         to.viewed(step.dtype).store(0, step)

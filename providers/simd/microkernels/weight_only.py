@@ -13,6 +13,7 @@ a weight that was masked out of its word but not shifted down, so packing divide
 of two.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,11 +21,11 @@ import numpy as np
 
 from mortise.compiler.dtypes import F32, I8, I32, U8, U32, DType
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.kernel.builder import Memory, Value, Variable
+from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import from_storage, storage_type
 from mortise.compiler.problems.k_groups import WORD
 from mortise.providers.simd.microkernels import interface
-from mortise.providers.simd.microkernels.dot_instruction import EACH_BYTE, DotInstruction
+from mortise.providers.simd.microkernels.dot_instruction import EACH_BYTE, DotInstruction, Operand
 from mortise.providers.simd.microkernels.instructions import best_instruction
 from mortise.providers.simd.microkernels.instructions.float32 import Fma
 from mortise.providers.simd.microkernels.interface import MicroKernel, MicroKernelArguments
@@ -42,8 +43,8 @@ _MOST_UNROLLED = 128
 _PREFETCH_BYTES = 3072
 """What one core has to keep in flight to draw all the bandwidth that it can."""
 
-_Sums = list[list[list[Variable]]]
-"""By row, vector and chain."""
+_Sums = Iterable[Iterable[Value]]
+"""By row and vector."""
 
 
 @dataclass(frozen=True)
@@ -95,13 +96,17 @@ class WeightOnlyMicroKernel(MicroKernel):
         return self.zeros_at + (self.nr * self.zero_type.itemsize if self.zero_type else 0)
 
     @property
+    def word(self) -> DType:
+        return self.dot.word if self.dot else U32
+
+    @property
     def _per_word(self) -> int:
-        return 8 * WORD // self.bits
+        return 8 * self.word.itemsize // self.bits
 
     @property
     def _fields(self) -> int:
         """How many masks take a word apart. With int8, each takes a weight from every byte."""
-        return self._per_word // (WORD if self.dot else 1)
+        return self._per_word // (self.word.itemsize if self.dot else 1)
 
     @property
     def _bias(self) -> int:
@@ -112,10 +117,10 @@ class WeightOnlyMicroKernel(MicroKernel):
         """The highest weight of a word is shifted down after all, because it holds the sign bit."""
         return field * self.bits if field < self._per_word - 1 else 0
 
-    def _scale_and_offset(self, step_of_a: Memory) -> Memory:
+    def scale_and_offset(self, step_of_a: Memory) -> Memory:
         return step_of_a.at(self.a_step_bytes).viewed(F32).at(-2)
 
-    def pack_a(self, k: NativeFunction, elements: Memory, to: Memory) -> None:
+    def pack_a(self, k: NativeFunction, elements: Memory, to: Memory, row: Int) -> None:
         scale, total = k.value(1, F32), k.variable(k.value(0, F32, _RUN))
         if self.dot:
             largest = k.variable(k.value(0, I32, _RUN))
@@ -128,62 +133,89 @@ class WeightOnlyMicroKernel(MicroKernel):
             if self.dot:
                 x = (x * where(scale >= _LEAST_SCALE, 1 / scale, 0)).call("rint")
                 quantised = where(x.is_nan(), 0, x).cast(I32).cast(I8)
-                order = np.arange(_RUN).reshape(-1, WORD, self._fields).swapaxes(1, 2)
-                to.viewed(I8).store(done, quantised.shuffle(order.ravel().tolist()))
+                order = np.arange(_RUN).reshape(-1, self.word.itemsize, self._fields)
+                self.store_quantised(
+                    to, done, quantised.shuffle(order.swapaxes(1, 2).ravel().tolist())
+                )
             else:
                 factors = (2.0 ** -self._shift_left_in(n % self._per_word) for n in range(_RUN))
                 to.viewed(F32).store(done, x * Value(k, F32, _RUN, tuple(factors)))
             total.value += x
         factor = -1.0 if self.zero_type else self._bias - self.zero_point
-        self._scale_and_offset(to).store(0, scale)
-        self._scale_and_offset(to).store(1, total.value.reduce_lanes("add") * scale * factor)
+        self.scale_and_offset(to).store(0, scale)
+        self.scale_and_offset(to).store(1, total.value.reduce_lanes("add") * scale * factor)
+
+    def store_quantised(self, to: Memory, done: Value, quantised: Value) -> None:
+        to.viewed(I8).store(done, quantised)
+
+    def passes_in_block(self, rows: int) -> int:
+        """How often the innermost loop runs."""
+        words = run = self.block // self._per_word
+        while run % 2 == 0 and run * self._fields * rows * self.vectors > _MOST_UNROLLED:
+            run //= 2
+        return words // run
 
     def emit(self, k: NativeFunction, given: MicroKernelArguments, rows: int) -> None:
         c = [given.c.at(row * self.nr) for row in range(rows)]  # It is always this dense.
         for row in c:
             row.store(0, k.value(0, F32, self.nr))
-        words = run = self.block // self._per_word
-        while run % 2 == 0 and run * self._fields * rows * self.vectors > _MOST_UNROLLED:
-            run //= 2
         tile = k.memory(given.a_rows.load(), U8)
-        zero = k.value(0, I32 if self.dot else F32, self.lanes)
-        chains = range(2 if rows <= 2 else 1)  # A low tile has too few sums to hide the latency.
         with k.loop(0, given.steps) as step:
-            own = tile.at(step * (self.mr * self.a_step_bytes))
-            a = [own.at(n * self.a_step_bytes) for n in range(rows)]
+            a = self.rows_of(tile.at(step * (self.mr * self.a_step_bytes)), rows)
             b = given.b.at(step * self.b_step_bytes)
             for line in range(0, self.b_step_bytes, CACHE_LINE):
                 k.prefetch(b.at(_PREFETCH_BYTES + line), level=1)
-            sums = [[[k.variable(zero) for _ in chains] for _ in range(self.vectors)] for _ in a]
-            with k.loop(0, words, run) as first:
-                for offset in range(run):
-                    self._multiply_word(k, a, b, first, offset, sums)
-            self._add_block(a, b, sums, c)
+            self._add_block(a, b, self.multiply_block(k, a, b), c)
 
-    def _multiply_word(
-        self, k: NativeFunction, a: list[Memory], b: Memory, first: Value, offset: int, sums: _Sums
-    ) -> None:
-        dot, mask = self.dot, (1 << self.bits) - 1
-        packed = b.viewed(U32).at(first * self.nr).at(offset * self.nr)
-        words = [packed.load(vector * self.lanes, self.lanes) for vector in range(self.vectors)]
-        for field in range(self._fields):
-            number, shift = offset * self._fields + field, field * self.bits
-            if dot:
-                prepare = dot.prepare_a if self._bias == dot.a_bias else dot.prepare_b
-                columns = [prepare((x >> shift) & (mask * EACH_BYTE)) for x in words]
-            else:
-                down = shift - self._shift_left_in(field)
-                masked = [(x & (mask << shift)) >> down for x in words]
-                columns = [(x.bitcast(I32).cast(F32),) for x in masked]
+    def rows_of(self, step_of_a: Memory, rows: int) -> list[Memory]:
+        return [step_of_a.at(n * self.a_step_bytes) for n in range(rows)]
+
+    def each_field(
+        self, k: NativeFunction, b: Memory, rows: int
+    ) -> Iterator[tuple[Value, int, list[Operand]]]:
+        """Inside a loop over the block, the weights that go with each word of a row of A.
+
+        That word's number is given in two parts, of which the second is a constant.
+        """
+        words, pitch = self.block // self._per_word, self.nr * self.word.itemsize // WORD
+        run = words // self.passes_in_block(rows)
+        with k.loop(0, words, run) as first:
+            for offset in range(run):
+                packed = b.viewed(U32).at(first * pitch).at(offset * pitch)
+                vectors = [packed.load(n, self.lanes) for n in range(0, pitch, self.lanes)]
+                for field in range(self._fields):
+                    weights = self._unpacked(vectors, field)
+                    yield first * self._fields, offset * self._fields + field, weights
+
+    def _unpacked(self, words: list[Value], field: int) -> list[Operand]:
+        dot, mask, shift = self.dot, (1 << self.bits) - 1, field * self.bits
+        if not dot:
+            down = shift - self._shift_left_in(field)
+            masked = [(x & (mask << shift)) >> down for x in words]
+            return [(x.bitcast(I32).cast(F32),) for x in masked]
+        prepare = dot.prepare_a if self._bias == dot.a_bias else dot.prepare_b
+        if self.target.is_x86:
+            return [prepare((x >> shift) & (mask * EACH_BYTE)) for x in words]
+        # NEON can shift bytes, so the highest field needs no mask.
+        return [prepare(((x.reinterpret(U8) >> shift) & mask).reinterpret(U32)) for x in words]
+
+    def multiply_block(self, k: NativeFunction, a: list[Memory], b: Memory) -> _Sums:
+        dot = self.dot or Fma()
+        zero = k.value(0, dot.sum_type, self.lanes)
+        chains = range(2 if len(a) <= 2 else 1)  # A low tile has too few sums to hide the latency.
+        sums = [[[k.variable(zero) for _ in chains] for _ in range(self.vectors)] for _ in a]
+        for first, number, columns in self.each_field(k, b, len(a)):
             for row, own in zip(a, sums, strict=True):
-                values = row.viewed(I32 if dot else F32).at(first * self._fields)
-                value = values.load(number).splat(self.lanes)
-                prepared = dot.prepare_b(value) if dot else (value,)
-                for chains, column in zip(own, columns, strict=True):
-                    total = chains[number % len(chains)]
-                    total.value = (dot or Fma()).accumulate(total.value, column, prepared)
+                word = row.viewed(dot.sum_type).at(first).load(number)
+                # For a single row of floats, LLVM's own schedule is a little faster.
+                splat = k.in_all_lanes(word) if self.dot or a[1:] else word.splat(self.lanes)
+                prepared = dot.prepare_b(splat)
+                for totals, column in zip(own, columns, strict=True):
+                    total = totals[number % len(chains)]
+                    total.value = dot.accumulate(total.value, column, prepared)
                 if len(a) > 2:
-                    k.hold(*(chains[0].value for chains in own))
+                    k.hold(*(totals[0].value for totals in own))
+        return ((sum((x.value for x in rest), first.value) for first, *rest in own) for own in sums)
 
     def _add_block(self, a: list[Memory], b: Memory, sums: _Sums, c: list[Memory]) -> None:
         def per_column(start: int, dtype: DType) -> list[Value]:
@@ -195,9 +227,8 @@ class WeightOnlyMicroKernel(MicroKernel):
         zeros = per_column(self.zeros_at, self.zero_type) if self.zero_type else []
         zeros = [zero - self._bias for zero in zeros]
         for row, own, out in zip(a, sums, c, strict=True):
-            scale, offset = map(self._scale_and_offset(row).load, (0, 1))
-            for vector, (first, *others) in enumerate(own):
-                total = sum((chain.value for chain in others), first.value).cast(F32)
+            scale, offset = map(self.scale_and_offset(row).load, (0, 1))
+            for vector, total in enumerate(x.cast(F32) for x in own):
                 moved = zeros[vector] * offset if zeros else offset
                 total = total.multiply_add(scale, moved) if self.dot else total + moved
                 place = out.at(vector * self.lanes)

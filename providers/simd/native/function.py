@@ -66,6 +66,19 @@ class NativeFunction(KernelBuilder):
         """The same integer, of which LLVM knows nothing, and so derives no further counters."""
         return self.compute("opaque", I64, 1, x)
 
+    def in_low_lanes(self, x: Value) -> Value:
+        """A whole NEON vector that begins with `x`, as loading it leaves it. The rest is unknown.
+
+        LLVM cannot see through it, and so does not turn a later choice of a lane into a broadcast.
+        """
+        return self.compute("in_low_lanes", x.dtype, self.lanes, x)
+
+    def in_all_lanes(self, x: Value) -> Value:
+        """A splat, in the form that costs a product least."""
+        if self.target.is_x86:
+            return x.splat(self.lanes)
+        return self.in_low_lanes(x).shuffle([0] * self.lanes)
+
     def atomic_load(self, word: Memory) -> Value:
         return self.compute("atomic_load", I64, 1, word)
 

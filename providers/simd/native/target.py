@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.simd.native import cpuid
 from mortise.providers.simd.native.caches import Caches
+from mortise.system import host
+from mortise.system.interface import ARM, MICROSOFT, UNKNOWN, ArmCore
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Target:
     """Whether the core runs a vector as two halves, one after the other."""
     has_fast_bfloat16: bool = False
     """Whether dot products of bfloat16 beat float32. Intel's run at half its speed."""
+    has_fast_matrices: bool = False
+    """Whether Arm's matrix instructions beat its dot products."""
     caches: Caches = field(default_factory=Caches)
 
     @property
@@ -73,6 +75,9 @@ NAMED_TARGETS = BASELINES | {
         has_fast_bfloat16=True,
     ),
     "neon-dotprod": _extended("neon", "dotprod"),
+    "neon-i8mm": _extended(
+        "neon", "dotprod i8mm bf16", has_fast_bfloat16=True, has_fast_matrices=True
+    ),
 }
 """The other machines that a model can be compiled for."""
 
@@ -95,10 +100,7 @@ def host_targets() -> dict[str, Target]:
 def _host_instruction_sets() -> list[Target]:
     machine = architecture()
     if machine == "aarch64":
-        # NEON is part of the architecture. LLVM reports neither it nor its dot product reliably.
-        extensions = np.show_config(mode="dicts")["SIMD Extensions"]
-        has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
-        return [NAMED_TARGETS["neon-dotprod" if has_dot else "neon"]]
+        return [arm_target(host.arm_core())]
     if machine != "x86_64":
         return []
     family, present = cpuid.identify()
@@ -107,6 +109,18 @@ def _host_instruction_sets() -> list[Target]:
     splits = best.isa == "avx512" and is_amd and family == _ZEN_3_AND_4
     fast = is_amd and "avx512bf16" in present
     return [replace(best, features=present, splits_vectors=splits, has_fast_bfloat16=fast), *others]
+
+
+def arm_target(core: ArmCore) -> Target:
+    """Arm's own designs, which Microsoft's CPUs use too, run a matrix instruction as fast as a dot
+    product. In published measurements, Apple's and Qualcomm's cores gain nothing from one."""
+    is_fast = "i8mm" in core.extensions and core.designer in (ARM, MICROSOFT, UNKNOWN)
+    return _extended(
+        "neon",
+        " ".join(core.extensions),
+        has_fast_bfloat16=is_fast and "bf16" in core.extensions,
+        has_fast_matrices=is_fast,
+    )
 
 
 def choose_target(isa: str | None) -> Target:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mortise.compiler.dtypes import I8, U8, Array, DType
+from mortise.compiler.dtypes import I8, I32, U8, Array, DType
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.scalar import Expr, at_least, when
 from mortise.compiler.ir.tensor import from_weight
@@ -18,6 +18,7 @@ from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape, unflatten
 from mortise.compiler.sizes.symbolic import Size, ceil_div, product
 from mortise.compiler.weights import Weight
+from mortise.providers.simd.microkernels.in_place import InPlaceMicroKernel
 from mortise.providers.simd.microkernels.packed import PackedMicroKernel
 from mortise.providers.simd.planning.plan import SimdPlan
 
@@ -69,6 +70,27 @@ def pack_steps(plan: SimdPlan, matrix: Step, batch_rank: int, micro: PackedMicro
 
     shape = *leading[:batch_rank], ceil_div(product(terms), group), columns * group
     return pack_panels(plan, matrix.rearranged(shape, element), batch_rank, micro.nr * group)
+
+
+def pack_words(plan: SimdPlan, matrix: Step, batch_rank: int, micro: InPlaceMicroKernel) -> Buffer:
+    """Panels of a constant matrix, in the words of the kernel's instruction."""
+    dtype, word = micro.dot.b_type, micro.dot.word
+    to_words = partial(constant_in_words, dtype=dtype, word=word)
+    return pack_derived(plan, matrix, batch_rank, micro.nr, (dtype, word), to_words)
+
+
+def pack_column_sums(
+    plan: SimdPlan, matrix: Step, batch_rank: int, micro: InPlaceMicroKernel
+) -> Buffer:
+    """What the instruction's bias takes from the sums of each column of a constant matrix."""
+    bias = micro.dot.a_bias
+
+    def derive(values: Array) -> Array:
+        depth = tuple(range(batch_rank, values.ndim - 1))
+        sums: Array = values.astype(I8, copy=False).sum(depth, I32)
+        return sums * bias
+
+    return pack_derived(plan, matrix, batch_rank, micro.nr, ("column sums", bias), derive)
 
 
 def pack_derived(

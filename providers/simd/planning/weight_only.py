@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mortise.compiler.dtypes import U8, U32, Array, DType
+from mortise.compiler.dtypes import U8, Array, DType
 from mortise.compiler.ir.interpreter import interpret
 from mortise.compiler.ir.quantised_anchors import WeightOnlyMatMul
 from mortise.compiler.ir.scalar import Expr
@@ -19,6 +19,8 @@ from mortise.compiler.sizes.indexing import unflatten
 from mortise.compiler.sizes.symbolic import Size
 from mortise.compiler.weights import Weight
 from mortise.providers.simd.microkernels.weight_only import WeightOnlyMicroKernel
+from mortise.providers.simd.microkernels.weight_only_matrix import WeightOnlyMatrixKernel
+from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.plan import SimdPlan
 
 
@@ -45,11 +47,18 @@ class _PackedPart(NamedTuple):
         return from_weight(self.steps)[column // nr, block, within]
 
 
+def weight_only_kernel(
+    target: Target, bits: int, block: int, *, quantises_a: bool
+) -> WeightOnlyMicroKernel:
+    matrix = WeightOnlyMatrixKernel.where_fast(target, bits, block) if quantises_a else None
+    return matrix or WeightOnlyMicroKernel.of(target, bits, block, quantises_a=quantises_a)
+
+
 def pack_weight_only(
     plan: SimdPlan, step: Step, form: WeightOnlyMatMul
 ) -> tuple[WeightOnlyMicroKernel, Buffer]:
     parts, block = step.operands[1:], estimate(form.block)
-    micro = WeightOnlyMicroKernel.of(plan.target, form.bits, block, quantises_a=form.may_round_left)
+    micro = weight_only_kernel(plan.target, form.bits, block, quantises_a=form.may_round_left)
     constants = list(map(constant_key, parts))
     keys = [c[1] if c else (x.output.shape, x.body) for x, c in zip(parts, constants, strict=True)]
     make = partial(_pack, plan, parts, micro)
@@ -80,7 +89,7 @@ def _pack(
         steps = Weight(memory.view(source.dtype))
         return _PackedPart(place, steps, start // source.itemsize, columns)
 
-    _release(parts[0], quantised, fill(0, micro.scales_at, U32, quantised))
+    _release(parts[0], quantised, fill(0, micro.scales_at, micro.word, quantised))
     _release(parts[1], scales, fill(micro.scales_at, micro.zeros_at, scales.dtype, scales))
     if micro.zero_type is not None:
         fill(micro.zeros_at, micro.b_step_bytes, zeros.dtype, zeros)

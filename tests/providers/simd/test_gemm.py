@@ -10,7 +10,8 @@ from tests.harness.error_bounds import assert_accurate, exact
 from tests.providers.simd.expected import names
 
 LAYER = "(float[m,k] x, float[m,n] r) => (y) { p = MatMul(x, w)  s = Add(p, r)  y = Relu(s) }"
-HAS_BFLOAT16 = "avx512bf16" in choose_target(None).features
+BFLOAT16 = {"avx512bf16", "bf16"}
+HAS_BFLOAT16 = bool(BFLOAT16 & choose_target(None).features)
 
 
 @pytest.mark.parametrize("stored", [np.float32, np.float16])
@@ -83,9 +84,8 @@ def test_weights_that_fit_16_bits_are_stored_so_and_no_bit_changes(simd, plans, 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
 @pytest.mark.parametrize("depth", [2, 70, 4100])
 def test_bf16_rounds_both_factors_and_nothing_else(depth, monkeypatch):
-    monkeypatch.setitem(
-        host_targets(), "avx512", replace(choose_target(None), has_fast_bfloat16=True)
-    )
+    target = replace(choose_target(None), has_fast_bfloat16=True)
+    monkeypatch.setitem(host_targets(), target.isa, target)
     w, feeds = seeded(depth, 40), {"x": seeded(23, depth), "r": seeded(23, 40)}
     (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
     x, w = (a.astype(ml_dtypes.bfloat16).astype(float) for a in (feeds["x"], w))
@@ -94,9 +94,8 @@ def test_bf16_rounds_both_factors_and_nothing_else(depth, monkeypatch):
 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
 def test_bf16_rounds_only_the_weights_where_its_dot_products_are_slow(plans, monkeypatch):
-    monkeypatch.setitem(
-        host_targets(), "avx512", replace(choose_target(None), has_fast_bfloat16=False)
-    )
+    target = replace(choose_target(None), has_fast_bfloat16=False)
+    monkeypatch.setitem(host_targets(), target.isa, target)
     w, feeds = seeded(4100, 40), {"x": seeded(23, 4100), "r": seeded(23, 40)}
     (y,) = run((SIMD, {"precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))
     w = w.astype(ml_dtypes.bfloat16)
@@ -104,9 +103,11 @@ def test_bf16_rounds_only_the_weights_where_its_dot_products_are_slow(plans, mon
     assert_accurate(y, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=5e-6)
 
 
-def test_bf16_without_the_instructions_warns_and_computes_in_fp32(simd):
-    if "avx512bf16" in choose_target(simd[1]["isa"]).features:
-        pytest.skip("this instruction set has them")
+def test_bf16_without_the_instructions_warns_and_computes_in_fp32(simd, monkeypatch):
+    target = choose_target(simd[1]["isa"])
+    monkeypatch.setitem(
+        host_targets(), target.isa, replace(target, features=target.features - BFLOAT16)
+    )
     w, feeds = seeded(70, 40), {"x": seeded(3, 70), "r": seeded(3, 40)}
     with pytest.warns(UserWarning, match="computing in fp32"):
         (y,) = run((SIMD, {**simd[1], "precision": "bf16"}), Case(text_model(LAYER, w=w), feeds))

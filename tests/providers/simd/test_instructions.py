@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 
 from mortise.compiler.dtypes import BF16, F32, I8, I32, U8, U32
-from mortise.providers.simd.microkernels.dot_instruction import DotInstruction
-from mortise.providers.simd.microkernels.instructions import INSTRUCTIONS, PACKED_KERNELS
+from mortise.providers.simd.microkernels.dot_instruction import DotInstruction, MatrixInstruction
+from mortise.providers.simd.microkernels.instructions import (
+    INSTRUCTIONS,
+    MATRIX_INSTRUCTIONS,
+    PACKED_KERNELS,
+)
 from mortise.providers.simd.microkernels.packed import PackedMicroKernel
 from mortise.providers.simd.native.caches import Caches
 from mortise.providers.simd.native.target import choose_target, host_targets
@@ -73,7 +77,7 @@ class Quadruples(PackedMicroKernel):
 
 
 EXAMPLES = documented("WideningMultiply")(), PortableBfloat16(), documented("Pairs"), Quadruples
-KERNELS = [*INSTRUCTIONS, *PACKED_KERNELS, *EXAMPLES]
+KERNELS = [*INSTRUCTIONS, *MATRIX_INSTRUCTIONS, *PACKED_KERNELS, *EXAMPLES]
 
 
 def runnable(*a_types):
@@ -89,11 +93,17 @@ def runnable(*a_types):
 
 def prefer(kernel, isa, monkeypatch):
     """The planner chooses this kernel, and takes bfloat16 dot products to be fast."""
-    is_dot = isinstance(kernel, DotInstruction)
-    dots = [kernel] * is_dot + INSTRUCTIONS + [PortableBfloat16()]
+    is_dot, is_matrix = (isinstance(kernel, x) for x in (DotInstruction, MatrixInstruction))
+    dots = [kernel] * (is_dot and not is_matrix) + INSTRUCTIONS + [PortableBfloat16()]
     monkeypatch.setattr("mortise.providers.simd.microkernels.instructions.INSTRUCTIONS", dots)
     monkeypatch.setattr(gemm, "PACKED_KERNELS", [] if is_dot else [kernel])
-    monkeypatch.setitem(host_targets(), isa, replace(choose_target(isa), has_fast_bfloat16=True))
+    target = replace(choose_target(isa), has_fast_bfloat16=True, has_fast_matrices=is_matrix)
+    monkeypatch.setitem(host_targets(), isa, target)
+
+
+def depth_for(kernel, depth):
+    """A matrix instruction is chosen only for sums that fill its words."""
+    return -(-depth // 8) * 8 if isinstance(kernel, MatrixInstruction) else depth
 
 
 def multiplied_with(plans):
@@ -102,18 +112,19 @@ def multiplied_with(plans):
 
 
 def test_every_kernel_has_a_type_that_products_have():
-    assert {kernel.a_type for kernel in KERNELS} == {U8, BF16, F32}
+    others = [kernel.name for kernel in KERNELS if kernel.a_type not in (U8, BF16, F32)]
+    assert others == ["smmla"]  # It serves weight-only products, which test_arm.py runs.
 
 
 @pytest.mark.parametrize(("kernel", "isa"), list(runnable(U8)))
 def test_a_kernel_for_bytes_gives_exact_sums(kernel, isa, plans, monkeypatch):
     prefer(kernel, isa, monkeypatch)
-    random = np.random.default_rng(0)
-    w, filters = (random.integers(-64, 64, shape, I8) for shape in ((2, 70, 37), (9, 7, 3, 3)))
+    random, k, c = np.random.default_rng(0), depth_for(kernel, 70), depth_for(kernel, 7)
+    w, filters = (random.integers(-64, 64, shape, I8) for shape in ((2, k, 37), (9, c, 3, 3)))
     w[0, :2, 0], w[1, 2:4, 1] = 127, -128
-    graph = """(uint8[2,m,70] x, uint8[1,7,m,5] image) => (y, z) {
-        y = MatMulInteger(x, w)  z = ConvInteger<pads=[1,1,1,1]>(image, filters, zero) }"""
-    shapes = [{"x": (2, m, 70), "image": (1, 7, m, 5)} for m in ROWS]
+    graph = f"""(uint8[2,m,{k}] x, uint8[1,{c},m,5] image) => (y, z) {{
+        y = MatMulInteger(x, w)  z = ConvInteger<pads=[1,1,1,1]>(image, filters, zero) }}"""
+    shapes = [{"x": (2, m, k), "image": (1, c, m, 5)} for m in ROWS]
     runs = [{name: random.integers(0, 256, x, U8) for name, x in run.items()} for run in shapes]
     model = text_model(graph, w=w, filters=filters, zero=np.uint8(9))
     results = run_each((SIMD, {"isa": isa}), model, *runs)
@@ -126,9 +137,10 @@ def test_a_kernel_for_bytes_gives_exact_sums(kernel, isa, plans, monkeypatch):
 @pytest.mark.parametrize(("kernel", "isa"), list(runnable(F32, BF16)))
 def test_a_kernel_for_floats_sums_in_float32(kernel, isa, plans, monkeypatch):
     prefer(kernel, isa, monkeypatch)
-    w, runs = seeded(302, 37), [{"x": seeded(m, 302)} for m in ROWS]
+    k = depth_for(kernel, 302)
+    w, runs = seeded(k, 37), [{"x": seeded(m, k)} for m in ROWS]
     options = {"isa": isa, "precision": "bf16" if kernel.a_type == BF16 else "fp32"}
-    model = text_model("(float[m,302] x) => (y) { y = MatMul(x, w) }", w=w)
+    model = text_model(f"(float[m,{k}] x) => (y) {{ y = MatMul(x, w) }}", w=w)
     results = run_each((SIMD, options), model, *runs)
     assert multiplied_with(plans) == {kernel}
     for feeds, (y,) in zip(runs, results, strict=True):

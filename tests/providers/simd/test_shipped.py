@@ -18,7 +18,7 @@ FEEDS = {"x": seeded(2, 3, 12, 12)}
 def compile_for_arm():
     FOLDER.mkdir(parents=True, exist_ok=True)
     (model := FOLDER / "model.onnx").write_bytes(TWO_STAGES.SerializeToString())
-    targets = ["native", "neon", "neon-dotprod"]
+    targets = ["native", "neon", "neon-dotprod", "neon-i8mm"]
     mortise.compile_model(model, FOLDER / "model.mortise", FEEDS, targets=targets, providers=[SIMD])
     np.save(FOLDER / "y.npy", mortise.InferenceSession(model).run(None, FEEDS)[0])
 

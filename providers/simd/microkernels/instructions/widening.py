@@ -1,4 +1,4 @@
-"""Bytes on any CPU: the even and the odd ones are widened to 16 bits, and multiplied apart."""
+"""Bytes on any x86 CPU: the even and the odd ones are widened to 16 bits, and multiplied apart."""
 
 from mortise.compiler.dtypes import I16, I32, U16
 from mortise.compiler.kernel.builder import Value
@@ -31,18 +31,3 @@ class Pmaddwd(DotInstruction):
 
     def accumulate(self, sums: Value, a: Operand, b: Operand) -> Value:
         return sum(map(pmaddwd, a, b), sums)
-
-
-class Sadalp(Pmaddwd):
-    """One product of bytes fits 16 bits, so NEON multiplies there and then adds neighbours."""
-
-    name = "sadalp"
-
-    @staticmethod
-    def runs_on(target: Target) -> bool:
-        return not target.is_x86
-
-    def accumulate(self, sums: Value, a: Operand, b: Operand) -> Value:
-        for x, y in zip(a, b, strict=True):
-            sums += sums.kernel.intrinsic("llvm.aarch64.neon.saddlp.v4i32.v8i16", I32, 4, x * y)
-        return sums
