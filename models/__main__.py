@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from models import catalog
-from models.benchmark import decoding, limits, page, shapes, speed, start_up
+from models.benchmark import decoding, limits, neon, page, shapes, speed, start_up
 from models.benchmark.gpu import report
 from models.benchmark.gpu.host_cost import host_cost
 from models.benchmark.runtimes import Contender
@@ -39,6 +39,7 @@ PARTS: dict[str, Callable[[Track], Table]] = {
     "latency": limits.latency,
     "callers": limits.callers,
     "peak": limits.peak,
+    "neon": neon.estimates,
     "sweep": sweep,
     "sweep-one-thread": lambda track: sweep(replace(track, ours=replace(track.ours, threads=1))),
     "plugin": speed.plugin,
