@@ -66,10 +66,9 @@ class Accumulators:
 
     def totals(self, steps: Size, terms: int) -> Totals:
         """For sums of so many steps, of `terms` each. `rows` is whole once they are finished."""
-        if self.tile.item_rows * self.tile.item_columns <= _MOST_DOUBLED:
-            return Totals(self.k, self.sums, steps, max(BLOCK // terms, 1))
-        block = max(2 * BLOCK // terms, 1)
-        return Totals(self.k, self.sums, steps, block, partial(_Parked, self.k))
+        is_parked = self.tile.item_rows * self.tile.item_columns > _MOST_DOUBLED
+        new_total = partial(_Parked, self.k) if is_parked else None
+        return Totals(self.k, self.sums, steps, max(BLOCK // terms, 1), new_total)
 
     def row(self, number: Int) -> Int:
         """Where in the tile the work-item's n-th row lies."""

@@ -167,12 +167,12 @@ def test_the_probes_reach_each_variant_and_feature(monkeypatch, vendor):
     traits = {"is_cpu": False, "vendor": vendor, "features": features, "largest_image": 1 << 16}
     context, chosen, sources = device(**traits)[1]["device"], set(), []
 
-    def note(launches):
+    def note(launches, _):
         chosen.update(entries[0].choice[::2] for ((_, entries),) in launches._choices)
         sources.extend(launches._names)
         raise StopIteration
 
-    monkeypatch.setattr(table.LaunchTable, "program", property(note))
+    monkeypatch.setattr(table.LaunchTable, "programs_for", note)
     checks = self_test.checks_for(context.info, self_test._built_in(context.info), {})
     for precision in {check.precision for check in checks}:
         with pytest.raises(StopIteration):
