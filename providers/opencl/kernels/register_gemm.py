@@ -35,6 +35,11 @@ class RegisterGemm(OpenCLKernel):
         return axes.batch.extent, *tiles
 
     @property
+    def depth(self) -> int:
+        """The terms that one turn of the loop adds."""
+        return LANES if self.product.axes.depth.extent % LANES == 0 else 1
+
+    @property
     def group_cost(self) -> Size:
         axes = self.product.axes
         return self.config.rows * self.config.columns * axes.tap.extent * axes.depth.extent
@@ -46,7 +51,7 @@ class RegisterGemm(OpenCLKernel):
         corner = down * tile.rows, along * tile.columns
         emitter = Emitter(k).at({axes.batch: batch})
         sums = Accumulators(k, tile, product.sum_type)
-        depth = LANES if axes.depth.extent % LANES == 0 else 1
+        depth = self.depth
         totals = sums.totals(axes.tap.extent * (axes.depth.extent // depth), depth)
 
         rows = [corner[0] + sums.row(n) for n in range(0, tile.item_rows, sums.height)]

@@ -12,8 +12,10 @@ from mortise.compiler.sizes.evaluation import evaluator
 from mortise.providers.compiled.program import StageGraph
 from mortise.providers.opencl.driver.devices import driver_call
 from mortise.providers.opencl.frame import OpenCLFrame
-from mortise.providers.opencl.kernels.configs import Config
-from mortise.providers.opencl.planning.binding import OpenCLLaunch
+from mortise.providers.opencl.kernels.configs import Config, TeamConfig, TileConfig
+from mortise.providers.opencl.kernels.gemm import TiledGemm
+from mortise.providers.opencl.kernels.register_gemm import RegisterGemm
+from mortise.providers.opencl.planning.binding import OpenCLLaunch, main_launch
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.planning.weights import Uploads
 from mortise.providers.opencl.table import LaunchTable
@@ -26,6 +28,8 @@ _TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-10}
 _MOST_REPEATS = 5
 _HOPELESS = 2
 """A variant that takes this many times the best so far is not timed again."""
+_UNROUNDED = TeamConfig(16)
+_IN_BYTES = TileConfig(4, 4, 4, 1, 1)
 
 
 class WrongResult(Exception):
@@ -33,7 +37,10 @@ class WrongResult(Exception):
 
 
 class Trials:
-    """The first variant that is tried sets the results that all others have to give."""
+    """The first variant that is tried sets the results that all others have to give.
+
+    A variant that rounds its factors in another way is held to a plain one that rounds as it does.
+    """
 
     def __init__(
         self, op: TunableOp, graph: StageGraph, symbols: Sequence[int], uploads: Uploads
@@ -43,22 +50,40 @@ class Trials:
         self._random = np.random.default_rng(0)
         self._blocks: dict[Buffer, Block] = {}
         self._before: dict[Buffer, Array] = {}
-        self._expected: dict[Buffer, Array] | None = None
+        self._expected: dict[Config, dict[Buffer, Array]] = {}
+        """For each way of rounding, which its plain variant stands for."""
         self._best = math.inf
 
     def time(self, config: Config) -> float:
         """In nanoseconds. May raise `WrongResult`, or `DeviceFault` if the device refuses it."""
         with driver_call("try a kernel"):
-            frame = self._frame(config)
-            for buffer in self._expected or ():
-                self._context.write(self._blocks[buffer], bytes_of(self._before[buffer]))
-            self._run(frame)
-            self._check(frame.table.buffers)
+            plain = _rounding_alike(self._op.launches(config))
+            if self._expected and plain not in self._expected:
+                self._checked(plain, plain)
+            frame = self._checked(config, plain)
             best = self._run(frame)
             for _ in range(_MOST_REPEATS - 1 if best < _HOPELESS * self._best else 0):
                 best = min(best, self._run(frame))
         self._best = min(self._best, best)
         return best
+
+    def _checked(self, config: Config, plain: Config) -> OpenCLFrame:
+        frame = self._frame(config)
+        touched, written = frame.table.buffers, set[Buffer]().union(*self._expected.values())
+        for buffer in written:
+            self._context.write(self._blocks[buffer], bytes_of(self._before[buffer]))
+        for buffer in self._before.keys() - written - set(touched):
+            del self._before[buffer], self._blocks[buffer]  # An earlier variant's scratch.
+        self._run(frame)
+        if plain not in self._expected:
+            after = {buffer: self._now(buffer) for buffer in self._before}
+            changed = [b for b, x in after.items() if x.tobytes() != self._before[b].tobytes()]
+            self._expected[plain] = {buffer: after[buffer] for buffer in changed}
+            return frame
+        for buffer, expected in self._expected[plain].items():
+            if buffer in touched and not _agree(self._now(buffer), expected):
+                raise WrongResult
+        return frame
 
     def _frame(self, config: Config) -> OpenCLFrame:
         op, launches = self._op, self._op.launches(config)
@@ -93,17 +118,17 @@ class Trials:
         wait()
         return memory.view(self._before[buffer].dtype).copy()
 
-    def _check(self, touched: Sequence[Buffer]) -> None:
-        if self._expected is None:
-            after = {buffer: self._now(buffer) for buffer in self._before}
-            changed = [b for b, x in after.items() if x.tobytes() != self._before[b].tobytes()]
-            self._expected = {buffer: after[buffer] for buffer in changed}
-            return
-        for buffer, expected in self._expected.items():
-            if buffer in touched and not _agree(self._now(buffer), expected):
-                raise WrongResult
-        for buffer in self._before.keys() - self._expected.keys() - set(touched):
-            del self._before[buffer], self._blocks[buffer]  # An earlier variant's scratch.
+
+def _rounding_alike(launches: Sequence[OpenCLLaunch]) -> Config:
+    """A plain variant that rounds factors and partial sums as these launches do."""
+    kernel = main_launch(launches).kernel
+    if not isinstance(kernel, TiledGemm | RegisterGemm):
+        return _UNROUNDED
+    if not kernel.product.in_halves:
+        return _IN_BYTES if kernel.product.scales else _UNROUNDED
+    depth = kernel.config.depth if isinstance(kernel, TiledGemm) else kernel.depth
+    # A tile with slices never rounds its left side to bytes.
+    return TileConfig(4, 4, depth, 1, 1, slices=2)
 
 
 def _type_in(buffer: Buffer, launches: Sequence[OpenCLLaunch]) -> DType:

@@ -6,8 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mortise
 from mortise.providers.opencl.driver.context import open_device
-from mortise.providers.opencl.driver.features import INTEGER_DOT
+from mortise.providers.opencl.driver.features import HALF_ARITHMETIC, INTEGER_DOT
 from mortise.providers.opencl.kernels.configs import TeamConfig, TileConfig
+from mortise.providers.opencl.tuning import tuner
 from mortise.providers.opencl.tuning.heuristics import MALI, MEDIUM
 from tests.harness import OPENCL, Case, open_session, oracle, run_each, seeded, text_model
 from tests.harness.places import SHARED
@@ -91,6 +92,17 @@ def test_integer_dot_products_round_the_left_side_where_the_model_allows_it(forc
         steps = abs(blocks).max(-1, keepdims=True).clip(1e-30) / 127
         x = ((blocks / steps).round() * steps).reshape(x.shape)
     assert_allclose(y, x @ weights, 1e-4, 2e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16-arithmetic"])
+def test_the_tuner_accepts_variants_that_round_differently(forced, monkeypatch, capsys, precision):
+    if not {INTEGER_DOT, HALF_ARITHMETIC} <= open_device(None).info.feature_names:
+        pytest.skip("this device's variants all round alike")
+    variants = [TileConfig(8, 8, 8, 2, 2), TileConfig(8, 8, 16, 2, 2, 2), MALI, TeamConfig(64, 8)]
+    monkeypatch.setattr(tuner, "candidates", lambda *_: variants[1:])
+    request = forced(product=variants[0], options={"tuning": "rapid", "precision": precision})
+    run_each(request, blocked(4, 64, 8, accuracy=4)[0], {"x": seeded(5, 64)})
+    assert capsys.readouterr().err.endswith("best of 4 tried\n")
 
 
 def test_dynamic_quantisation_takes_two_launches_and_its_products_one():
