@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -13,6 +14,10 @@ from mortise.compiler.kernel.opencl import HELPERS
 from mortise.providers.opencl.driver.context import OpenCLContext
 from mortise.providers.opencl.driver.devices import DeviceInfo, driver_call, require_usable
 from mortise.providers.opencl.driver.division import with_exact_division
+
+_building = threading.Lock()
+"""Runs that need the same kernels at once build them once. The warning filters, which a build
+changes and restores, also belong to all threads."""
 
 
 class BuiltProgram:
@@ -58,13 +63,15 @@ def build(
     options = build_options(info, source)
     key = cache.key_of("opencl", info.name, info.driver, info.version, *options, source)
     built: BuiltProgram | None = context.programs.get(key)
-    if built is None:
-        require_usable(context.queue.device)
-        with driver_call(f"build a program for {info.name!r}"), warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)
-            built = context.programs[key] = BuiltProgram(
-                _load(context, source, options, key, binary)
-            )
+    if built is not None:
+        return built
+    require_usable(context.queue.device)
+    with _building, driver_call(f"build a program for {info.name!r}"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        built = context.programs.get(key) or BuiltProgram(
+            _load(context, source, options, key, binary)
+        )
+        context.programs[key] = built
     return built
 
 

@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyopencl as cl
@@ -131,6 +133,14 @@ def test_a_gpu_changes_variants_with_the_length_and_builds_one_program():
         kernels.append(recording.events[0].kernel)
     assert kernels == ["GridLoops", "TiledGemm", "GridLoops", "TiledGemm"]
     assert request[1]["device"].programs_built == 1
+
+
+def test_threads_that_need_the_same_program_build_it_once(monkeypatch):
+    load, context = programs._load, device()[1]["device"]
+    monkeypatch.setattr(programs, "_load", lambda *given: time.sleep(0.05) or load(*given))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(programs.build, [context] * 2, [["kernel void k0() {}"]] * 2)
+    assert first is second
 
 
 def test_like_layers_share_a_kernel_whose_loads_are_vectors(monkeypatch):
