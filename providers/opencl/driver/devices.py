@@ -56,6 +56,10 @@ class DeviceInfo:
     """Otherwise arithmetic takes a float32 below 2^-126 for 0."""
 
     @property
+    def is_pocl(self) -> bool:
+        return self.is_cpu and self.driver.startswith(_POCL)
+
+    @property
     def feature_names(self) -> frozenset[str]:
         return frozenset(feature.name for feature in self.features)
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Dialect(NamedTuple):
     controls_unrolling: bool = False
     """Whether each loop says if it is to be unrolled. A CPU's compiler does well enough without
     being told, and is far quicker."""
+    is_pocl: bool = False
 
 
 class WorkGroupBuilder(KernelBuilder):
@@ -121,6 +122,14 @@ class WorkGroupBuilder(KernelBuilder):
     def barrier(self, *, and_global: bool = False) -> None:
         """Wait for the whole group, all of which has to get here."""
         self.do("barrier", detail="CLK_LOCAL_MEM_FENCE" + " | CLK_GLOBAL_MEM_FENCE" * and_global)
+
+    def out_of_step(self) -> AbstractContextManager[None]:
+        """For loops that each work-item should finish before the next begins, on a CPU.
+
+        PoCL runs a loop that all work-items reach one step at a time for all of them, and moves
+        their variables through memory at each step. It cannot tell that this test always passes.
+        """
+        return self.below(self.local_id, self.group_size, needed=self._dialect.is_pocl)
 
     @contextmanager
     def loop(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Value]:

@@ -28,6 +28,8 @@ from mortise.providers.opencl.kernels.panels import LocalMatrix
 
 _MOST_DOUBLED = 32
 """With more sums than this, their totals would halve the work-items that a GPU has room for."""
+_WIDEST_ON_GPU = 8
+"""Longer rows of sums are for a CPU's vectors. It has no such limit, and parking only slows it."""
 
 
 class _Parked(Variable):
@@ -66,7 +68,8 @@ class Accumulators:
 
     def totals(self, steps: Size, terms: int) -> Totals:
         """For sums of so many steps, of `terms` each. `rows` is whole once they are finished."""
-        is_parked = self.tile.item_rows * self.tile.item_columns > _MOST_DOUBLED
+        width = self.tile.item_columns
+        is_parked = self.tile.item_rows * width > _MOST_DOUBLED and width <= _WIDEST_ON_GPU
         new_total = partial(_Parked, self.k) if is_parked else None
         return Totals(self.k, self.sums, steps, max(BLOCK // terms, 1), new_total)
 
@@ -88,7 +91,8 @@ class Accumulators:
 
     def add(self, left: LocalMatrix, right: LocalMatrix, depth: int, by: Multiplier) -> None:
         # Compilers reorder an unrolled sum of integers, until its terms no longer fit registers.
-        with self.k.loop(0, depth) if by.unpacks else self.k.unrolled(depth) as step:
+        steps = self.k.loop(0, depth) if by.unpacks else self.k.unrolled(depth)
+        with self.k.out_of_step(), steps as step:
             lefts, rights = (x.line(*unravel(step, (0, LANES))) for x in (left, right))
             vectors = [rights.load(self.column(n), self.lanes) for n in range(self.vectors)]
             firsts = range(0, self.tile.item_rows, self.height)

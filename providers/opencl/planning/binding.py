@@ -29,7 +29,7 @@ class OpenCLLaunch:
 
     def dialect(self, device: DeviceInfo, *, general: bool) -> Dialect:
         slots = self.fp16_slots, self.image_slots
-        return Dialect(general, *slots, device.feature_names, not device.is_cpu)
+        return Dialect(general, *slots, device.feature_names, not device.is_cpu, device.is_pocl)
 
 
 def main_launch(launches: Sequence[OpenCLLaunch]) -> OpenCLLaunch:
