@@ -54,6 +54,8 @@ def exp(x: Value, *, subnormals: bool = True) -> Value:
 
 def exp_of_nonpositive(x: Value) -> Value:
     """As a softmax needs it, in fewer instructions. A subnormal result becomes 0."""
+    if x.kernel.has_scale(x.lanes):
+        return exp(x, subnormals=False)
     fraction, shifted = _reduced_exp(x)
     power = ((shifted.bitcast(I32) + 127) << 23).bitcast(F32)
     return where(x < -87.3, 0, fraction * power)

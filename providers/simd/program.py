@@ -25,12 +25,12 @@ from mortise.providers.simd.native.records import (
     LaunchField,
     TimeField,
 )
-from mortise.providers.tensors import HOST, Tensor
-from mortise.providers.tensors.bound import block_of, fit
+from mortise.providers.tensors import Tensor
+from mortise.providers.tensors.bound import fit, host_memory
 from mortise.providers.tensors.host import bytes_of
 
 _WORTH_WAKING = 45_000
-"""A run of fewer cycles than this stays on the calling thread."""
+"""A run wakes a worker for every so many cycles."""
 
 _START, _RESUME, _ABANDON = map(int, JobAction)
 _COMPLETE = int(JobField.COMPLETE)
@@ -70,6 +70,7 @@ class SimdProgram:
         self._operands = slice(FIRST_OPERAND, image.arena_slots.start)
 
         self._code, self._table = Code(image.kernels), image.launches.copy()
+        self._tasks = self._table[:, LaunchField.TASKS]
         functions, parameters = self._table.T[[LaunchField.FUNCTION, LaunchField.PARAMETERS]]
         self._table[:, LaunchField.FUNCTION] = np.take(self._code.addresses, functions)
         places = image.parameter_places
@@ -92,7 +93,9 @@ class SimdProgram:
             frame.values[self._changing] = sizes
         except OverflowError:
             frame.values.view(np.uint64)[self._changing] = [size % (1 << 64) for size in sizes]
-        threads = self._threads if cost >= _WORTH_WAKING else 1
+        threads = min(self._threads, cost // _WORTH_WAKING + 1)
+        if threads > 2:  # No launch could use more workers than it has tasks.
+            threads = min(threads, max(int(frame.values[self._tasks].max()), 1))
         frame.workers = threads - 1
         frame.job[JobField.SLOT_COUNT] = threads
         frame.job[JobField.SCRATCH_STRIDE] = stride = max(scratch) + 8 * RECORD_WORDS
@@ -131,8 +134,11 @@ class SimdProgram:
         operands = [*inputs, *outputs]
         try:
             memories = list(map(ffi.from_buffer, operands))
-        except (TypeError, ValueError):
-            memories = list(map(_memory_of, operands))
+        except (TypeError, ValueError):  # A handle, or a type that the buffer protocol lacks.
+            memories = [
+                ffi.from_buffer(host_memory(x) if isinstance(x, Tensor) else bytes_of(x))
+                for x in operands
+            ]
         frame.pointers[self._operands] = memories
         job, job_words = frame.job_address, frame.job_words
         events = run.events if run else None
@@ -185,9 +191,3 @@ def _output(shape: tuple[int, ...], dtype: DType, target: Tensor | None, name: s
         return np.empty(shape, dtype)
     fit(target, shape, name)
     return target
-
-
-def _memory_of(value: Array | Tensor) -> Any:
-    """Also for handles, and for the element types that Python's buffer protocol lacks."""
-    memory: Any = block_of(value, HOST).host if isinstance(value, Tensor) else bytes_of(value)
-    return ffi.from_buffer(memory)

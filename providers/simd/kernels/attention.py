@@ -5,8 +5,7 @@
         scores = queries @ keys         then scale, mask and exponentiate, row by row
         output = scores @ values        divided by the row's sum in the epilogue
 
-A block covers only the keys that its queries may see. One or two queries, as in decoding, cannot
-repay the packing, so they read the KV cache in place.
+A block covers only the keys that its queries may see. `decoding_attention` serves a query or two.
 """
 
 from __future__ import annotations
@@ -25,18 +24,17 @@ from mortise.compiler.problems.attention import AttentionLoops, AttentionProblem
 from mortise.compiler.schedule.layout import Binding
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import stride_along
-from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, minimum, nonnegative, round_up
+from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, minimum, round_up
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import PrefetchQueue, Streams
 from mortise.providers.simd.kernels.task import THREADS, UNITS_PER_THREAD, TaskBuilder
-from mortise.providers.simd.kernels.transpose import reduce_each, transposed
+from mortise.providers.simd.kernels.transpose import transposed
 from mortise.providers.simd.microkernels import broadcast
 from mortise.providers.simd.microkernels.broadcast import LONGEST_PLAIN_DEPTH, BroadcastMicroKernel
 from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native.target import Target
 
 _SOFTMAX_COST = 24
-_FEW_QUERIES = 3
 _POWERS_PER_CARRY = 32
 _SCORE_VECTORS = 2
 """The number of keys is rarely known or round, so a narrow tile wastes the least."""
@@ -77,29 +75,13 @@ class FusedAttention:
         return queries * ceil_div(self.loops.key.extent, self.score_micro.lanes) * each
 
     def emit(self, k: TaskBuilder) -> None:
-        stages, queries = _AttentionStages(k, self), self.loops.query.extent
-        if not nonnegative(queries - _FEW_QUERIES - 1):
-            with k.when(k.value(k.size(queries)) <= _FEW_QUERIES):
-                self._emit_in_place(k, stages)
-        if not nonnegative(_FEW_QUERIES - queries):
-            with k.when(k.value(k.size(queries)) > _FEW_QUERIES):
-                self._emit_packed(k, stages)
-
-    def _emit_in_place(self, k: TaskBuilder, stages: _AttentionStages) -> None:
-        loops = self.loops
-        with k.loop(k.first, k.last) as head, k.loop(0, k.size(loops.query.extent)) as query:
-            at = Emitter(k).at({loops.head: head, loops.query: query})
-            stages.begin, stages.end = loops.key_range(at, query, query, k.lanes)
-            stages.score_in_place(at)
-            stages.exponentiate(at, query, 1)
-            stages.mix_in_place(at)
-
-    def _emit_packed(self, k: TaskBuilder, stages: _AttentionStages) -> None:
-        loops, span = self.loops, k.size(self._span)
+        stages, loops, span = _AttentionStages(k, self), self.loops, k.size(self._span)
         with k.loop(k.first, k.last) as unit:
             head, part = split(unit, k.size(ceil_div(loops.query.extent, self._span)))
             at = Emitter(k).at({loops.head: head})
             with k.once_for(head // k.size(loops.kv_group)):
+                last = k.size(loops.query.extent) - 1
+                stages.begin, stages.end = loops.key_range(at, 0, last, self.score_micro.nr)
                 stages.pack_keys(at)
                 stages.pack_values(at)
             end = k.min(part * span + span, k.size(loops.query.extent))
@@ -117,7 +99,7 @@ class _AttentionStages:
 
     begin: Int
     end: Int
-    """The keys of the current block of queries."""
+    """The keys that are being packed, or else those of the current block of queries."""
 
     def __init__(self, k: TaskBuilder, kernel: FusedAttention) -> None:
         self.k, self.kernel, self.loops, loops = k, kernel, kernel.loops, kernel.loops
@@ -148,7 +130,7 @@ class _AttentionStages:
         width, features = self.kernel.score_micro.nr, k.size(loops.feature.extent)
         reads = find(Read, loops.keys)
         by_feature = any(stride_along(read.offset, loops.feature) == 1 for read in reads)
-        with k.loop(0, k.size(round_up(loops.key.extent, width)), lanes) as first:
+        with k.loop(self.begin, (self.end + width - 1) // width * width, lanes) as first:
             panel, within = split(first, width)
             packed = self.keys.at(panel * self.features * width + within)
             if not by_feature:
@@ -172,7 +154,7 @@ class _AttentionStages:
         k, loops = self.k, self.loops
         width = self.kernel.value_micro.nr
         with k.loop(0, k.size(loops.column.extent), width) as column:
-            with k.loop(0, self.key_count) as key:
+            with k.loop(self.begin, self.end) as key:
                 row = self.values.at(column * self.key_count + key * width)
                 count = self._columns_from(column)
                 if not isinstance(count, int):  # What scratch held could be slow subnormals.
@@ -214,55 +196,6 @@ class _AttentionStages:
             for streams in (keys, values):
                 queue.add(at.at({loops.head: head + 1, loops.key: key}), streams)
         return queue
-
-    def score_in_place(self, at: Emitter) -> None:
-        k, loops, lanes = self.k, self.loops, self.k.lanes
-        features, query, partial = k.size(loops.feature.extent), self.rows, self.sums
-        self._copy(at, loops.queries, loops.feature, 0, features, query)
-        with k.loop(self.begin, self.end, lanes) as first:
-            with k.loop(0, lanes) as number:
-                total = k.variable(k.value(0, F32, lanes))
-
-                def add(vector: Emitter, done: Int) -> None:
-                    element = vector.value(loops.keys)
-                    more = query.load(done, lanes).multiply_add(element, total.value)
-                    mask = vector.mask
-                    total.value = more if mask is None else where(mask, more, total.value)
-
-                key = at.at({loops.key: k.min(first + number, self.key_count - 1)})
-                k.each_vector(key, loops.feature, 0, features, add)
-                partial.store(number * lanes, total.value)
-            partials = [partial.load(n * lanes, lanes) for n in range(lanes)]
-            self.scores.store(first, reduce_each(partials, "add"))
-
-    def mix_in_place(self, at: Emitter) -> None:
-        k, loops, width = self.k, self.loops, self.kernel.value_micro.nr
-        # The guard would slow this loop by half, and matters only if a sum is not finite.
-        is_guarded = loops.guards_values and loops.values.operation == "select"
-        with k.loop(0, k.size(loops.column.extent), width) as column:
-            self._sum_in_place(at, column, loops.values.operands[1] if is_guarded else loops.values)
-            if is_guarded:
-                sums = self.sums.load(0, k.lanes)
-                for done in range(k.lanes, width, k.lanes):
-                    sums += self.sums.load(done, k.lanes)
-                with k.when((sums - sums).reduce_lanes("add").is_nan()):
-                    self._sum_in_place(at, column, loops.values)
-            self._finish(at, 0, column)
-
-    def _sum_in_place(self, at: Emitter, column: Value, values: Expr) -> None:
-        k, loops, count = self.k, self.loops, self._columns_from(column)
-        firsts = range(0, self.kernel.value_micro.nr, k.lanes)
-        sums = {done: k.variable(k.value(0, F32, k.lanes)) for done in firsts}
-        with Totals(k, list(sums.values()), loops.key.extent).loop(self.end - self.begin) as n:
-            weight, row = self.scores.load(self.begin + n), at.at({loops.key: self.begin + n})
-            for done, total in sums.items():
-                with k.when(k.value(count) > done):
-                    whole = loops.column.extent % k.lanes == 0
-                    mask = None if whole else k.first_lanes(count - done, k.lanes)
-                    value = row.vector(loops.column, column + done, k.lanes, mask).value(values)
-                    total.value = weight.multiply_add(value, total.value)
-        for done, total in sums.items():
-            self.sums.store(done, total.value)
 
     def score(self, at: Emitter, first: Value, count: Int, queue: PrefetchQueue) -> None:
         k, loops, micro = self.k, self.loops, self.kernel.score_micro
@@ -318,7 +251,7 @@ class _AttentionStages:
         vectors = (self.end - self.begin + lanes - 1) // lanes
         totals = Totals(k, [total], ceil_div(loops.key.extent, lanes), _POWERS_PER_CARRY)
         with totals.loop(vectors) as n:
-            power = vector_math.exp(scores.load(n * lanes, lanes) - shift, subnormals=False)
+            power = vector_math.exp_of_nonpositive(scores.load(n * lanes, lanes) - shift)
             scores.store(n * lanes, power)
             total.value += power
         denominator = total.value.reduce_lanes("add")

@@ -48,6 +48,17 @@ class DotInstruction(ABC):
     def accumulate(self, sums: Value, a: Operand, b: Operand) -> Value:
         """The sums, with the dot product of each lane's two words added."""
 
+    def most_narrow_steps(self, largest_product: int) -> int:
+        """How many steps `narrow_step` can add up, if it is quicker than `accumulate`, or 0."""
+        return 0
+
+    def narrow_step(self, a: Operand, b: Operand) -> Value:
+        """The products, in narrower lanes than the sums have."""
+        raise NotImplementedError
+
+    def widened(self, narrow_sums: Value) -> Value:
+        raise NotImplementedError
+
     def prepare_a(self, words: Value) -> Operand:
         """Takes a word of A in each lane. `prepare_b` takes one word of each column."""
         return (words.reinterpret(self.a_type),)

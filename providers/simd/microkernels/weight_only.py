@@ -15,6 +15,7 @@ of two.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import add
 from typing import Self
 
 import numpy as np
@@ -201,6 +202,8 @@ class WeightOnlyMicroKernel(MicroKernel):
 
     def multiply_block(self, k: NativeFunction, a: list[Memory], b: Memory) -> _Sums:
         dot = self.dot or Fma()
+        if most := dot.most_narrow_steps(((1 << self.bits) - 1) * _LARGEST_INT8):
+            return self._multiply_narrowly(k, dot, a, b, most)
         zero = k.value(0, dot.sum_type, self.lanes)
         chains = range(2 if len(a) <= 2 else 1)  # A low tile has too few sums to hide the latency.
         sums = [[[k.variable(zero) for _ in chains] for _ in range(self.vectors)] for _ in a]
@@ -216,6 +219,27 @@ class WeightOnlyMicroKernel(MicroKernel):
                 if len(a) > 2:
                     k.hold(*(totals[0].value for totals in own))
         return ((sum((x.value for x in rest), first.value) for first, *rest in own) for own in sums)
+
+    def _multiply_narrowly(
+        self, k: NativeFunction, dot: DotInstruction, a: list[Memory], b: Memory, most: int
+    ) -> _Sums:
+        """Weights are small, so `most` steps add up in narrow lanes before those are widened."""
+        zero = k.value(0, dot.sum_type, self.lanes)
+        sums = [[k.variable(zero) for _ in range(self.vectors)] for _ in a]
+        steps = self.block // self.word.itemsize // self.passes_in_block(len(a))
+        narrow: list[list[Value]] = [[] for _ in a]
+        for first, number, columns in self.each_field(k, b, len(a)):
+            for row, parts, totals in zip(a, narrow, sums, strict=True):
+                word = dot.prepare_b(k.in_all_lanes(row.viewed(I32).at(first).load(number)))
+                products = [dot.narrow_step(column, word) for column in columns]
+                parts[:] = list(map(add, parts, products)) if parts else products
+                if (number + 1) % most == 0 or number + 1 == steps:
+                    for total, part in zip(totals, parts, strict=True):
+                        total.value += dot.widened(part)
+                    parts.clear()
+                elif len(a) > 2:
+                    k.hold(*parts)
+        return ((total.value for total in totals) for totals in sums)
 
     def _add_block(self, a: list[Memory], b: Memory, sums: _Sums, c: list[Memory]) -> None:
         def per_column(start: int, dtype: DType) -> list[Value]:

@@ -5,11 +5,13 @@ caller walks the table, so a launch may jump to another one, or change the sizes
 caller runs a lone task by itself. It divides any other launch into one contiguous share of tasks
 for each slot, and each thread with a share then does this:
 
-    take tasks from the front of this slot's share, then steal from the backs of the others'
-    add the number taken to the job's count, for which the caller waits
+    take tasks from the front of this slot's share, then steal from the backs of its neighbours'
+    add the number taken to this slot's count; the caller waits for the sum of the counts
 
 The same share goes to the same thread launch after launch, which keeps its rows in its cache.
-Stealing covers for a thread that is late, slow or absent.
+Stealing covers for a thread that is late, slow or absent. A worker's neighbours are 1, 2, 4 and so
+on slots away, so that fast cores reach slow ones without every thread reading every share. The
+caller visits all shares.
 
 `records` has the layout of the memory that the threads share.
 """
@@ -99,12 +101,23 @@ class _Participant:
         function, parameters = map(launch.load, (LaunchField.FUNCTION, LaunchField.PARAMETERS))
         self.k.call(function, self.values, parameters, first, last, self.scratch)
 
+    @contextmanager
+    def _distances(self) -> Iterator[Value]:
+        """To the slots whose shares it takes from, its own first."""
+        k, distance = self.k, self.k.variable(0)
+        with k.forever():
+            k.leave_if(distance.value >= self.slot_count)
+            yield distance.value
+            is_caller = isinstance(self.slot, int)
+            distance.value += 1 if is_caller else distance.value.maximum(1)
+
     def run_tasks(self, has_to_stop: Callable[[], Value]) -> Value:
         """Gives how many it ran. Their launch cannot end before that number is accounted for."""
         k = self.k
         taken, stop = k.variable(0), k.variable(k.value(0) > 0)
-        with k.loop(0, self.slot_count) as distance:
-            owner = (distance + self.slot) % self.slot_count
+        with self._distances() as distance:
+            owner = distance + self.slot
+            owner -= where(owner < self.slot_count, k.value(0), self.slot_count)
             queue, is_own = _slot(self.job, owner).at(SlotField.QUEUE), distance.equals(0)
             with k.forever():
                 seen = k.atomic_load(queue)
@@ -136,7 +149,8 @@ def _serve(k: _PoolFunction, job: Memory, slot: Value) -> None:
             _, front, end = _unpacked(k.atomic_load(_slot(job, slot).at(SlotField.QUEUE)))
             k.leave_if((front < end) | is_over())
         k.leave_if(is_over())
-        k.atomic_add(job.at(JobField.FINISHED_TASKS), worker.run_tasks(is_over))
+        taken, count = worker.run_tasks(is_over), _slot(job, slot).at(SlotField.FINISHED_TASKS)
+        k.atomic_store(count, count.load() + taken)
 
 
 def _lead(k: _PoolFunction, job: Memory) -> None:
@@ -149,7 +163,10 @@ def _lead(k: _PoolFunction, job: Memory) -> None:
         return k.now(clock) > deadline
 
     def is_owed() -> Value:
-        return k.atomic_load(job.at(JobField.FINISHED_TASKS)) < job.load(JobField.OWED_TASKS)
+        finished = k.variable(0)
+        with k.loop(1, caller.slot_count) as slot:
+            finished.value += k.atomic_load(_slot(job, slot).at(SlotField.FINISHED_TASKS))
+        return finished.value < job.load(JobField.OWED_TASKS)
 
     with k.forever():
         number = job.load(JobField.LAUNCH)
@@ -224,7 +241,7 @@ def caller_function(target: Target) -> NativeFunction:
 def _start(k: _PoolFunction, job: Memory) -> None:
     """Reset the job, and offer its slots to workers that no other job has."""
     slot_count = job.load(JobField.SLOT_COUNT)
-    for name in ("IS_OVER", "FINISHED_TASKS", "COMPLETE", "LAUNCH", "IS_BEGUN", "OWED_TASKS"):
+    for name in ("IS_OVER", "COMPLETE", "LAUNCH", "IS_BEGUN", "OWED_TASKS"):
         job.store(JobField[name], 0)
     with k.loop(0, slot_count) as number:
         initial = {SlotField.JOB: k.address(job), SlotField.NUMBER: number}

@@ -51,11 +51,9 @@ class JobField(IntEnum):
     POOL, LAUNCHES, LAUNCH_COUNT, VALUES, SLOT_COUNT, SCRATCH, SCRATCH_STRIDE, IS_OVER = range(8)
     TIMES = 8
     """If not 0, the address of zeros that receive a row of `TimeField` for each launch."""
-    FINISHED_TASKS = RECORD_WORDS
-    """By the workers."""
-    COMPLETE, LAUNCH, IS_BEGUN, BEGAN, OWED_TASKS, TIMESPEC = range(32, 38)
+    COMPLETE, LAUNCH, IS_BEGUN, BEGAN, OWED_TASKS, TIMESPEC = range(16, 22)
     """Only the caller uses these, which let it resume in the middle of a launch."""
-    FIRST_SLOT = 3 * RECORD_WORDS
+    FIRST_SLOT = 2 * RECORD_WORDS
 
 
 class TimeField(IntEnum):
@@ -66,6 +64,8 @@ class SlotField(IntEnum):
     """QUEUE holds a launch's number, the first task that is left, and the end of the share."""
 
     QUEUE, JOB, NUMBER, WORKER, HAS_LEFT = range(5)
+    FINISHED_TASKS = RECORD_WORDS // 2
+    """By its worker, in the whole job. It has a cache line of its own."""
 
 
 class LaunchField(IntEnum):

@@ -35,12 +35,24 @@ def in_16_bits(matrix: Step, target: Target) -> Step:
     constant = isinstance(body, Load) and body.dtype == F32 and constant_key(matrix)
     if not constant or constant[0].nbytes <= target.caches.resident_weights:
         return before_widening(matrix)
-    weight, dtypes = constant[0], (BF16, F16) if target.converts_float16 else (BF16,)
+    weight, dtypes = constant[0], _narrow_types(target)
     tries = (weight.derived(("as", x), partial(_replacement, weight, x)) for x in dtypes)
     if (half := next(filter(None, tries), None)) is None:
         return matrix
     load = Load(from_weight(half), body.sizes)
     return matrix.rearranged(matrix.output.shape, lambda _: load)
+
+
+def narrowest(values: Array, target: Target) -> Array:
+    """The same values, in 16 bits if they are float32 and all fit."""
+    for dtype in _narrow_types(target) if values.dtype == F32 else ():
+        if (narrow := _exactly(values.reshape(-1), dtype)) is not None:
+            return narrow.reshape(values.shape)
+    return values
+
+
+def _narrow_types(target: Target) -> tuple[DType, ...]:
+    return (BF16, F16) if target.converts_float16 else (BF16,)
 
 
 def _replacement(weight: Weight, dtype: DType) -> Weight | None:

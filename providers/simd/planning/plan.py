@@ -67,7 +67,9 @@ class SimdPlan(LaunchPlan):
         first = len(self.launches)
         yield
         if flag != 1:
-            self.launches[first:] = (replace(x, is_needed=flag) for x in self.launches[first:])
+            self.launches[first:] = (
+                replace(x, is_needed=flag * x.is_needed) for x in self.launches[first:]
+            )
 
     def compute(self, step: Step, order: Sequence[int] | None = None) -> Tensor:
         self.layout.place(step.output, self.layout.natural_order(step) if order is None else order)

@@ -17,11 +17,11 @@ from mortise.compiler.schedule.layout import Binding, Layout
 from mortise.compiler.schedule.reshapes import without_final_reshapes
 from mortise.compiler.schedule.steps import StageIR, Step, has_work, origins_of
 from mortise.providers.compiled.program import StageGraph
-from mortise.providers.simd.kernels.attention import FusedAttention
 from mortise.providers.simd.kernels.routines import RoutineTasks
 from mortise.providers.simd.microkernels.instructions import best_instruction
 from mortise.providers.simd.native.memory import Slabs
 from mortise.providers.simd.native.target import Target
+from mortise.providers.simd.planning.attention import plan_attention
 from mortise.providers.simd.planning.convolutions import plan_convolution, plan_inverted_residual
 from mortise.providers.simd.planning.gemm import pack_weights, plan_gemm
 from mortise.providers.simd.planning.patches import patch_schedules
@@ -86,9 +86,7 @@ class _Planner:
                     case InvertedResidualProblem():
                         plan_inverted_residual(plan, work)
                     case AttentionProblem():
-                        plan.layout.place(work.step.output, work.axis_order)
-                        kernel = partial(FusedAttention.of, work, plan.target)
-                        plan.launch(kernel, work.step.all_origins, work.flops)
+                        plan_attention(plan, work)
                     case _:
                         raise TypeError(f"no schedule for {type(work).__name__}")
             for number, launch in enumerate(plan.launches[first:], first):

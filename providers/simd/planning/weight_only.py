@@ -21,6 +21,7 @@ from mortise.compiler.weights import Weight
 from mortise.providers.simd.microkernels.weight_only import WeightOnlyMicroKernel
 from mortise.providers.simd.microkernels.weight_only_matrix import WeightOnlyMatrixKernel
 from mortise.providers.simd.native.target import Target
+from mortise.providers.simd.planning.narrow_weights import narrowest
 from mortise.providers.simd.planning.plan import SimdPlan
 
 
@@ -35,16 +36,22 @@ class _PackedPart(NamedTuple):
     """Its offset in a step, in such elements."""
     columns: int
 
-    def restored(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+    def restored(self, values: DType, dtype: DType, shape: tuple[int, ...]) -> Array:
         rows = np.ascontiguousarray(self.place).reshape(-1, *self.place.shape[2:])
-        return rows[: self.columns].view(dtype).reshape(shape)
+        return (
+            rows[: self.columns]
+            .view(self.steps.dtype)
+            .astype(values, copy=False)
+            .view(dtype)
+            .reshape(shape)
+        )
 
-    def element(self, offset: Size) -> Expr:
+    def element(self, dtype: DType, offset: Size) -> Expr:
         _, nr, blocks, words = self.place.shape
         parts = self.place.itemsize // self.steps.dtype.itemsize
         column, block, word, part = unflatten(offset, (self.columns, blocks, words, parts))
         within = self.start + (word * nr + column % nr) * parts + part
-        return from_weight(self.steps)[column // nr, block, within]
+        return from_weight(self.steps)[column // nr, block, within].cast(dtype)
 
 
 def weight_only_kernel(
@@ -70,7 +77,8 @@ def _pack(
 ) -> tuple[WeightOnlyMicroKernel, Buffer]:
     quantised, scales, zeros = interpret([part.output for part in parts])
     (columns, blocks, _), nr = quantised.shape, micro.nr
-    micro = replace(micro, scale_type=scales.dtype)
+    narrow = narrowest(scales, plan.target)
+    micro = replace(micro, scale_type=narrow.dtype)
     if (zeros == zeros.flat[0]).all():
         micro = replace(micro, zero_point=float(zeros.flat[0]))
     else:
@@ -90,7 +98,7 @@ def _pack(
         return _PackedPart(place, steps, start // source.itemsize, columns)
 
     _release(parts[0], quantised, fill(0, micro.scales_at, micro.word, quantised))
-    _release(parts[1], scales, fill(micro.scales_at, micro.zeros_at, scales.dtype, scales))
+    _release(parts[1], scales, fill(micro.scales_at, micro.zeros_at, narrow.dtype, narrow))
     if micro.zero_type is not None:
         fill(micro.zeros_at, micro.b_step_bytes, zeros.dtype, zeros)
     return micro, PreparedBuffer(memory)
@@ -103,5 +111,5 @@ def _release(step: Step, values: Array, part: _PackedPart) -> None:
         dtype, shape = weight.dtype, weight.shape
         whole = values.nbytes == weight.nbytes and values.flags.c_contiguous
         if whole and np.may_share_memory(values, weight.array()):
-            weight.release(partial(part.restored, dtype, shape))
-            weight.packed_element = part.element if values.dtype == dtype else None
+            weight.release(partial(part.restored, values.dtype, dtype, shape))
+            weight.packed_element = partial(part.element, dtype) if values.dtype == dtype else None
