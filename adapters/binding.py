@@ -18,6 +18,7 @@ from mortise.providers.tensors import HOST
 from mortise.providers.tensors.bound import note_user
 from mortise.providers.tensors.devices import DeviceLike, context_of
 from mortise.runtime.feeds import check_target
+from mortise.runtime.repetition import Repetition
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -27,6 +28,7 @@ class _BoundValue:
 
     def __init__(self, value: Any, device: DeviceLike = None) -> None:
         self.value, self.device = value, device
+        self.wrapped: OrtValue | None = None
         if isinstance(value, Tensor):
             note_user(value, self)
 
@@ -68,6 +70,9 @@ class IOBinding:
         self._inputs: dict[str, _BoundValue] = {}
         self._outputs: dict[str, _BoundValue] = {}
         self._results: dict[str, Any] = {}
+        self._repetition: Repetition | None = None
+        self._has_old_outputs = False
+        """Whether the outputs are bound to the same memory as in the last run."""
 
     @_or_stock
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -125,7 +130,12 @@ class IOBinding:
     @_or_stock
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were first bound."""
-        return [self._session._value_type(result) for result in self._known_results()]
+        wrap, values = self._session._value_type, []
+        for bound, result in zip(self._outputs.values(), self._known_results(), strict=True):
+            if bound.value is not None and bound.wrapped is None:
+                bound.wrapped = wrap(result)
+            values.append(wrap(result) if bound.wrapped is None else bound.wrapped)
+        return values
 
     @_or_stock
     def get_outputs_as_ortvaluevector(self) -> Any:
@@ -149,7 +159,7 @@ class IOBinding:
 
     @_or_stock
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, {}
+        self._outputs, self._results, self._repetition = {}, {}, None
 
     @_or_stock
     def synchronize_inputs(self) -> None:
@@ -184,6 +194,8 @@ class IOBinding:
             raise Fail(f"output {name!r} was bound, but the model has {list(types)}")
         if bound.value is not None:
             check_target(name, bound.value, types[name], now=False)
+        if name not in self._outputs or self._outputs[name].value is not bound.value:
+            self._repetition, self._has_old_outputs = None, False
         self._outputs[name] = bound
         self._results.pop(name, None)
 
@@ -261,7 +273,15 @@ class IOBinding:
                 dtype = runtime.output_types[name].dtype or object
                 targets[name] = Tensor(dtype, None, bound.device)
         feeds = {name: bound.value for name, bound in self._inputs.items()}
-        results = runtime.run_bound(list(self._outputs), feeds, targets)
+        run = list(self._outputs), feeds, targets
+        results = runtime.repeat(self._repetition, *run) if self._repetition else None
+        if results is None:
+            self._repetition = None
+            results = runtime.run_bound(*run)
+            # A caller who binds other outputs for every run would never gain from the analysis.
+            if self._has_old_outputs:
+                self._repetition = runtime.repetition_of(*run)
+        self._has_old_outputs = True
         self._results = dict(zip(self._outputs, results, strict=True))
 
 

@@ -107,6 +107,12 @@ class Executable(ABC):
         """
         raise NotImplementedError
 
+    def _bound_like(
+        self, inputs: Sequence[Any], targets: Sequence[Tensor | None]
+    ) -> Callable[[Sequence[Any], Sequence[Tensor | None]], Sequence[Any]]:
+        """`run_bound`, for runs with the same sub-tensors, and the same inputs as targets."""
+        return self.run_bound
+
 
 @dataclass
 class CompileCounts:

@@ -38,7 +38,7 @@ class Pipeline(Executable):
         self, steps: list[PipelineStep], graph: Graph, returned: list[str], recovery: Recovery
     ) -> None:
         self._recovery = recovery
-        self._steps, self._inputs, self._outputs = steps, graph.inputs, graph.outputs
+        self.steps, self._inputs, self._outputs = steps, graph.inputs, graph.outputs
         self._makers = {name: step for step in steps for name in step.outputs}
         needed = set(graph.outputs)
         for number, step in reversed(list(enumerate(steps))):
@@ -60,6 +60,12 @@ class Pipeline(Executable):
         self._passed_through = {*graph.inputs, *self._constants}.intersection(returned)
         self._needs_walk = self._has_residents or bool(self._passed_through)
 
+        self.is_one_host_step = (
+            len(steps) == 1
+            and steps[0].takes_handles
+            and not self._devices
+            and not self._needs_walk
+        )
         # Most runs keep their values in a list, because `_walk` costs as much as a small step.
         names = [*graph.inputs, *self._constants, *(x for step in steps for x in step.outputs)]
         slots = {name: slot for slot, name in enumerate(names)}
@@ -148,7 +154,7 @@ class Pipeline(Executable):
                         values[name] = on_host(values[name], name, "it is returned as an array")
         except DeviceFault as fault:
             # What earlier steps have left on a device may be lost, so they have to move as well.
-            for step in self._steps:
+            for step in self.steps:
                 if step.home is not HOST and any(name in values for name in step.resident):
                     self._recovery.abandon(step, fault)
             raise
@@ -160,7 +166,7 @@ class Pipeline(Executable):
         self, values: dict[str, Any], places: Mapping[str, Tensor], *, handles: bool
     ) -> None:
         state = current_run.get()
-        for step in self._steps:
+        for step in self.steps:
             raise_if_cancelled()
             failure = None
             try:

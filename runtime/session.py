@@ -17,6 +17,7 @@ from mortise.runtime.feeds import InputCheck, check_names, check_target
 from mortise.runtime.loading.metadata import Metadata
 from mortise.runtime.placed import PlacedGraph
 from mortise.runtime.recovery import Recovery
+from mortise.runtime.repetition import Repetition
 
 if TYPE_CHECKING:
     from mortise.runtime.loading import static_shapes, types
@@ -127,6 +128,24 @@ class Session:
         bound = list(map(targets.get, self.output_names)) if targets else ()
         results = self._placed.run(values, bound, overriding)
         return [results[number] for number in numbers]
+
+    def repetition_of(
+        self, outputs: Sequence[str], feeds: Mapping[str, Any], targets: Mapping[str, Tensor]
+    ) -> Repetition | None:
+        """After `run_bound` has succeeded with these arguments."""
+        if feeds.keys() != self.inputs.keys():
+            return None
+        return Repetition.of(self._placed.pipeline, self._checks, feeds, targets, outputs)
+
+    def repeat(
+        self,
+        repetition: Repetition,
+        outputs: Sequence[str],
+        feeds: Mapping[str, Any],
+        targets: Mapping[str, Tensor],
+    ) -> list[Any] | None:
+        """As `run_bound`, or None if the run has to go that way after all."""
+        return repetition.run(self._placed.pipeline, feeds, targets, outputs)
 
     def _output_numbers(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from typing import TYPE_CHECKING, Any
@@ -85,19 +85,24 @@ class Stage(Executable):
         return self._run(inputs, self._no_targets)
 
     def run_bound(self, inputs: Sequence[Any], targets: Sequence[Tensor | None]) -> Sequence[Any]:
+        return self._bound_like(inputs, targets)(inputs, targets)
+
+    def _bound_like(
+        self, inputs: Sequence[Any], targets: Sequence[Tensor | None]
+    ) -> Callable[[Sequence[Any], Sequence[Tensor | None]], Sequence[Any]]:
         named = zip(chain(self.inputs, self.outputs), chain(inputs, targets), strict=True)
         parents = {n: p for n, x in named if isinstance(x, Tensor) and (p := parent_shape_of(x))}
         given = dict(zip(map(id, inputs), self.inputs, strict=True))
-        bound = zip(self.outputs, map(id, targets), strict=True)
-        aliases = {name: given[target] for name, target in bound if target in given}
+        bound = zip(self.outputs, targets, strict=True)
+        aliases = {name: given[id(x)] for name, x in bound if x is not None and id(x) in given}
         if not parents and not aliases:
-            return self._run(inputs, targets)
+            return self._run
         key = (*((name, shape[1:]) for name, shape in parents.items()), *aliases.items())
         if (stage := self._specialised.get(key)) is None:
             stage = replace(self, parent_shapes=parents, aliases=aliases)
             newest = list(self._specialised.items())[1 - MOST_VARIANTS :]
             self._specialised = dict([*newest, (key, stage)])
-        return stage._run(inputs, targets)
+        return stage._run
 
     def _run(
         self, inputs: Sequence[Any], targets: Sequence[Tensor | None], *, needs_room: bool = False

@@ -1,0 +1,121 @@
+"""Repeats a bound run without analysing its tensors again.
+
+A decoder binds its KV cache once, and then runs for every token with a few new inputs. Checking a
+hundred tensors and their overlaps would take as long as a small model's arithmetic.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from operator import is_
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mortise.providers import Tensor
+from mortise.providers.run_state import current_run, raise_if_cancelled
+from mortise.providers.tensors import HOST
+from mortise.providers.tensors.bound import SteadyTensors, extent_of
+from mortise.runtime.steps import FAILURES
+
+if TYPE_CHECKING:
+    from mortise.runtime.pipeline import Pipeline
+
+
+class Repetition:
+    """A run of one partition on the host, which wrote each target where it lay.
+
+    The targets, and the inputs that they update in place, have to stay as they were. All other
+    inputs may change, and are checked in every run.
+    """
+
+    @classmethod
+    def of(
+        cls,
+        pipeline: Pipeline,
+        checks: Mapping[str, Callable[[Any], Any]],
+        feeds: Mapping[str, Any],
+        targets: Mapping[str, Tensor],
+        outputs: Sequence[str],
+    ) -> Repetition | None:
+        """None if a run like the one that has just ended needs more than its only step."""
+        if not pipeline.is_one_host_step or not SteadyTensors.suits(targets.values()):
+            return None
+        (step,) = pipeline.steps
+        if step.provider is None or not step.provider.capabilities.in_place_updates:
+            return None
+        if not {*outputs, *targets} <= {*step.outputs} or not {*step.inputs} <= feeds.keys():
+            return None
+        return cls(pipeline, checks, feeds, targets, outputs)
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        checks: Mapping[str, Callable[[Any], Any]],
+        feeds: Mapping[str, Any],
+        targets: Mapping[str, Tensor],
+        outputs: Sequence[str],
+    ) -> None:
+        (step,), written = pipeline.steps, set(map(id, targets.values()))
+        self._pipeline, self._targets, self._outputs = pipeline, dict(targets), list(outputs)
+        self._steady = SteadyTensors(targets.values())
+        self._extents = sorted(map(extent_of, targets.values()))
+        self._kept: dict[str, Any] = {}
+        for name, value in feeds.items():
+            if id(value) in written and name in step.inputs:
+                written.remove(id(value))  # Any further input with this tensor is then an overlap.
+                self._kept[name] = value
+        places = {name: number for number, name in enumerate(step.inputs)}
+        self._changing = [(x, checks[x], places.get(x)) for x in feeds if x not in self._kept]
+        self._inputs = list(map(self._kept.get, step.inputs))
+        self._places = list(map(targets.get, step.outputs))
+        self._returned = list(map(step.outputs.index, outputs))
+        self._run = step.executable._bound_like(self._inputs, self._places)
+
+    def run(
+        self,
+        pipeline: Pipeline,
+        feeds: Mapping[str, Any],
+        targets: Mapping[str, Tensor],
+        outputs: Sequence[str],
+    ) -> list[Any] | None:
+        """None if this run is not like the first, or if it needs another provider."""
+        state = current_run.get()
+        if (
+            pipeline is not self._pipeline
+            or outputs != self._outputs
+            or (state and state.is_observed)
+        ):
+            return None
+        if len(feeds) != len(self._kept) + len(self._changing) or len(targets) != len(
+            self._targets
+        ):
+            return None
+        if not (_holds(feeds, self._kept) and _holds(targets, self._targets) and self._steady):
+            return None
+        inputs = self._inputs.copy()
+        for name, check, place in self._changing:
+            if name not in feeds or not self._is_apart(value := check(feeds[name])):
+                return None
+            if place is not None:
+                inputs[place] = value
+        raise_if_cancelled()
+        try:
+            results = self._run(inputs, self._places)
+        except FAILURES:
+            return None
+        return [results[number] for number in self._returned]
+
+    def _is_apart(self, value: Any) -> bool:
+        """Whether it is plain memory of the host's that no target overlaps."""
+        is_whole = isinstance(value, Tensor) and value.context is HOST and value.parent is None
+        if not is_whole and type(value) is not np.ndarray:
+            return False
+        space, start, end = extent_of(value)
+        before = bisect_left(self._extents, (space, max(end, start + 1)))
+        return not before or self._extents[before - 1][2] <= start
+
+
+def _holds(given: Mapping[str, Any], same: Mapping[str, Any]) -> bool:
+    return all(map(is_, map(given.get, same), same.values()))
