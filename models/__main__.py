@@ -14,8 +14,11 @@ import typer
 
 from models import catalog
 from models.benchmark import decoding, limits, neon, page, shapes, speed, start_up
+from models.benchmark.generation.decoders import DECODERS
+from models.benchmark.generation.race import specialists
 from models.benchmark.gpu import report
 from models.benchmark.gpu.host_cost import host_cost
+from models.benchmark.many_cores import many_cores
 from models.benchmark.runtimes import Contender
 from models.benchmark.sweep.race import sweep
 from models.benchmark.tables import Table
@@ -32,10 +35,12 @@ PARTS: dict[str, Callable[[Track], Table]] = {
     "bf16": speed.bf16,
     "trees": speed.trees,
     "decoding": decoding.decoding,
+    "specialists": specialists,
     "shapes": shapes.ever_new,
     "warm-up": shapes.warm_up,
     "start-up": start_up.start_up,
     "scaling": limits.scaling,
+    "many-cores": many_cores,
     "latency": limits.latency,
     "callers": limits.callers,
     "peak": limits.peak,
@@ -92,7 +97,9 @@ def race(
     """
     os.environ["MORTISE_CACHE_SESSIONS"] = "0"  # Writing a session would disturb the timings.
     chosen = _known([x for entry in parts or () for x in entry.split(",")], PARTS, "part")
-    wanted = _known(names, {**catalog.WORKLOADS, **catalog.RECIPES}, "workload or model")
+    wanted = _known(
+        names, {**catalog.WORKLOADS, **catalog.RECIPES, **DECODERS}, "workload or model"
+    )
     (name, own), *_ = options.provider_requests([provider], provider_options)
     ours = Contender(OURS, "mortise", threads or host.usable_cores(), name, own)
     options.ignore_preferred_providers()
@@ -111,7 +118,7 @@ def race(
                     report = {"machine": page.machine(), "tables": list(map(asdict, tables))}
                     as_json.write_text(json.dumps(report, indent=1))
                 if write:
-                    page.write(write, [table])
+                    page.write(write, [table], is_whole=not chosen)
     if track.faults:
         say("\n".join(["", "Mortise failed:", *track.faults]), err=True)
         raise typer.Exit(1)

@@ -65,20 +65,30 @@ def optimised_bert(original: Recipe, heads: int, hidden: int) -> Recipe:
     return recipe
 
 
+def checkpoint(repository: str) -> Path:
+    """A folder with a language model's weights, configuration and tokeniser."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
+
+
+def build_decoder(source: Path, folder: Path, precision: str, *options: str) -> None:
+    """Export a checkpoint for CPUs, with onnxruntime-genai's builder."""
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "--input", str(source)]
+    builder += ["--output", str(folder), "--cache_dir", str(folder / "cache")]
+    builder += ["--precision", precision, "--execution_provider", "cpu"]
+    quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    subprocess.run([*builder, "--extra_options", "hf_token=false", *options], check=True, env=quiet)
+
+
 def decoder(repository: str, precision: str) -> Recipe:
-    """A language model as onnxruntime-genai's builder exports it for CPUs, in one file."""
+    """A language model as the builder exports it, in one file."""
 
     def recipe(target: Path) -> None:
         import onnx
-        from huggingface_hub import snapshot_download
 
-        source = snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
         with tempfile.TemporaryDirectory() as folder:
-            builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "--input", source]
-            builder += ["--output", folder, "--cache_dir", f"{folder}/cache"]
-            builder += ["--precision", precision, "--execution_provider", "cpu"]
-            quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
-            subprocess.run([*builder, "--extra_options", "hf_token=false"], check=True, env=quiet)
+            build_decoder(checkpoint(repository), Path(folder), precision)
             onnx.save(onnx.load(Path(folder) / "model.onnx"), target)
 
     return recipe

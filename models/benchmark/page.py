@@ -30,11 +30,15 @@ def machine() -> str:
     )
 
 
-def write(page: Path, tables: Sequence[Table]) -> None:
-    """Each table replaces the section with its title. The rest of the page stays."""
-    markdown.write_section(page, "Machine", [machine()])
+def write(page: Path, tables: Sequence[Table], *, is_whole: bool = True) -> None:
+    """Each table replaces the section with its title. The rest of the page stays.
+
+    Unless the whole benchmark was run, the other tables may be from another machine.
+    """
+    if is_whole:
+        markdown.write_section(page, "Machine", [machine()])
     for table in tables:
-        paragraphs = [table.method]
+        paragraphs = [table.method] if is_whole else [table.method, f"Machine: {machine()}"]
         if table.title == FP32_TITLE:
             _plot(table, page.with_suffix(".svg"))
             paragraphs.append(f"![Speed by workload, with onnxruntime's as 1]({page.stem}.svg)")

@@ -1,0 +1,1 @@
+"""Races the runtimes that specialise in generating text."""

@@ -1,0 +1,163 @@
+"""Simulates more workers than the machine has cores.
+
+One thread runs every task of a real run, in the order in which the scheduler would hand them out,
+and adds each task's measured time to the clock of the worker that it stands for.
+"""
+
+import heapq
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import mortise
+from models import catalog, inputs
+from models.benchmark.tables import Table
+from models.benchmark.track import Track
+from mortise.compiler.dtypes import I64, Array
+from mortise.providers.simd import program
+from mortise.providers.simd.native import dispatch, jit
+from mortise.providers.simd.native.function import NativeFunction
+from mortise.providers.simd.native.memory import address_of
+from mortise.providers.simd.native.pool import WorkerPool, ffi, shared_pool
+from mortise.providers.simd.native.records import JUMP, JobAction, JobField, LaunchField
+from mortise.providers.simd.native.target import choose_target
+
+WORKERS = (8, 16, 64)
+_RUNS = 3
+_TASK = "void(*)(int64_t, int64_t, int64_t, int64_t, int64_t)"
+_SUBJECTS: dict[str, Callable[[], inputs.Feeds]] = {
+    "resnet50": inputs.images,
+    "vit": inputs.images,
+    "smollm2-int4": partial(inputs.smollm2_prompt, 512),
+}
+
+
+class Simulated(NamedTuple):
+    """One launch."""
+
+    tasks: int
+    work: float
+    span: float
+    """The seconds of all its tasks, and from its start until the last worker is done."""
+
+
+class SimulatedPool:
+    """Stands in for the pool of a Simd program."""
+
+    workers = math.inf
+
+    def __init__(self, real: WorkerPool, handover: float, launches: list[Simulated]) -> None:
+        self.new_job, self._handover, self._launches = real.new_job, handover, launches
+
+    def run(self, address: int, action: int) -> None:
+        job = ffi.cast("int64_t *", address)
+        table, values = (
+            ffi.cast("int64_t *", job[x]) for x in (JobField.LAUNCHES, JobField.VALUES)
+        )
+        number = 0
+        while action == JobAction.START and number < job[JobField.LAUNCH_COUNT]:
+            self._launches.append(self._launch(job, table + number * len(LaunchField), values))
+            number, values[JUMP] = number + values[JUMP] + 1, 0
+
+    def _launch(self, job: Any, launch: Any, values: Any) -> Simulated:
+        fields = LaunchField.UNITS, LaunchField.GRAIN, LaunchField.TASKS
+        units, grain, tasks = (values[launch[field]] for field in fields)
+        slots, function = job[JobField.SLOT_COUNT], ffi.cast(_TASK, launch[LaunchField.FUNCTION])
+        given = job[JobField.VALUES], launch[LaunchField.PARAMETERS]
+        scratches = [job[JobField.SCRATCH] + job[JobField.SCRATCH_STRIDE] * n for n in range(slots)]
+        for scratch in scratches:
+            ffi.cast("int64_t *", scratch)[0] = -1
+        ends = [-(-tasks * n // slots) for n in range(slots + 1)]
+        shares = [deque(range(ends[n], ends[n + 1])) for n in range(slots)]
+        clocks = [(0.0, slot) for slot in range(slots) if shares[slot] or not slot]
+        work = span = 0.0
+        while clocks:
+            now, slot = heapq.heappop(clocks)
+            reach = [1 << n for n in range((slots - 1).bit_length())] if slot else range(1, slots)
+            victim = next((x for n in (0, *reach) if (x := shares[(slot + n) % slots])), None)
+            if victim is not None:
+                is_own = victim is shares[slot]
+                first = grain * (victim.popleft() if is_own else victim.pop())
+                last, start = min(first + grain, units), time.perf_counter()
+                function(*given, first, last, scratches[slot])
+                work += (taken := time.perf_counter() - start)
+                now += taken + self._handover * (not is_own)
+                span = max(span, now)
+                heapq.heappush(clocks, (now, slot))
+        return Simulated(tasks, work, span + self._handover * math.log2(slots) * (tasks > 1))
+
+
+def simulate(model: Path, feeds: inputs.Feeds, workers: int, handover: float) -> list[Simulated]:
+    """Each launch's quickest of a few runs."""
+    launches: list[Simulated] = []
+    options = mortise.SessionOptions()
+    options.intra_op_num_threads = workers
+
+    def pool(scheduler: Sequence[Any]) -> SimulatedPool:
+        return SimulatedPool(shared_pool(scheduler), handover, launches)
+
+    with mock.patch.object(program, "shared_pool", pool):
+        session = mortise.InferenceSession(model, options, ["SimdExecutionProvider"])
+        runs = []
+        for _ in range(_RUNS):
+            session.run(None, feeds)
+            runs.append(launches.copy())
+            launches.clear()
+    return [min(same, key=lambda launch: launch.span) for same in zip(*runs, strict=True)]
+
+
+def handover_seconds() -> float:
+    """What a launch on two real threads takes beyond its tasks, which only count for a while."""
+    k = NativeFunction(target := choose_target(None))
+    counter = k.variable(k.integer_argument())
+    with k.loop(0, 20_000):
+        counter.value = k.opaque(counter.value + 1)
+    k.hold(counter.value.cast(np.dtype("f")))
+    task, scheduler = jit.load(k), list(map(jit.compiled, dispatch.functions(target.is_x86)))
+    pool, count, scratch = shared_pool(scheduler), 1000, np.zeros(64, I64)
+    pool.grow(1)
+
+    def seconds(threads: int) -> float:
+        values: Array = np.array([0, 0, 1, threads], I64)
+        table = np.array([[*task.entry_points(), 0, 3, 2, 3]] * count, I64)
+        job = pool.new_job(table, values, threads)
+        job[JobField.SLOT_COUNT], job[JobField.SCRATCH] = threads, address_of(scratch)
+        job[JobField.SCRATCH_STRIDE] = scratch.nbytes // 2
+        start = time.perf_counter()
+        pool.run(address_of(job), int(JobAction.START))
+        while not job[JobField.COMPLETE]:
+            pool.run(address_of(job), int(JobAction.RESUME))
+        return (time.perf_counter() - start) / count
+
+    alone, shared = (min(seconds(threads) for _ in range(15)) for threads in (1, 2))
+    return shared - alone
+
+
+def many_cores(track: Track) -> Table:
+    handover = handover_seconds()
+    table = Table(
+        "Simulated efficiency on many cores",
+        "**This is a simulation.** One core runs and times the tasks that so many workers would "
+        "get, in the scheduler's order. Efficiency is the time on one worker, over the simulated "
+        f"time and the number of workers. A launch on two real threads cost {handover * 1e6:.1f} "
+        "µs beyond its tasks. The simulation charges that for each stolen task, and for each "
+        "doubling of the workers in a launch. It leaves out the traffic between caches, shared "
+        "memory bandwidth and lower clocks, so real machines do worse. The decoder reads a prompt "
+        "of 512 tokens.",
+    )
+    for name, feeds in _SUBJECTS.items():
+        if track.wants(name):
+            runs = (simulate(catalog.fetch(name), feeds(), n, handover) for n in (1, *WORKERS))
+            alone, *spans = (sum(launch.span for launch in run) for run in runs)
+            shares = {
+                f"% on {n}": 100 * alone / span / n for n, span in zip(WORKERS, spans, strict=True)
+            }
+            table.rows.append({"workload": name, "ms on one": alone * 1e3, **shares})
+    return table
