@@ -51,8 +51,7 @@ class Kernel(NamedTuple):
         if not isinstance(config, TileConfig):
             return f"{operation}, {config.kernel}"
         kind = "int8 " * self.launch.multiplies_bytes
-        slices = f" in {config.slices} slices" * (config.slices > 1)
-        return f"{kind}{operation} {config.rows}x{config.columns}{slices}"
+        return f"{kind}{operation} {config.rows}x{config.columns}"
 
 
 @cache
@@ -99,7 +98,8 @@ def compilers(track: Track) -> Table:
         "compiled: by clang 19 and `ptxas` for sm_90, which is not the front end of NVIDIA's own "
         "driver; by clang 19 for AMD; and by `ocloc` for Intel, where a work-item's registers "
         "follow from the SIMD width. The last column is the share of multiply-adds among the "
-        "main loop's instructions, each counted once. On gfx90a one of them does two. The "
+        "main loop's instructions, each counted once. On gfx90a one of them does two. Of "
+        "integer products, only those of four bytes at once are counted in full. The "
         f"workloads are {', '.join(dict.fromkeys(x.name for x in workloads))}, with "
         f"{' and '.join(WEIGHED)} also at batch {_LARGE_BATCH}.",
     )

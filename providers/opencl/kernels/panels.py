@@ -52,15 +52,23 @@ class Operand(NamedTuple):
         k, extent = emitter.k, self.across.extent
         at = position if extent % tile == 0 else k.min(position, k.size(extent - lanes))
         own = emitter.vector(self.across, at, lanes) if lanes > 1 else emitter.at({self.across: at})
-        # Compilers do not move a division out of a loop's branches.
+        self._compute_early(own)
+        return own
+
+    def _compute_early(self, at: Emitter) -> None:
+        """What is known so far of the offsets, and of the test for padding. Compilers do not
+        move a division out of a branch."""
+        known = {*at.indices}
         for expr in walk(self.element):
             for size in expr.sizes * (not isinstance(expr, Result)):
                 for atom in all_atoms(size):
-                    if atom.indices and atom.indices <= {*own.indices} and not has_lookups(atom):
-                        own.size(atom)
-        return own
+                    if atom.indices and atom.indices <= known and not has_lookups(atom):
+                        at.size(atom)
+        if self.element.operation == "when" and not reads_of(test := self.element.operands[0]):
+            at.hoist(test, test.indices - known)
 
     def load(self, emitter: Emitter, deep: Int, lanes: int) -> Value:
+        self._compute_early(emitter)
         if self.by_depth and lanes > 1:
             return emitter.vector(self.deep, deep, lanes).value(self.element).splat(lanes)
         return emitter.at({self.deep: deep}).value(self.element).splat(lanes)

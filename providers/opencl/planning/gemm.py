@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 from mortise.compiler.dtypes import F16, F32, U32
-from mortise.compiler.ir.scalar import Expr, Result, when
+from mortise.compiler.ir.scalar import Expr, Result, size_value, substitute, when
 from mortise.compiler.problems.convolution import FEW_CHANNELS, ConvProblem
 from mortise.compiler.problems.gemm import GemmProblem, MatMulProblem
 from mortise.compiler.problems.k_groups import word_of
@@ -41,6 +42,7 @@ from mortise.providers.opencl.planning.plan import OpenCLPlan, nest_launches
 
 _SMALL_GROUP = 64
 """For the launches around a product. They have few outputs, which small groups spread best."""
+_MOST_MASKED_TAPS = 16
 _FEWEST_TURNS = 1.5
 """A slice with fewer chunks than this would spend more on adding the parts than it saves."""
 
@@ -178,6 +180,18 @@ def plan_matmul(plan: OpenCLPlan, problem: MatMulProblem) -> None:
             plan_gemm(plan, single)
 
 
+def _by_mask(is_inside: Expr, axes: Axes) -> Expr:
+    """The same test, by a bit for each tap. A row then needs one register, and not four."""
+    taps = axes.tap.extent
+    if not isinstance(taps, int) or taps > _MOST_MASKED_TAPS:
+        return is_inside
+    if axes.tap not in is_inside.indices or axes.depth in is_inside.indices:
+        return is_inside
+    bits = (substitute(is_inside, [axes.tap], [n]).cast(U32) << n for n in range(taps))
+    mask: Expr = reduce(or_, bits)
+    return ((mask >> size_value(axes.tap).cast(U32)) & 1).differs(0)
+
+
 def plan_gemm(plan: OpenCLPlan, problem: GemmProblem) -> None:
     plan.layout.store(problem.step.output, problem.axis_order, half=True)
     width = factor_width(problem.dtype, problem.depth)
@@ -189,7 +203,7 @@ def plan_gemm(plan: OpenCLPlan, problem: GemmProblem) -> None:
     left = left_factor(plan, partial(problem.left_at, place[:-1]), place[-1], width)
     if isinstance(problem, ConvProblem):
         padding = widened(word_of([problem.padding] * width))
-        left = when(problem.is_inside(place[:-1]), left, padding)
+        left = when(_by_mask(problem.is_inside(place[:-1]), axes), left, padding)
     (matrix,) = problem.rights
     # Only a plain matrix is read as the file has it. Stacked siblings are a `when`.
     is_rearranged = width > 1 or problem.tap_shape or matrix.body.operation == "when"
