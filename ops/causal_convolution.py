@@ -9,8 +9,10 @@ from mortise.ops.arguments import widened
 from mortise.ops.checks import require_rank, require_shape
 from mortise.ops.table import op
 
+ACTIVATIONS = ("none", "silu", "swish")
 
-@op("CausalConvWithState", outputs=2, choices={"activation": ("none", "silu", "swish")})
+
+@op("CausalConvWithState", outputs=2, choices={"activation": ACTIVATIONS})
 def causal_conv(
     x: Tensor,
     weights: Tensor,

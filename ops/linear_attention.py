@@ -13,10 +13,10 @@ from mortise.ops.checks import broadcast_one_way, require_rank, require_shape
 from mortise.ops.heads import scaled, split_heads
 from mortise.ops.table import op
 
-_RULES = ("linear", "gated", "delta", "gated_delta")
+RULES = ("linear", "gated", "delta", "gated_delta")
 
 
-@op("LinearAttention", choices={"update_rule": _RULES})
+@op("LinearAttention", choices={"update_rule": RULES})
 def linear_attention(
     query: Tensor,
     key: Tensor,
@@ -41,7 +41,7 @@ def linear_attention(
     v = split_heads(value.cast(F32), heads, "the value")
     k = shared_heads(split_heads(key.cast(F32), kv_num_heads, "the key"), heads)
     q = split_heads(query.cast(F32), q_num_heads, "the query")
-    q = shared_heads(q, heads) if v_num_heads else q
+    q = shared_heads(q, heads) if q_num_heads < v_num_heads else q
     (batch, _, tokens, width), depth = v.shape, k.shape[3]
     group = q.shape[1] // heads
     require_shape(k, (batch, heads, tokens, depth), "the key")

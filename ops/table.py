@@ -2,6 +2,7 @@
 
 Positional parameters are the node's inputs, and keyword-only ones its attributes. A positional
 parameter also takes an attribute of its name, for operators whose `axes`, say, became an input.
+One whose type is `None` only keeps the place of an input that is not supported.
 A keyword-only `output_count` receives the number of the node's outputs, and an attribute that
 is a graph arrives as a `Subgraph`. Attributes that several operators share are the fields of a
 dataclass, and a keyword-only parameter of that type receives them together.
@@ -87,6 +88,9 @@ class Lowering:
             allowed = self.choices.get(name, _FLAGS.get(name))
             if allowed is not None and value not in allowed:
                 return f"{name}={value!r} is not supported"
+        for name, there in zip(self._input_names, inputs, strict=False):
+            if there and self._parameters[name].annotation is None:
+                return f"the input {name!r} is not supported"
         variadic = [p for p in self._parameters.values() if p.kind == p.VAR_POSITIONAL]
         if any(inputs[len(self._input_names) :]) and not variadic:
             return f"only the first {len(self._input_names)} inputs are supported"

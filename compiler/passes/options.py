@@ -15,6 +15,8 @@ class PassOptions:
     """Whether `bfloat16` rounds both operands of a product, or only weights too large to cache."""
     expand_thin: bool = False
     """Whether products with a row or two become reductions. OpenCL's rules choose that later."""
+    expand_grouped: bool = True
+    """Whether grouped products become reductions, because the provider has no kernel for them."""
     spare_launches: bool = False
     """Whether a launch costs as much as thousands of operations, so that few are best."""
     flush_subnormals: bool = False

@@ -3,7 +3,9 @@
 from mortise.ops.microsoft import (
     activations,
     attention,
+    experts,
     grouped_attention,
+    hybrid,
     images,
     norms,
     products,
@@ -13,7 +15,9 @@ from mortise.ops.microsoft import (
 __all__ = [
     "activations",
     "attention",
+    "experts",
     "grouped_attention",
+    "hybrid",
     "images",
     "norms",
     "products",

@@ -1,4 +1,4 @@
-"""Attention with its projection, plain or quantised, MultiHeadAttention, and RotaryEmbedding."""
+"""Attention with its projection, plain or quantised, MultiHeadAttention, and rotary embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import concatenate, narrow, reshape
 from mortise.compiler.ir.procedures import arange
 from mortise.compiler.ir.quantisation import BYTES
-from mortise.compiler.ir.tensor import Tensor, full, shared
+from mortise.compiler.ir.scalar import Expr, at_least
+from mortise.compiler.ir.tensor import Tensor, full, shared, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, total
@@ -284,4 +285,55 @@ def rotary_embedding(
     else:
         require_shape(position_ids, (batch, tokens), "position_ids")
     y = rotated_at(split, position_ids, cos, sin, interleaved)
+    return heads.join_heads(y) if x.rank == 3 else y
+
+
+@foreign_op("MRotaryEmbedding", choices={"is_packed_batching": (0,), "mrope_layout": FLAG})
+def multimodal_rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A token has three positions, in time, height and width, and each angle follows one."""
+    require_rank(x, "the input", 3, 4)
+    require_rank(cos, "cos_cache", 2, 2)
+    require_shape(sin, cos.shape, "sin_cache")
+    require_count(len(mrope_section), 3, "sections")
+    split = x
+    if x.rank == 3:
+        count = num_heads or guards.pin(x.shape[2] // (2 * cos.shape[1] or 1))
+        split = heads.split_heads(x, count, "the input")
+    (batch, _, tokens, features), pairs = split.shape, sum(mrope_section)
+    if min(mrope_section) < 0 or not guards.is_equal(rotary_embedding_dim or features, 2 * pairs):
+        raise InvalidArgument(f"the sections {list(mrope_section)} do not make up the angles")
+    require_shape(position_ids, (3, batch, tokens), "position_ids")
+    cos, sin = (_with_width(table, pairs) for table in (cos, sin))
+    require_shape(cos, (cos.shape[0], pairs), "cos_cache")
+
+    def angles(table: Tensor, what: str) -> Tensor:
+        with attributed_to("a rotary embedding"):  # Checks can be shared only if they name no node.
+            rows = shared(rows_of(table, position_ids, what))
+
+        def element(at: Shape) -> Expr:
+            angle, value = at[2], rows[0, *at]
+            for axis in (1, 2):
+                follows = at_least(angle, sum(mrope_section[:axis]))
+                if mrope_layout:
+                    is_its_turn = at_least(0, (angle + 3 - axis) % 3)
+                    follows = is_its_turn & at_least(3 * mrope_section[axis] - 1, angle)
+                value = where(follows, rows[axis, *at], value)
+            return value.cast(F32) * scale
+
+        return shared(tabulate((batch, tokens, pairs), element))
+
+    y = rotated(split, angles(cos, "cos_cache"), angles(sin, "sin_cache"), interleaved)
     return heads.join_heads(y) if x.rank == 3 else y

@@ -59,11 +59,11 @@ def test_the_architecture_page_shows_real_dumps(dump, monkeypatch, tmp_path):
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     names = launches(open_session(SIMD, onnx.load("classifier.onnx")), {"x": seeded(32, 128)})
     assert all(f"Simd {name} " in page for name in names)
-    for name in ("0-lowered", "9-describe-problems"):
+    for name in ("0-lowered", "10-describe-problems"):
         assert (dump / f"stage1/passes/{name}.txt").read_text() in page
     assert all(f"| {n} | `{each.name}` |" in page for n, each in enumerate(PASSES, 1))
     written = sorted(file.stem for file in (dump / "stage1/passes").iterdir())
-    assert written == ["0-lowered", "7-fuse", "9-describe-problems"]
+    assert written == ["0-lowered", "10-describe-problems", "8-fuse"]
 
 
 def test_a_launch_lists_the_nodes_that_a_pass_merged_into_it_in_order(provider):

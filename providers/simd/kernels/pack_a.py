@@ -36,6 +36,12 @@ class PackA:
         return vectors * (cost_of(self.element) + _PACKING_COST)
 
     def emit(self, k: TaskBuilder) -> None:
+        with k.loop(k.first, k.last) as unit:
+            batch, row = split(unit, k.size(self.row.extent))
+            self.pack_row(k, Emitter(k).at({self.batch: batch, self.row: row}), batch, row)
+
+    def pack_row(self, k: TaskBuilder, at: Emitter, batch: Int, row: Int) -> None:
+        """Packs the row that `at` points to, into the place of the given one."""
         micro, steps = self.micro, ceil_div(self.depth.extent, self.micro.k_group)
         lanes, dtype = min(k.lanes, micro.k_group), working_type(self.element.dtype)
         elements = k.scratch(dtype, steps * micro.k_group + k.lanes)
@@ -44,16 +50,13 @@ class PackA:
             value = at.value(self.element).splat(k.lanes)
             elements.store(done, value if at.mask is None else where(at.mask, value, 0))
 
-        with k.loop(k.first, k.last) as unit:
-            batch, row = split(unit, k.size(self.row.extent))
-            last_step = elements.at(k.size((steps - 1) * micro.k_group))
-            with k.loop(0, micro.k_group, lanes) as done:
-                last_step.store(done, k.value(0, dtype, lanes))
-            at = Emitter(k).at({self.batch: batch, self.row: row})
-            k.each_vector(at, self.depth, 0, k.size(self.depth.extent), evaluate)
-            tile, within = split(k.value(row), micro.mr)
-            tile += batch * k.size(ceil_div(self.row.extent, micro.mr))
-            with k.loop(0, k.size(steps)) as step:
-                number = (tile * k.size(steps) + step) * micro.mr + within
-                to = k.buffer(self.out_slot, U8).at(number * micro.a_step_bytes)
-                micro.pack_a(k, elements.at(step * micro.k_group), to, within)
+        last_step = elements.at(k.size((steps - 1) * micro.k_group))
+        with k.loop(0, micro.k_group, lanes) as done:
+            last_step.store(done, k.value(0, dtype, lanes))
+        k.each_vector(at, self.depth, 0, k.size(self.depth.extent), evaluate)
+        tile, within = split(k.value(row), micro.mr)
+        tile += batch * k.size(ceil_div(self.row.extent, micro.mr))
+        with k.loop(0, k.size(steps)) as step:
+            number = (tile * k.size(steps) + step) * micro.mr + within
+            to = k.buffer(self.out_slot, U8).at(number * micro.a_step_bytes)
+            micro.pack_a(k, elements.at(step * micro.k_group), to, within)

@@ -6,6 +6,7 @@ from functools import partial
 
 from mortise.compiler.dtypes import U8
 from mortise.compiler.ir.control_flow import Body, Branches, Loop, RegionResult
+from mortise.compiler.ir.grouped import GroupedMatMul
 from mortise.compiler.passes import run_passes
 from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
 from mortise.compiler.passes.options import PassOptions
@@ -24,6 +25,7 @@ from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.attention import plan_attention
 from mortise.providers.simd.planning.convolutions import plan_convolution, plan_inverted_residual
 from mortise.providers.simd.planning.gemm import pack_weights, plan_gemm
+from mortise.providers.simd.planning.grouped import plan_grouped
 from mortise.providers.simd.planning.patches import patch_schedules
 from mortise.providers.simd.planning.plan import SimdLaunch, SimdOptions, SimdPlan
 from mortise.providers.simd.planning.regions import RegionPlanner
@@ -77,6 +79,8 @@ class _Planner:
                         regions.plan_branches(work, branches)
                     case Step(anchor=RegionResult()):
                         pass  # Its region has written it.
+                    case Step(anchor=GroupedMatMul() as grouped):
+                        plan_grouped(plan, work, grouped)
                     case Step():
                         plan_procedure(routines, work)
                     case MatMulProblem():
@@ -101,6 +105,7 @@ def _pass_options(target: Target, options: SimdOptions) -> PassOptions:
         bfloat16=options.bfloat16,
         bfloat16_dots=target.has_fast_bfloat16,
         expand_thin=options.optimise,
+        expand_grouped=False,
         flush_subnormals=options.optimise,
         cached_image_bytes=target.caches.resident_activations if options.optimise else None,
         cached_weight_bytes=target.caches.resident_weights,
