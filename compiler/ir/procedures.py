@@ -43,6 +43,9 @@ class Scatter(Procedure):
     """Whether the result's memory is the base's, so that only the updates have to be written."""
     buffer: Tensor | None = None
     """What may stand in for the base in place: it differs only in elements that are unused."""
+    shifts: Tensor | None = None
+    """If given, each matrix of the buffer first has to drop so many of its leading rows. In place,
+    this is a fourth operand."""
 
     def compute(self, shape: tuple[int, ...], *operands: Array) -> Array:
         base, places, updates = operands
@@ -138,11 +141,13 @@ def scatter(
     *,
     distinct: bool = False,
     buffer: Tensor | None = None,
+    shifts: Tensor | None = None,
 ) -> Tensor:
     """`places` and `updates` have one shape, which fits into the base's along the other axes."""
     if 0 in base.shape or 0 in updates.shape:
         return base
-    form = Scatter((base, places.cast(I64), updates), axis, combine, distinct, buffer=buffer)
+    operands = base, places.cast(I64), updates
+    form = Scatter(operands, axis, combine, distinct, buffer=buffer, shifts=shifts)
     return Tensor(base.shape, base.dtype, form)
 
 

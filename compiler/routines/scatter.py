@@ -14,9 +14,13 @@ from mortise.compiler.sizes.symbolic import product
 
 
 def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
-    base, places, updates = step.operands
+    base, places, updates, *shifts = step.operands
     if not form.in_place:
         planner.fill(step.output, base)
+    elif shifts:
+        *matrices, rows, columns = step.output.shape
+        shift = partial(_Shift, items=product(matrices), item_cost=rows * columns // planner.lanes)
+        planner.launch(step, lambda of: shift(of(shifts[0]), of(step.output)))
     last = places.output.position[-1]
     # Lanes need a common place.
     in_rows = form.axis < step.output.rank - 1 and last != 0 and last not in places.body.indices
@@ -34,6 +38,23 @@ def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
         cooperative=False,
     )
     planner.launch(step, lambda of: routine(of(places), of(updates), of(step.output)))
+
+
+@dataclass(frozen=True)
+class _Shift(Routine):
+    """A member of the group keeps to its own columns, so it overwrites only what it has read."""
+
+    shifts: Access
+    target: Access
+
+    def emit(self, group: WorkGroup, item: Value) -> None:
+        k, target = group.k, self.target
+        matrix = locate(group, item, target.shape[:-2], None)
+        shift = self.shifts.load(k, *matrix).cast(k.index_type)
+        rows, columns = map(k.size, target.shape[-2:])
+        with k.when(shift > 0), k.loop(shift, rows) as row:
+            with group.distribute_spans(1, columns) as (_, span):
+                target.store(k, (*matrix, row - shift, span), target.load(k, *matrix, row, span))
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": swish,
     "identity": lambda x: x,
 }
+_GATED = ("swiglu", "geglu")
 _CHOICES = {
-    "activation_type": (*_ACTIVATIONS, "swiglu"),
+    "activation_type": (*_ACTIVATIONS, *_GATED),
     "normalize_routing_weights": (0, 1),
     "swiglu_fusion": (0, 1, 2),
     "swiglu_limit_after_activation": (0,),
@@ -64,7 +65,7 @@ class _Mixture:
 
     @property
     def is_gated(self) -> bool:
-        return self.activation_type == "swiglu"
+        return self.activation_type in _GATED
 
     def choose(self, x: Tensor, logits: Tensor) -> Tensor:
         """`[tokens, k]`. Of experts with equal logits, onnxruntime prefers the last."""
@@ -88,7 +89,10 @@ class _Mixture:
             gate, linear = gate.minimum(limit), linear.minimum(limit).maximum(-limit)
             return gate * sigmoid_of(gate * self.activation_alpha) * (linear + self.activation_beta)
 
-        return elementwise(swiglu, *(narrow(x, 1, start, width, step) for start in (0, second)))
+        gates, linears = (narrow(x, 1, start, width, step) for start in (0, second))
+        if self.activation_type == "geglu":
+            return _ACTIVATIONS["gelu"](gates) * linears
+        return elementwise(swiglu, gates, linears)
 
     def mix(
         self, x: Tensor, chosen: Tensor, shares: Tensor, least: float, width: Size, *layers: _Layer
@@ -96,7 +100,7 @@ class _Mixture:
         """The sum of the chosen experts' results, times those of the shares that exceed `least`."""
         if 0 in x.shape:
             return x
-        (tokens, k), hidden, routes = chosen.shape, x.shape[-1], chosen.size
+        (tokens, k), hidden, routes = chosen.shape, _hidden_width(x), chosen.size
         order = reshape(sort_order(reshape(chosen.cast(I32), (1, routes, 1)), routes), (routes,))
         experts = take(reshape(chosen, (routes,)), order)
         places = scatter(full((routes,), 0, I64), order, arange(routes), 0, distinct=True)
@@ -113,8 +117,8 @@ class _Mixture:
 
 
 def _with_fused_gate(attributes: Attributes) -> Attributes:
-    if attributes.get("activation_type") == "swiglu" and not attributes.get("swiglu_fusion"):
-        raise Unsupported("SwiGLU is supported only with swiglu_fusion 1 or 2")
+    if attributes.get("activation_type") in _GATED and not attributes.get("swiglu_fusion"):
+        raise Unsupported("a gated activation needs swiglu_fusion 1 or 2")
     return attributes
 
 
@@ -123,9 +127,14 @@ def _normalised(shares: Tensor) -> Tensor:
     return elementwise(lambda share, all_: where(all_.equals(0), 0, share / all_), shares, total)
 
 
+def _hidden_width(x: Tensor) -> int:
+    """The weights settle it, and they can be packed only if their shapes are plain numbers."""
+    return guards.pin(x.shape[-1])
+
+
 def _inner_width(x: Tensor, second: Tensor, per_element: int = 1) -> Size:
     require_rank(second, "the second layer's weights", 3, 3)
-    return second.shape[1] * second.shape[2] * per_element // (x.shape[-1] or 1)
+    return second.shape[1] * second.shape[2] * per_element // (_hidden_width(x) or 1)
 
 
 def _lines(weights: Tensor, experts: Size, columns: Size, length: Size) -> Tensor:
@@ -159,7 +168,7 @@ def mixture_of_experts(
 ) -> Tensor:
     if fc2_weights is None:
         raise InvalidArgument("the second layer's weights are missing")
-    chosen, count = mixture.choose(x, router_probs), router_probs.shape[1]
+    chosen, count = mixture.choose(x, router_probs), guards.pin(router_probs.shape[1])
     logits = router_probs.cast(F32)
     if mixture.normalize_routing_weights:
         shares = softmax(take_along(logits, chosen, 1), [1])
@@ -270,7 +279,7 @@ def quantised_mixture_of_experts(
         shares = take_along(router_weights.cast(F32), chosen, 1)
         shares = _normalised(shares) if mixture.normalize_routing_weights else shares
     bits = [n or expert_weight_bits for n in (fc1_expert_weight_bits, fc2_expert_weight_bits)]
-    common = router_probs.shape[1], block_size, accuracy_level
+    common = guards.pin(router_probs.shape[1]), block_size, accuracy_level
     first = _QuantisedLayer(fc1_weights, fc1_scales, fc1_zero_points, fc1_bias, bits[0], *common)
     second = _QuantisedLayer(fc2_weights, fc2_scales, fc2_zero_points, fc2_bias, bits[1], *common)
     width = _inner_width(x, fc2_weights, 8 // bits[1])

@@ -1,27 +1,30 @@
-"""GroupQueryAttention, whose cache either grows with each step or has room to spare."""
+"""GroupQueryAttention, whose cache grows with each step, has room to spare, or slides."""
+
+import copy
+from typing import Self
 
 from mortise.compiler.dtypes import FLOATS, I32, I64
 from mortise.compiler.errors import InvalidArgument
 from mortise.compiler.ir.arithmetic import where
-from mortise.compiler.ir.movement import load_or, narrow, replaced, reshape
+from mortise.compiler.ir.movement import broadcast_to, load_or, narrow, replaced, reshape
 from mortise.compiler.ir.procedures import scatter
-from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value
-from mortise.compiler.ir.tensor import Tensor, full, shared, tabulate
+from mortise.compiler.ir.scalar import Expr, at_least, checked, size_value, trusted_position
+from mortise.compiler.ir.tensor import Tensor, elementwise, full, shared, tabulate
 from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import Size, minimum
 from mortise.ops import heads
 from mortise.ops.arguments import scalar_of, size_of, widened
 from mortise.ops.attention_masks import Mask
-from mortise.ops.checks import require_rank, require_shape, require_together
+from mortise.ops.checks import broadcast_one_way, require_rank, require_shape, require_together
 from mortise.ops.foreign import foreign_op
 from mortise.ops.microsoft.attention import FLAG, include_bias, pieces_of, rotated_at
 from mortise.ops.normalisation import affine, root_mean_scaled
 
 _PLAIN = {
     **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
-    **dict.fromkeys(("kv_cache_bit_width", "qk_output", "sliding_window_cache"), (0,)),
-    **dict.fromkeys(("causal", "do_rotary", "rotary_interleaved"), FLAG),
+    **dict.fromkeys(("kv_cache_bit_width", "qk_output"), (0,)),
+    **dict.fromkeys(("causal", "do_rotary", "rotary_interleaved", "sliding_window_cache"), FLAG),
 }
 
 
@@ -78,7 +81,8 @@ def group_query_attention(
     is_shared = k.shape[2] == 0 and tokens != 0
     if is_shared and (past_key is None or query_seqlens is not None):
         raise InvalidArgument("empty keys need a past, and cannot be combined with query_seqlens")
-    rows = _NewRows(seqlens_k, query_seqlens, batch, tokens, longest, past_key)
+    slides = bool(sliding_window_cache)
+    rows = _NewRows(seqlens_k, query_seqlens, batch, tokens, longest, past_key, slides=slides)
 
     if do_rotary:
         if cos is None or sin is None:
@@ -88,9 +92,20 @@ def group_query_attention(
             rotated_at(x, positions, cos, sin, rotary_interleaved) if x.shape[2] != 0 else x
             for x in (q, k)
         )
-    keys = rows.appended(past_key, k, "past_key")
-    values = rows.appended(past_value, v, "past_value")
+    if slides:
+        if past_key is None or past_value is None or is_shared:
+            raise InvalidArgument("a sliding window cache needs a past, and keys of its own")
+        cache = _SlidingCache(rows, local_window_size)
+        (keys, k), (values, v) = cache.step(past_key, k), cache.step(past_value, v)
+        if attention_bias is not None:
+            attention_bias = cache.columns_of(attention_bias)
+        rows, seen = cache.visible, (k, v)
+    else:
+        keys = rows.appended(past_key, k, "past_key")
+        values = rows.appended(past_value, v, "past_value")
+        seen = keys, values
 
+    longest = rows.longest
     mask = Mask((batch, num_heads, tokens, longest))
     if attention_bias is not None:
         include_bias(mask, attention_bias)
@@ -101,7 +116,6 @@ def group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = full([num_heads], 0, q.dtype)
     # A layer that shares another's cache adds nothing to it, and so can read it where it lies.
-    seen = keys, values
     if is_shared and past_key is not None and past_value is not None:
         seen = past_key, past_value
     k, v = (narrow(x, 2, 0, longest) for x in seen)
@@ -147,15 +161,18 @@ class _NewRows:
         tokens: Size,
         longest: Size,
         past: Tensor | None,
+        *,
+        slides: bool,
     ) -> None:
-        self._batch, self._tokens, self._longest = batch, tokens, longest
+        self._batch, self.tokens, self.longest = batch, tokens, longest
         self._is_chunked = counts is not None
         last = reshape(lasts, [batch])
         problem = "seqlens_k does not agree with total_sequence_length and the past"
         message = f"GroupQueryAttention: {problem}"  # Layers can share a check that names no node.
         if past is not None:
             require_rank(past, "past_key", 4, 4)
-        self._capacity = 0 if past is None else past.shape[2]
+        self.capacity = 0 if past is None else past.shape[2]
+        latest_start = longest if slides else self.capacity
 
         def end(at: Shape) -> Expr:
             return checked(last[at], longest, message) + 1
@@ -163,22 +180,33 @@ class _NewRows:
         def start(at: Shape) -> Expr:
             if counts is None:  # A first prompt may be padded on the right.
                 first = where(at_least(tokens, longest), 0, end(at) - size_value(tokens))
-                return checked(first, self._capacity + 1, message)
+                return checked(first, latest_start + 1, message)
             count = checked(reshape(counts, [batch])[at], tokens + 1, message)
-            return checked(end(at) - count, self._capacity + 1, message)
+            return checked(end(at) - count, latest_start + 1, message)
 
         self.starts, self.ends = shared(tabulate([batch], start)), shared(tabulate([batch], end))
+
+    def counted_from(self, origins: Tensor, longest: Size) -> Self:
+        """The same rows, in a cache of this length whose first rows have those positions."""
+        moved = copy.copy(self)
+        moved.starts, moved.ends = shared(self.starts - origins), shared(self.ends - origins)
+        moved.longest = longest
+        return moved
+
+    def places(self, shape: Shape) -> Tensor:
+        """The row for each element of the new keys or values, or -1 for padding."""
+        return tabulate(shape, lambda at: self._place(at[0], at[2], -1))
 
     def _place(self, sequence: Size, token: Size, otherwise: int) -> Expr:
         place = self.starts[sequence,] + size_value(token)
         return where(place < self.ends[sequence,], place, otherwise) if self._is_chunked else place
 
     def positions(self, given: Tensor | None) -> Tensor:
-        shape = self._batch, self._tokens
+        shape = self._batch, self.tokens
         if given is None:
             return tabulate(shape, lambda at: self._place(at[0], at[1], 0))
         require_rank(given, "position_ids", 2, 2)
-        if self._is_chunked or not guards.is_equal(self._tokens, self._longest):
+        if self._is_chunked or not guards.is_equal(self.tokens, self.longest):
             require_shape(given, shape, "position_ids")
             return given
         first = scalar_of(narrow(reshape(given, [given.size]), 0, 0, minimum(given.size, 1)))
@@ -188,16 +216,16 @@ class _NewRows:
         """The cache after this step. Its unused rows are zeros, unless it is updated in place."""
         if past is None:
             past = full(replaced(new.shape, 2, 0), 0, new.dtype)
-        require_shape(past, replaced(new.shape, 2, self._capacity), what)
-        grows = guards.is_less(self._capacity, self._longest)
+        require_shape(past, replaced(new.shape, 2, self.capacity), what)
+        grows = guards.is_less(self.capacity, self.longest)
         if grows and new.shape[2] == 0:
             raise InvalidArgument(f"{what} is shorter than total_sequence_length")
         kept = self.ends if new.shape[2] == 0 else self.starts
         base = tabulate(
-            replaced(new.shape, 2, self._longest) if grows else past.shape,
+            replaced(new.shape, 2, self.longest) if grows else past.shape,
             lambda at: where(size_value(at[2]) < kept[at[:1]], load_or(past, at, 0), 0),
         )
-        places = tabulate(new.shape, lambda at: self._place(at[0], at[2], -1))
+        places = self.places(new.shape)
         return scatter(base, places, new, 2, distinct=True, buffer=None if grows else past)
 
     def zero_empty_windows(self, y: Tensor, size: int) -> Tensor:
@@ -208,3 +236,59 @@ class _NewRows:
             return where((first < self.ends[at[:1]]) & (size > 0), y[at], 0)
 
         return tabulate(y.shape, element)
+
+
+class _SlidingCache:
+    """A cache that holds only the latest rows. Once full, it drops all that the window has left."""
+
+    def __init__(self, rows: _NewRows, window: int) -> None:
+        capacity = rows.capacity
+        if window < 1 or guards.is_less(capacity, window):
+            raise guards.invalid("a cache of {} rows cannot hold a window of {}", capacity, window)
+
+        def origin(length: Expr) -> Expr:
+            """The position of the first row, after so many tokens."""
+            dropped = size_value(capacity - window + 1)
+            excess = (length - size_value(capacity)).maximum(0)
+            return (excess + dropped - 1) / dropped * dropped
+
+        self._all = rows
+        self._before, self._after = (shared(elementwise(origin, x)) for x in (rows.starts, rows.ends))
+        self._kept = rows.counted_from(self._after, capacity)
+        # Of several new tokens, the first may see rows that the cache drops for the last.
+        self._is_enough = guards.is_less(rows.tokens, 2)
+        self._origins = self._after if self._is_enough else self._before
+        length = capacity if self._is_enough else capacity + rows.tokens
+        self.visible = rows.counted_from(self._origins, minimum(length, rows.longest))
+
+    def step(self, past: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        """The cache after this step, and the rows that the new tokens may see."""
+        require_shape(past, replaced(new.shape, 2, self._all.capacity), "the past")
+        shifts = tabulate(past.shape[:2], lambda at: self._after[at[:1]] - self._before[at[:1]])
+
+        def remaining(at: Shape) -> Expr:
+            row = (size_value(at[2]) + shifts[at[:2]]).minimum(size_value(past.shape[2] - 1))
+            value = past[replaced(at, 2, trusted_position(row.maximum(0), past.shape[2]))]
+            return where(size_value(at[2]) < self._kept.starts[at[:1]], value, 0)
+
+        base, places = tabulate(past.shape, remaining), self._kept.places(new.shape)
+        present = scatter(base, places, new, 2, distinct=True, buffer=past, shifts=shifts)
+        if self._is_enough:
+            return present, present
+        longer = replaced(new.shape, 2, self.visible.longest)
+        base = tabulate(longer, lambda at: load_or(past, at, 0))
+        return present, scatter(base, self.visible.places(new.shape), new, 2, distinct=True)
+
+    def columns_of(self, bias: Tensor) -> Tensor:
+        """A bias has a column for every position, of which only the visible rows' are needed."""
+        require_rank(bias, "attention_bias", 4, 4)
+        batch, total = self._origins.shape[0], self._all.longest
+        require_shape(bias, (*bias.shape[:3], total), "attention_bias")
+        shape = batch, *bias.shape[1:]
+        bias = broadcast_to(broadcast_one_way(bias, shape, "attention_bias"), shape)
+
+        def element(at: Shape) -> Expr:
+            column = (self._origins[at[:1]] + size_value(at[3])).minimum(size_value(total - 1))
+            return bias[*at[:3], trusted_position(column, total)]
+
+        return tabulate((*shape[:3], self.visible.longest), element)

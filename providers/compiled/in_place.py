@@ -15,7 +15,7 @@ def update_in_place(
     """Of `(output, input)` pairs, finds the scatters that are the only readers of their base.
 
     Gives the outputs with those scatters in place, and their keys. If a run has to be `repeatable`,
-    a scatter that combines its updates with the base is left out.
+    a scatter that combines its updates with the base, or shifts it, is left out.
     """
     if not pairs:
         return outputs, set()
@@ -26,8 +26,9 @@ def update_in_place(
         form = output.form
         alone = readers[given] == uses[output] == 1 and not uses[given]
         if alone and isinstance(form, Scatter) and given in (form.operands[0], form.buffer):
-            form = replace(form, operands=(given, *form.operands[1:]), in_place=True)
-            if not repeatable or form.combine is None:
+            shifts = () if form.shifts is None else (form.shifts,)
+            form = replace(form, operands=(given, *form.operands[1:], *shifts), in_place=True)
+            if not repeatable or (form.combine is None and not shifts):
                 replacements[output] = Tensor(output.shape, output.dtype, form)
                 replacements[output].origin = output.origin
     keys = {key for key, (output, _) in pairs.items() if output in replacements}

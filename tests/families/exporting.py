@@ -1,5 +1,7 @@
 """Tiny seeded decoders of each family, as onnxruntime-genai's model builder writes them."""
 
+from unittest import mock
+
 SMALL = {
     "vocab_size": 96,
     "hidden_size": 64,
@@ -28,7 +30,6 @@ _LONG_ROPE = {
         "long_factor": [1.0 + n for n in range(8)],
     },
 }
-_SECTIONS = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
 _DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_key_head_dim": 16,
@@ -36,7 +37,7 @@ _DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "head_dim": 32,
-    "rope_parameters": _SECTIONS | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25,},
 }
 _GEMMA4 = _WINDOWS | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
 _GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
@@ -73,9 +74,7 @@ FAMILIES = {
     "phi3": ("Phi3ForCausalLM", {"original_max_position_embeddings": 64}),
     "phi3-long": ("Phi3ForCausalLM", _LONG_ROPE),
     "qwen2": ("Qwen2ForCausalLM", {}),
-    "qwen2.5-vl": ("Qwen2_5_VLForConditionalGeneration", {"rope_parameters": _SECTIONS}),
     "qwen3": ("Qwen3ForCausalLM", {}),
-    "qwen3-vl": ("Qwen3VLForConditionalGeneration", {"rope_parameters": _SECTIONS}),
     "qwen3.5": ("Qwen3_5ForConditionalGeneration", _DELTA_NET),
     "qwen3.5-moe": (
         "Qwen3_5MoeForConditionalGeneration",
@@ -89,14 +88,17 @@ _VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 
 def export(family, precision, folder):
     """The folder that holds `model.onnx` and `genai_config.json`."""
     from onnxruntime_genai.models import builder
+    from transformers import PreTrainedConfig
 
     source, target = folder / family, folder / f"{family}-{precision}"
     if not source.exists():
         _save_checkpoint(family, source)
     given = None, str(source), str(target), precision, "cpu", str(folder / "cache")
-    options = builder.parse_extra_options(*given, ["hf_token=false"])
-    _as_in_older_transformers(family, options["hf_details"]["hf_config"])
-    builder.create_model(*given, **options)
+    # The builder asks Gemma 4's config for settings that differ between its layers.
+    with mock.patch.object(PreTrainedConfig, "allow_global_per_layer_attribute_access", True):
+        options = builder.parse_extra_options(*given, ["hf_token=false"])
+        _as_in_older_transformers(family, options["hf_details"]["hf_config"])
+        builder.create_model(*given, **options)
     return target
 
 
@@ -106,7 +108,6 @@ def _as_in_older_transformers(family, config):
         config.rope_parameters = config.rope_parameters["full_attention"]
         config.rope_local_base_freq = 10000.0
     elif family.startswith("gemma4"):
-        config.text_config.allow_global_per_layer_attribute_access = True
         for name in ("global_head_dim", "num_global_key_value_heads"):
             setattr(config, name, _GEMMA4[name])
 

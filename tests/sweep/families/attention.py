@@ -181,6 +181,10 @@ def group_query_attention(draw):
         counts = draw.values([batch], np.int32, low=0, high=tokens)
         lengths = counts + draw.values([batch], np.int32, low=1, high=past)
         draw.input("query_seqlens", value=counts, present=True)
+    slides = draw.attribute("sliding_window_cache", [0, 1, 1], present=draw.chance(0.4))
+    if slides:  # The cache is full, because onnxruntime leaves anything in its unused rows.
+        windows = range(1, int(lengths.min(initial=total)) + 1)
+        room, shares = draw.attribute("local_window_size", windows, present=True), False
     if not shares and draw.chance(0.4):
         draw.input("query", (batch, tokens, (heads + 2 * shared) * features))
     else:
@@ -200,12 +204,13 @@ def group_query_attention(draw):
     draw.attribute("rotary_interleaved", [0, 1])
     _bias(draw, "attention_bias", batch, heads, tokens, total)
     draw.input("head_sink", [heads], present=draw.chance(0.2))
-    is_causal = draw.attribute("causal", [1] if step == "chunk" else [0, 1, 1], default=1)
-    draw.attribute("local_window_size", [-1, 0, 1, 2, 5] if is_causal else [-1], present=None)
+    is_causal = draw.attribute("causal", [1] if step == "chunk" or slides else [0, 1, 1], default=1)
+    if not slides:
+        draw.attribute("local_window_size", [-1, 0, 1, 2, 5] if is_causal else [-1], present=None)
     draw.attribute("smooth_softmax", [-1, 0, 1], present=draw.chance(0.3))
     draw.attribute("softcap", [0.0, 1.5], present=draw.chance(0.3))
     draw.attribute("scale", [0.0, 0.25, 1.0], present=draw.chance())
-    for name in ("qk_output", "sliding_window_cache", "kv_cache_bit_width"):
+    for name in ("qk_output", "kv_cache_bit_width"):
         draw.attribute(name, [0], present=draw.chance(0.1))
     is_normalised = draw.chance(0.04)
     for name in ("q_norm_weight", "k_norm_weight"):
