@@ -25,7 +25,7 @@ from mortise.compiler.ir.tensor import (
 )
 from mortise.compiler.sizes.bounds import fits, wrapped
 from mortise.compiler.sizes.evaluation import estimate, evaluate
-from mortise.compiler.sizes.indexing import only_indices, stride_along
+from mortise.compiler.sizes.indexing import dense_strides, flatten, only_indices, stride_along
 from mortise.compiler.sizes.symbolic import Atom, Index, Size, Symbol, all_atoms
 
 COMBINE: dict[str, np.ufunc] = {"maximum": np.maximum, "minimum": np.minimum, "add": np.add}
@@ -126,6 +126,10 @@ def _compute(tensor: Tensor, values: dict[Tensor, Array]) -> Array:
     raise TypeError(f"{tensor} has no value before the model runs")
 
 
+def _is_direct(position: tuple[Size, ...]) -> bool:
+    return all(isinstance(atom, Index) for size in position for atom in all_atoms(size))
+
+
 class _Grid:
     """Evaluates expressions at all positions at once, with one array axis for each index."""
 
@@ -193,10 +197,13 @@ class _Grid:
         return compute(expr.operation, operands, expr.operands[0].dtype, expr.dtype)
 
     def _load(self, array: Array, position: tuple[Size, ...]) -> Any:
+        if self._active is True and array.flags.c_contiguous and not _is_direct(position):
+            offset = flatten(position, dense_strides(array.shape))
+            if _is_direct((offset,)):  # A reshape's divisions have cancelled.
+                array, position = array.reshape(-1), (offset,)
         steps = [[stride_along(size, index) for size in position] for index in self._indices]
         regular = all(isinstance(step, int) for row in steps for step in row)
-        direct = all(isinstance(atom, Index) for size in position for atom in all_atoms(size))
-        if regular and direct and position and self._active is True:
+        if regular and _is_direct(position) and position and self._active is True:
             # A view, so that transposing a large weight needs no index arrays.
             corner = array[tuple(slice(estimate(size), None) for size in position)]
             strides = [int(np.dot(static_shape(row), array.strides)) for row in steps]  # type: ignore[arg-type]

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 from mortise.compiler.ir.anchors import Conv, MatMul
 from mortise.compiler.ir.attention import Attention
+from mortise.compiler.ir.grouped import GroupedMatMul
 from mortise.compiler.ir.quantised_anchors import QuantisedConv, QuantisedMatMul, WeightOnlyMatMul
 from mortise.compiler.ir.tensor import Constant, Input, Tensor
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.problems.attention import AttentionProblem
 from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.problems.gemm import MatMulProblem
+from mortise.compiler.problems.grouped import GroupedProblem
 from mortise.compiler.schedule.constants import constant_key
 from mortise.compiler.schedule.steps import Problem, StageIR, Step
 
@@ -35,6 +37,8 @@ def _described(steps: Sequence[Step]) -> Step | Problem:
             return ConvProblem.of(steps[0], conv)
         case Attention() as attention:
             return AttentionProblem.of(steps[0], attention)
+        case GroupedMatMul() as grouped:
+            return GroupedProblem(tuple(steps), grouped)
     return steps[0]
 
 

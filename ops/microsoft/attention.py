@@ -308,10 +308,7 @@ def multimodal_rotary_embedding(
     require_rank(cos, "cos_cache", 2, 2)
     require_shape(sin, cos.shape, "sin_cache")
     require_count(len(mrope_section), 3, "sections")
-    split = x
-    if x.rank == 3:
-        count = num_heads or guards.pin(x.shape[2] // (2 * cos.shape[1] or 1))
-        split = heads.split_heads(x, count, "the input")
+    split = heads.split_heads(x, num_heads, "the input") if x.rank == 3 else x
     (batch, _, tokens, features), pairs = split.shape, sum(mrope_section)
     if min(mrope_section) < 0 or not guards.is_equal(rotary_embedding_dim or features, 2 * pairs):
         raise InvalidArgument(f"the sections {list(mrope_section)} do not make up the angles")

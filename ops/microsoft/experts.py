@@ -40,7 +40,8 @@ _CHOICES = {
     "swiglu_limit_after_activation": (0,),
     "use_sparse_mixer": (0,),
 }
-_BITS = (2, 4, 8)
+_BITS = (4, 8)
+"""For 2 bits, onnxruntime's table look-ups decode faster than our kernels."""
 _INT8_ACCURACY = 4
 _LEAST_SHARE = 1e-8
 """`QMoE` drops a route whose weight is not above this."""
@@ -98,8 +99,6 @@ class _Mixture:
         self, x: Tensor, chosen: Tensor, shares: Tensor, least: float, width: Size, *layers: _Layer
     ) -> Tensor:
         """The sum of the chosen experts' results, times those of the shares that exceed `least`."""
-        if 0 in x.shape:
-            return x
         (tokens, k), hidden, routes = chosen.shape, _hidden_width(x), chosen.size
         order = reshape(sort_order(reshape(chosen.cast(I32), (1, routes, 1)), routes), (routes,))
         experts = take(reshape(chosen, (routes,)), order)
@@ -109,7 +108,7 @@ class _Mixture:
         results = layers[1](inner, experts, hidden)
 
         def term(at: Shape, choice: Shape) -> Expr:
-            place = trusted_position(places[at[0] * k + choice[0],], routes)
+            place = trusted_position(places[at[0] * k + choice[0],], routes or 1)
             share = shares[at[0], choice[0]]
             return where(share > least, share * results[place, at[1]], 0)
 
@@ -218,7 +217,7 @@ class _QuantisedLayer:
             return tabulate(grid, lambda at: values[at[0], at[1] if in_blocks else 0])
 
         # onnxruntime's schema promises int8 activations for blocks of 8 bits at every level.
-        rounds = self.bits == 8 or (self.bits == 4 and self.accuracy_level == _INT8_ACCURACY)
+        rounds = self.bits == 8 or self.accuracy_level == _INT8_ACCURACY
         operands = rows, experts, packed, by_block(scales), by_block(zeros)
         form = GroupedMatMul(operands, self.bits, in_blocks and rounds)
         return _biased(grouped_matmul(form, columns), self.bias, experts, self.count)

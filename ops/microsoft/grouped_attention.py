@@ -253,7 +253,9 @@ class _SlidingCache:
             return (excess + dropped - 1) / dropped * dropped
 
         self._all = rows
-        self._before, self._after = (shared(elementwise(origin, x)) for x in (rows.starts, rows.ends))
+        self._before, self._after = (
+            shared(elementwise(origin, x)) for x in (rows.starts, rows.ends)
+        )
         self._kept = rows.counted_from(self._after, capacity)
         # Of several new tokens, the first may see rows that the cache drops for the last.
         self._is_enough = guards.is_less(rows.tokens, 2)

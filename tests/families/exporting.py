@@ -37,7 +37,12 @@ _DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "head_dim": 32,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25,},
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 0.25,
+    },
 }
 _GEMMA4 = _WINDOWS | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
 _GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
@@ -113,7 +118,7 @@ def _as_in_older_transformers(family, config):
 
 
 def _add_mxfp4_experts(folder):
-    """The builder quantises GPT-OSS's experts only from this format, in which they were published."""
+    """The builder quantises GPT-OSS's experts only from the format of its published weights."""
     import torch
     from safetensors.torch import load_file, save_file
 

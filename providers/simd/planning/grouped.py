@@ -5,6 +5,7 @@ from dataclasses import replace
 from mortise.compiler.dtypes import U8
 from mortise.compiler.ir.grouped import GroupedMatMul
 from mortise.compiler.ir.scalar import Expr, Read
+from mortise.compiler.problems.grouped import GroupedProblem
 from mortise.compiler.schedule.layout import Binding, Buffer
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
@@ -20,11 +21,12 @@ from mortise.providers.simd.planning.plan import SimdPlan
 from mortise.providers.simd.planning.weight_only import pack_weight_only, weight_only_kernel
 
 
-def plan_grouped(plan: SimdPlan, step: Step, form: GroupedMatMul) -> None:
+def plan_grouped(plan: SimdPlan, problem: GroupedProblem) -> None:
+    step = problem.step
     left, groups, weights, *_ = step.operands
     (rows, columns), terms = step.output.shape, left.output.shape[1]
     plan.layout.place(step.output, range(2))
-    micro, panels = _pack(plan, step, form)
+    micro, panels = _pack(plan, step, problem.form)
     batch, row = Index(0, weights.output.shape[0] // columns), Index(1, rows)
     steps, column = Index(2, ceil_div(terms, micro.k_group)), Index(3, columns)
     depth = Index(2, terms)
@@ -45,7 +47,7 @@ def plan_grouped(plan: SimdPlan, step: Step, form: GroupedMatMul) -> None:
             left=bind(left.at((row, depth))),
         )
 
-    plan.launch(describe, step.all_origins, 2 * rows * columns * terms)
+    plan.launch(describe, step.all_origins, problem.flops)
 
 
 def _pack(plan: SimdPlan, step: Step, form: GroupedMatMul) -> tuple[MicroKernel, Buffer]:

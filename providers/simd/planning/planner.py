@@ -6,13 +6,13 @@ from functools import partial
 
 from mortise.compiler.dtypes import U8
 from mortise.compiler.ir.control_flow import Body, Branches, Loop, RegionResult
-from mortise.compiler.ir.grouped import GroupedMatMul
 from mortise.compiler.passes import run_passes
 from mortise.compiler.passes.inverted_residuals import InvertedResidualProblem
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.problems.attention import AttentionProblem
 from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.problems.gemm import MatMulProblem
+from mortise.compiler.problems.grouped import GroupedProblem
 from mortise.compiler.routines import Routine, RoutinePlanner, plan_procedure
 from mortise.compiler.schedule.layout import Binding, Layout
 from mortise.compiler.schedule.reshapes import without_final_reshapes
@@ -79,12 +79,12 @@ class _Planner:
                         regions.plan_branches(work, branches)
                     case Step(anchor=RegionResult()):
                         pass  # Its region has written it.
-                    case Step(anchor=GroupedMatMul() as grouped):
-                        plan_grouped(plan, work, grouped)
                     case Step():
                         plan_procedure(routines, work)
                     case MatMulProblem():
                         plan_gemm(plan, work)
+                    case GroupedProblem():
+                        plan_grouped(plan, work)
                     case ConvProblem():
                         plan_convolution(plan, work, patches.get(work.step.output))
                     case InvertedResidualProblem():

@@ -148,7 +148,7 @@ def test_large_tensors_are_not_copied(stock, monkeypatch):
         x = seeded(length)
         with mortise.record() as recording:
             assert_array_equal(session.run(None, {"x": x})[0], -x)
-        assert seen[-1].ctypes.data == x.ctypes.data
+        assert seen[-1][0].ctypes.data == x.ctypes.data
         assert not recording.copies
 
 
@@ -271,3 +271,43 @@ def test_a_node_that_cannot_be_compiled_runs_on_onnxruntime(stock):
     assert stock(SIMD, model, fallback=True).run(None, feeds)[0].ravel().tolist() == [-1, -2]
     with pytest.raises(Exception, match="33 axes; the limit is 32"):
         stock(SIMD, model).run(None, feeds)
+
+
+def run_on_one_buffer(session, memory, **feeds):
+    """With `x` and `y` both bound to the array, as a decoder binds its past and its present."""
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, memory.dtype.type, memory.shape, memory.ctypes.data)
+    binding.bind_output("y", "cpu", 0, memory.dtype.type, memory.shape, memory.ctypes.data)
+    for name, value in feeds.items():
+        binding.bind_cpu_input(name, value)
+    with mortise.record(kernels=True) as recording:
+        session.run_with_iobinding(binding)
+    return recording
+
+
+def test_an_output_may_be_bound_to_an_input_that_is_still_needed(stock, provider):
+    graph = "(float[n, 128] x) => (float[n, 128] y) { y = Gather(x, order) }"
+    order, memory = np.roll(np.arange(256), 1), seeded(256, 128)
+    session = stock(provider, text_model(graph, order=order))
+    for _ in range(3):
+        wanted = memory[order]
+        run_on_one_buffer(session, memory)
+        assert_array_equal(memory, wanted)
+    before = memory.copy()
+    assert_array_equal(session.run(None, {"x": memory})[0], before[order])
+    assert_array_equal(memory, before)
+
+
+def test_a_shared_cache_is_updated_in_place_from_the_second_run_on(stock):
+    graph = """(float[1, n, 128] x, float[1, 1, 128] row, int64[1] at) => (float[1, n, 128] y) {
+        y = TensorScatter(x, row, at)
+    }"""
+    session, memory = stock(SIMD, text_model(graph, opset=24)), seeded(1, 256, 128)
+    wanted, launches = memory.copy(), []
+    for step in range(3):
+        wanted[:, step] = row = seeded(1, 1, 128, seed=step)
+        launches.append(
+            len(run_on_one_buffer(session, memory, row=row, at=np.int64([step])).events)
+        )
+        assert_array_equal(memory, wanted)
+    assert launches[0] - 1 == launches[1] == launches[2]  # The launch that copies the cache.

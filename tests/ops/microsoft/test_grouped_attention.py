@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.harness import SIMD, check, node_case, oracle, run, seeded
-from tests.ops.checking import check_each, refused
+import mortise
+from tests.harness import SIMD, check, node_case, open_session, oracle, run, seeded
+from tests.ops.checking import check_each, on_opencl_when_soaking, refused
 
 HEADS, SHARED, FEATURES = 4, 2, 16
 ANGLES = seeded(32, FEATURES // 2)
@@ -103,3 +104,39 @@ def test_the_padding_of_a_prompt_sees_only_the_prompt():
 )
 def test_lengths_that_do_not_fit_are_errors(case, message):
     refused(case, message)
+
+
+@on_opencl_when_soaking
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_sliding_cache_gives_what_a_whole_one_does(provider, in_place):
+    window, room = 3, 5
+    settings = {"rotary": True, "local_window_size": window}
+    model = grouped([1], 1, room, sliding_window_cache=1, **settings).model
+    binding = (session := open_session(provider, model)).io_binding()
+    whole, total = [seeded(1, SHARED, 0, FEATURES)] * 2, 0
+    device = "cpu" if provider == SIMD else "opencl"
+    garbage = np.full((1, SHARED, room, FEATURES), np.nan, np.float32)
+    cache = [mortise.OrtValue.ortvalue_from_numpy(garbage.copy(), device) for _ in whole]
+    for tokens in (2, 1, 1, 1, 1, 1, 7, 1, 1, 2, 1):
+        total += tokens
+        case = grouped([total], tokens, 0, **settings)
+        for name in ("x0", "x1", "x2"):
+            case.feeds[name] = seeded(*case.feeds[name].shape, seed=total + int(name[1]) * 100)
+        case.feeds.update(x3=whole[0], x4=whole[1])
+        y, *whole = oracle(case)
+        for name, value in case.feeds.items():
+            binding.bind_cpu_input(name, value)
+        binding.bind_output("y0")
+        for number, past in enumerate(cache):
+            binding.bind_ortvalue_input(f"x{number + 3}", past)
+            if not in_place:
+                cache[number] = mortise.OrtValue.ortvalue_from_numpy(garbage.copy(), device)
+            binding.bind_ortvalue_output(f"y{number + 1}", cache[number])
+        with mortise.record() as recording:
+            session.run_with_iobinding(binding)
+        found, *kept = binding.copy_outputs_to_cpu()
+        np.testing.assert_allclose(found, y, atol=1e-5)
+        first = next(n for n in range(0, total, room - window + 1) if total - n <= room)
+        for rows, wanted in zip(kept, whole, strict=True):
+            np.testing.assert_allclose(rows[:, :, : total - first], wanted[:, :, first:], atol=1e-5)
+        assert tokens > 1 or provider != SIMD or recording.bytes_copied == 0

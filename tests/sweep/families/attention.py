@@ -183,7 +183,7 @@ def group_query_attention(draw):
         draw.input("query_seqlens", value=counts, present=True)
     slides = draw.attribute("sliding_window_cache", [0, 1, 1], present=draw.chance(0.4))
     if slides:  # The cache is full, because onnxruntime leaves anything in its unused rows.
-        windows = range(1, int(lengths.min(initial=total)) + 1)
+        windows = range(1, max(int(lengths.min(initial=total)), 1) + 1)
         room, shares = draw.attribute("local_window_size", windows, present=True), False
     if not shares and draw.chance(0.4):
         draw.input("query", (batch, tokens, (heads + 2 * shared) * features))

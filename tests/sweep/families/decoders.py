@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.sweep import THEY_REFUSE, VALUES, known, lacks, recipe
+from tests.sweep import lacks, recipe
 from tests.sweep.families.attention import MICROSOFT, _rotated, _sizes, causal_convolution
 
 
@@ -43,7 +43,7 @@ def quantised_mixture_of_experts(draw):
     draw.dtype("T2", [draw.dtype("T")])
     block = draw.attribute("block_size", [16, 32, 64], default=0, present=draw.chance(0.6))
     experts, layers = _mixture(draw, *((block or 8) * draw.between(1, 4) for _ in range(2)))
-    usual = draw.attribute("expert_weight_bits", [2, 4, 4, 8] if block else [4, 8])
+    usual = draw.attribute("expert_weight_bits", [4, 4, 8])
     draw.attribute("fc3_expert_weight_bits", [usual], present=draw.chance(0.1))
     draw.attribute("accuracy_level", [0, 1, 4], present=draw.chance(0.3))
     draw.attribute("quant_type", ["int"], present=draw.chance(0.2))
@@ -126,6 +126,8 @@ def gated_add(draw):
 @recipe("MRotaryEmbedding", domain=MICROSOFT)
 def multimodal_rotary_embedding(draw):
     batch, tokens, pairs = _rotated(draw, "input")
+    if (x := draw.case.inputs["input"]).ndim == 3 and "num_heads" not in draw.case.attributes:
+        draw.attribute("num_heads", [x.shape[2] // (2 * pairs)], present=True)
     first, second = sorted(draw.between(0, pairs) for _ in range(2))
     draw.attribute("mrope_section", [[first, second - first, pairs - second]], present=True)
     draw.input("position_ids", (3, batch, tokens), low=0, high=tokens + 2)
@@ -134,4 +136,6 @@ def multimodal_rotary_embedding(draw):
     _unsupported(draw, is_packed_batching=[0, 0, 1])
 
 
-lacks(["MoE", "QMoE"], "only supports interleaved SwiGLU|requires a shared layout", domain=MICROSOFT)
+lacks(
+    ["MoE", "QMoE"], "only supports interleaved SwiGLU|requires a shared layout", domain=MICROSOFT
+)
