@@ -1,16 +1,20 @@
-"""The columns of a state never meet, so an item takes one vector of them through all tokens."""
+"""The columns of a state never meet, so an item takes a few vectors of them through all tokens."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.linear_attention import LinearAttention
-from mortise.compiler.kernel.builder import Int, Value
+from mortise.compiler.kernel.builder import Int, Value, Variable
 from mortise.compiler.routines.planner import Routine, RoutinePlanner
-from mortise.compiler.routines.work_group import Access, WorkGroup, locate
+from mortise.compiler.routines.work_group import Access, WorkGroup, unravel
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.symbolic import ceil_div
+
+_MOST_VECTORS = 8
+"""So many sums hide a CPU's latency, and a row of them fills whole cache lines."""
 
 
 def plan_linear_attention(planner: RoutinePlanner, step: Step, form: LinearAttention) -> None:
@@ -18,12 +22,15 @@ def plan_linear_attention(planner: RoutinePlanner, step: Step, form: LinearAtten
 
     batch, heads, _, width = step.output.shape
     tokens, group, depth = step.operands[1].output.shape[2:]
+    spans = ceil_div(width, planner.lanes)
+    vectors = math.gcd(spans, _MOST_VECTORS) if isinstance(spans, int) and planner.lanes > 1 else 1
     routine: Callable[..., Routine] = partial(
         _StateUpdates,
         corrects=form.corrects,
         keeps_states=form.keeps_states,
-        items=batch * heads * ceil_div(width, planner.lanes),
-        item_cost=4 * tokens * depth * (group + 2),
+        vectors=vectors,
+        items=batch * heads * (spans // vectors),
+        item_cost=(3 + vectors) * tokens * depth * (group + 2),
         cooperative=False,
     )
     planner.launch(step, lambda of: routine(*map(of, (*operands, step.output))))
@@ -41,35 +48,53 @@ class _StateUpdates(Routine):
     """Its first rows are also where the state lives between tokens."""
     keeps_states: bool
     corrects: bool
+    vectors: int
 
     def emit(self, group: WorkGroup, item: Value) -> None:
         k, target = group.k, self.target
-        *head, span = locate(group, item, (*target.shape[:2], target.shape[3]), 2)
+        batch, heads, _, width = target.shape
+        parts = ceil_div(width, group.lanes) // self.vectors
+        *head, part = unravel(item, [k.size(n) for n in (batch, heads, parts)])
+        spans = [group.span(part * self.vectors + n, k.size(width)) for n in range(self.vectors)]
         tokens, group_heads, depth = map(k.size, self.queries.shape[2:])
-        zero = k.value(0, F32, group.lanes)
 
-        def gated(token: Int, row: Int) -> Value:
-            return target.load(k, *head, row, span) * self.gates.load(k, *head, token, row)
+        def new_sums() -> list[Variable]:
+            return [k.variable(k.value(0, F32, group.lanes)) for _ in spans]
+
+        def load(source: Access, row: Int) -> list[Value]:
+            return [source.load(k, *head, row, span) for span in spans]
+
+        def store(row: Int, values: list[Value]) -> None:
+            for span, value in zip(spans, values, strict=True):
+                target.store(k, (*head, row, span), value)
+
+        def add(sums: list[Variable], values: list[Value], factor: Value) -> None:
+            for total, value in zip(sums, values, strict=True):
+                total.value = value.multiply_add(factor, total.value)
 
         with k.loop(0, depth) as row:
-            target.store(k, (*head, row, span), self.first.load(k, *head, row, span))
+            store(row, load(self.first, row))
         with k.loop(0, tokens) as token:
-            update = self.values.load(k, *head, token, span)
+            updates = load(self.values, token)
             if self.corrects:
-                recalled = k.variable(zero)
+                recalled, rate = new_sums(), self.rates.load(k, *head, token)
                 with k.loop(0, depth) as row:
-                    recalled.value += gated(token, row) * self.keys.load(k, *head, token, row)
-                update = (update - recalled.value) * self.rates.load(k, *head, token)
-            with k.loop(0, depth) as row:
-                state = gated(token, row) + update * self.keys.load(k, *head, token, row)
-                target.store(k, (*head, row, span), state)
+                    gate, key = (x.load(k, *head, token, row) for x in (self.gates, self.keys))
+                    add(recalled, load(target, row), gate * key)
+                updates = [(x - y.value) * rate for x, y in zip(updates, recalled, strict=True)]
+            outputs, first_output = new_sums(), token * group_heads + depth
+            with k.loop(0, depth) as row:  # The first query reads each row as it is written.
+                gate, key = (x.load(k, *head, token, row) for x in (self.gates, self.keys))
+                pairs = zip(updates, load(target, row), strict=True)
+                state = [update.multiply_add(key, old * gate) for update, old in pairs]
+                store(row, state)
                 if self.keeps_states:
-                    kept = (token + 1) * depth + tokens * group_heads + row
-                    target.store(k, (*head, kept, span), state)
-            with k.loop(0, group_heads) as query_head:
-                output = k.variable(zero)
+                    store((token + 1) * depth + tokens * group_heads + row, state)
+                add(outputs, state, self.queries.load(k, *head, token, 0, row))
+            store(first_output, [x.value for x in outputs])
+            with k.loop(1, group_heads) as query_head:
+                outputs = new_sums()
                 with k.loop(0, depth) as row:
                     query = self.queries.load(k, *head, token, query_head, row)
-                    output.value += target.load(k, *head, row, span) * query
-                row = token * group_heads + query_head + depth
-                target.store(k, (*head, row, span), output.value)
+                    add(outputs, load(target, row), query)
+                store(first_output + query_head, [x.value for x in outputs])

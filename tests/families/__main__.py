@@ -4,6 +4,8 @@ import io
 import tempfile
 from pathlib import Path
 
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+
 from tests.families.decoding import error_of
 from tests.families.exporting import FAMILIES, export
 from tests.harness import SIMD
@@ -17,5 +19,8 @@ with tempfile.TemporaryDirectory() as folder:
         for precision in ("fp32", "int4"):
             with contextlib.redirect_stdout(io.StringIO()):
                 exported = export(family, precision, Path(folder))
-            error = error_of(exported, arguments.provider)
-            print(f"{family:16}{precision}  relative error {error:.0e}", flush=True)
+            try:
+                result = f"relative error {error_of(exported, arguments.provider):.0e}"
+            except Fail as error:  # Our session has run by then.
+                result = f"runs, but onnxruntime fails: {str(error).strip()[-40:]}"
+            print(f"{family:16}{precision}  {result}", flush=True)
