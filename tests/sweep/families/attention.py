@@ -365,6 +365,8 @@ lacks(
     r"inconsistent \w+_sequence_length .between attn_mask|requested shape:.*-1",
 )
 lacks(["Attention"], "length must be greater than 0")
+# With a sliding window cache, onnxruntime takes no prompt that is padded on the right.
+lacks(["GroupQueryAttention"], "is too small for sequence_length", domain=MICROSOFT)
 lacks(["RotaryEmbedding"], "Updating cos_cache and sin_cache")
 lacks(["CausalConvWithState", "LinearAttention"], "Invalid input shape|requested shape:.*-1")
 lacks(
