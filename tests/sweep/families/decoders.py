@@ -128,6 +128,7 @@ def multimodal_rotary_embedding(draw):
     batch, tokens, pairs = _rotated(draw, "input")
     if (x := draw.case.inputs["input"]).ndim == 3 and "num_heads" not in draw.case.attributes:
         draw.attribute("num_heads", [x.shape[2] // (2 * pairs)], present=True)
+    draw.attribute("mrope_layout", [0, 1, 1])
     first, second = sorted(draw.between(0, pairs) for _ in range(2))
     draw.attribute("mrope_section", [[first, second - first, pairs - second]], present=True)
     draw.input("position_ids", (3, batch, tokens), low=0, high=tokens + 2)
