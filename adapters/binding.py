@@ -28,7 +28,6 @@ class _BoundValue:
 
     def __init__(self, value: Any, device: DeviceLike = None) -> None:
         self.value, self.device = value, device
-        self.wrapped: OrtValue | None = None
         if isinstance(value, Tensor):
             note_user(value, self)
 
@@ -71,6 +70,8 @@ class IOBinding:
         self._outputs: dict[str, _BoundValue] = {}
         self._results: dict[str, Any] = {}
         self._repetition: Repetition | None = None
+        self._wrapped: tuple[list[Any], list[tuple[int, str]]] | None = None
+        """The last list of `get_outputs`, without the outputs that each run makes anew."""
         self._has_old_outputs = False
         """Whether the outputs are bound to the same memory as in the last run."""
 
@@ -130,11 +131,14 @@ class IOBinding:
     @_or_stock
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were first bound."""
-        wrap, values = self._session._value_type, []
-        for bound, result in zip(self._outputs.values(), self._known_results(), strict=True):
-            if bound.value is not None and bound.wrapped is None:
-                bound.wrapped = wrap(result)
-            values.append(wrap(result) if bound.wrapped is None else bound.wrapped)
+        wrap = self._session._value_type
+        if self._wrapped is None:
+            bound = [(name, x.value) for name, x in self._outputs.items()]
+            made = [(number, name) for number, (name, x) in enumerate(bound) if x is None]
+            self._wrapped = [None if x is None else wrap(x) for _, x in bound], made
+        values = self._wrapped[0].copy()
+        for number, name in self._wrapped[1]:
+            values[number] = wrap(self._result(name))
         return values
 
     @_or_stock
@@ -155,11 +159,12 @@ class IOBinding:
 
     @_or_stock
     def clear_binding_inputs(self) -> None:
-        self._inputs = {}
+        self._inputs, self._repetition = {}, None
 
     @_or_stock
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results, self._repetition = {}, {}, None
+        self._outputs, self._results = {}, {}
+        self._repetition = self._wrapped = None
 
     @_or_stock
     def synchronize_inputs(self) -> None:
@@ -186,6 +191,10 @@ class IOBinding:
             value = value.content
         elif type(value) is not np.ndarray and stock.is_beyond_us(value):
             raise InvalidArgument(f"input {name!r} is sparse, or on a device of onnxruntime's")
+        if self._repetition and (
+            name not in self._inputs or self._repetition.kept.get(name, value) is not value
+        ):
+            self._repetition = None
         self._inputs[name] = _BoundValue(value)
 
     def _bind_output(self, name: str, bound: _BoundValue) -> None:
@@ -194,16 +203,19 @@ class IOBinding:
             raise Fail(f"output {name!r} was bound, but the model has {list(types)}")
         if bound.value is not None:
             check_target(name, bound.value, types[name], now=False)
-        if name not in self._outputs or self._outputs[name].value is not bound.value:
-            self._repetition, self._has_old_outputs = None, False
+        old = self._outputs.get(name)
+        if old is None or old.value is not bound.value or old.device is not bound.device:
+            self._repetition, self._has_old_outputs, self._wrapped = None, False, None
         self._outputs[name] = bound
         self._results.pop(name, None)
 
     def _known_results(self) -> list[Any]:
-        for name, bound in self._outputs.items():
-            if bound.value is None and name not in self._results:
-                raise Fail(f"output {name!r} has no value until run_with_iobinding is called")
-        return [self._results.get(name, bound.value) for name, bound in self._outputs.items()]
+        return list(map(self._result, self._outputs))
+
+    def _result(self, name: str) -> Any:
+        if (target := self._outputs[name].value) is None and name not in self._results:
+            raise Fail(f"output {name!r} has no value until run_with_iobinding is called")
+        return self._results.get(name, target)
 
     @property
     def _iobinding(self) -> Any:
@@ -266,6 +278,12 @@ class IOBinding:
         runtime, targets = self._session._runtime, {}
         if not self._outputs:
             raise InvalidArgument("no output has been bound")
+        if self._repetition is not None:
+            made = runtime.repeat(self._repetition, lambda name: self._inputs[name].value)
+            if made is not None:
+                self._results.update(made)
+                return
+            self._repetition = None
         for name, bound in self._outputs.items():
             if bound.value is not None:
                 targets[name] = bound.value
@@ -273,16 +291,12 @@ class IOBinding:
                 dtype = runtime.output_types[name].dtype or object
                 targets[name] = Tensor(dtype, None, bound.device)
         feeds = {name: bound.value for name, bound in self._inputs.items()}
-        run = list(self._outputs), feeds, targets
-        results = runtime.repeat(self._repetition, *run) if self._repetition else None
-        if results is None:
-            self._repetition = None
-            results = runtime.run_bound(*run)
-            # A caller who binds other outputs for every run would never gain from the analysis.
-            if self._has_old_outputs:
-                self._repetition = runtime.repetition_of(*run)
-        self._has_old_outputs = True
+        results = runtime.run_bound(list(self._outputs), feeds, targets)
         self._results = dict(zip(self._outputs, results, strict=True))
+        # A caller who binds other outputs for every run would never gain from the analysis.
+        if self._has_old_outputs:
+            self._repetition = runtime.repetition_of(list(self._outputs), feeds, targets)
+        self._has_old_outputs = True
 
 
 class _NativeBinding:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +15,8 @@ import numpy as np
 from mortise.providers import Tensor
 from mortise.providers.run_state import current_run, raise_if_cancelled
 from mortise.providers.tensors import HOST
-from mortise.providers.tensors.bound import SteadyTensors, extent_of
+from mortise.providers.tensors.bound import extent_of
+from mortise.providers.tensors.steady import SteadyTargets
 from mortise.runtime.steps import FAILURES
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 class Repetition:
     """A run of one partition on the host, which wrote each target where it lay.
 
-    The targets, and the inputs that they update in place, have to stay as they were. All other
-    inputs may change, and are checked in every run.
+    It holds for as long as the same outputs, and the inputs that it has `kept`, stay bound as they
+    were. All other inputs may change, and are checked in every run.
     """
 
     @classmethod
@@ -40,7 +40,7 @@ class Repetition:
         outputs: Sequence[str],
     ) -> Repetition | None:
         """None if a run like the one that has just ended needs more than its only step."""
-        if not pipeline.is_one_host_step or not SteadyTensors.suits(targets.values()):
+        if not pipeline.is_one_host_step or not SteadyTargets.suits(targets.values()):
             return None
         (step,) = pipeline.steps
         if step.provider is None or not step.provider.capabilities.in_place_updates:
@@ -58,54 +58,40 @@ class Repetition:
         outputs: Sequence[str],
     ) -> None:
         (step,), written = pipeline.steps, set(map(id, targets.values()))
-        self._pipeline, self._targets, self._outputs = pipeline, dict(targets), list(outputs)
-        self._steady = SteadyTensors(targets.values())
-        self._extents = sorted(map(extent_of, targets.values()))
-        self._kept: dict[str, Any] = {}
+        self._pipeline, self._extents = pipeline, sorted(map(extent_of, targets.values()))
+        self.kept: dict[str, Tensor] = {}
+        """The inputs that are updated in place."""
         for name, value in feeds.items():
             if id(value) in written and name in step.inputs:
                 written.remove(id(value))  # Any further input with this tensor is then an overlap.
-                self._kept[name] = value
+                self.kept[name] = value
         places = {name: number for number, name in enumerate(step.inputs)}
-        self._changing = [(x, checks[x], places.get(x)) for x in feeds if x not in self._kept]
-        self._inputs = list(map(self._kept.get, step.inputs))
-        self._places = list(map(targets.get, step.outputs))
-        self._returned = list(map(step.outputs.index, outputs))
-        self._run = step.executable._bound_like(self._inputs, self._places)
+        self._changing = [(x, checks[x], places.get(x)) for x in feeds if x not in self.kept]
+        self._inputs: list[Any] = list(map(self.kept.get, step.inputs))
+        self._targets = SteadyTargets(map(targets.get, step.outputs), self._inputs)
+        self._made = [(x, step.outputs.index(x)) for x in outputs if x not in targets]
+        self._run = step.executable._bound_like(self._inputs, self._targets)
 
-    def run(
-        self,
-        pipeline: Pipeline,
-        feeds: Mapping[str, Any],
-        targets: Mapping[str, Tensor],
-        outputs: Sequence[str],
-    ) -> list[Any] | None:
-        """None if this run is not like the first, or if it needs another provider."""
+    def run(self, pipeline: Pipeline, feed: Callable[[str], Any]) -> dict[str, Any] | None:
+        """The outputs that have no target; or None if the run needs the analysis after all."""
         state = current_run.get()
-        if (
-            pipeline is not self._pipeline
-            or outputs != self._outputs
-            or (state and state.is_observed)
-        ):
+        if pipeline is not self._pipeline or (state and state.is_observed):
             return None
-        if len(feeds) != len(self._kept) + len(self._changing) or len(targets) != len(
-            self._targets
-        ):
-            return None
-        if not (_holds(feeds, self._kept) and _holds(targets, self._targets) and self._steady):
+        if (blocks := self._targets.ready_blocks()) is None:
             return None
         inputs = self._inputs.copy()
         for name, check, place in self._changing:
-            if name not in feeds or not self._is_apart(value := check(feeds[name])):
+            if not self._is_apart(value := check(feed(name))):
                 return None
             if place is not None:
                 inputs[place] = value
         raise_if_cancelled()
         try:
-            results = self._run(inputs, self._places)
+            results = self._run(inputs, self._targets)
         except FAILURES:
             return None
-        return [results[number] for number in self._returned]
+        del blocks  # Only now, in case another thread has freed a tensor meanwhile.
+        return {name: results[number] for name, number in self._made}
 
     def _is_apart(self, value: Any) -> bool:
         """Whether it is plain memory of the host's that no target overlaps."""
@@ -115,7 +101,3 @@ class Repetition:
         space, start, end = extent_of(value)
         before = bisect_left(self._extents, (space, max(end, start + 1)))
         return not before or self._extents[before - 1][2] <= start
-
-
-def _holds(given: Mapping[str, Any], same: Mapping[str, Any]) -> bool:
-    return all(map(is_, map(given.get, same), same.values()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -137,15 +137,8 @@ class Session:
             return None
         return Repetition.of(self._placed.pipeline, self._checks, feeds, targets, outputs)
 
-    def repeat(
-        self,
-        repetition: Repetition,
-        outputs: Sequence[str],
-        feeds: Mapping[str, Any],
-        targets: Mapping[str, Tensor],
-    ) -> list[Any] | None:
-        """As `run_bound`, or None if the run has to go that way after all."""
-        return repetition.run(self._placed.pipeline, feeds, targets, outputs)
+    def repeat(self, repetition: Repetition, feed: Callable[[str], Any]) -> dict[str, Any] | None:
+        return repetition.run(self._placed.pipeline, feed)
 
     def _output_numbers(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str):

@@ -27,6 +27,7 @@ from mortise.providers.graph import Graph, Node
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors import HOST, Tensor
 from mortise.providers.tensors.bound import copy_into, parent_shape_of, temporary_like
+from mortise.providers.tensors.steady import SteadyTargets
 
 if TYPE_CHECKING:
     from mortise.providers.compiled import compiling as compiler
@@ -107,12 +108,13 @@ class Stage(Executable):
     def _run(
         self, inputs: Sequence[Any], targets: Sequence[Tensor | None], *, needs_room: bool = False
     ) -> Sequence[Any]:
-        values = list(inputs)
-        for number, x in enumerate(values):
+        values, steady = list(inputs), targets if type(targets) is SteadyTargets else None
+        for number in range(len(values)) if steady is None else steady.changing:
+            x = values[number]
             if type(x) is not Tensor and not ((flags := x.flags).c_contiguous and flags.aligned):
                 values[number] = np.array(x, order="C")
                 record_copy(self.inputs[number], x.nbytes, "kernels need row-major, aligned memory")
-        shapes = [value.shape for value in values]
+        shapes = [x.shape for x in values] if steady is None else steady.shapes_of(values)
         last = self._last
         if last is not None and last[0] == shapes and (not last[3] or _repeats(values, last[3])):
             _, variant, symbols, _ = last

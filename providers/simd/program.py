@@ -25,9 +25,10 @@ from mortise.providers.simd.native.records import (
     LaunchField,
     TimeField,
 )
-from mortise.providers.tensors import Tensor
-from mortise.providers.tensors.bound import fit, host_memory
+from mortise.providers.tensors import HOST, Tensor
+from mortise.providers.tensors.bound import block_of, fit
 from mortise.providers.tensors.host import bytes_of
+from mortise.providers.tensors.steady import SteadyTargets
 
 _WORTH_WAKING = 45_000
 """A run wakes a worker for every so many cycles."""
@@ -50,6 +51,8 @@ class _SimdFrame:
         self.offsets: tuple[int, ...] = ()
         self.needs: tuple[int, ...] = ()
         self.workers = self.arena_serial = 0
+        self.steady = 0
+        """The serial of the `SteadyTargets` whose addresses it holds, if any."""
 
 
 class ProgramHost(Protocol):
@@ -127,19 +130,33 @@ class SimdProgram:
             self._use_arena(frame, arena)
 
         outputs: list[Any]
-        if any(targets):
-            outputs = list(map(_output, frame.shapes, self._dtypes, targets, self._output_names))
+        steady = targets if type(targets) is SteadyTargets else None
+        if (
+            steady is not None
+            and steady.serial == frame.steady
+            and steady.have_shapes(frame.shapes)
+        ):
+            outputs = list(steady)
+            for number in steady.changing:
+                frame.pointers[FIRST_OPERAND + number] = _memory_of(inputs[number])
+            for number in steady.unbound:
+                outputs[number] = np.empty(frame.shapes[number], self._dtypes[number])
+                frame.pointers[FIRST_OPERAND + len(inputs) + number] = _memory_of(outputs[number])
         else:
-            outputs = list(map(np.empty, frame.shapes, self._dtypes))
-        operands = [*inputs, *outputs]
-        try:
-            memories = list(map(ffi.from_buffer, operands))
-        except (TypeError, ValueError):  # A handle, or a type that the buffer protocol lacks.
-            memories = [
-                ffi.from_buffer(host_memory(x) if isinstance(x, Tensor) else bytes_of(x))
-                for x in operands
-            ]
-        frame.pointers[self._operands] = memories
+            if any(targets):
+                outputs = list(
+                    map(_output, frame.shapes, self._dtypes, targets, self._output_names)
+                )
+            else:
+                outputs = list(map(np.empty, frame.shapes, self._dtypes))
+            operands = [*inputs, *outputs]
+            try:
+                memories = list(map(ffi.from_buffer, operands))
+            except (TypeError, ValueError):
+                memories = list(map(_memory_of, operands))
+            frame.pointers[self._operands] = memories
+            frame.steady = 0 if steady is None else steady.serial
+
         job, job_words = frame.job_address, frame.job_words
         events = run.events if run else None
         if events is not None:
@@ -191,3 +208,9 @@ def _output(shape: tuple[int, ...], dtype: DType, target: Tensor | None, name: s
         return np.empty(shape, dtype)
     fit(target, shape, name)
     return target
+
+
+def _memory_of(value: Array | Tensor) -> Any:
+    """Also for handles, and for the element types that Python's buffer protocol lacks."""
+    memory: Any = block_of(value, HOST).host if isinstance(value, Tensor) else bytes_of(value)
+    return ffi.from_buffer(memory)

@@ -1,9 +1,5 @@
 """What the runtime and providers do with the handles that a run is given."""
 
-import weakref
-from collections.abc import Iterable
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
@@ -11,7 +7,7 @@ from mortise.compiler.arrays import Array
 from mortise.compiler.errors import InvalidArgument
 from mortise.providers.run_state import record_copy
 from mortise.providers.tensors.context import Block, Context, Extent, NotShareable
-from mortise.providers.tensors.host import HOST, BorrowedMemory
+from mortise.providers.tensors.host import BorrowedMemory
 from mortise.providers.tensors.tensor import Tensor
 
 _NOT_NULL = 4096
@@ -101,33 +97,6 @@ def adopt(tensor: Tensor, source: Tensor | Array) -> bool:
         return False
     tensor._shape = own.shape
     return True
-
-
-class SteadyTensors:
-    """True for as long as the tensors keep their memory, and none of them is mapped."""
-
-    @staticmethod
-    def suits(tensors: Iterable[Tensor]) -> bool:
-        """They have to be whole tensors of a fixed shape, in the host's own memory."""
-        return all(x.context is HOST and x._parent is None and not x._resizable for x in tensors)
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        # Strong references to the blocks would keep memory that the caller has freed.
-        self._tensors = [(x, weakref.ref(x._memory)) for x in tensors]
-
-    def __bool__(self) -> bool:
-        for tensor, reference in self._tensors:
-            if (block := tensor._block) is None or block is not reference() or block.usage.mappings:
-                return False
-        return True
-
-
-def host_memory(tensor: Tensor) -> Any:
-    """The array of its bytes. May raise `NotShareable`."""
-    block = tensor._block
-    return (
-        block.host if block is not None and block.context is HOST else block_of(tensor, HOST).host
-    )
 
 
 def note_user(tensor: Tensor, user: object) -> None:

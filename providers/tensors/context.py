@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, MutableMapping
@@ -32,6 +33,25 @@ class Allocator(Protocol):
 
     def free(self, memory: Any) -> None:
         """Called with what `allocate` gave, once nothing uses it."""
+
+
+_held: weakref.WeakSet[HeldBlocks] = weakref.WeakSet()
+_holding = threading.RLock()
+
+
+class HeldBlocks:
+    """Blocks that are ready for a run. They are let go when any tensor is mapped or freed."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] | None = None
+        with _holding:
+            _held.add(self)
+
+    @staticmethod
+    def release_all() -> None:
+        with _holding:
+            for each in _held:
+                each.blocks = None
 
 
 @dataclass(eq=False)

@@ -75,7 +75,7 @@ class MemoryGroup:
             if member.tensor.is_mapped:
                 raise InvalidArgument(f"{member.tensor} is mapped; unmap it before releasing it")
         for member in self._members:
-            member.tensor._block, member.tensor._why_no_memory = None, _RELEASED
+            member.tensor._lose_memory(_RELEASED)
         self._is_acquired = False
 
     def __enter__(self) -> MemoryGroup:

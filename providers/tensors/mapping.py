@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from mortise.compiler.arrays import Array
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers.tensors.context import Block
+from mortise.providers.tensors.context import Block, HeldBlocks
 
 
 class TensorMapping:
@@ -23,6 +23,7 @@ class TensorMapping:
             if block.host is None:
                 usage.staging = memory
         usage.mappings += 1
+        HeldBlocks.release_all()
         self._block: Block | None = block
         self._array = view(memory)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from mortise.compiler.arrays import Array
 from mortise.compiler.errors import InvalidArgument
-from mortise.providers.tensors.context import Allocator, Block
+from mortise.providers.tensors.context import Allocator, Block, HeldBlocks
 from mortise.providers.tensors.devices import DeviceLike, context_of, opencl
 from mortise.providers.tensors.host import BorrowedMemory, address_of
 from mortise.providers.tensors.mapping import TensorMapping
@@ -109,7 +109,11 @@ class TensorStorage:
         self._require_own("freed")
         if self.is_mapped:
             raise InvalidArgument(f"{self} is mapped; unmap it before freeing it")
-        self._block, self._why_no_memory = None, "has been freed"
+        self._lose_memory("has been freed")
+
+    def _lose_memory(self, why: str) -> None:
+        self._block, self._why_no_memory = None, why
+        HeldBlocks.release_all()
 
     def release_if_unused(self) -> bool:
         """Free it unless it is mapped or bound, or has sub-tensors or exports. True if freed."""
