@@ -23,7 +23,10 @@ TYPICAL_SIZE = 256
 """Stands for every symbol where a choice needs magnitudes. The first run's sizes would be a
 worse guide: a 1x1 warm-up would decide for good."""
 
-_SOURCE: dict[type[Atom], str] = {Min: "min({}, {})", Max: "max({}, {})"}
+_SOURCE: dict[type[Atom], str] = {
+    Min: "{0} if {0} < {1} else {1}",
+    Max: "{0} if {0} > {1} else {1}",
+}
 _SOURCE |= {Quotient: "{} // ({} or 1)", Remainder: "{} % ({} or 1)"}
 """Only the schedule of an empty tensor divides by 0, and nothing runs on that."""
 

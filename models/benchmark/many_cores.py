@@ -1,7 +1,7 @@
 """Simulates more workers than the machine has cores.
 
-One thread runs every task of a real run, in the order in which the scheduler would hand them out,
-and adds each task's measured time to the clock of the worker that it stands for.
+One thread runs and times every task of a real run. Those times are then added to the workers'
+clocks, in the order in which the scheduler would hand the tasks out.
 """
 
 import heapq
@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -76,21 +77,28 @@ class SimulatedPool:
             ffi.cast("int64_t *", scratch)[0] = -1
         ends = [-(-tasks * n // slots) for n in range(slots + 1)]
         shares = [deque(range(ends[n], ends[n + 1])) for n in range(slots)]
+
+        def seconds(task: int, slot: int) -> float:
+            first, last, start = grain * task, min(grain * task + grain, units), time.perf_counter()
+            function(*given, first, last, scratches[slot])
+            return time.perf_counter() - start
+
+        # A share is timed in one piece, since a real worker has its caches to itself.
+        times = [seconds(task, slot) for slot in range(slots) for task in shares[slot]]
         clocks = [(0.0, slot) for slot in range(slots) if shares[slot] or not slot]
         work = span = 0.0
         while clocks:
             now, slot = heapq.heappop(clocks)
             reach = [1 << n for n in range((slots - 1).bit_length())] if slot else range(1, slots)
             victim = next((x for n in (0, *reach) if (x := shares[(slot + n) % slots])), None)
-            if victim is not None:
-                is_own = victim is shares[slot]
-                first = grain * (victim.popleft() if is_own else victim.pop())
-                last, start = min(first + grain, units), time.perf_counter()
-                function(*given, first, last, scratches[slot])
-                work += (taken := time.perf_counter() - start)
-                now += taken + self._handover * (not is_own)
-                span = max(span, now)
-                heapq.heappush(clocks, (now, slot))
+            if victim is shares[slot]:
+                taken = times[shares[slot].popleft()]
+            elif victim is not None:  # The thief may have to repeat its victim's preparations.
+                taken = max(times[task := victim.pop()], seconds(task, slot)) + self._handover
+            else:
+                continue
+            work, span = work + taken, max(span, now + taken)
+            heapq.heappush(clocks, (now + taken, slot))
         return Simulated(tasks, work, span + self._handover * math.log2(slots) * (tasks > 1))
 
 
@@ -117,7 +125,7 @@ def handover_seconds() -> float:
     """What a launch on two real threads takes beyond its tasks, which only count for a while."""
     k = NativeFunction(target := choose_target(None))
     counter = k.variable(k.integer_argument())
-    with k.loop(0, 20_000):
+    with k.loop(0, 5_000):
         counter.value = k.opaque(counter.value + 1)
     k.hold(counter.value.cast(np.dtype("f")))
     task, scheduler = jit.load(k), list(map(jit.compiled, dispatch.functions(target.is_x86)))
@@ -136,8 +144,7 @@ def handover_seconds() -> float:
             pool.run(address_of(job), int(JobAction.RESUME))
         return (time.perf_counter() - start) / count
 
-    alone, shared = (min(seconds(threads) for _ in range(15)) for threads in (1, 2))
-    return shared - alone
+    return median(seconds(2) - seconds(1) for _ in range(51))
 
 
 def many_cores(track: Track) -> Table:

@@ -36,26 +36,27 @@ def _timed(length: int, read: Callable[[Array], Array], decode: Callable[[], obj
 
 
 @cache
-def _binding(folder: Path, threads: int) -> tuple[Any, Any]:
+def _binding(folder: Path, threads: int) -> tuple[Any, Any, Array]:
     import mortise
 
     options = mortise.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = mortise.InferenceSession(folder / "model.onnx", options, ["SimdExecutionProvider"])
-    sizes = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+    model = json.loads((folder / "genai_config.json").read_text())["model"]
+    sizes, logits = model["decoder"], np.empty((1, 1, model["vocab_size"]), np.float32)
     shape = 1, sizes["num_key_value_heads"], _CAPACITY, sizes["head_size"]
     binding = session.io_binding()
-    binding.bind_output("logits")
+    binding.bind_ortvalue_output("logits", mortise.OrtValue.ortvalue_from_numpy(logits))
     for name in (x.name for x in session.get_inputs() if x.name.startswith("past_key_values")):
         cache = mortise.OrtValue.ortvalue_from_shape_and_type(shape, np.float32)
         binding.bind_ortvalue_input(name, cache)
         binding.bind_ortvalue_output(name.replace("past_key_values", "present"), cache)
-    return session, binding
+    return session, binding, logits
 
 
 def mortise_turn(folder: Path, threads: int, length: int) -> Turn:
-    (session, binding), seen, latest = _binding(folder, threads), 0, np.zeros(1, np.int64)
+    (session, binding, logits), seen = _binding(folder, threads), 0
 
     def read(tokens: Array) -> Array:
         nonlocal seen
@@ -63,11 +64,9 @@ def mortise_turn(folder: Path, threads: int, length: int) -> Turn:
         binding.bind_cpu_input("input_ids", tokens[None])
         binding.bind_cpu_input("attention_mask", np.ones((1, seen), np.int64))
         session.run_with_iobinding(binding)
-        logits: Array = binding.get_outputs()[0].numpy()
-        latest[0] = logits.argmax()
         return logits
 
-    return _timed(length, read, lambda: read(latest.copy()))
+    return _timed(length, read, lambda: read(logits.argmax(-1)[0]))
 
 
 @cache

@@ -20,12 +20,20 @@ from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
 from mortise.compiler.sizes.evaluation import estimate
-from mortise.compiler.sizes.symbolic import Index, Size, ceil_div, maximum, minimum, product
+from mortise.compiler.sizes.symbolic import (
+    Index,
+    Size,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    round_up,
+)
 from mortise.providers.simd.kernels.dynamic_range import DynamicRange
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.patch_grid import Corner, PatchAxis, PatchGrid
 from mortise.providers.simd.kernels.prefetching import PrefetchQueue, PrefetchStream, Streams
-from mortise.providers.simd.kernels.task import TaskBuilder, blocks_for_threads, cost_of
+from mortise.providers.simd.kernels.task import THREADS, TaskBuilder, blocks_for_threads, cost_of
 from mortise.providers.simd.microkernels.interface import MicroKernel
 
 _FEWEST_TILES, _MOST_TILES = 3, 8
@@ -98,8 +106,11 @@ class Im2colConv:
     def _blocks(self) -> Size:
         # Threads that share a block each gather it, so they get fewer units than usual.
         wanted = blocks_for_threads(self.panels * self.group.extent, per_thread=2)
-        shared = minimum(wanted, ceil_div(self._patches, self.micro.mr))
-        return maximum(ceil_div(self._patches, self.longest_block), shared)
+        tiles = ceil_div(self._patches, self.micro.mr)
+        blocks = maximum(ceil_div(self._patches, self.longest_block), minimum(wanted, tiles))
+        # With a tile for each of many threads, each gets whole blocks, and as many as the others.
+        are_many = minimum(maximum(THREADS - 2, 0), minimum(tiles // THREADS, 1))
+        return round_up(blocks, 1 + are_many * (THREADS - 1))
 
     @property
     def units(self) -> Size:
