@@ -31,7 +31,7 @@ from mortise.providers.simd.native.records import JUMP, JobAction, JobField, Lau
 from mortise.providers.simd.native.target import choose_target
 
 WORKERS = (8, 16, 64)
-_RUNS = 3
+_RUNS = 5
 _TASK = "void(*)(int64_t, int64_t, int64_t, int64_t, int64_t)"
 _SUBJECTS: dict[str, Callable[[], inputs.Feeds]] = {
     "resnet50": inputs.images,

@@ -125,7 +125,7 @@ class SimdProvider(CompilingProvider):
         from mortise.providers.simd.planning.plan import SimdOptions
 
         winograd = self.options["winograd"] == "auto"
-        options = SimdOptions(self.settings.optimize, winograd, self._bfloat16)
+        options = SimdOptions(self.settings.optimize, winograd, self._bfloat16, self.threads)
         threads = min(self.threads, host.usable_cores())
         return codegen.build_image(graph, self.target, self._slabs, options, threads)
 

@@ -99,15 +99,15 @@ class Im2colConv:
         return mr * min(max(tiles, _FEWEST_TILES), _MOST_TILES)
 
     @cached_property
-    def _patches(self) -> Size:
+    def patches(self) -> Size:
         return self.batch.extent * product(axis.patches for axis in self.axes)
 
     @cached_property
     def _blocks(self) -> Size:
         # Threads that share a block each gather it, so they get fewer units than usual.
         wanted = blocks_for_threads(self.panels * self.group.extent, per_thread=2)
-        tiles = ceil_div(self._patches, self.micro.mr)
-        blocks = maximum(ceil_div(self._patches, self.longest_block), minimum(wanted, tiles))
+        tiles = ceil_div(self.patches, self.micro.mr)
+        blocks = maximum(ceil_div(self.patches, self.longest_block), minimum(wanted, tiles))
         # With a tile for each of many threads, each gets whole blocks, and as many as the others.
         are_many = minimum(maximum(THREADS - 2, 0), minimum(tiles // THREADS, 1))
         return round_up(blocks, 1 + are_many * (THREADS - 1))
@@ -118,14 +118,14 @@ class Im2colConv:
 
     @property
     def unit_cost(self) -> Size:
-        rows = maximum(ceil_div(self._patches, self._blocks), self.micro.mr)
+        rows = maximum(ceil_div(self.patches, self._blocks), self.micro.mr)
         return rows * self.points * self.micro.vectors * (self.depth + cost_of(self.body))
 
     def stages(self, k: TaskBuilder) -> "Im2colStages":
         return Im2colStages(k, self)
 
     def emit(self, k: TaskBuilder) -> None:
-        stages, patches, blocks = self.stages(k), k.size(self._patches), k.size(self._blocks)
+        stages, patches, blocks = self.stages(k), k.size(self.patches), k.size(self._blocks)
         with k.loop(k.first, k.last) as unit:
             rest, panel = split(unit, self.panels)
             number: Int
@@ -137,8 +137,7 @@ class Im2colConv:
             first = k.value(number * patches // blocks)
             length = (number + 1) * patches // blocks - first
             block = PatchBlock(Emitter(k).at({self.group: group}), group, panel, first, length)
-            with k.once_for(rest):
-                stages.gather(block)
+            stages.prepare(block, rest)
             stages.compute(block)
 
 
@@ -157,6 +156,11 @@ class Im2colStages:
     def row_of(self, number: Value) -> Value:
         """Which patch of the block is multiplied as the n-th."""
         return number
+
+    def prepare(self, block: PatchBlock, key: Int) -> None:
+        """Have the block's patches in `a`. The key is the same for all its panels."""
+        with self.k.once_for(key):
+            self.gather(block)
 
     def gather(self, block: PatchBlock) -> None:
         with self.k.loop(0, block.length) as row:

@@ -50,6 +50,15 @@ Corner = dict[PatchAxis, Int]
 """The first position of a patch along each axis."""
 
 
+def patch_pitches(axes: Sequence[PatchAxis], channels: int, lanes: int) -> tuple[int, int]:
+    """The elements from one point of a gathered patch to the next, and from patch to patch."""
+    # Whole vectors are stored, so the last of a ragged piece runs over.
+    depth = math.prod(axis.pieces for axis in axes) * channels + -channels % lanes
+    point_pitch = -(-depth // lanes) * lanes
+    # Rows a power of two apart would share cache sets.
+    return point_pitch, math.prod(axis.transform.points for axis in axes) * point_pitch | lanes
+
+
 class PatchGrid:
     """A patch is gathered as `[point, piece, channel]`. *Steps* number its points or its outputs
     along each transformed axis."""
@@ -62,11 +71,7 @@ class PatchGrid:
         self.points = math.prod(axis.transform.points for axis in axes)
         self.pieces = math.prod(axis.pieces for axis in axes)
         self.taps = math.prod(axis.length for axis in axes)
-        # Whole vectors are stored, so the last of a ragged piece runs over.
-        depth = self.pieces * channels + -channels % k.lanes
-        self.point_pitch = -(-depth // k.lanes) * k.lanes
-        # Rows a power of two apart would share cache sets.
-        self.pitch = self.points * self.point_pitch | k.lanes
+        self.point_pitch, self.pitch = patch_pitches(axes, channels, k.lanes)
 
     def corner(self, at: Emitter, patch: Value) -> tuple[Emitter, Corner]:
         """The emitter for the patch's image, and its first output."""

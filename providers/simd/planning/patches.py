@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.interpreter import interpret, static_shape
@@ -13,7 +14,7 @@ from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.problems.convolution import ConvProblem
 from mortise.compiler.schedule.constants import constant_key
-from mortise.compiler.schedule.layout import Binding
+from mortise.compiler.schedule.layout import ArenaBuffer, Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape
@@ -21,8 +22,9 @@ from mortise.compiler.sizes.symbolic import Index, Size, product
 from mortise.providers.simd.kernels.im2col import Im2colConv
 from mortise.providers.simd.kernels.patch_grid import PatchAxis
 from mortise.providers.simd.kernels.task import cost_of
-from mortise.providers.simd.kernels.winograd import WinogradConv
+from mortise.providers.simd.kernels.winograd import GatherPatches, WinogradConv, gathered_bytes
 from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
+from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.planning import winograd
 from mortise.providers.simd.planning.narrow_weights import before_widening
 from mortise.providers.simd.planning.packing import pack_derived, pack_panels
@@ -30,6 +32,8 @@ from mortise.providers.simd.planning.plan import SimdPlan
 
 LONGEST_DEPTHWISE_WINDOW = 64
 
+_MANY_GATHERERS = 4
+"""From so many threads on one patch, a launch that gathers it once is worth its barrier."""
 _DEAREST_REPEATED_PROLOGUE = 8
 """Patches overlap, so what feeds them is computed more than once. A dearer map is stored first."""
 _ALLOWANCE = 96 << 20
@@ -126,6 +130,12 @@ class PatchSchedule:
         is_small = nbytes <= self.plan.target.caches.resident_weights
         return is_small and self.conv.reads_nhwc(self.plan.layout)
 
+    def _has_few_patches(self, axes: Sequence[PatchAxis], micro: MicroKernel) -> bool:
+        """Whether an image has so few that each would be gathered by several threads."""
+        patches, threads = product(axis.patches for axis in axes), self.plan.options.threads
+        is_wide = self._extents[2] >= _MANY_GATHERERS * micro.nr and threads >= _MANY_GATHERERS
+        return is_wide and isinstance(patches, int) and patches < threads * micro.mr
+
     def launch(self) -> None:
         plan, conv, x, axes = self.plan, self.conv, self.conv.left, self.transformed or self.axes
         overlaps = any(axis.window.reach != 1 for axis in axes)
@@ -145,6 +155,12 @@ class PatchSchedule:
             transformed = pack_derived(plan, self.matrix, 1, micro.nr, name, derive)
         weights = pack_panels(plan, self.matrix, 1, micro.nr)
 
+        gathered = None
+        if transformed and self._has_few_patches(axes, micro):
+            gathered = ArenaBuffer(
+                gathered_bytes(axes, groups * batch.extent, channels, micro.lanes)
+            )
+
         def describe(bind: Binding) -> Im2colConv:
             kernel: Callable[..., Im2colConv] = Im2colConv
             if transformed:
@@ -153,6 +169,7 @@ class PatchSchedule:
                     transformed_slot=bind.slot(transformed),
                     indirect_micro_slot=bind.slot(replace(micro, indirect=True)),
                     saving=self.saving,
+                    gathered_slot=bind.slot(gathered) if gathered else None,
                 )
             return kernel(
                 micro=micro,
@@ -170,6 +187,11 @@ class PatchSchedule:
             )
 
         each = product(a.patches * a.transform.points * a.pieces for a in axes)
+        if gathered:
+            plan.launch(
+                lambda bind: GatherPatches(cast(WinogradConv, describe(bind))),
+                (*x.origins, *conv.origins),
+            )
         plan.launch(describe, (*x.origins, *conv.origins), 2 * product(extents) * each)
 
 

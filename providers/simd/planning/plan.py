@@ -40,6 +40,8 @@ class SimdOptions:
     optimise: bool
     winograd: bool
     bfloat16: bool
+    threads: int = 1
+    """The plan suits so many best, but runs on any number, with the same bits."""
 
 
 class SimdPlan(LaunchPlan):

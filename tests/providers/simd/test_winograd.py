@@ -6,6 +6,7 @@ from mortise import OrtValue
 from mortise.providers.simd.kernels.dynamic_range import WINDOW_RANGE
 from mortise.providers.simd.kernels.im2col import Im2colConv
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
+from mortise.providers.simd.kernels.winograd import GatherPatches
 from mortise.providers.simd.planning import patches
 from tests.harness import SIMD, Case, open_session, run, run_each, seeded, text_model
 from tests.harness.error_bounds import assert_accurate, assert_within_bounds, distance
@@ -235,3 +236,15 @@ def test_the_allowance_goes_to_the_layer_that_saves_most_per_byte(plans, monkeyp
     run(SIMD, Case(text_model(graph, w=seeded(32, 32, 3, 3)), {"x": seeded(1, 32, 64, 64)}))
     (transformed,) = (k for k in plans[0] if points([k]) > [1])
     assert transformed.axes[0].output.extent == 62
+
+
+def test_many_threads_gather_a_few_patches_once_and_get_the_same_bits(plans):
+    model = text_model(
+        "(float[n, 72, 9, 10] x) => (y) { y = Conv<group=2, pads=[1, 1, 1, 1]>(x, w) }",
+        w=seeded(512, 36, 3, 3),
+    )
+    x = seeded(3, 72, 9, 10)
+    x[1, 40, 2, 2], x[2, 3, 8, 8] = 1e9, np.inf  # These patches are not transformed.
+    alone, shared = (run(SIMD, Case(model, {"x": x}), threads=count)[0] for count in (1, 8))
+    assert_array_equal(alone, shared)
+    assert [any(isinstance(x, GatherPatches) for x in plan) for plan in plans] == [False, True]
