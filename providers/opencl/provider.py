@@ -118,6 +118,8 @@ class OpenCLProvider(CompilingProvider):
 
     def query(self, node: Node, graph: Graph) -> str | None:
         info = self.context.info
+        if node.op_type in ("MoE", "QMoE"):
+            return "it has no tiled kernel for experts, and would be slower than the CPU"
         names = filter(None, node.inputs + node.outputs)
         if not info.has_doubles and any(graph.types[name].dtype is F64 for name in names):
             return f"float64 needs cl_khr_fp64, which {info.name!r} lacks"

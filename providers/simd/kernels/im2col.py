@@ -102,10 +102,14 @@ class Im2colConv:
     def patches(self) -> Size:
         return self.batch.extent * product(axis.patches for axis in self.axes)
 
+    @property
+    def units_per_thread(self) -> int:
+        """Threads that share a block each gather it, so they get fewer units than usual."""
+        return 2
+
     @cached_property
     def _blocks(self) -> Size:
-        # Threads that share a block each gather it, so they get fewer units than usual.
-        wanted = blocks_for_threads(self.panels * self.group.extent, per_thread=2)
+        wanted = blocks_for_threads(self.panels * self.group.extent, self.units_per_thread)
         tiles = ceil_div(self.patches, self.micro.mr)
         blocks = maximum(ceil_div(self.patches, self.longest_block), minimum(wanted, tiles))
         # With a tile for each of many threads, each gets whole blocks, and as many as the others.

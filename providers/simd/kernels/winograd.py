@@ -40,6 +40,11 @@ class WinogradConv(Im2colConv):
     """If `GatherPatches` has run before, its buffer: all the patches, and then for each of them
     whether it is transformed."""
 
+    @property
+    def units_per_thread(self) -> int:
+        """Each block streams all the weights again, which few patches cannot hide."""
+        return super().units_per_thread if self.gathered_slot is None else 1
+
     def stages(self, k: TaskBuilder) -> Im2colStages:
         return _WinogradStages(k, self)
 

@@ -43,6 +43,7 @@ _MOST_UNROLLED = 128
 """Products in one pass of the innermost loop."""
 _PREFETCH_BYTES = 3072
 """What one core has to keep in flight to draw all the bandwidth that it can."""
+_STREAMS, _STREAM_BYTES = 4, 8192
 
 _Sums = Iterable[Iterable[Value]]
 """By row and vector."""
@@ -58,6 +59,8 @@ class WeightOnlyMicroKernel(MicroKernel):
     zero_type: DType | None = None
     zero_point: float = 0
     """That of all blocks, if there is no `zero_type`."""
+    is_large: bool = False
+    """Whether a single row should fetch the weights in several streams."""
 
     @classmethod
     def of(cls, target: Target, bits: int, block: int, *, quantises_a: bool) -> Self:
@@ -69,7 +72,7 @@ class WeightOnlyMicroKernel(MicroKernel):
     @property
     def name(self) -> str:
         zero = self.zero_type or self.zero_point
-        weights = f"int{self.bits}x{self.block}-{self.scale_type}-{zero}"
+        weights = f"int{self.bits}x{self.block}-{self.scale_type}-{zero}" + "-large" * self.is_large
         return f"{self.dot.name if self.dot else 'float'}-{self.mr}x{self.nr}-{weights}"
 
     @property
@@ -165,7 +168,10 @@ class WeightOnlyMicroKernel(MicroKernel):
             a = self.rows_of(tile.at(step * (self.mr * self.a_step_bytes)), rows)
             b = given.b.at(step * self.b_step_bytes)
             for line in range(0, self.b_step_bytes, CACHE_LINE):
-                k.prefetch(b.at(_PREFETCH_BYTES + line), level=1)
+                ahead = b.at(_PREFETCH_BYTES + line)
+                k.prefetch(
+                    _in_streams(k, b.at(line)) if self.is_large and rows == 1 else ahead, level=1
+                )
             self._add_block(a, b, self.multiply_block(k, a, b), c)
 
     def rows_of(self, step_of_a: Memory, rows: int) -> list[Memory]:
@@ -257,3 +263,14 @@ class WeightOnlyMicroKernel(MicroKernel):
                 total = total.multiply_add(scale, moved) if self.dot else total + moved
                 place = out.at(vector * self.lanes)
                 place.store(0, total.multiply_add(scales[vector], place.load(0, self.lanes)))
+
+
+def _in_streams(k: NativeFunction, line: Memory) -> Memory:
+    """A line of the next window of memory. Successive lines give each of its quarters in turn.
+
+    AMD's cores draw about a sixth more from four streams than from one.
+    """
+    window, address = _STREAMS * _STREAM_BYTES, k.address(line)
+    number = (address & (window - 1)) // CACHE_LINE
+    within = (number & (_STREAMS - 1)) * _STREAM_BYTES + number // _STREAMS * CACHE_LINE
+    return k.memory((address & -window) + window + within, U8)

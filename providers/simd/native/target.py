@@ -37,6 +37,10 @@ class Target:
         return self.isa != "neon"
 
     @property
+    def is_amd(self) -> bool:
+        return "sse4a" in self.features
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 

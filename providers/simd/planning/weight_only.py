@@ -24,6 +24,9 @@ from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning.narrow_weights import narrowest
 from mortise.providers.simd.planning.plan import SimdPlan
 
+_LARGE = 2 << 20
+"""From so many bytes, weights come from main memory, and their first window is little of them."""
+
 
 class _PackedPart(NamedTuple):
     """Where the quantised values or the scales lie in the panels, from which they are read back."""
@@ -78,7 +81,8 @@ def _pack(
     quantised, scales, zeros = interpret([part.output for part in parts])
     (columns, blocks, _), nr = quantised.shape, micro.nr
     narrow = narrowest(scales, plan.target)
-    micro = replace(micro, scale_type=narrow.dtype)
+    is_large = plan.target.is_amd and quantised.nbytes >= _LARGE
+    micro = replace(micro, scale_type=narrow.dtype, is_large=is_large)
     if (zeros == zeros.flat[0]).all():
         micro = replace(micro, zero_point=float(zeros.flat[0]))
     else:
