@@ -36,9 +36,8 @@ test-oclgrind: $(VENV)/.dev
 # Intel's driver for the CPU has the optional features that PoCL lacks. Needs micromamba.
 INTEL := $(abspath $(VENV))/intel-opencl
 ON_INTEL := OCL_ICD_VENDORS=$(INTEL)/etc/OpenCL/vendors LD_LIBRARY_PATH=$(INTEL)/lib $(PYTEST) -n auto
-INTEL_OPERATORS ?= $(foreach name,normalisation products quantised_blocks transposed_convolutions,tests/ops/test_$(name).py)
 test-intel: $(VENV)/.dev $(VENV)/.intel
-	$(ON_INTEL) -m '' -k opencl --gpu-rules nvidia $(INTEL_OPERATORS) \
+	$(ON_INTEL) -m '' -k opencl --gpu-rules nvidia tests/ops \
 		$(foreach name,kernels quantised_kernels optional_features,tests/providers/opencl/test_$(name).py)
 
 test-gpu-compilers: models gpu-tools

@@ -44,6 +44,14 @@ def gpu_rules(pytestconfig):
         yield
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """PoCL takes minutes to build the programs of the operators' tests, and Intel's driver less."""
+    for item in items:
+        if item.nodeid.startswith("tests/ops/") and "opencl" in item.nodeid.lower():
+            item.add_marker(pytest.mark.intel)
+
+
 def pytest_runtest_setup(item):
     if "opencl" in item.nodeid.lower() or item.get_closest_marker("opencl"):
         needs_opencl()

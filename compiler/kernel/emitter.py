@@ -25,6 +25,7 @@ from mortise.compiler.ir.scalar import (
     Result,
     SizeValue,
     conjuncts,
+    find,
     when,
 )
 from mortise.compiler.kernel import elementary, strided, vector_math
@@ -90,11 +91,15 @@ class Emitter:
         pending, seen = [expr], set()
         while pending:
             part = pending.pop()
-            if part.indices.isdisjoint(loops):
+            if part.indices.isdisjoint(loops) and self._knows_results_in(part):
                 self.value(part)
             elif part not in seen and part.operation != "when":
                 seen.add(part)
                 pending += part.operands
+
+    def _knows_results_in(self, expr: Expr) -> bool:
+        """A result depends on no index at all if there is only one."""
+        return all(result.number in self.results for result in find(Result, expr))
 
     def value(self, expr: Expr) -> Value:
         """In the working type, and with a single lane if all lanes are alike."""

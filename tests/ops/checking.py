@@ -5,12 +5,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import mortise
-from tests.harness import OPENCL, SIMD, Case, check, oracle, run, together
-
-on_opencl_when_soaking = pytest.mark.parametrize(
-    "provider", [SIMD, pytest.param(OPENCL, marks=pytest.mark.soak)]
-)
-"""For tests whose OpenCL programs take too long to build for the quick tests."""
+from tests.harness import SIMD, Case, check, oracle, run, together
 
 
 def floats(values):

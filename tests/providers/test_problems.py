@@ -26,7 +26,7 @@ def test_a_padding_with_zeros_becomes_part_of_its_convolution(provider, monkeypa
     check(provider, Case(model, {"x": seeded(1, 8, 11, 9)}))
     passes = tmp_path / "dump/stage1/passes"
     assert "when(" in (passes / "0-lowered.txt").read_text()
-    assert "when(" not in (passes / "4-absorb-padding.txt").read_text()
+    assert "when(" not in next(passes.glob("*-absorb-padding.txt")).read_text()
 
 
 @pytest.mark.parametrize(("tokens", "used"), [(150, [150]), (1, [97, 160]), (40, [131])])

@@ -188,7 +188,8 @@ def _lead(k: _PoolFunction, job: Memory) -> None:
                 k.leave_if(is_late())
         k.leave_if(is_owed())
         now.value = k.now(clock)
-        _note_time(k, job, number, now.value)
+        with k.when(tasks > 0):
+            _note_time(k, job, number, now.value)
         jump = caller.values.load(JUMP)
         with k.when(jump.differs(0)):
             caller.values.store(JUMP, 0)

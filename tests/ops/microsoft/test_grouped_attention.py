@@ -3,7 +3,7 @@ import pytest
 
 import mortise
 from tests.harness import SIMD, check, node_case, open_session, oracle, run, seeded
-from tests.ops.checking import check_each, on_opencl_when_soaking, refused
+from tests.ops.checking import check_each, refused
 
 HEADS, SHARED, FEATURES = 4, 2, 16
 ANGLES = seeded(32, FEATURES // 2)
@@ -106,7 +106,6 @@ def test_lengths_that_do_not_fit_are_errors(case, message):
     refused(case, message)
 
 
-@on_opencl_when_soaking
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_sliding_cache_gives_what_a_whole_one_does(provider, in_place):
     window, room = 3, 5

@@ -43,7 +43,9 @@ def complaints(tmp_path, *arguments):
 
 @pytest.mark.parametrize("suite", SUITES)
 def test_kernels_have_no_races_and_stay_in_bounds(tmp_path, suite):
-    assert complaints(tmp_path, "-m", "pytest", "-xq", "-k", "opencl", TESTS / suite) == ""
+    assert (
+        complaints(tmp_path, "-m", "pytest", "-xq", "-m", "", "-k", "opencl", TESTS / suite) == ""
+    )
 
 
 @pytest.mark.parametrize(
