@@ -72,8 +72,8 @@ class IOBinding:
         self._repetition: Repetition | None = None
         self._wrapped: tuple[list[Any], list[tuple[int, str]]] | None = None
         """The last list of `get_outputs`, without the outputs that each run makes anew."""
-        self._has_old_outputs = False
-        """Whether the outputs are bound to the same memory as in the last run."""
+        self._runs_since_change = 0
+        """Since an output was bound anew, or an input that a repetition had kept."""
 
     @_or_stock
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -159,12 +159,13 @@ class IOBinding:
 
     @_or_stock
     def clear_binding_inputs(self) -> None:
-        self._inputs, self._repetition = {}, None
+        self._inputs = {}
+        self._note_change()
 
     @_or_stock
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, {}
-        self._repetition = self._wrapped = None
+        self._outputs, self._results, self._wrapped = {}, {}, None
+        self._note_change()
 
     @_or_stock
     def synchronize_inputs(self) -> None:
@@ -194,7 +195,7 @@ class IOBinding:
         if self._repetition and (
             name not in self._inputs or self._repetition.kept.get(name, value) is not value
         ):
-            self._repetition = None
+            self._note_change()
         self._inputs[name] = _BoundValue(value)
 
     def _bind_output(self, name: str, bound: _BoundValue) -> None:
@@ -205,7 +206,8 @@ class IOBinding:
             check_target(name, bound.value, types[name], now=False)
         old = self._outputs.get(name)
         if old is None or old.value is not bound.value or old.device is not bound.device:
-            self._repetition, self._has_old_outputs, self._wrapped = None, False, None
+            self._wrapped = None
+            self._note_change()
         self._outputs[name] = bound
         self._results.pop(name, None)
 
@@ -283,7 +285,7 @@ class IOBinding:
             if made is not None:
                 self._results.update(made)
                 return
-            self._repetition = None
+            self._note_change()
         for name, bound in self._outputs.items():
             if bound.value is not None:
                 targets[name] = bound.value
@@ -294,9 +296,12 @@ class IOBinding:
         results = runtime.run_bound(list(self._outputs), feeds, targets)
         self._results = dict(zip(self._outputs, results, strict=True))
         # A caller who binds other outputs for every run would never gain from the analysis.
-        if self._has_old_outputs:
+        self._runs_since_change += 1
+        if self._runs_since_change == 2:
             self._repetition = runtime.repetition_of(list(self._outputs), feeds, targets)
-        self._has_old_outputs = True
+
+    def _note_change(self) -> None:
+        self._repetition, self._runs_since_change = None, 0
 
 
 class _NativeBinding:

@@ -47,7 +47,9 @@ class Repetition:
             return None
         if not {*outputs, *targets} <= {*step.outputs} or not {*step.inputs} <= feeds.keys():
             return None
-        return cls(pipeline, checks, feeds, targets, outputs)
+        repetition = cls(pipeline, checks, feeds, targets, outputs)
+        given = (check(feeds[name]) for name, check, _ in repetition._changing)
+        return repetition if all(map(repetition._is_apart, given)) else None
 
     def __init__(
         self,
@@ -58,7 +60,8 @@ class Repetition:
         outputs: Sequence[str],
     ) -> None:
         (step,), written = pipeline.steps, set(map(id, targets.values()))
-        self._pipeline, self._extents = pipeline, sorted(map(extent_of, targets.values()))
+        self._pipeline = pipeline
+        self._extents = sorted(extent_of(x) for x in targets.values() if x.nbytes)
         self.kept: dict[str, Tensor] = {}
         """The inputs that are updated in place."""
         for name, value in feeds.items():
