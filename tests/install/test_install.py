@@ -95,7 +95,7 @@ def test_once_installed_it_runs_a_model(source, repository, wheel, programs, tmp
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SMOKE_TESTS = [
     "tests/adapters/test_cached_sessions.py",
-    "tests/adapters/test_like_onnxruntime.py",
+    "tests/adapters/like_onnxruntime",
     "tests/cli/test_inputs.py",
     "tests/cli/test_run_and_bench.py",
     "tests/providers/simd/test_linking.py",
