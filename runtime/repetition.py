@@ -39,7 +39,7 @@ class Repetition:
         targets: Mapping[str, Tensor],
         outputs: Sequence[str],
     ) -> Repetition | None:
-        """None if a run like the one that has just ended needs more than its only step."""
+        """None unless a run with these arguments is just one call of one partition on the host."""
         if not pipeline.is_one_host_step or not SteadyTargets.suits(targets.values()):
             return None
         (step,) = pipeline.steps

@@ -132,7 +132,7 @@ class Session:
     def repetition_of(
         self, outputs: Sequence[str], feeds: Mapping[str, Any], targets: Mapping[str, Tensor]
     ) -> Repetition | None:
-        """After `run_bound` has succeeded with these arguments."""
+        """A quicker way to repeat a `run_bound` that has just succeeded with these arguments."""
         if feeds.keys() != self.inputs.keys():
             return None
         return Repetition.of(self._placed.pipeline, self._checks, feeds, targets, outputs)

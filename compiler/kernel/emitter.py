@@ -98,7 +98,7 @@ class Emitter:
                 pending += part.operands
 
     def _knows_results_in(self, expr: Expr) -> bool:
-        """A result depends on no index at all if there is only one."""
+        """The result of a product with one output has no index, but is not known before its sum."""
         return all(result.number in self.results for result in find(Result, expr))
 
     def value(self, expr: Expr) -> Value:

@@ -53,7 +53,7 @@ def exp(x: Value, *, subnormals: bool = True) -> Value:
 
 
 def exp_of_nonpositive(x: Value) -> Value:
-    """As a softmax needs it, in fewer instructions. A subnormal result becomes 0."""
+    """exp(x) for x <= 0, as in a softmax, in fewer instructions. A subnormal result becomes 0."""
     if x.kernel.has_scale(x.lanes):
         return exp(x, subnormals=False)
     fraction, shifted = _reduced_exp(x)

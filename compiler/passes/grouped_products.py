@@ -1,4 +1,4 @@
-"""Makes reductions of grouped products, for a provider that has no kernel for them."""
+"""Turns grouped products into reductions, for a provider that has no kernel for them."""
 
 from mortise.compiler.ir.grouped import GroupedMatMul
 from mortise.compiler.ir.rewriting import rewritten

@@ -1,4 +1,4 @@
-"""Makes one reduction of a reduction of a reduction, where that cannot change the result."""
+"""Merges two nested reductions into one, where that cannot change the result."""
 
 from collections import Counter
 

@@ -18,7 +18,7 @@ class PassOptions:
     expand_grouped: bool = True
     """Whether grouped products become reductions, because the provider has no kernel for them."""
     spare_launches: bool = False
-    """Whether a launch costs as much as thousands of operations, so that few are best."""
+    """Whether to repeat work to save launches, as on a GPU, where each launch is costly."""
     flush_subnormals: bool = False
     """Whether subnormal weights are slow on the device."""
     cached_image_bytes: int | None = None

@@ -1,4 +1,4 @@
-"""The columns of a state never meet, so an item takes a few vectors of them through all tokens."""
+"""A state's columns are independent, so an item takes a few vectors of them through all tokens."""
 
 import math
 from collections.abc import Callable

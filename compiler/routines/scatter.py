@@ -42,7 +42,7 @@ def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
 
 @dataclass(frozen=True)
 class _Shift(Routine):
-    """A member of the group keeps to its own columns, so it overwrites only what it has read."""
+    """Moves a matrix's rows up in place. Members keep to their own columns, so they cannot race."""
 
     shifts: Access
     target: Access

@@ -127,7 +127,7 @@ def _normalised(shares: Tensor) -> Tensor:
 
 
 def _hidden_width(x: Tensor) -> int:
-    """The weights settle it, and they can be packed only if their shapes are plain numbers."""
+    """It is pinned, because weights can be packed only if their shapes are plain numbers."""
     return guards.pin(x.shape[-1])
 
 

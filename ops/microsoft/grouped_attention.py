@@ -239,7 +239,7 @@ class _NewRows:
 
 
 class _SlidingCache:
-    """A cache that holds only the latest rows. Once full, it drops all that the window has left."""
+    """A cache of only the latest rows. Once full, it drops all rows that are outside the window."""
 
     def __init__(self, rows: _NewRows, window: int) -> None:
         capacity = rows.capacity

@@ -51,7 +51,7 @@ class OpenCLFrame:
         self._flag_needs_reset = True
         self._kernels: dict[TableEntry, cl.Kernel] = {}
         self._images: list[cl.Image] = []
-        """A kernel does not keep its arguments alive."""
+        """Held here, because a kernel does not keep its arguments alive."""
         self._users: dict[int, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         """For each buffer, the kernels that take it, and as which argument."""
         self._kept: dict[int, Any] = {}
@@ -84,7 +84,7 @@ class OpenCLFrame:
         return True
 
     def keep(self, number: int, handle: Any, offset: int) -> None:
-        """Say for good where one of the table's buffers lies. No kernel may exist yet."""
+        """Bind one of the table's buffers permanently. Call it before any kernel is made."""
         self._kept[number], self._values[number] = handle, offset
 
     def bind(self, number: int, handle: Any, offset: int) -> None:
@@ -100,7 +100,7 @@ class OpenCLFrame:
         self._values[numbers], self._is_sent = offsets, False
 
     def forget(self) -> None:
-        """Let go of what was bound. The kernels go on using it, as long as it lives."""
+        """Drop the references to bound buffers. The kernels keep them as their arguments."""
         self._lent.clear()
 
     def _kernel(self, entry: TableEntry, program: BuiltProgram) -> cl.Kernel:

@@ -44,7 +44,7 @@ class Refusals:
         self._retries = retries
 
     def note(self, refusal: KernelRefused) -> bool:
-        """Whether it is worth compiling again."""
+        """Bar the refused variants. True if it is worth compiling again."""
         for (operation, origins, config), most in refusal.largest_groups.items():
             op = operation, origins
             self._refused.setdefault(op, {})[config] = str(refusal)
@@ -55,7 +55,7 @@ class Refusals:
     def rules_for(
         self, op: TunableOp, rules: Sequence[Rule], problem: Mapping[str, Size] | None = None
     ) -> list[Rule]:
-        """Those that a run could choose. Raises `DeviceFault` if some sizes are left without."""
+        """The rules that a run could choose. Raises `DeviceFault` if some sizes have none left."""
         device, key = self._device, (op.operation, op.origins)
         barred = {use: why for (name, use), why in self._failed.items() if name == op.operation}
         if key in self._refused:

@@ -125,7 +125,7 @@ class LaunchTable:
         return state_of(self, without=planning) | fresh
 
     def _conditions(self, op: TunableOp, rule: Rule) -> list[int]:
-        """Their numbers among the table's tests. Like layers share theirs."""
+        """The numbers of the rule's conditions among the table's tests. Equal tests are shared."""
         tests = ((op.problem[name], *ends) for name, ends in rule.when.items())
         return [self._tests.setdefault(test, len(self._tests)) for test in tests]
 
@@ -179,7 +179,7 @@ class LaunchTable:
         return any("cl_khr_fp64" in source for source in self._names)
 
     def programs_for(self, entries: Sequence[TableEntry]) -> dict[str, BuiltProgram]:
-        """By the names of their kernels.
+        """The programs that hold these entries' kernels, by the kernels' names.
 
         The first program has only what the first run needs, since most sizes that a model allows
         never come. The first run that needs more builds all the rest. PoCL compiles a kernel when

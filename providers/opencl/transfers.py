@@ -83,7 +83,7 @@ class Transfers:
             record_copy(name, nbytes, f"{context.info.name!r} does not share memory with the host")
 
     def settle(self) -> None:
-        """Make the caller's memory fit for the device."""
+        """Merge the caller's overlapping buffers, and show the device the host's writes."""
         context = self._context
         if self._has_wrapped and len(self._callers) > 1:
             merged = context.without_overlaps(self._blocks_at(self._callers))

@@ -1,4 +1,4 @@
-"""The targets of runs that repeat, which lets each layer skip the tensors that it has seen."""
+"""The bound outputs of a repeated run. The runtime and the provider check them only once."""
 
 import itertools
 import weakref
@@ -13,7 +13,7 @@ _serials = itertools.count(1)
 
 
 class SteadyTargets(list[Tensor | None]):
-    """Every run with this list has the same memory for these, and for all inputs but `changing`."""
+    """In every run with this list, the targets and all inputs but `changing` keep their memory."""
 
     @staticmethod
     def suits(tensors: Iterable[Tensor]) -> bool:
@@ -21,7 +21,7 @@ class SteadyTargets(list[Tensor | None]):
         return all(x.context is HOST and x._parent is None and not x._resizable for x in tensors)
 
     def __init__(self, targets: Iterable[Tensor | None], inputs: Sequence[Tensor | None]) -> None:
-        """Those of the inputs that may change are None, and the others are among the targets."""
+        """In `inputs`, those that may change are None. Each of the others is also a target."""
         super().__init__(targets)
         self.serial = next(_serials)
         self.changing = [number for number, x in enumerate(inputs) if x is None]
@@ -32,7 +32,7 @@ class SteadyTargets(list[Tensor | None]):
         self._held = HeldBlocks()
 
     def ready_blocks(self) -> list[Block] | None:
-        """The run has to keep them alive. None if a tensor has lost its memory, or is mapped."""
+        """The targets' blocks, for the run to keep alive; None if one was freed, or is mapped."""
         if (blocks := self._held.blocks) is None:
             self._held.blocks = blocks = []
             for tensor, known in self._blocks:

@@ -1,4 +1,4 @@
-"""The families that need most of us. `python -m tests.families` runs them all."""
+"""The families that use the most operators. `python -m tests.families` runs them all."""
 
 import subprocess
 import sys

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _MOST = 2 / 3
 """The main loop is the innermost that has this part of all multiply-adds in loops. Neither of
-attention's two products has, so its main loop is the one round both, with the softmax."""
+attention's two products has, so its main loop is the one around both, with the softmax."""
 
 
 class Syntax(NamedTuple):

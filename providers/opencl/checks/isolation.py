@@ -43,7 +43,7 @@ class Inconclusive(DeviceFault):
 
 
 class DeviceProcess:
-    """Where no other Python can be started, or open the device, the calls are made in this one."""
+    """Calls in a child process, or in this one if no child can start and open the device."""
 
     def __init__(self, device: cl.Device) -> None:
         self._device = device
@@ -82,7 +82,7 @@ class DeviceProcess:
         return reply
 
     def _start(self) -> bool:
-        """Whether it has opened the same device. It gets this process's path for imports."""
+        """Start the child, with this process's `sys.path`. True if it opened the same device."""
         own = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as x; x.serve()"
         command = [sys.executable, "-P", "-c", script, str(self._name), *map(str, sys.path)]

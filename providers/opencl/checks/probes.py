@@ -115,4 +115,4 @@ PROBES: dict[str, Callable[[Config], Probe]] = {
     "attention": _attention,
     "routine": _routine,
 }
-"""Each operation has the one of its own name."""
+"""Each operation of the rules is tested by the probe with its name. The others test products."""

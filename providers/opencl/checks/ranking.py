@@ -69,7 +69,7 @@ def timing_of(device: cl.Device, *, afresh: bool = False) -> Timing:
 
 @cache
 def timings() -> dict[str, Timing]:
-    """Of the GPUs, by their names, the fastest first."""
+    """The timing of each GPU by its name, the fastest first."""
     found = {name: timing_of(devices.all_devices()[name]) for name in _gpus()}
     return dict(sorted(found.items(), key=lambda item: item[1].seconds or math.inf))
 
@@ -86,5 +86,5 @@ def has_gpu_worth_using() -> bool:
 
 
 def best_gpu() -> str | None:
-    """None if there is no choice to make."""
+    """The name of the fastest GPU. None if there are fewer than two, or the checks are off."""
     return next(iter(timings())) if len(_gpus()) > 1 and are_checks_on() else None

@@ -33,7 +33,7 @@ _TIMING_S = 0.25
 
 
 class _Provider(OpenCLProvider):
-    """It is told the verdict, since it is the means of finding one."""
+    """It is given a verdict and runs no self-test, because the self-test itself runs on it."""
 
     def __init__(self, context: OpenCLContext, verdict: Verdict, precision: str = "fp32") -> None:
         self._given = verdict

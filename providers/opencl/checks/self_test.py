@@ -33,7 +33,7 @@ else:
 
 _RUN = "mortise.providers.opencl.checks.running:failures"
 _ROUTINES = Rule("routine", TeamConfig())
-"""They have no variants, and this is the rule that they are given."""
+"""Routines have no variants, so this one rule stands for them all."""
 _OTHER_PRODUCTS = ("convolution", "int8 product", "int4 product")
 """One variant of each kernel tries these, since its variants share the code for their operands."""
 _SOME_PRODUCT = {"rows": 128, "columns": 128, "length": 128, "outputs": 128 * 128, "strided": 1}
@@ -112,7 +112,7 @@ def admit(context: OpenCLContext, own: Sequence[Rule] = ()) -> Verdict:
 
 
 def verdict_on(device: cl.Device, info: DeviceInfo, *, afresh: bool = False) -> Verdict:
-    """Of the built-in rules. Raises `DeviceFault` if the test could not be finished."""
+    """The verdict for the built-in rules. Raises `DeviceFault` if the test cannot be finished."""
     return _recalled(device, info, lambda process: _examine(process, info), afresh=afresh)
 
 
@@ -201,7 +201,7 @@ def _outcomes(
 def checks_for(
     info: DeviceInfo, rules: Sequence[Rule], failed: Mapping[str, str | None]
 ) -> list[Check]:
-    """For each variant that some size would lead to."""
+    """The checks of each variant that the rules would choose for some size."""
     checks, is_covered = [], set()
     products: dict[str, list[Config]] = {}
     for rule in rules:

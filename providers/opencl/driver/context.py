@@ -224,7 +224,7 @@ class OpenCLContext(Context):
 
 
 def _has_coherent_caches(device: cl.Device, info: DeviceInfo) -> bool:
-    """Fine-grained shared virtual memory needs them, and no query asks for them as such."""
+    """OpenCL has no query for this, but fine-grained shared virtual memory implies it."""
     fine_grained = cl.device_svm_capabilities.FINE_GRAIN_BUFFER
     return info.is_cpu or bool(optional_query(device, "svm_capabilities") & fine_grained)
 

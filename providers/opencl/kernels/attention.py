@@ -45,14 +45,14 @@ _WEIGHTS_PER_CARRY = 32
 _MOST_RESIDENT = 4096
 """Queries of up to this many elements stay in local memory, and others are fetched again."""
 _MOST_UNROLLED = 2
-"""So many deep chunks need no loop, and the registers of one panel's loads then serve the other's.
-Shallow ones keep their loop, without which AMD's compiler loads all their factors at once."""
+"""Up to this many chunks of at least `_DEEP` terms are unrolled, so that keys and values load into
+the same registers. Shallower chunks keep their loop, or AMD's compiler loads them all at once."""
 _DEEP = 32
 _FLOATS = Multiplier()
 
 
 def _query_depth(tile: TileConfig) -> int:
-    """How many features of the queries there is room for."""
+    """How many features of the queries fit into local memory."""
     return max(tile.depth, min(_WIDEST, _MOST_RESIDENT // tile.rows))
 
 

@@ -44,7 +44,7 @@ class Product:
     in_halves: bool = False
     """Whether a few terms at a time are multiplied and summed in float16."""
     scales: tuple[Expr, Expr] | None = None
-    """The left's and the right's, if words of bytes stand for floats. They hold for a chunk."""
+    """Each operand's scale, if it is floats quantised to bytes. It is constant within a chunk."""
 
     @property
     def operands(self) -> tuple[Operand, Operand]:

@@ -32,7 +32,7 @@ class Dialect(NamedTuple):
     image_slots: frozenset[int] = frozenset()
     """The slots that are read as images."""
     features: frozenset[str] = frozenset()
-    """The names of those that the device has."""
+    """The names of the device's optional features."""
     controls_unrolling: bool = False
     """Whether each loop says if it is to be unrolled. A CPU's compiler does well enough without
     being told, and is far quicker."""
@@ -52,8 +52,8 @@ class WorkGroupBuilder(KernelBuilder):
         self.slots: list[int] = []
         """The buffers that it takes as arguments."""
         self.keeps_loops_rolled = False
-        """Whether the compiler is told to unroll no other loops than the `unrolled` ones. Round
-        many sums, it would otherwise run out of registers."""
+        """Whether the compiler is told to unroll no other loops than the `unrolled` ones. In a
+        loop with many sums, it would otherwise run out of registers."""
         self._dialect = dialect
         self._sizes: dict[Parameter, Value] = {}
         self._memories: dict[tuple[int, DType], Memory] = {}

@@ -16,7 +16,7 @@ def sum_type(factors: DType) -> DType:
 
 
 class Multiplier(NamedTuple):
-    """How two factors make a term of a sum. Of words, the right one's bytes are signed."""
+    """Multiplies two floats, or two words of four bytes. The right word's bytes are signed."""
 
     are_words: bool = False
     has_dot: bool = False

@@ -27,9 +27,10 @@ from mortise.providers.opencl.kernels.packed_bytes import Multiplier
 from mortise.providers.opencl.kernels.panels import LocalMatrix
 
 _MOST_DOUBLED = 32
-"""With more sums than this, their totals would halve the work-items that a GPU has room for."""
+"""With more sums than this, their totals are parked in memory. In registers, they would halve the
+work-items that a GPU has room for."""
 _WIDEST_ON_GPU = 8
-"""Longer rows of sums are for a CPU's vectors. It has no such limit, and parking only slows it."""
+"""Only tiles for a CPU have longer rows of sums. There, parking the totals only costs time."""
 
 
 class _Parked(Variable):

@@ -181,7 +181,7 @@ def plan_matmul(plan: OpenCLPlan, problem: MatMulProblem) -> None:
 
 
 def _by_mask(is_inside: Expr, axes: Axes) -> Expr:
-    """The same test, by a bit for each tap. A row then needs one register, and not four."""
+    """The test for padding, as a mask with a bit for each tap. A row needs one register for it."""
     taps = axes.tap.extent
     if not isinstance(taps, int) or taps > _MOST_MASKED_TAPS:
         return is_inside

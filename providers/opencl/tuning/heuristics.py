@@ -33,7 +33,7 @@ LONG_ATTENTION = TileConfig(64, 64, 32, 8, 4)
 ATTENTION = TileConfig(32, 64, 32, 4, 4)
 
 _MANY_REGISTERS = ("nvidia", "advanced micro devices", "amd")
-"""These give a work-item over a hundred. Elsewhere 64 sums would spill."""
+"""These vendors give a work-item over a hundred registers. Elsewhere 64 sums would spill."""
 _MOBILE = ("arm", "qualcomm", "imagination", "broadcom")
 _INTEL_UNITS = 4
 """Intel counts execution units, of which this many hold the work of one compute unit elsewhere."""
@@ -107,14 +107,14 @@ def _thin_products(group: int, units: int) -> list[Rule]:
 
 
 def _fills(tile: TileConfig, count: float) -> dict[str, Range]:
-    """There are so many tiles' worth of outputs."""
+    """The condition that the outputs fill at least `count` tiles."""
     return {"outputs": _from(int(count * tile.rows * tile.columns))}
 
 
 def _for_many_registers(units: int, depth: int) -> list[Rule]:
     """The largest tile that keeps most units busy. Only the longest of few sums are split.
 
-    `depth` is attention's.
+    `depth` is that of attention's tiles.
     """
     return [
         Rule("product", LARGE, {"rows": _from(96), "columns": _from(96), **_fills(LARGE, units)}),

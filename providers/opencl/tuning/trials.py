@@ -51,7 +51,7 @@ class Trials:
         self._blocks: dict[Buffer, Block] = {}
         self._before: dict[Buffer, Array] = {}
         self._expected: dict[Config, dict[Buffer, Array]] = {}
-        """For each way of rounding, which its plain variant stands for."""
+        """The results for each way of rounding, under the plain variant that rounds that way."""
         self._best = math.inf
 
     def time(self, config: Config) -> float:
