@@ -25,7 +25,6 @@ from mortise.providers.opencl.program import OpenCLProgram, SessionResources
 from mortise.providers.opencl.refusals import Refusals
 from mortise.providers.opencl.subnormals import divides_by_a_subnormal, subnormal_scalar
 from mortise.providers.opencl.tuning.files import MODES, read_heuristics
-from mortise.providers.opencl.tuning.heuristics import default_rules
 from mortise.providers.opencl.tuning.rules import Rule
 from mortise.providers.opencl.tuning.tuner import Tuner, TuningProgram
 from mortise.providers.storable import Fingerprint, NotStorable
@@ -91,10 +90,9 @@ class OpenCLProvider(CompilingProvider):
         file = self.options["heuristics_file"]
         own = [] if file is None else read_heuristics(file, context.info)
         verdict = self._verdict(own)
-        info = context.info
-        self._failed = verdict.failed([*own, *default_rules(info)])
+        info, self._failed = context.info, verdict.failures
         uploads = Uploads(context, self.allocator, self.options["precision"])
-        refusals = Refusals(info, self._failed)
+        refusals = Refusals(info, verdict.why_barred)
         tuning = self.options["tuning"], self.options["tuning_file"]
         self._tuner = Tuner(uploads, *tuning, own, refusals)
         new_arena = partial(_new_arena, context, self.allocator)
@@ -113,7 +111,7 @@ class OpenCLProvider(CompilingProvider):
             "shared memory": self.context.shares_memory,
             "precision": self.options["precision"],
             "the kernels' rules": cache.key_of(repr(self._tuner.rules)),
-            "the failed variants": cache.key_of(repr(list(self._failed))),
+            "the failed variants": cache.key_of(repr(self._failed)),
         }
 
     def query(self, node: Node, graph: Graph) -> str | None:

@@ -1,13 +1,13 @@
 """Kernels that a driver will not build or launch, and the smaller variants that replace them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from mortise.compiler.errors import DeviceFault
 from mortise.compiler.sizes.symbolic import Size
 from mortise.providers.opencl.driver.devices import DeviceInfo
-from mortise.providers.opencl.kernels.configs import Config
+from mortise.providers.opencl.kernels.configs import Config, TeamConfig
 from mortise.providers.opencl.planning.plan import TunableOp
 from mortise.providers.opencl.tuning.rules import Rule, possible_rules
 
@@ -34,11 +34,11 @@ class Refusals:
     def __init__(
         self,
         device: DeviceInfo,
-        failed: Mapping[tuple[str, Config], str],
+        why_barred: Callable[[str, Config], str | None],
         retries: int = _MOST_REFUSALS,
     ) -> None:
-        """`failed` has the self-test's reason for each operation's variant that it has barred."""
-        self._device, self._failed = device, failed
+        """`why_barred` gives the self-test's reason against an operation's variant, if any."""
+        self._device, self.why_barred = device, why_barred
         self._refused: dict[tuple[str, tuple[str, ...]], dict[Config, str]] = {}
         self._largest_groups: dict[tuple[str, tuple[str, ...]], int] = {}
         self._retries = retries
@@ -57,7 +57,9 @@ class Refusals:
     ) -> list[Rule]:
         """The rules that a run could choose. Raises `DeviceFault` if some sizes have none left."""
         device, key = self._device, (op.operation, op.origins)
-        barred = {use: why for (name, use), why in self._failed.items() if name == op.operation}
+        # A routine has no rules, and its one variant is the default.
+        uses = [rule.use for rule in rules if rule.operation == op.operation] or [TeamConfig()]
+        barred = {use: why for use in uses if (why := self.why_barred(op.operation, use))}
         if key in self._refused:
             barred |= self._refused[key]
             device = replace(device, largest_group=self._largest_groups[key])

@@ -53,7 +53,7 @@ def failures(context: OpenCLContext, checks: Sequence[Check]) -> list[str | None
         provider.resources = replace(
             provider.resources,
             rules_for=partial(_forced, own, context.info),
-            refusals=Refusals(context.info, {}, retries=0),
+            refusals=Refusals(context.info, lambda *_: None, retries=0),
         )
         results = iter(_compiled(provider, probes)())
         for check, probe in zip(own, probes, strict=True):

@@ -7,7 +7,7 @@ variants tried without any feature, and the features then one at a time.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -69,13 +69,9 @@ class Verdict:
         sound = tuple(x for x in info.features if not self.features.get(x.name))
         return replace(info, features=sound)
 
-    def failed(self, rules: Iterable[Rule]) -> dict[tuple[str, Config], str]:
-        """The variants among the rules' that must not run, each with the reason."""
-        if not any(self.variants.values()):
-            return {}
-        variants = ((rule.operation, rule.use) for rule in (*rules, _ROUTINES))
-        found = ((one, self.variants.get(label(*one))) for one in variants)
-        return {one: f"{label(*one)} failed its self-test: {why}" for one, why in found if why}
+    def why_barred(self, operation: str, config: Config) -> str | None:
+        why = any(self.variants.values()) and self.variants.get(label(operation, config))
+        return f"{label(operation, config)} failed its self-test: {why}" if why else None
 
 
 def label(operation: str, config: Config) -> str:

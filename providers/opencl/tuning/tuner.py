@@ -86,6 +86,8 @@ class Tuner:
         refused = wrong = 0
         for config in candidates(self.mode, op.operation, problem, self._device):
             raise_if_cancelled()
+            if self._refusals.why_barred(op.operation, config):
+                continue
             try:
                 times[config] = times.get(config) or trials.time(config)
             except DeviceFault:

@@ -16,6 +16,9 @@ from mortise.providers.opencl.checks.self_test import Check
 from mortise.providers.opencl.driver import devices
 from mortise.providers.opencl.driver.features import INTEGER_DOT, SUB_GROUPS, Feature, features_of
 from mortise.providers.opencl.kernels.configs import StripConfig, TeamConfig
+from mortise.providers.opencl.tuning.files import TuningFile, TuningResult
+from mortise.providers.opencl.tuning.rules import Rule
+from mortise.providers.opencl.tuning.trials import Trials
 from mortise.system import host
 from tests.harness import OPENCL, SIMD, node_case, open_session, oracle, seeded
 from tests.harness.places import SHARED
@@ -102,6 +105,31 @@ def test_the_variants_of_a_heuristics_file_are_tested_too(driver, forced, monkey
     driver(lambda check, _: "wrong" if check.config == TeamConfig(32, 2) else None)
     request = forced(reduction=TeamConfig(32, 2), options=device(is_cpu=True)[1])
     assert group_sizes(monkeypatch, request, SOFTMAX) == {64}
+
+
+def test_a_variant_that_only_tuning_would_choose_is_barred_too(driver, monkeypatch, tmp_path):
+    calls = driver(lambda check, _: "wrong" if check.config.kernel == "registers" else None)
+    context = device(is_cpu=False, vendor="NVIDIA")[1]["device"]
+    self_test.admit(context)
+    (faulty,) = {x.config for checks in calls for x in checks if x.config.kernel == "registers"}
+    file = TuningFile(tmp_path / "tuning.json", context.info, "fp32")
+    file.add(TuningResult(Rule("product", faulty), "off"))
+    used, timed = [], []
+    product = node_case("MatMul", seeded(128, 128), seeded(128, 128), static=True)
+
+    def note(launches, _):
+        used.extend(entries[0].choice.config for ((_, entries),) in launches._choices)
+        raise KeyboardInterrupt  # Nothing has to be built.
+
+    monkeypatch.setattr(table.LaunchTable, "programs_for", note)
+    monkeypatch.setattr(Trials, "time", lambda _, config: timed.append(config) or 1.0)
+    for options in ({"tuning_file": file.path}, {"tuning": "rapid"}):
+        session = open_session((OPENCL, {"device": context, **options}), product.model)
+        with pytest.raises(KeyboardInterrupt):
+            session.run(None, product.feeds)
+    assert used
+    assert timed
+    assert faulty not in [*used, *timed]
 
 
 def test_an_operation_without_a_sound_variant_goes_to_the_next_provider(driver):
