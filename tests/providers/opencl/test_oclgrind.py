@@ -20,9 +20,10 @@ SUITES = [
 SABOTAGE = """
 import contextlib
 from mortise.providers.opencl.kernels.group import WorkGroupBuilder
-from tests.harness import OPENCL, node_case, run, seeded
+from tests.harness import OPENCL, node_case, open_session, seeded
 {}
-run(OPENCL, node_case("MatMul", seeded(5, 37), seeded(37, 40), static=True))
+case = node_case("MatMul", seeded(5, 37), seeded(37, 40), static=True)
+open_session(OPENCL, case.model).run(None, case.feeds)
 """
 
 
@@ -30,6 +31,7 @@ def complaints(tmp_path, *arguments):
     """What Oclgrind reports of a Python process, which has to succeed."""
     log = tmp_path / "oclgrind.log"
     checks = ["--data-races", "--check-api", "--num-threads", "1", "--max-errors", "5"]
+    checks += ["--local-mem-size", str(48 << 10)]  # As on NVIDIA's GPUs, so that all tiles fit.
     finished = subprocess.run(
         ["oclgrind", *checks, "--log", log, sys.executable, *arguments],
         cwd=TESTS.parent,
