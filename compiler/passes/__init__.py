@@ -11,8 +11,8 @@ from mortise.compiler.dump import DumpFolder
 from mortise.compiler.ir.tensor import Tensor
 from mortise.compiler.passes.attention import recognise_attention
 from mortise.compiler.passes.fusion import fuse
-from mortise.compiler.passes.grouped_products import expand_grouped_products
 from mortise.compiler.passes.inverted_residuals import fuse_inverted_residuals
+from mortise.compiler.passes.long_sums import split_long_sums
 from mortise.compiler.passes.nested_reductions import merge_reductions
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.passes.padding import absorb_padding
@@ -50,7 +50,7 @@ PASSES = (
     Pass("recognise-quantised", recognise_quantised, GRAPH, GRAPH),
     Pass("recognise-attention", recognise_attention, GRAPH, GRAPH),
     Pass("expand-thin-products", expand_thin_products, GRAPH, GRAPH, lambda o: o.expand_thin),
-    Pass("expand-grouped", expand_grouped_products, GRAPH, GRAPH, lambda o: o.expand_grouped),
+    Pass("split-long-sums", split_long_sums, GRAPH, GRAPH, lambda o: o.split_sums),
     Pass("absorb-padding", absorb_padding, GRAPH, GRAPH),
     Pass("merge-reductions", merge_reductions, GRAPH, GRAPH, lambda o: o.spare_launches),
     Pass("narrow-to-bfloat16", narrow_to_bfloat16, GRAPH, GRAPH, lambda o: o.bfloat16),

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mortise.compiler.ir.anchors import Conv
 from mortise.compiler.problems.gemm import MatMulProblem
+from mortise.compiler.sizes.indexing import Shape
 
 
 @dataclass(frozen=True)
@@ -13,10 +15,12 @@ class PassOptions:
     bfloat16: bool = False
     bfloat16_dots: bool = False
     """Whether `bfloat16` rounds both operands of a product, or only weights too large to cache."""
+    is_faster_in_float32: Callable[[Conv, Shape], bool] = lambda conv, shape: False
+    """For a convolution and its result's shape: whether a kernel beats those dot products."""
     expand_thin: bool = False
     """Whether products with a row or two become reductions. OpenCL's rules choose that later."""
-    expand_grouped: bool = True
-    """Whether grouped products become reductions, because the provider has no kernel for them."""
+    split_sums: bool = False
+    """Whether small products with long sums are split for threads. OpenCL's rules do that later."""
     spare_launches: bool = False
     """Whether to repeat work to save launches, as on a GPU, where each launch is costly."""
     flush_subnormals: bool = False

@@ -1,6 +1,7 @@
 """`precision=bf16`: products with constant weights take them in bfloat16, and sum in float32."""
 
 from dataclasses import replace
+from typing import TypeGuard
 
 from mortise.compiler.dtypes import BF16, F32
 from mortise.compiler.ir.anchors import Conv, MatMul
@@ -16,8 +17,7 @@ from mortise.compiler.sizes.symbolic import Lookup, Symbol, all_atoms
 def narrow_to_bfloat16(ir: StageIR, options: PassOptions) -> StageIR:
     """Narrows left operands for bfloat16 dot products, or else only large weights.
 
-    Fusion then has the producers of left operands store 16 bits. Convolutions with larger windows
-    stay as they are, because Winograd's algorithm gains as much there and loses less precision.
+    Fusion then has the producers of left operands store 16 bits.
     """
     narrow: dict[Tensor, Tensor] = {}
 
@@ -25,11 +25,16 @@ def narrow_to_bfloat16(ir: StageIR, options: PassOptions) -> StageIR:
         if not isinstance(form := tensor.form, MatMul | Conv):
             return None
         left, right = form.operands
-        pointwise = isinstance(form, MatMul) or all(length == 1 for length in right.shape[2:])
-        if left.dtype != F32 or not pointwise or not _is_weight(right):
+        if left.dtype != F32 or not _is_weight(right):
             return None
         depth = left.shape[-1] if isinstance(form, MatMul) else right.shape[1]
-        if options.bfloat16_dots and depth % 2 == 0:
+        may_use_dots = options.bfloat16_dots and depth % 2 == 0
+        # The kernels for windows need float32 weights, so narrowing those alone would lose them.
+        if _has_window(form) and (
+            not may_use_dots or options.is_faster_in_float32(form, tensor.shape)
+        ):
+            return None
+        if may_use_dots:
             operands = narrow.setdefault(left, left.cast(BF16)), right
         elif estimate(right.size) * F32.itemsize > options.cached_weight_bytes:
             operands = left, right.cast(BF16).cast(F32)
@@ -38,6 +43,10 @@ def narrow_to_bfloat16(ir: StageIR, options: PassOptions) -> StageIR:
         return Tensor(tensor.shape, F32, replace(form, operands=operands))
 
     return StageIR(rewritten(ir.outputs, rule))
+
+
+def _has_window(form: MatMul | Conv) -> TypeGuard[Conv]:
+    return isinstance(form, Conv) and any(window.length != 1 for window in form.windows)
 
 
 def _is_weight(right: Tensor) -> bool:

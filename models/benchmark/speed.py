@@ -14,6 +14,7 @@ from mortise.providers import registry
 FP32_TITLE = "Speed in fp32"
 
 _CORE_MODELS = ("resnet50", "mobilenetv2", "vit", "minilm", "distilbert")
+_BF16_WORKLOADS = "resnet50", "vit", "distilbert"
 _BF16_TOLERANCE = 2e-2
 _DISTANCE = "The distance is relative L2, from onnxruntime's outputs."
 
@@ -61,7 +62,7 @@ def bf16(track: Track) -> Table:
     peers = [onnxruntime, replace(openvino, options={"precision": "bf16"})]
     subjects = (
         replace(subject, expected=replace(subject.expected, limit=_BF16_TOLERANCE))
-        for subject in map(Subject.of_workload, filter(track.wants, ("vit", "distilbert")))
+        for subject in map(Subject.of_workload, filter(track.wants, _BF16_WORKLOADS))
     )
     return _race(track, table, track.ours_with(precision="bf16"), peers, subjects, track.turns // 2)
 

@@ -72,7 +72,7 @@ def _rows(track: Track, model: str, folder: Path) -> list[dict[str, Cell]]:
                 bandwidths.append(memory_bandwidth(threads))
                 for name in _TURNS:
                     turns[name].append(turn(name, length))
-            for phase, title in enumerate((f"prompt of {length:,}", "decoding after it")):
+            for phase, title in enumerate((f"prompt of {length:,}", f"decoding after {length:,}")):
                 speeds = {name: median(x[:2][phase] for x in own) for name, own in turns.items()}
                 lead = speeds[OURS] / max(speeds[_LLAMA], speeds[_GENAI])
                 rows.append({"workload": f"{model}, {title}", **speeds, "vs faster peer": lead})

@@ -95,8 +95,8 @@ def compilers(track: Track) -> Table:
         "What GPU compilers report",
         "These figures come from compilers, and are not timings. Each workload is planned for a "
         f"described GPU, and each kernel that does at least {HOT:.0%} of its arithmetic is "
-        "compiled: by clang 19 and `ptxas` for sm_90, which is not the front end of NVIDIA's own "
-        "driver; by clang 19 for AMD; and by `ocloc` for Intel, where a work-item's registers "
+        "compiled: by clang 19 and `ptxas` for sm_90, although NVIDIA's own driver has another "
+        "front end; by clang 19 for AMD; and by `ocloc` for Intel, where a work-item's registers "
         "follow from the SIMD width. The last column is the share of multiply-adds among the "
         "main loop's instructions, each counted once. On gfx90a one of them does two. Of "
         "integer products, only those of four bytes at once are counted in full. The "

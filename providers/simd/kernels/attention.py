@@ -5,7 +5,7 @@
         scores = queries @ keys         then scale, mask and exponentiate, row by row
         output = scores @ values        divided by the row's sum in the epilogue
 
-A block covers only the keys that its queries may see. `decoding_attention` serves a query or two.
+A block covers only the keys that its queries may see. Up to three go to `decoding_attention`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Attention for a query or two, as in decoding. It reads the KV cache in place, and only once.
+"""Attention for up to three queries, as in decoding. It reads the KV cache in place, and only once.
 
     PartialAttention: unit = (KV head, stretch of keys)
         for a few of the heads that share it at a time, so that each load serves them all:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import cast
 
 from mortise.compiler.dtypes import F32
+from mortise.compiler.ir.anchors import Conv, Window
 from mortise.compiler.ir.interpreter import interpret, static_shape
 from mortise.compiler.ir.scalar import Expr, in_bounds, when
 from mortise.compiler.ir.tensor import Tensor
@@ -25,10 +26,11 @@ from mortise.providers.simd.kernels.task import cost_of
 from mortise.providers.simd.kernels.winograd import GatherPatches, WinogradConv, gathered_bytes
 from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
 from mortise.providers.simd.microkernels.interface import MicroKernel
+from mortise.providers.simd.native.target import Target
 from mortise.providers.simd.planning import winograd
 from mortise.providers.simd.planning.narrow_weights import before_widening
 from mortise.providers.simd.planning.packing import pack_derived, pack_panels
-from mortise.providers.simd.planning.plan import SimdPlan
+from mortise.providers.simd.planning.plan import SimdOptions, SimdPlan
 
 LONGEST_DEPTHWISE_WINDOW = 64
 
@@ -36,6 +38,8 @@ _MANY_GATHERERS = 4
 """From so many threads on one patch, a launch that gathers it once is worth its barrier."""
 _DEAREST_REPEATED_PROLOGUE = 8
 """Patches overlap, so what feeds them is computed more than once. A dearer map is stored first."""
+_BFLOAT16_GAIN = 2
+"""Over a direct convolution in float32: half the instructions, and half the bytes of weights."""
 _ALLOWANCE = 96 << 20
 _ALLOWANCE_PER_BYTE = 0.25
 """Transformed weights are larger, and the originals stay. So much memory may go to them, in bytes
@@ -79,11 +83,7 @@ class PatchSchedule:
             return None
         if not (constant := constant_key(matrix)):
             return None
-        lengths = zip(conv.windows, conv.row_shape[1:], conv.left.output.shape[2:], strict=True)
-        axes = tuple(
-            PatchAxis(window, winograd.DIRECT, Index(4 + 2 * n, out), Index(5 + 2 * n, source))
-            for n, (window, out, source) in enumerate(lengths)
-        )
+        axes = _direct_axes(conv.windows, conv.step.output.shape, conv.left.output.shape)
         # Transformed weights need all of float32's bits, and 16-bit ones are to stay small.
         if not plan.options.optimise or before_widening(matrix).output.dtype != F32:
             return cls(plan, conv, matrix, axes)
@@ -193,6 +193,27 @@ class PatchSchedule:
                 (*x.origins, *conv.origins),
             )
         plan.launch(describe, (*x.origins, *conv.origins), 2 * product(extents) * each)
+
+
+def is_faster_in_float32(target: Target, options: SimdOptions, conv: Conv, shape: Shape) -> bool:
+    """Whether bundled groups or Winograd's transforms gain more than bfloat16 dot products."""
+    x, weights = conv.operands
+    filters, channels, *_ = static_shape(weights.shape)
+    filters //= conv.groups
+    if filters < target.lanes:
+        return True
+    axes, problem = _direct_axes(conv.windows, shape, x.shape), (channels, filters, target.lanes)
+    best = options.optimise and options.winograd and winograd.choose_transforms(axes, *problem)
+    direct, transformed = (estimate(winograd.cycles(x, 1, *problem)) for x in (axes, best or axes))
+    return transformed * _BFLOAT16_GAIN < direct
+
+
+def _direct_axes(windows: Sequence[Window], output: Shape, source: Shape) -> tuple[PatchAxis, ...]:
+    lengths = zip(windows, output[2:], source[2:], strict=True)
+    return tuple(
+        PatchAxis(window, winograd.DIRECT, Index(4 + 2 * n, outputs), Index(5 + 2 * n, sources))
+        for n, (window, outputs, sources) in enumerate(lengths)
+    )
 
 
 def _bundled(matrix: Step, lanes: int) -> Step:

@@ -26,7 +26,7 @@ from mortise.providers.simd.planning.attention import plan_attention
 from mortise.providers.simd.planning.convolutions import plan_convolution, plan_inverted_residual
 from mortise.providers.simd.planning.gemm import pack_weights, plan_gemm
 from mortise.providers.simd.planning.grouped import plan_grouped
-from mortise.providers.simd.planning.patches import patch_schedules
+from mortise.providers.simd.planning.patches import is_faster_in_float32, patch_schedules
 from mortise.providers.simd.planning.plan import SimdLaunch, SimdOptions, SimdPlan
 from mortise.providers.simd.planning.regions import RegionPlanner
 
@@ -104,8 +104,9 @@ def _pass_options(target: Target, options: SimdOptions) -> PassOptions:
         optimise=options.optimise,
         bfloat16=options.bfloat16,
         bfloat16_dots=target.has_fast_bfloat16,
+        is_faster_in_float32=partial(is_faster_in_float32, target, options),
         expand_thin=options.optimise,
-        expand_grouped=False,
+        split_sums=options.optimise,
         flush_subnormals=options.optimise,
         cached_image_bytes=target.caches.resident_activations if options.optimise else None,
         cached_weight_bytes=target.caches.resident_weights,

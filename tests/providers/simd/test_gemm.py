@@ -114,6 +114,26 @@ def test_bf16_without_the_instructions_warns_and_computes_in_fp32(simd, monkeypa
     assert_accurate(y, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=1e-6)
 
 
+@pytest.mark.parametrize(("depth", "parts"), [(8192, 8), (10_010, 7), (8209, 1), (4096, 1)])
+def test_a_small_product_is_shared_along_its_long_sum(plans, depth, parts):
+    model = text_model(LAYER, w=(w := seeded(depth, 10)))
+    for rows in (1, 70):
+        case = Case(model, feeds := {"x": seeded(rows, depth), "r": seeded(rows, 10)})
+        (alone,), (shared,) = (run(SIMD, case, threads=count) for count in (1, 7))
+        assert_accurate(alone, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=1e-6)
+        assert shared.tobytes() == alone.tobytes()
+    assert plans[0][0].batch.extent == parts
+
+
+def test_a_long_sum_of_batched_and_fed_operands_is_split_too(simd, plans):
+    graph = """(float[2,3,9000] a, float[2,20,9000] b) => (y) {
+        t = Transpose<perm=[0,2,1]>(b)  y = MatMul(a, t) }"""
+    a, b = seeded(2, 3, 9000), seeded(2, 20, 9000, seed=1)
+    (y,) = run(simd, Case(text_model(graph), {"a": a, "b": b}))
+    assert_accurate(y, exact(a) @ b.swapaxes(1, 2), l2=1e-6)
+    assert [kernel.batch.extent for kernel in plans[0] if hasattr(kernel, "micro")] == [2 * 6]
+
+
 def test_the_thread_count_changes_no_bit():
     model = text_model(LAYER, w=seeded(900, 200))
     case = Case(model, {"x": seeded(310, 900), "r": seeded(310, 200)})

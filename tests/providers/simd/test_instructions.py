@@ -148,6 +148,34 @@ def test_a_kernel_for_floats_sums_in_float32(kernel, isa, plans, monkeypatch):
         assert_accurate(y, exact(a) @ b, l2=5e-6)
 
 
+@pytest.mark.parametrize(("kernel", "isa"), list(runnable(BF16)))
+@pytest.mark.parametrize("groups", [1, 2])
+def test_bfloat16_serves_windows_that_gain_little_from_winograd(
+    kernel, isa, groups, plans, monkeypatch
+):
+    prefer(kernel, isa, monkeypatch)
+    geometry = {"pads": [1, 2, 0, 1], "strides": [2, 3], "dilations": [2, 1], "group": groups}
+    listed = ", ".join(f"{name}={value}" for name, value in geometry.items())
+    graph = f"(float[n,{12 * groups},h,w] x) => (y) {{ y = Conv<{listed}>(x, filters) }}"
+    filters = seeded(19 * groups, 12, 3, 2)
+    runs = [{"x": seeded(n, 12 * groups, h, w)} for n, h, w in ((2, 11, 9), (1, 5, 30))]
+    options = {"isa": isa, "precision": "bf16"}
+    results = run_each((SIMD, options), text_model(graph, filters=filters), *runs)
+    assert multiplied_with(plans) == {kernel}
+    for feeds, (y,) in zip(runs, results, strict=True):
+        x, rounded = (a.astype(BF16).astype(float) for a in (feeds["x"], filters))
+        np.testing.assert_allclose(y, convolution(x, rounded, **geometry), atol=2e-5)
+
+
+@pytest.mark.parametrize(("winograd", "expected"), [("auto", F32), ("off", BF16)])
+def test_winograd_keeps_float32_where_it_gains_more(winograd, expected, plans, monkeypatch):
+    prefer(PortableBfloat16(), choose_target(None).isa, monkeypatch)
+    graph = "(float[1,64,48,48] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, filters) }"
+    request = SIMD, {"precision": "bf16", "winograd": winograd}
+    run_each(request, text_model(graph, filters=seeded(64, 64, 3, 3)), {"x": seeded(1, 64, 48, 48)})
+    assert {dot.a_type for dot in multiplied_with(plans)} == {expected}
+
+
 @pytest.mark.parametrize(("kernel", "isa"), list(runnable(F32)))
 def test_a_kernel_takes_batches_windows_and_fed_operands(kernel, isa, plans, monkeypatch):
     prefer(kernel, isa, monkeypatch)
