@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from mortise.compiler.dtypes import BOOL, FLOATS, I64, U64
-from mortise.compiler.errors import InvalidArgument
+from mortise.compiler.errors import FROM_ZERO, InvalidArgument
+from mortise.compiler.ir.arithmetic import where
 from mortise.compiler.ir.movement import replaced, reshape
 from mortise.compiler.ir.procedures import scatter, take_along
 from mortise.compiler.ir.scalar import Expr, checked, size_value
@@ -24,6 +25,15 @@ _REDUCTIONS = {"reduction": (*_COMBINE, "mean")}
 
 def _no_room(shape: Sequence[Size]) -> InvalidArgument:
     return InvalidArgument(f"no index is in range for the shape {guards.describe(shape)}")
+
+
+def _unless_outside(place: Size, indices: Sequence[Expr], lengths: Sequence[Size]) -> Expr:
+    """A failed check gives 0, where a tensor that is updated in place has data that its caller
+    still needs. The place -1 drops the update."""
+    result = size_value(place)
+    for index, length in zip((x.cast(I64) for x in indices), map(size_value, lengths), strict=True):
+        result = where((index >= -length) & (index < length), result, -1)
+    return result
 
 
 def _apply(data: Tensor, places: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
@@ -62,8 +72,12 @@ def scatter_elements(
     if 0 in indices.shape:
         return data
     require_inside(data, indices, axis)
-    places = tabulate(updates.shape, lambda at: size_value(position_along(data, axis, indices[at])))
-    return _apply(data, places, updates, axis, reduction)
+
+    def place(at: Shape) -> Expr:
+        index = indices[at]
+        return _unless_outside(position_along(data, axis, index), [index], [data.shape[axis]])
+
+    return _apply(data, tabulate(updates.shape, place), updates, axis, reduction)
 
 
 @op("ScatterND", choices=_REDUCTIONS)
@@ -82,8 +96,9 @@ def scatter_nd(
 
     def place(at: Shape) -> Expr:
         row = unflatten(at[0], listed)
-        found = [position_along(data, axis, indices[*row, axis]) for axis in range(depth)]
-        return size_value(flatten(found, dense_strides(indexed)))
+        given = [indices[*row, axis] for axis in range(depth)]
+        found = [position_along(data, axis, index) for axis, index in enumerate(given)]
+        return _unless_outside(flatten(found, dense_strides(indexed)), given, indexed)
 
     rows = reshape(updates, (product(listed), product(slices)))
     table = reshape(data, (product(indexed), product(slices)))
@@ -106,7 +121,7 @@ def tensor_scatter(
     room, count = past.shape[axis], update.shape[axis]
     require_shape(update, replaced(past.shape, axis, count), "the update")
     starts = full(past.shape[:1], 0, I64) if write_indices is None else write_indices
-    require_shape(starts, past.shape[:1], "the write indices")
+    require_shape(starts, past.shape[:1], "write_indices")
     if guards.is_less(room, count):
         raise guards.invalid("{} updates do not fit into {}", count, room)
     if 0 in update.shape:
@@ -115,7 +130,9 @@ def tensor_scatter(
     def place(at: Shape) -> Expr:
         if mode == "linear":
             message = check_message("a write index leaves no room for the update")
-            return checked(starts[at[:1]], room - count + 1, message) + size_value(at[axis])
+            start = checked(given := starts[at[:1]], room - count + 1, message + FROM_ZERO)
+            # As in `_unless_outside`, a failed check drops the update.
+            return where(start.equals(given), start + size_value(at[axis]), -1)
         length = size_value(room)
         return (starts[at[:1]] % length + size_value(at[axis] + room)) % length
 

@@ -166,6 +166,8 @@ class _NewRows:
     ) -> None:
         self._batch, self.tokens, self.longest = batch, tokens, longest
         self._is_chunked = counts is not None
+        if not guards.is_equal(lasts.size, batch):
+            raise guards.invalid("seqlens_k has {} entries for a batch of {}", lasts.size, batch)
         last = reshape(lasts, [batch])
         problem = "seqlens_k does not agree with total_sequence_length and the past"
         message = f"GroupQueryAttention: {problem}"  # Layers can share a check that names no node.
@@ -179,12 +181,23 @@ class _NewRows:
 
         def start(at: Shape) -> Expr:
             if counts is None:  # A first prompt may be padded on the right.
-                first = where(at_least(tokens, longest), 0, end(at) - size_value(tokens))
-                return checked(first, latest_start + 1, message)
-            count = checked(reshape(counts, [batch])[at], tokens + 1, message)
+                return where(at_least(tokens, longest), 0, end(at) - size_value(tokens))
+            return end(at) - reshape(counts, [batch])[at].cast(I64)
+
+        def checked_start(at: Shape) -> Expr:
+            if counts is None:
+                return checked(start(at), latest_start + 1, message)
+            count = checked(end(at) - start(at), tokens + 1, message)
             return checked(end(at) - count, latest_start + 1, message)
 
-        self.starts, self.ends = shared(tabulate([batch], start)), shared(tabulate([batch], end))
+        def is_valid(at: Shape) -> Expr:
+            return end(at).equals(last[at].cast(I64) + 1) & checked_start(at).equals(start(at))
+
+        self.starts, self.ends, self.are_valid = (
+            shared(tabulate([batch], x)) for x in (checked_start, end, is_valid)
+        )
+        """A failed check gives 0, where a shared cache has rows that the caller still needs. So
+        nothing is written for a sequence that is not valid."""
 
     def counted_from(self, origins: Tensor, longest: Size) -> Self:
         """The same rows, in a cache of this length whose first rows have those positions."""
@@ -195,7 +208,9 @@ class _NewRows:
 
     def places(self, shape: Shape) -> Tensor:
         """The row for each element of the new keys or values, or -1 for padding."""
-        return tabulate(shape, lambda at: self._place(at[0], at[2], -1))
+        return tabulate(
+            shape, lambda at: where(self.are_valid[at[:1]], self._place(at[0], at[2], -1), -1)
+        )
 
     def _place(self, sequence: Size, token: Size, otherwise: int) -> Expr:
         place = self.starts[sequence,] + size_value(token)
@@ -266,7 +281,8 @@ class _SlidingCache:
     def step(self, past: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
         """The cache after this step, and the rows that the new tokens may see."""
         require_shape(past, replaced(new.shape, 2, self._all.capacity), "the past")
-        shifts = tabulate(past.shape[:2], lambda at: self._after[at[:1]] - self._before[at[:1]])
+        moves = (self._after - self._before) * self._all.are_valid.cast(I64)
+        shifts = tabulate(past.shape[:2], lambda at: moves[at[:1]])
 
         def remaining(at: Shape) -> Expr:
             row = (size_value(at[2]) + shifts[at[:2]]).minimum(size_value(past.shape[2] - 1))

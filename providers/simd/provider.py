@@ -83,6 +83,8 @@ class SimdProvider(CompilingProvider):
             warnings.warn(f"{lack}; computing in fp32", stacklevel=2)
         self._slabs = Slabs(self.allocator)
         self.threads = min(self.settings.threads, MOST_THREADS)
+        # Plans are made for a power of two, so that similar thread counts share a cached one.
+        self._thread_class = 1 << self.threads.bit_length() - 1 if self.threads >= 4 else 1
         new_arena = partial(_new_arena, self.allocator)
         self.workspace = Workspace(
             self.name, HOST, new_arena, sys.maxsize, CACHE_LINE, self.settings.keep_host_arenas
@@ -99,11 +101,12 @@ class SimdProvider(CompilingProvider):
             "winograd": self.options["winograd"],
             "features": sorted(target.features),
             "traits": (*(getattr(target, name) for name in _TRAITS), target.caches.l2),
+            "threads": self._thread_class,
         }
 
     def mismatch(self, stored: Fingerprint) -> str | None:
         """Code for the same vectors serves, if the CPU has the extensions that it uses."""
-        free = {name: stored[name] for name in ("features", "traits")}
+        free = {name: stored[name] for name in ("features", "traits", "threads")}
         lacking = ", ".join(sorted(set(stored["features"]) - self.target.features))
         reason = difference(stored, self.fingerprint() | free)
         return reason or (f"its code needs a CPU with {lacking}" if lacking else None)
@@ -125,7 +128,7 @@ class SimdProvider(CompilingProvider):
         from mortise.providers.simd.planning.plan import SimdOptions
 
         winograd = self.options["winograd"] == "auto"
-        options = SimdOptions(self.settings.optimize, winograd, self._bfloat16, self.threads)
+        options = SimdOptions(self.settings.optimize, winograd, self._bfloat16, self._thread_class)
         threads = min(self.threads, host.usable_cores())
         return codegen.build_image(graph, self.target, self._slabs, options, threads)
 

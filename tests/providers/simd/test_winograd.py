@@ -3,11 +3,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mortise import OrtValue
+from mortise.providers import Settings
 from mortise.providers.simd.kernels.dynamic_range import WINDOW_RANGE
 from mortise.providers.simd.kernels.im2col import Im2colConv
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
 from mortise.providers.simd.kernels.winograd import GatherPatches
 from mortise.providers.simd.planning import patches
+from mortise.providers.simd.provider import SimdProvider
 from tests.harness import SIMD, Case, open_session, run, run_each, seeded, text_model
 from tests.harness.error_bounds import assert_accurate, assert_within_bounds, distance
 from tests.providers.simd.expected import (
@@ -248,3 +250,9 @@ def test_many_threads_gather_a_few_patches_once_and_get_the_same_bits(plans):
     alone, shared = (run(SIMD, Case(model, {"x": x}), threads=count)[0] for count in (1, 8))
     assert_array_equal(alone, shared)
     assert [any(isinstance(x, GatherPatches) for x in plan) for plan in plans] == [False, True]
+
+
+def test_a_plan_for_many_threads_has_its_own_cache_entry_but_serves_any_number():
+    one, three, many = (SimdProvider(settings=Settings(threads=n)) for n in (1, 3, 16))
+    assert one.fingerprint() == three.fingerprint() != many.fingerprint()
+    assert one.mismatch(many.fingerprint()) is None
