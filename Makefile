@@ -37,8 +37,7 @@ test-oclgrind: $(VENV)/.dev
 INTEL := $(abspath $(VENV))/intel-opencl
 ON_INTEL := OCL_ICD_VENDORS=$(INTEL)/etc/OpenCL/vendors LD_LIBRARY_PATH=$(INTEL)/lib $(PYTEST) -n auto
 test-intel: $(VENV)/.dev $(VENV)/.intel
-	$(ON_INTEL) -m '' -k opencl --gpu-rules nvidia tests/ops \
-		$(foreach name,kernels quantised_kernels optional_features,tests/providers/opencl/test_$(name).py)
+	$(ON_INTEL) -m intel --gpu-rules nvidia
 
 test-gpu-compilers: models gpu-tools
 	$(PYTEST) -m compilers

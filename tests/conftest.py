@@ -44,11 +44,22 @@ def gpu_rules(pytestconfig):
         yield
 
 
+MANY_PROGRAMS = (
+    "tests/ops/",
+    "tests/compiler/kernel/",
+    "tests/faults/test_values.py",
+    "tests/providers/test_recompiling.py",
+    "tests/providers/opencl/test_kernels.py",
+    "tests/providers/opencl/test_optional_features.py",
+    "tests/providers/opencl/test_quantised_kernels.py",
+)
+"""PoCL takes minutes to build the programs of their OpenCL tests, and Intel's driver less."""
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """PoCL takes minutes to build the programs of the operators' tests, and Intel's driver less."""
     for item in items:
-        if item.nodeid.startswith("tests/ops/") and "opencl" in item.nodeid.lower():
+        if item.nodeid.startswith(MANY_PROGRAMS) and "opencl" in item.nodeid.lower():
             item.add_marker(pytest.mark.intel)
 
 

@@ -1,11 +1,13 @@
 """ONNX's own suite: on each of our providers alone, and with the fallbacks where that fails."""
 
+from collections import defaultdict
+
 import onnxruntime
 import pytest
 
 from mortise.adapters.backend import Backend, PreparedModel
 from mortise.adapters.conformance import report
-from mortise.adapters.conformance.cases import load_cases, run_case
+from mortise.adapters.conformance.cases import load_cases, operators_of, run_case
 from mortise.cli.shared import markdown
 from tests.conformance.known import (
     FILE,
@@ -23,9 +25,27 @@ CASES = {case.name: case for case in load_cases()}
 KNOWN = parse(FILE.read_text("utf-8"))
 
 
+def sample():
+    """Each operator's first case, every fifth of its others, and two whole models."""
+    by_operator = defaultdict(list)
+    for name, operator in operators_of(list(CASES.values())).items():
+        by_operator[operator].append(name)
+    names = {name for own in by_operator.values() for name in own[::5]}
+    return names | {"test_resnet50", "test_squeezenet", *(name for _, name in KNOWN)}
+
+
+SAMPLE = sample()
+"""OpenCL runs only these here, because a driver takes long to build a program for each case."""
+
+
 @pytest.mark.parametrize(
     ("setup", "name"),
-    [(setup, name) for setup in SETUPS for name in names_for(setup, CASES, KNOWN)],
+    [
+        (setup, name)
+        for setup in SETUPS
+        for name in names_for(setup, CASES, KNOWN)
+        if setup != "OpenCL" or name in SAMPLE
+    ],
 )
 def test_case(request, setup, name):
     if reason := KNOWN.get((setup, name)):

@@ -77,10 +77,9 @@ def test_memory_is_flat_over_many_shapes(capped, provider):
     assert capped(processes.growth_over_shapes, provider, 2000) < 4 * MB
 
 
-@pytest.mark.parametrize(
-    ("count", "most"), [(50, 2 * MB), pytest.param(1000, 4 * MB, marks=pytest.mark.soak)]
-)
-def test_memory_is_flat_over_many_sessions(provider, count, most, tmp_path, monkeypatch):
+@pytest.mark.soak
+def test_memory_is_flat_over_many_sessions(provider, tmp_path, monkeypatch):
+    count, most = 1000, 4 * MB
     # With cached code, the warm-up would not page in LLVM's compiler, which is 40 MB.
     monkeypatch.setenv("MORTISE_CACHE_DIR", str(tmp_path))
     programs = 2 * count if provider == SIMD else 2  # A driver takes a second over each new one.

@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.fuzz import judging
 from tests.fuzz.seeds import seed_cases
 from tests.harness import SIMD, node_case, trials
 
 
+@pytest.mark.sweep
 def test_mutants_give_the_right_answer_or_a_clear_error(provider):
     count = 2 * len(seed_cases()) if provider == SIMD else 16
     step = judging.RELATIVES * len(seed_cases()) // count

@@ -52,7 +52,7 @@ def test_a_batch_after_a_first_run_of_one_token_is_right():
 
 
 @pytest.mark.filterwarnings("ignore::mortise.ProviderWarning")  # This CPU may lack bf16.
-@pytest.mark.parametrize("name", ["vit", "distilbert"])
+@pytest.mark.parametrize("name", ["resnet50", "vit", "distilbert"])
 def test_bf16_stays_close(name):
     outputs = open_alone(SIMD, name, precision="bf16")(catalog.WORKLOADS[name].feeds())
     assert expected_of(name).distance(outputs) <= 2e-2

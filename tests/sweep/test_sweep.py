@@ -1,4 +1,4 @@
-"""A few seeds of every operator. Under the marker `sweep` there are more."""
+"""A few seeds of every operator, under the marker `sweep`, and tests of the sweep itself."""
 
 import subprocess
 import sys
@@ -26,14 +26,10 @@ def assert_no_faults(provider, operators, first, count):
     assert " agreed" in done.stdout
 
 
-def test_one_case_of_each_operator_agrees_with_onnxruntime():
-    assert_no_faults(SIMD, operators_named([]), first=0, count=1)
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize("part", range(_PARTS))
-def test_more_cases_agree_on_simd(part):
-    assert_no_faults(SIMD, operators_named([])[part::_PARTS], first=1, count=10)
+def test_each_operator_agrees_with_onnxruntime_on_simd(part):
+    assert_no_faults(SIMD, operators_named([])[part::_PARTS], first=0, count=11)
 
 
 @pytest.mark.sweep
