@@ -19,7 +19,7 @@ test: $(VENV)/.opencl
 	$(PYTEST) -n auto
 
 test-models: models $(VENV)/.opencl
-	$(PYTEST) -n 2 -m catalog
+	$(DRIVER) $(PYTEST) -n 2 -m catalog
 
 test-conformance: $(VENV)/.opencl
 	$(PYTEST) -n auto -m conformance
@@ -35,9 +35,9 @@ test-oclgrind: $(VENV)/.dev
 
 # Intel's driver for the CPU has the optional features that PoCL lacks. Needs micromamba.
 INTEL := $(abspath $(VENV))/intel-opencl
-ON_INTEL := OCL_ICD_VENDORS=$(INTEL)/etc/OpenCL/vendors LD_LIBRARY_PATH=$(INTEL)/lib $(PYTEST) -n auto
+ON_INTEL := OCL_ICD_VENDORS=$(INTEL)/etc/OpenCL/vendors LD_LIBRARY_PATH=$(INTEL)/lib
 test-intel: $(VENV)/.dev $(VENV)/.intel
-	$(ON_INTEL) -m intel --gpu-rules nvidia
+	$(ON_INTEL) $(PYTEST) -n auto -m intel --gpu-rules nvidia
 
 test-gpu-compilers: models gpu-tools
 	$(PYTEST) -m compilers
