@@ -13,6 +13,7 @@ from mortise.compiler.ir.rewriting import rewritten
 from mortise.compiler.ir.tensor import Tensor, fold, tabulate
 from mortise.compiler.passes.options import PassOptions
 from mortise.compiler.schedule.steps import StageIR
+from mortise.compiler.sizes import guards, symbolic
 
 _TILE_ROWS, _TILE_COLUMNS = 6, 64
 """About what one thread computes at a time."""
@@ -44,13 +45,15 @@ def _split(product: Tensor) -> Tensor | None:
 
 
 def _parts(product: Tensor) -> int:
-    """Open numbers of rows count as one. If a run has many, the parts cost it next to nothing."""
     left, _ = product.form.sources()
     (*leading, columns), depth = product.shape, left.shape[-1]
     if not isinstance(depth, int) or not isinstance(columns, int) or depth < _SHORTEST_SUM:
         return 1
-    rows = math.prod(length for length in leading if isinstance(length, int))
-    tiles = math.ceil(rows / _TILE_ROWS) * math.ceil(columns / _TILE_COLUMNS)
-    most = min(_ENOUGH_TILES // tiles, depth // _SHORTEST_PART) if tiles <= _FEW_TILES else 1
+    panels = math.ceil(columns / _TILE_COLUMNS)
+    # Many rows are read faster whole than in parts, which is worth a guard.
+    most_rows = _FEW_TILES // panels * _TILE_ROWS
+    if not most_rows or guards.is_less(most_rows, symbolic.product(leading)):
+        return 1
+    most = min(_ENOUGH_TILES // panels, depth // _SHORTEST_PART)
     # Even lengths suit the dot products of bfloat16.
     return next((n for n in range(most, 1, -1) if depth % (2 * n) == 0), 1)

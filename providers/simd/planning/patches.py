@@ -38,8 +38,9 @@ _MANY_GATHERERS = 4
 """From so many threads on one patch, a launch that gathers it once is worth its barrier."""
 _DEAREST_REPEATED_PROLOGUE = 8
 """Patches overlap, so what feeds them is computed more than once. A dearer map is stored first."""
-_BFLOAT16_GAIN = 2
-"""Over a direct convolution in float32: half the instructions, and half the bytes of weights."""
+_BFLOAT16_GAIN = 2.6
+"""What Winograd's algorithm has to promise to be kept. bfloat16 halves the instructions and the
+weights' bytes, and the cost model is kinder to the transforms than real caches are."""
 _ALLOWANCE = 96 << 20
 _ALLOWANCE_PER_BYTE = 0.25
 """Transformed weights are larger, and the originals stay. So much memory may go to them, in bytes

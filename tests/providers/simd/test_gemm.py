@@ -122,7 +122,7 @@ def test_a_small_product_is_shared_along_its_long_sum(plans, depth, parts):
         (alone,), (shared,) = (run(SIMD, case, threads=count) for count in (1, 7))
         assert_accurate(alone, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=1e-6)
         assert shared.tobytes() == alone.tobytes()
-    assert plans[0][0].batch.extent == parts
+    assert [plan[0].batch.extent for plan in plans] == [parts, parts, 1, 1]
 
 
 def test_a_long_sum_of_batched_and_fed_operands_is_split_too(simd, plans):
