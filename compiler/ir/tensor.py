@@ -25,7 +25,15 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, loop_indices
 from mortise.compiler.sizes.limits import MOST_ELEMENTS, require_feasible
 from mortise.compiler.sizes.nesting import is_allowed, nesting
-from mortise.compiler.sizes.symbolic import Index, Size, maximum, minimum, product, total, varies
+from mortise.compiler.sizes.symbolic import (
+    Index,
+    Size,
+    flag,
+    maximum,
+    product,
+    total,
+    varies,
+)
 from mortise.compiler.weights import Weight
 
 _serial_numbers = itertools.count()
@@ -302,7 +310,7 @@ def broadcast_position(position: Shape, shape: Shape, source: Shape) -> Shape:
     skipped = len(shape) - len(source)
     found: list[Size] = []
     for index, length, own in zip(position[skipped:], shape[skipped:], source, strict=True):
-        found.append(index if own == length else index * minimum(maximum(own - 1, 0), 1))
+        found.append(index if own == length else index * flag(own - 1))
     return tuple(found)
 
 

@@ -12,6 +12,9 @@ from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.indexing import Shape
 from mortise.compiler.sizes.symbolic import product
 
+_UPDATE_COST = 20
+"""In cycles, with the divisions that find its place."""
+
 
 def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
     base, places, updates, *shifts = step.operands
@@ -34,7 +37,7 @@ def plan_scatter(planner: RoutinePlanner, step: Step, form: Scatter) -> None:
         along=along,
         combine=form.combine,
         items=product(grid_of(independent, planner.lanes, along)),
-        item_cost=5 * (1 if form.distinct else shape[form.axis]),
+        item_cost=_UPDATE_COST * (1 if form.distinct else shape[form.axis]),
         cooperative=False,
     )
     planner.launch(step, lambda of: routine(of(places), of(updates), of(step.output)))

@@ -415,6 +415,11 @@ def maximum(a: Size, b: Size) -> Size:
     return b if nonnegative(b - a) else Max(*sorted((a, b), key=order_of))
 
 
+def flag(size: Size) -> Size:
+    """1 if the size is positive, and otherwise 0."""
+    return minimum(maximum(size, 0), 1)
+
+
 @memoised
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + (divisor - 1)) // divisor

@@ -49,6 +49,12 @@ class Simulated(NamedTuple):
     """The seconds of all its tasks, and from its start until the last worker is done."""
 
 
+def _seconds(function: Callable[..., None], *arguments: int) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
 class SimulatedPool:
     """Stands in for the pool of a Simd program."""
 
@@ -56,6 +62,10 @@ class SimulatedPool:
 
     def __init__(self, real: WorkerPool, handover: float, launches: list[Simulated]) -> None:
         self.new_job, self._handover, self._launches = real.new_job, handover, launches
+        self._nothing = jit.load(NativeFunction(choose_target(None)))
+        empty = ffi.cast(_TASK, self._nothing.addresses[0])
+        self._timing = min(_seconds(empty, 0, 0, 0, 0, 0) for _ in range(1000))
+        """What Python adds to each timed task. The scheduler calls tasks from native code."""
 
     def run(self, address: int, action: int) -> None:
         job = ffi.cast("int64_t *", address)
@@ -68,8 +78,7 @@ class SimulatedPool:
             number, values[JUMP] = number + values[JUMP] + 1, 0
 
     def _launch(self, job: Any, launch: Any, values: Any) -> Simulated:
-        fields = LaunchField.UNITS, LaunchField.GRAIN, LaunchField.TASKS
-        units, grain, tasks = (values[launch[field]] for field in fields)
+        units, tasks = values[launch[LaunchField.UNITS]], values[launch[LaunchField.TASKS]]
         slots, function = job[JobField.SLOT_COUNT], ffi.cast(_TASK, launch[LaunchField.FUNCTION])
         given = job[JobField.VALUES], launch[LaunchField.PARAMETERS]
         scratches = [job[JobField.SCRATCH] + job[JobField.SCRATCH_STRIDE] * n for n in range(slots)]
@@ -79,9 +88,8 @@ class SimulatedPool:
         shares = [deque(range(ends[n], ends[n + 1])) for n in range(slots)]
 
         def seconds(task: int, slot: int) -> float:
-            first, last, start = grain * task, min(grain * task + grain, units), time.perf_counter()
-            function(*given, first, last, scratches[slot])
-            return time.perf_counter() - start
+            first, last = units * task // tasks, units * (task + 1) // tasks
+            return _seconds(function, *given, first, last, scratches[slot]) - self._timing
 
         # A share is timed in one piece, since a real worker has its caches to itself.
         times = [seconds(task, slot) for slot in range(slots) for task in shares[slot]]
@@ -133,8 +141,8 @@ def handover_seconds() -> float:
     pool.grow(1)
 
     def seconds(threads: int) -> float:
-        values: Array = np.array([0, 0, 1, threads], I64)
-        table = np.array([[*task.entry_points(), 0, 3, 2, 3]] * count, I64)
+        values: Array = np.array([0, 0, threads], I64)
+        table = np.array([[*task.entry_points(), 0, 2, 2]] * count, I64)
         job = pool.new_job(table, values, threads)
         job[JobField.SLOT_COUNT], job[JobField.SCRATCH] = threads, address_of(scratch)
         job[JobField.SCRATCH_STRIDE] = scratch.nbytes // 2
@@ -152,12 +160,12 @@ def many_cores(track: Track) -> Table:
     table = Table(
         "Simulated efficiency on many cores",
         "**This is a simulation.** One core runs and times the tasks that so many workers would "
-        "get, in the scheduler's order. Efficiency is the time on one worker, over the simulated "
-        f"time and the number of workers. A launch on two real threads cost {handover * 1e6:.1f} "
-        "µs beyond its tasks. The simulation charges that for each stolen task, and for each "
-        "doubling of the workers in a launch. It leaves out the traffic between caches, shared "
-        "memory bandwidth and lower clocks, so real machines do worse. The decoder reads a prompt "
-        "of 512 tokens.",
+        "get, in the scheduler's order, less the time of an empty call from Python. Efficiency is "
+        "the time on one worker, over the simulated time and the number of workers. A launch on "
+        f"two real threads cost {handover * 1e6:.1f} µs beyond its tasks. The simulation charges "
+        "that for each stolen task, and for each doubling of the workers in a launch. It leaves "
+        "out the traffic between caches, shared memory bandwidth and lower clocks, so real "
+        "machines do worse. The decoder reads a prompt of 512 tokens.",
     )
     for name, feeds in _SUBJECTS.items():
         if track.wants(name):

@@ -36,10 +36,10 @@ class CompiledLaunches:
             self.kernels.append(code.kernel(launch.kernel).at(launch.starts))
         _require_exact(self.kernels, ())
 
-    def geometry(self, number: int) -> tuple[Size, Size, Size]:
-        """A launch's units, its units per task, and its tasks."""
+    def geometry(self, number: int) -> tuple[Size, Size]:
+        """A launch's units and its tasks."""
         kernel = self.kernels[number]
-        return kernel.units, kernel.grain, kernel.tasks * self.launches[number].is_needed
+        return kernel.units, kernel.tasks * self.launches[number].is_needed
 
     def largest(self, size: Size) -> Size:
         """What the size does not exceed in any iteration that there is room for."""

@@ -56,9 +56,7 @@ class CompiledKernel:
         shortest = maximum(ceil_div(_SHORTEST_TASK, cost), fewest_units)
         tasks = ceil_div(self.units, maximum(even, shortest))
         # A few tasks have to divide evenly among the threads that they suffice for.
-        tasks = maximum(tasks // THREADS * THREADS, minimum(tasks, THREADS))
-        self.grain = maximum(ceil_div(self.units, maximum(tasks, 1)), 1)
-        self.tasks = ceil_div(self.units, self.grain)
+        self.tasks = maximum(tasks // THREADS * THREADS, minimum(tasks, THREADS))
 
     @property
     def code(self) -> MachineCode:

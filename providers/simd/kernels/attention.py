@@ -77,7 +77,12 @@ class FusedAttention:
     def emit(self, k: TaskBuilder) -> None:
         stages, loops, span = _AttentionStages(k, self), self.loops, k.size(self._span)
         with k.loop(k.first, k.last) as unit:
-            head, part = split(unit, k.size(ceil_div(loops.query.extent, self._span)))
+            parts = k.size(ceil_div(loops.query.extent, self._span))
+            head, part = split(unit, parts)
+            if loops.end_key is not None:
+                # Late queries see more keys, so early and late parts alternate in a share.
+                half, is_even = k.value(part) >> 1, (k.value(part) & 1).equals(0)
+                part = where(is_even, half, k.value(parts) - 1 - half)
             at = Emitter(k).at({loops.head: head})
             with k.once_for(head // k.size(loops.kv_group)):
                 last = k.size(loops.query.extent) - 1

@@ -21,19 +21,23 @@ from mortise.compiler.ir.scalar import Expr, Read
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.conversions import storage_type
 from mortise.compiler.kernel.emitter import Emitter
+from mortise.compiler.kernel.summation import BLOCK
+from mortise.compiler.memo import memoised
 from mortise.compiler.problems.k_groups import WORD
 from mortise.compiler.sizes.symbolic import (
     Index,
     Size,
     ceil_div,
+    flag,
     maximum,
     minimum,
     nonnegative,
+    round_up,
     total,
 )
 from mortise.providers.simd.kernels.loops import split
 from mortise.providers.simd.kernels.prefetching import PrefetchQueue, PrefetchStream, Streams
-from mortise.providers.simd.kernels.task import TaskBuilder, blocks_for_threads, cost_of
+from mortise.providers.simd.kernels.task import THREADS, TaskBuilder, blocks_for_threads, cost_of
 from mortise.providers.simd.microkernels.broadcast import LONGEST_PLAIN_DEPTH, carry_slice
 from mortise.providers.simd.microkernels.interface import MicroKernel
 
@@ -43,6 +47,12 @@ _LONG_BLOCK_TILES = 48
 """More tiles share each fetch of a panel, but need more partial sums in scratch."""
 _FEWEST_CACHED_TILES = 8
 """A block is cut to fit its rows into L2, unless fewer tiles than this would then share a panel."""
+_FEWEST_STREAMING_TILES = 6
+"""A block with fewer takes as long, because it waits for its panel to come from L3."""
+_ROUNDS_TRIED = 3
+"""In a round, each thread computes one unit. More rounds hardly even the finish out further."""
+_SHORT_SHARE = 3
+"""Nothing prefetches a thread's first slice. With so few units to a thread, slices are short."""
 _BYTES_PER_CYCLE = 8
 """What one core draws from main memory."""
 
@@ -80,6 +90,7 @@ class Gemm:
     a_offset: Size | None
     """The distance from there to `step`, in elements, unless the steps are adjacent."""
     outputs: tuple[GemmOutput, ...]
+    has_many_threads: bool = False
 
     tiles_per_epilogue: ClassVar[int] = 1
 
@@ -103,7 +114,16 @@ class Gemm:
         micro, steps = self.micro, self.step.extent
         fitting = micro.caches.operand_block // (micro.nr * micro.a_step_bytes)
         slices = ceil_div(steps, min(fitting, LONGEST_PLAIN_DEPTH)) if micro.can_accumulate else 1
-        return ceil_div(steps, slices)
+        kc = ceil_div(steps, slices)
+        is_short = nonnegative(LONGEST_PLAIN_DEPTH - steps)
+        if not (micro.can_accumulate and is_short and steps % BLOCK == 0):
+            return kc
+        # Slices of whole blocks give the same bits whatever their length.
+        kc = round_up(kc, BLOCK)
+        if not self.has_many_threads or self._is_b_resident:
+            return kc
+        has_long_shares = flag(self.units - _SHORT_SHARE * THREADS)
+        return minimum(kc, BLOCK + has_long_shares * LONGEST_PLAIN_DEPTH)
 
     @cached_property
     def _mc(self) -> Size:
@@ -114,9 +134,12 @@ class Gemm:
             tile_bytes = micro.mr * self.step.extent * micro.a_step_bytes
             cached = minimum(micro.caches.operand_block // tile_bytes, longest)
             most -= (longest - cached) * minimum(cached // _FEWEST_CACHED_TILES, 1)
-        tiles = ceil_div(self.row.extent, micro.mr)
-        wanted = blocks_for_threads(self._panels * self.batch.extent)
-        return ceil_div(tiles, maximum(ceil_div(tiles, most), wanted)) * micro.mr
+        tiles, others = ceil_div(self.row.extent, micro.mr), self._panels * self.batch.extent
+        fewest = ceil_div(tiles, most)
+        blocks = maximum(fewest, blocks_for_threads(others))
+        if self.has_many_threads and not self._is_b_resident:
+            blocks = _soonest_blocks(tiles, others, fewest, blocks)
+        return ceil_div(tiles, blocks) * micro.mr
 
     @property
     def _blocks(self) -> Size:
@@ -280,6 +303,22 @@ class Gemm:
 
             row = Emitter(k).at({self.batch: rows.batch, self.row: rows.first + number})
             k.each_column(row, output.column, rows.panel, self.micro.nr, store)
+
+
+@memoised
+def _soonest_blocks(tiles: Size, panels: Size, fewest: Size, usual: Size) -> Size:
+    """Each block reads B again, so a few that just fill the threads may beat the usual number."""
+
+    def duration(blocks: Size) -> Size:
+        height = maximum(ceil_div(tiles, blocks), _FEWEST_STREAMING_TILES)
+        # Half a unit is added for the slowest core, whose last one cannot be stolen.
+        return (2 * ceil_div(panels * minimum(blocks, tiles), THREADS) + 1) * height
+
+    best, fewest_rounds = usual, ceil_div(panels * fewest, THREADS)
+    for more in range(_ROUNDS_TRIED):
+        filling = maximum((fewest_rounds + more) * THREADS // panels, fewest)
+        best = maximum(best + flag(duration(best) - duration(filling)) * (filling - best), fewest)
+    return best
 
 
 def _either(k: TaskBuilder, condition: Value, chosen: Memory, otherwise: Memory) -> Memory:

@@ -38,6 +38,8 @@ from mortise.providers.simd.microkernels.interface import MicroKernel
 
 _FEWEST_TILES, _MOST_TILES = 3, 8
 """In a block, if the weights stream from memory. With fewer, L3 cannot keep up."""
+_UNITS_PER_THREAD = 2
+"""Threads that share a block each gather it, so they get fewer units than usual."""
 
 
 class PatchBlock(NamedTuple):
@@ -102,14 +104,9 @@ class Im2colConv:
     def patches(self) -> Size:
         return self.batch.extent * product(axis.patches for axis in self.axes)
 
-    @property
-    def units_per_thread(self) -> int:
-        """Threads that share a block each gather it, so they get fewer units than usual."""
-        return 2
-
     @cached_property
     def _blocks(self) -> Size:
-        wanted = blocks_for_threads(self.panels * self.group.extent, self.units_per_thread)
+        wanted = blocks_for_threads(self.panels * self.group.extent, _UNITS_PER_THREAD)
         tiles = ceil_div(self.patches, self.micro.mr)
         blocks = maximum(ceil_div(self.patches, self.longest_block), minimum(wanted, tiles))
         # With a tile for each of many threads, each gets whole blocks, and as many as the others.
@@ -145,6 +142,13 @@ class Im2colConv:
             stages.compute(block)
 
 
+def sum_pitches(micro: MicroKernel, points: int) -> tuple[int, int]:
+    """The elements from one point's sums to the next, and from patch to patch."""
+    lanes = micro.target.lanes
+    width = -(-micro.nr // lanes) * lanes
+    return width, points * width | lanes
+
+
 class Im2colStages:
     """One thread's scratch, and the stages that work on it."""
 
@@ -152,8 +156,7 @@ class Im2colStages:
         self.k, self.conv, rows = k, conv, conv.longest_block
         self.grid = PatchGrid(k, conv.batch, conv.axes, estimate(conv.channel.extent))
         self.outputs = [axis.transform.outputs for axis in self.grid.transformed]
-        self.c_width = -(-conv.micro.nr // k.lanes) * k.lanes
-        self.c_pitch = conv.points * self.c_width | k.lanes
+        self.c_width, self.c_pitch = sum_pitches(conv.micro, conv.points)
         self.a, self.c = k.scratch(F32, rows * self.grid.pitch), k.scratch(F32, rows * self.c_pitch)
         self.a_rows = k.scratch(I64, rows)
 

@@ -17,14 +17,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mortise.compiler.dtypes import F32, I32, I64
+from mortise.compiler.dtypes import F32, I64
 from mortise.compiler.kernel.builder import Int, Memory, Value
 from mortise.compiler.kernel.emitter import Emitter
-from mortise.compiler.sizes.symbolic import Size, product
+from mortise.compiler.sizes.symbolic import Size
 from mortise.providers.simd.kernels.dynamic_range import DynamicRange
 from mortise.providers.simd.kernels.im2col import Im2colConv, Im2colStages, PatchBlock
-from mortise.providers.simd.kernels.loops import split
-from mortise.providers.simd.kernels.patch_grid import PatchAxis, patch_pitches
 from mortise.providers.simd.kernels.task import TaskBuilder
 from mortise.providers.simd.kernels.toom_cook import Transform
 
@@ -36,51 +34,12 @@ class WinogradConv(Im2colConv):
     indirect_micro_slot: int
     saving: Size
     """The cycles that the transforms gain. At sizes where they lose, no patch uses them."""
-    gathered_slot: int | None = None
-    """If `GatherPatches` has run before, its buffer: all the patches, and then for each of them
-    whether it is transformed."""
 
-    @property
-    def units_per_thread(self) -> int:
-        """Each block streams all the weights again, which few patches cannot hide."""
-        return super().units_per_thread if self.gathered_slot is None else 1
-
-    def stages(self, k: TaskBuilder) -> Im2colStages:
-        return _WinogradStages(k, self)
+    def stages(self, k: TaskBuilder) -> "WinogradStages":
+        return WinogradStages(k, self)
 
 
-@dataclass(frozen=True)
-class GatherPatches:
-    """A unit is one patch. Where many threads share a few patches, each would gather them all."""
-
-    conv: WinogradConv
-
-    @property
-    def units(self) -> Size:
-        return self.conv.group.extent * self.conv.patches
-
-    @property
-    def unit_cost(self) -> Size:
-        return self.conv.points * self.conv.depth
-
-    def emit(self, k: TaskBuilder) -> None:
-        stages = _WinogradStages(k, self.conv)
-        with k.loop(k.first, k.last) as unit:
-            group, patch = split(unit, k.size(self.conv.patches))
-            block = PatchBlock(
-                Emitter(k).at({self.conv.group: group}), group, 0, k.value(patch), k.value(1)
-            )
-            flags = stages.point_at(block)
-            flags.store(0, stages.prepare_patch(block, k.value(0)).cast(I32))
-
-
-def gathered_bytes(axes: Sequence[PatchAxis], images: Size, channels: int, lanes: int) -> Size:
-    """For `GatherPatches`. Each group counts as an image."""
-    patches = images * product(axis.patches for axis in axes)
-    return patches * (patch_pitches(axes, channels, lanes)[1] + 1) * F32.itemsize
-
-
-class _WinogradStages(Im2colStages):
+class WinogradStages(Im2colStages):
     conv: WinogradConv
 
     def __init__(self, k: TaskBuilder, conv: WinogradConv) -> None:
@@ -93,24 +52,15 @@ class _WinogradStages(Im2colStages):
     def row_of(self, number: Value) -> Value:
         return self.order.load(number)
 
-    def point_at(self, block: PatchBlock) -> Memory:
-        """Use the block's part of the gathered patches, and give its flags."""
-        k, conv, pitch = self.k, self.conv, self.grid.pitch
-        assert conv.gathered_slot is not None
-        first = block.group * k.size(conv.patches) + block.first
-        self.a = k.buffer(conv.gathered_slot, F32).at(first * pitch)
-        flags = k.size(conv.group.extent * conv.patches * pitch)
-        return k.buffer(conv.gathered_slot, I32).at(first + flags)
-
-    def prepare(self, block: PatchBlock, key: Int) -> None:
-        if self.conv.gathered_slot is None:
-            super().prepare(block, key)
-        else:
-            flags = self.point_at(block)
-            self._sort(block, lambda row: flags.load(row).differs(0))
-
     def gather(self, block: PatchBlock) -> None:
-        self._sort(block, lambda row: self.prepare_patch(block, row))
+        k, count = self.k, self.k.variable(0)
+        with k.loop(0, block.length) as row:
+            with k.when(self.prepare_patch(block, row)):
+                self.order.store(count.value, row)
+                count.value += 1
+            with k.otherwise():
+                self.order.store(block.length - 1 - (row - count.value), row)
+        self.transformed_count.store(0, count.value)
 
     def prepare_patch(self, block: PatchBlock, row: Value) -> Value:
         """Gather it, and transform it if it may be. The result says which."""
@@ -120,16 +70,6 @@ class _WinogradStages(Im2colStages):
         with k.when(may_transform):
             self._transform(self.a.at(row * self.grid.pitch))
         return may_transform
-
-    def _sort(self, block: PatchBlock, is_transformed: Callable[[Value], Value]) -> None:
-        k, count = self.k, self.k.variable(0)
-        with k.loop(0, block.length) as row:
-            with k.when(is_transformed(row)):
-                self.order.store(count.value, row)
-                count.value += 1
-            with k.otherwise():
-                self.order.store(block.length - 1 - (row - count.value), row)
-        self.transformed_count.store(0, count.value)
 
     def _transform(self, patch: Memory) -> None:
         k, grid = self.k, self.grid
@@ -145,6 +85,11 @@ class _WinogradStages(Im2colStages):
         k, count = self.k, self.transformed_count.load()
         with k.when(count > 0):
             self.multiply(block, count, self.conv.transformed_slot)
+        self.finish_patches(block)
+
+    def finish_patches(self, block: PatchBlock) -> None:
+        """Store the outputs, once `c` has the products of the transformed patches."""
+        k, count = self.k, self.transformed_count.load()
         with k.loop(0, count) as number:
             self._transform_back(block, number)
         with k.when(count < block.length):

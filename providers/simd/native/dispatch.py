@@ -94,12 +94,15 @@ class _Participant:
         """Tells kernels that scratch holds nothing of use."""
         self.k.memory(self.scratch).store(0, -1)
 
-    def run_task(self, number: Value, task: Int) -> None:
-        launch, grain = self._launch(number), self.size(number, LaunchField.GRAIN)
-        first = grain * task
-        last = (first + grain).minimum(self.size(number, LaunchField.UNITS))
+    def run_units(self, number: Value, first: Int, last: Int) -> None:
+        launch = self._launch(number)
         function, parameters = map(launch.load, (LaunchField.FUNCTION, LaunchField.PARAMETERS))
         self.k.call(function, self.values, parameters, first, last, self.scratch)
+
+    def run_task(self, number: Value, task: Value) -> None:
+        """The units are spread evenly, so that no share has two more of them than another."""
+        units, tasks = (self.size(number, x) for x in (LaunchField.UNITS, LaunchField.TASKS))
+        self.run_units(number, units * task // tasks, units * (task + 1) // tasks)
 
     @contextmanager
     def _distances(self) -> Iterator[Value]:
@@ -179,7 +182,7 @@ def _lead(k: _PoolFunction, job: Memory) -> None:
                 _share_out(k, job, number, tasks)
         with k.when(tasks.equals(1)):  # A worker would only drag its data to another core.
             caller.forget_scratch()
-            caller.run_task(number, 0)
+            caller.run_units(number, 0, caller.size(number, LaunchField.UNITS))
         with k.when(tasks > 1):
             taken = caller.run_tasks(is_late)
             job.store(JobField.OWED_TASKS, job.load(JobField.OWED_TASKS) - taken)

@@ -69,9 +69,9 @@ class SlotField(IntEnum):
 
 
 class LaunchField(IntEnum):
-    """UNITS, GRAIN (units per task) and TASKS are the places of those among the job's values."""
+    """UNITS and TASKS are the places of those among the job's values."""
 
-    FUNCTION, PARAMETERS, UNITS, GRAIN, TASKS = range(5)
+    FUNCTION, PARAMETERS, UNITS, TASKS = range(4)
 
 
 class JobAction(IntEnum):

@@ -4,7 +4,7 @@ from functools import partial
 
 from mortise.compiler.problems.attention import AttentionProblem
 from mortise.compiler.schedule.layout import ArenaBuffer
-from mortise.compiler.sizes.symbolic import maximum, minimum
+from mortise.compiler.sizes.symbolic import flag, minimum
 from mortise.providers.simd.kernels.attention import FusedAttention
 from mortise.providers.simd.kernels.decoding_attention import (
     JoinStretches,
@@ -20,7 +20,7 @@ _FEW_QUERIES = 3
 def plan_attention(plan: SimdPlan, problem: AttentionProblem) -> None:
     plan.layout.place(problem.step.output, problem.axis_order)
     (heads, queries, keys, _, columns), origins = problem.extents, problem.step.all_origins
-    are_many = minimum(maximum(queries - _FEW_QUERIES, 0), 1)
+    are_many = flag(queries - _FEW_QUERIES)
     if are_many != 0:
         with plan.only_if(are_many):
             plan.launch(partial(FusedAttention.of, problem, plan.target), origins, problem.flops)

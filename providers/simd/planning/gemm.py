@@ -92,6 +92,7 @@ def schedule_gemm(
             a=a.first(bind),
             a_offset=a.step_offset,
             outputs=tuple(outputs),
+            has_many_threads=plan.options.has_many_threads,
         )
 
     return describe

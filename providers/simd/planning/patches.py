@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
 
 from mortise.compiler.dtypes import F32
 from mortise.compiler.ir.anchors import Conv, Window
@@ -19,11 +18,17 @@ from mortise.compiler.schedule.layout import ArenaBuffer, Binding
 from mortise.compiler.schedule.steps import Step
 from mortise.compiler.sizes.evaluation import estimate
 from mortise.compiler.sizes.indexing import Shape
-from mortise.compiler.sizes.symbolic import Index, Size, product
+from mortise.compiler.sizes.symbolic import Index, Size, flag, minimum, product
 from mortise.providers.simd.kernels.im2col import Im2colConv
 from mortise.providers.simd.kernels.patch_grid import PatchAxis
-from mortise.providers.simd.kernels.task import cost_of
-from mortise.providers.simd.kernels.winograd import GatherPatches, WinogradConv, gathered_bytes
+from mortise.providers.simd.kernels.task import SimdKernel, cost_of
+from mortise.providers.simd.kernels.unfused_winograd import (
+    FinishPatches,
+    GatherPatches,
+    MultiplyPoints,
+    exchanged_bytes,
+)
+from mortise.providers.simd.kernels.winograd import WinogradConv
 from mortise.providers.simd.microkernels.broadcast import BroadcastMicroKernel
 from mortise.providers.simd.microkernels.interface import MicroKernel
 from mortise.providers.simd.native.target import Target
@@ -34,8 +39,8 @@ from mortise.providers.simd.planning.plan import SimdOptions, SimdPlan
 
 LONGEST_DEPTHWISE_WINDOW = 64
 
-_MANY_GATHERERS = 4
-"""From so many threads on one patch, a launch that gathers it once is worth its barrier."""
+_FEWEST_FUSED_TILES = 2
+"""Of patches, for each thread. With fewer, the fused Winograd kernel would wait for its weights."""
 _DEAREST_REPEATED_PROLOGUE = 8
 """Patches overlap, so what feeds them is computed more than once. A dearer map is stored first."""
 _BFLOAT16_GAIN = 2.6
@@ -131,11 +136,20 @@ class PatchSchedule:
         is_small = nbytes <= self.plan.target.caches.resident_weights
         return is_small and self.conv.reads_nhwc(self.plan.layout)
 
-    def _has_few_patches(self, axes: Sequence[PatchAxis], micro: MicroKernel) -> bool:
-        """Whether an image has so few that each would be gathered by several threads."""
-        patches, threads = product(axis.patches for axis in axes), self.plan.options.threads
-        is_wide = self._extents[2] >= _MANY_GATHERERS * micro.nr and threads >= _MANY_GATHERERS
-        return is_wide and isinstance(patches, int) and patches < threads * micro.mr
+    def _runs_unfused(self, micro: MicroKernel) -> Size:
+        """1 in the runs in which Winograd's three steps are launches of their own, otherwise 0."""
+        options, caches = self.plan.options, self.plan.target.caches
+        is_streamed = self.transformed_bytes > caches.resident_weights
+        if not self.transformed or not is_streamed or not options.has_many_threads:
+            return 0
+        lacking = options.threads * _FEWEST_FUSED_TILES * micro.mr - self._patches
+        return flag(minimum(lacking, self.saving + 1))
+
+    @property
+    def _patches(self) -> Size:
+        """Of all groups and images."""
+        each = product(axis.patches for axis in self.transformed or self.axes)
+        return self._extents[0] * self.conv.row_shape[0] * each
 
     def launch(self) -> None:
         plan, conv, x, axes = self.plan, self.conv, self.conv.left, self.transformed or self.axes
@@ -156,12 +170,6 @@ class PatchSchedule:
             transformed = pack_derived(plan, self.matrix, 1, micro.nr, name, derive)
         weights = pack_panels(plan, self.matrix, 1, micro.nr)
 
-        gathered = None
-        if transformed and self._has_few_patches(axes, micro):
-            gathered = ArenaBuffer(
-                gathered_bytes(axes, groups * batch.extent, channels, micro.lanes)
-            )
-
         def describe(bind: Binding) -> Im2colConv:
             kernel: Callable[..., Im2colConv] = Im2colConv
             if transformed:
@@ -170,7 +178,6 @@ class PatchSchedule:
                     transformed_slot=bind.slot(transformed),
                     indirect_micro_slot=bind.slot(replace(micro, indirect=True)),
                     saving=self.saving,
-                    gathered_slot=bind.slot(gathered) if gathered else None,
                 )
             return kernel(
                 micro=micro,
@@ -187,13 +194,20 @@ class PatchSchedule:
                 bundle=conv.groups // groups,
             )
 
+        def describe_phase(phase: Callable[..., SimdKernel], bind: Binding) -> SimdKernel:
+            return phase(describe(bind), bind.slot(exchange))
+
         each = product(a.patches * a.transform.points * a.pieces for a in axes)
-        if gathered:
-            plan.launch(
-                lambda bind: GatherPatches(cast(WinogradConv, describe(bind))),
-                (*x.origins, *conv.origins),
-            )
-        plan.launch(describe, (*x.origins, *conv.origins), 2 * product(extents) * each)
+        origins, flops = (*x.origins, *conv.origins), 2 * product(extents) * each
+        if (is_unfused := self._runs_unfused(micro)) != 1:
+            with plan.only_if(1 - is_unfused):
+                plan.launch(describe, origins, flops)
+        if is_unfused != 0:
+            nbytes = self._patches * exchanged_bytes(axes, micro, channels, filters)
+            exchange = ArenaBuffer(is_unfused * nbytes)
+            with plan.only_if(is_unfused):
+                for phase, work in (GatherPatches, 0), (MultiplyPoints, flops), (FinishPatches, 0):
+                    plan.launch(partial(describe_phase, phase), origins, work)
 
 
 def is_faster_in_float32(target: Target, options: SimdOptions, conv: Conv, shape: Shape) -> bool:

@@ -43,6 +43,11 @@ class SimdOptions:
     threads: int = 1
     """The plan suits so many best, but runs on any number, with the same bits."""
 
+    @property
+    def has_many_threads(self) -> bool:
+        """Whether threads are likely to outnumber a layer's panels, and so to share weights."""
+        return self.threads >= 4
+
 
 class SimdPlan(LaunchPlan):
     def __init__(self, layout: Layout, target: Target, slabs: Slabs, options: SimdOptions) -> None:

@@ -44,10 +44,11 @@ def test_grouped_heads_see_only_the_used_part_of_a_long_cache(sizes):
         assert_allclose(y, attended(*feeds.values()), 1e-4, 1e-5)
 
 
-def test_any_number_of_threads_gives_the_same_bits():
+@pytest.mark.parametrize("queries", [1, 150])
+def test_any_number_of_threads_gives_the_same_bits(queries):
     sizes = 6, 1, 64, 64
-    feeds = feeds_of(*sizes, 1, [3000, 700])
-    sessions = (open_session(SIMD, model_of(*sizes), threads=n) for n in (1, 5))
+    feeds = feeds_of(*sizes, queries, [3000, 700])
+    sessions = (open_session(SIMD, model_of(*sizes), threads=n) for n in (1, 11))
     assert_array_equal(*(session.run(None, feeds)[0] for session in sessions))
 
 

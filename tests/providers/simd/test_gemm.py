@@ -134,11 +134,14 @@ def test_a_long_sum_of_batched_and_fed_operands_is_split_too(simd, plans):
     assert [kernel.batch.extent for kernel in plans[0] if hasattr(kernel, "micro")] == [2 * 6]
 
 
-def test_the_thread_count_changes_no_bit():
-    model = text_model(LAYER, w=seeded(900, 200))
-    case = Case(model, {"x": seeded(310, 900), "r": seeded(310, 200)})
-    (alone,), *shared = (run(SIMD, case, threads=count) for count in (1, 2, 3, 7, 16))
-    assert all(y.tobytes() == alone.tobytes() for (y,) in shared)
+@pytest.mark.parametrize("depth", [900, 1152])  # Many threads cut the second into other slices.
+def test_the_thread_count_changes_no_bit(depth):
+    model = text_model(LAYER, w=(w := seeded(depth, 200)))
+    runs = [{"x": seeded(rows, depth), "r": seeded(rows, 200)} for rows in (1, 49, 310)]
+    alone, *others = (run_each(SIMD, model, *runs, threads=count) for count in (1, 2, 3, 7, 16))
+    for feeds, (y,), *shared in zip(runs, alone, *others, strict=True):
+        assert_accurate(y, (exact(feeds["x"]) @ w + feeds["r"]).relu(), l2=1e-6)
+        assert all(other.tobytes() == y.tobytes() for (other,) in shared)
 
 
 @pytest.mark.parametrize(("other", "fusion", "kept"), [(1, True, 0), (1, False, 1), (0, True, 1)])

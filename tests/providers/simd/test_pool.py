@@ -69,17 +69,17 @@ def probe():
 
 
 class Job:
-    """Launches of `probe`, each given as (units, grain)."""
+    """Launches of `probe`, each given as (units, the most units in a task)."""
 
     def __init__(self, slots, *launches):
         self.pool = shared_pool()
         # One more record than there are units shows an overrun.
         self._records = [np.zeros((units + 1, 6), np.int64) for units, _ in launches]
         self.units = [records[:-1] for records in self._records]
-        numbers = [n for units, grain in launches for n in (units, grain, -(-units // grain))]
+        numbers = [n for units, most in launches for n in (units, -(-units // most))]
         self._values = np.array([0, 0, *numbers], np.int64)
         rows = [
-            [probe().addresses[0], address_of(records), 3 * n + 2, 3 * n + 3, 3 * n + 4]
+            [probe().addresses[0], address_of(records), 2 * n + 2, 2 * n + 3]
             for n, records in enumerate(self._records)
         ]
         self._table = np.array(rows, np.int64)
@@ -214,6 +214,12 @@ def test_scratch_is_marked_as_empty_for_each_launch():
 def test_the_caller_steals_the_shares_of_absent_workers_from_the_back():
     (units,) = Job(3, (9, 1)).run().units
     assert_array_equal(units[:, STARTED].argsort(), [0, 1, 2, 5, 4, 3, 8, 7, 6])
+
+
+@forked
+def test_units_that_do_not_divide_are_spread_over_the_tasks():
+    (units,) = Job(2, (10, 3)).run().units  # Each share has a task of 2 units and one of 3.
+    assert_array_equal(units[:, STARTED].argsort(), [0, 1, 2, 3, 4, 7, 8, 9, 5, 6])
 
 
 @forked

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mortise import OrtValue
+from mortise import OrtValue, record
 from mortise.providers import Settings
 from mortise.providers.simd.kernels.dynamic_range import WINDOW_RANGE
 from mortise.providers.simd.kernels.im2col import Im2colConv
 from mortise.providers.simd.kernels.toom_cook import MOST_POINTS, Transform
-from mortise.providers.simd.kernels.winograd import GatherPatches
 from mortise.providers.simd.planning import patches
 from mortise.providers.simd.provider import SimdProvider
 from tests.harness import SIMD, Case, open_session, run, run_each, seeded, text_model
@@ -18,6 +17,8 @@ from tests.providers.simd.expected import (
     layer,
     winograd_convolution,
 )
+
+UNFUSED = "GatherPatches", "MultiplyPoints", "FinishPatches"
 
 
 def points(kernels):
@@ -240,16 +241,29 @@ def test_the_allowance_goes_to_the_layer_that_saves_most_per_byte(plans, monkeyp
     assert transformed.axes[0].output.extent == 62
 
 
-def test_many_threads_gather_a_few_patches_once_and_get_the_same_bits(plans):
-    model = text_model(
-        "(float[n, 72, 9, 10] x) => (y) { y = Conv<group=2, pads=[1, 1, 1, 1]>(x, w) }",
-        w=seeded(512, 36, 3, 3),
-    )
-    x = seeded(3, 72, 9, 10)
-    x[1, 40, 2, 2], x[2, 3, 8, 8] = 1e9, np.inf  # These patches are not transformed.
-    alone, shared = (run(SIMD, Case(model, {"x": x}), threads=count)[0] for count in (1, 8))
-    assert_array_equal(alone, shared)
-    assert [any(isinstance(x, GatherPatches) for x in plan) for plan in plans] == [False, True]
+@pytest.mark.parametrize(
+    ("shape", "attributes", "few", "many"),
+    [
+        ((200, 36, 3, 3), {"group": 2, "pads": [1, 1, 1, 1]}, (3, 9, 10), (1, 50, 41)),
+        ((150, 70, 7), {"pads": [9, 9], "dilations": [3]}, (3, 40), (2, 500)),
+    ],
+)
+def test_many_threads_take_a_few_patches_in_three_launches_and_get_the_same_bits(
+    simd, shape, attributes, few, many
+):
+    weights, channels = seeded(*shape), shape[1] * attributes.get("group", 1)
+    runs = [{"x0": seeded(batch, channels, *lengths)} for batch, *lengths in (few, few, many)]
+    runs[1]["x0"][1, 40, 2], runs[1]["x0"][2, 3, 8] = 1e9, np.inf  # These are not transformed.
+    alone, shared = (run_each(simd, layer(weights, **attributes), *runs, threads=n) for n in (1, 8))
+    for (expected,), (y,) in zip(alone, shared, strict=True):
+        assert_array_equal(y, expected)
+    reference = winograd_convolution(runs[0]["x0"], weights, **attributes)
+    assert_accurate(shared[0][0], reference, l2=1e-5)
+    session = open_session(simd, layer(weights, **attributes), threads=8)
+    with record(kernels=True) as recording:
+        session.run(None, runs[0]), session.run(None, runs[2])
+    launched = [x.kernel for x in recording.events if x.kernel in (*UNFUSED, "WinogradConv")]
+    assert launched == [*UNFUSED, "WinogradConv"]
 
 
 def test_a_plan_for_many_threads_has_its_own_cache_entry_but_serves_any_number():
