@@ -16,8 +16,8 @@ pytestmark = pytest.mark.catalog
 expected_of = lru_cache(1)(lambda name: expectation(catalog.WORKLOADS[name]))
 
 
-def open_alone(provider, workload, **options):
-    contender = Contender("Mortise", "mortise", 2, provider, options)
+def open_alone(provider, workload, threads=2, **options):
+    contender = Contender("Mortise", "mortise", threads, provider, options)
     return open_model(contender, catalog.fetch(catalog.WORKLOADS[workload].model))
 
 
@@ -41,6 +41,14 @@ def test_new_shapes_are_right_and_compile_nothing(name, provider, monkeypatch):
         expected = Expectation(onnxruntime_outputs(catalog.fetch(workload.model), feeds), 0)
         assert expected.distance(run(feeds)) <= workload.tolerance
     assert builds == []
+
+
+@pytest.mark.parametrize("name", ["resnet50", "resnet50-int8", "distilbert", "smollm2-int4"])
+def test_the_plan_for_many_threads_gives_the_same_bits(name):
+    feeds = catalog.WORKLOADS[name].feeds()
+    few, many = (open_alone(SIMD, name, threads)(feeds) for threads in (2, 12))
+    for expected, found in zip(few, many, strict=True):
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_a_batch_after_a_first_run_of_one_token_is_right():
