@@ -31,7 +31,7 @@ from mortise.providers.simd.native.records import JUMP, JobAction, JobField, Lau
 from mortise.providers.simd.native.target import choose_target
 
 WORKERS = (8, 16, 64)
-_RUNS = 5
+_TURNS = 10
 _TASK = "void(*)(int64_t, int64_t, int64_t, int64_t, int64_t)"
 _SUBJECTS: dict[str, Callable[[], inputs.Feeds]] = {
     "resnet50": inputs.images,
@@ -110,23 +110,33 @@ class SimulatedPool:
         return Simulated(tasks, work, span + self._handover * math.log2(slots) * (tasks > 1))
 
 
-def simulate(model: Path, feeds: inputs.Feeds, workers: int, handover: float) -> list[Simulated]:
-    """Each launch's quickest of a few runs."""
+def simulate(
+    model: Path, feeds: inputs.Feeds, counts: Sequence[int], handover: float
+) -> list[list[Simulated]]:
+    """For each number of workers, each launch's quickest of a few runs. The numbers take turns, so
+    that they are all affected alike if the machine slows down."""
     launches: list[Simulated] = []
-    options = mortise.SessionOptions()
-    options.intra_op_num_threads = workers
 
     def pool(scheduler: Sequence[Any]) -> SimulatedPool:
         return SimulatedPool(shared_pool(scheduler), handover, launches)
 
+    def opened(workers: int) -> mortise.InferenceSession:
+        options = mortise.SessionOptions()
+        options.intra_op_num_threads = workers
+        return mortise.InferenceSession(model, options, ["SimdExecutionProvider"])
+
+    def run(session: mortise.InferenceSession) -> list[Simulated]:
+        launches.clear()
+        session.run(None, feeds)
+        return launches.copy()
+
     with mock.patch.object(program, "shared_pool", pool):
-        session = mortise.InferenceSession(model, options, ["SimdExecutionProvider"])
-        runs = []
-        for _ in range(_RUNS):
-            session.run(None, feeds)
-            runs.append(launches.copy())
-            launches.clear()
-    return [min(same, key=lambda launch: launch.span) for same in zip(*runs, strict=True)]
+        sessions = list(map(opened, counts))
+        turns = [list(map(run, sessions)) for _ in range(_TURNS)]
+    return [
+        [min(same, key=lambda launch: launch.span) for same in zip(*runs, strict=True)]
+        for runs in zip(*turns, strict=True)
+    ]
 
 
 def handover_seconds() -> float:
@@ -169,7 +179,7 @@ def many_cores(track: Track) -> Table:
     )
     for name, feeds in _SUBJECTS.items():
         if track.wants(name):
-            runs = (simulate(catalog.fetch(name), feeds(), n, handover) for n in (1, *WORKERS))
+            runs = simulate(catalog.fetch(name), feeds(), (1, *WORKERS), handover)
             alone, *spans = (sum(launch.span for launch in run) for run in runs)
             shares = {
                 f"% on {n}": 100 * alone / span / n for n, span in zip(WORKERS, spans, strict=True)
