@@ -117,7 +117,7 @@ def _host_instruction_sets() -> list[Target]:
 
 def arm_target(core: ArmCore) -> Target:
     """Arm's own designs, which Microsoft's CPUs use too, run a matrix instruction as fast as a dot
-    product. In published measurements, Apple's and Qualcomm's cores gain nothing from one."""
+    product. Apple's and Qualcomm's cores are assumed to gain nothing from one."""
     is_fast = "i8mm" in core.extensions and core.designer in (ARM, MICROSOFT, UNKNOWN)
     return _extended(
         "neon",
