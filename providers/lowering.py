@@ -9,6 +9,7 @@ from mortise import ops
 from mortise.compiler.compilation import attributed_to
 from mortise.compiler.dtypes import NARROW, STORABLE
 from mortise.compiler.errors import InvalidArgument, Unsupported
+from mortise.compiler.ir.arithmetic import MixedTypes
 from mortise.compiler.ir.tensor import Tensor, from_weight
 from mortise.compiler.sizes.limits import require_feasible
 from mortise.ops import legacy
@@ -61,6 +62,11 @@ def lower(node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return results
     except InvalidArgument as error:
         raise type(error)(f"{node}: {error}") from None
+    except MixedTypes:
+        if node.schema is not None:  # Loading has checked its types, so the fault is ours.
+            raise
+        types = ", ".join(f"'{name}' is {x.dtype}" for name, x in values.items())
+        raise InvalidArgument(f"{node}: its inputs' types do not go together: {types}") from None
 
 
 def _lowering(node: Node) -> ops.Lowering | None:

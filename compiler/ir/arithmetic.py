@@ -79,12 +79,16 @@ def where(condition: A, chosen: A | Number, otherwise: A | Number) -> A:
     return condition.apply("select", condition, chosen, otherwise)
 
 
+class MixedTypes(TypeError):
+    """An operation's operands differ in type."""
+
+
 def operand_type(operation: str, operands: tuple[Any, ...]) -> DType:
     """The type that an operation's Python numbers take."""
     values = operands[1:] if operation in ("select", "when") else operands
     dtypes = {value.dtype for value in values if isinstance(value, Arithmetic)}
     if len(dtypes) != 1:
-        raise TypeError(f"{operation} needs operands of one type, not {sorted(map(str, dtypes))}")
+        raise MixedTypes(f"{operation} needs operands of one type, not {sorted(map(str, dtypes))}")
     return dtypes.pop()
 
 

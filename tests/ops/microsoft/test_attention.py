@@ -137,6 +137,10 @@ def test_a_table_may_be_as_wide_as_the_head_though_fewer_features_turn():
         (multi_head(Q, K, V, seeded(HIDDEN)), "the bias has the shape"),
         (multi_head(Q, K, V, None, None, seeded(1, 1, 1, TOKENS)), "attention_bias has the shape"),
         (multi_head(Q, K[:1], V[:1]), "K has the shape"),
+        (
+            microsoft("Attention", np.uint8([[[1]]]), np.int8([[1] * 3]), seeded(3), num_heads=1),
+            "do not go together: 'x0' is uint8, 'x1' is int8, 'x2' is float32",
+        ),
     ],
 )
 def test_inputs_that_do_not_fit_are_named(case, message):
