@@ -25,15 +25,7 @@ from mortise.compiler.sizes import guards
 from mortise.compiler.sizes.indexing import Shape, loop_indices
 from mortise.compiler.sizes.limits import MOST_ELEMENTS, require_feasible
 from mortise.compiler.sizes.nesting import is_allowed, nesting
-from mortise.compiler.sizes.symbolic import (
-    Index,
-    Size,
-    flag,
-    maximum,
-    product,
-    total,
-    varies,
-)
+from mortise.compiler.sizes.symbolic import Index, Size, flag, maximum, product, total, varies
 from mortise.compiler.weights import Weight
 
 _serial_numbers = itertools.count()

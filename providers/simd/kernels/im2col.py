@@ -24,6 +24,7 @@ from mortise.compiler.sizes.symbolic import (
     Index,
     Size,
     ceil_div,
+    flag,
     maximum,
     minimum,
     product,
@@ -110,7 +111,7 @@ class Im2colConv:
         tiles = ceil_div(self.patches, self.micro.mr)
         blocks = maximum(ceil_div(self.patches, self.longest_block), minimum(wanted, tiles))
         # With a tile for each of many threads, each gets whole blocks, and as many as the others.
-        are_many = minimum(maximum(THREADS - 2, 0), minimum(tiles // THREADS, 1))
+        are_many = flag(minimum(THREADS - 2, tiles // THREADS))
         return round_up(blocks, 1 + are_many * (THREADS - 1))
 
     @property

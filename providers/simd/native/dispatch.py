@@ -100,7 +100,7 @@ class _Participant:
         self.k.call(function, self.values, parameters, first, last, self.scratch)
 
     def run_task(self, number: Value, task: Value) -> None:
-        """The units are spread evenly, so that no share has two more of them than another."""
+        """The units are spread evenly, so that tasks differ by at most one of them."""
         units, tasks = (self.size(number, x) for x in (LaunchField.UNITS, LaunchField.TASKS))
         self.run_units(number, units * task // tasks, units * (task + 1) // tasks)
 
